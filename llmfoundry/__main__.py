@@ -1,0 +1,3 @@
+from llmfoundry.cli.main import app
+
+app(prog_name="llmfoundry")

@@ -1,0 +1,64 @@
+"""Lengths of training, such as `3ep` or `1e9tok`, and the clock that they are read against."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import core_schema
+
+TRAINING_UNITS = ("ba", "ep", "sp", "tok")
+SECONDS_PER = {"s": 1, "min": 60, "h": 3600}
+
+_SYNTAX = re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?\s*([a-z]*)")
+
+
+@dataclass(frozen=True)
+class Duration:
+    value: float
+    unit: str
+
+    @classmethod
+    def parse(cls, written: object) -> Duration:
+        match = _SYNTAX.fullmatch(str(written).strip().lower().replace("_", ""))
+        if not match or match[3] not in ("", "dur", *TRAINING_UNITS, *SECONDS_PER):
+            raise ValueError(
+                f"{written!r} is not a duration. Write a number and a unit: ba (steps), ep (epochs), sp (examples), "
+                "tok (tokens), dur (share of max_duration) or, for an interval, s, min or h"
+            )
+        value, unit = float(match[1] + (match[2] or "")), match[3] or "ep"
+        if unit not in TRAINING_UNITS:
+            return cls(value, unit)
+        if not value.is_integer():
+            raise ValueError(f"{written!r} must be a whole number of {unit}; only dur and wall time may be fractional")
+        return cls(int(value), unit)
+
+    @property
+    def is_wall_time(self) -> bool:
+        return self.unit in SECONDS_PER
+
+    def __str__(self) -> str:
+        return f"{self.value:.15g}{self.unit}"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        as_text = core_schema.plain_serializer_function_ser_schema(str)
+        return core_schema.no_info_plain_validator_function(cls.parse, serialization=as_text)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How much has been trained, over all ranks."""
+
+    steps: int = 0
+    epochs: float = 0.0
+    examples: int = 0
+    tokens: int = 0
+
+    def read(self, unit: str) -> float:
+        return {"ba": self.steps, "ep": self.epochs, "sp": self.examples, "tok": self.tokens}[unit]
+
+    def has_reached(self, duration: Duration) -> bool:
+        return self.read(duration.unit) >= duration.value

@@ -1,0 +1,74 @@
+"""The `model` and `tokenizer` sections."""
+
+import datetime
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from llmfoundry.config.section import Count, Name, Positive, Section, Share
+
+_Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
+
+
+class LoraConfig(Section):
+    """Arguments of `peft.LoraConfig`."""
+
+    peft_type: Annotated[Literal["LORA"], _Upper] = "LORA"
+    task_type: Annotated[Literal["CAUSAL_LM"], _Upper] = "CAUSAL_LM"
+    r: Count = 16
+    lora_alpha: Count | Positive = 32
+    lora_dropout: Share = 0.0
+    target_modules: Name | list[Name] = "all-linear"
+    exclude_modules: Name | list[Name] | None = None
+    modules_to_save: list[Name] | None = None
+    trainable_token_indices: list[int] | None = None
+    ensure_weight_tying: bool = False
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: Name | list[Name] | None = None
+    rank_pattern: dict[str, Count] = Field(default_factory=dict)
+    alpha_pattern: dict[str, Count | Positive] = Field(default_factory=dict)
+    bias: Literal["none", "all", "lora_only"] = "none"
+    init_lora_weights: bool | Literal["gaussian"] = True
+    use_rslora: bool = False
+    use_dora: bool = False
+
+    NO_EFFECT: ClassVar = {
+        "fan_in_fan_out": "it follows from each layer's type",
+        "inference_mode": "adapters are trained",
+    }
+
+
+class ModelConfig(Section):
+    name: Literal["hf_causal_lm"] = "hf_causal_lm"
+    pretrained_model_name_or_path: Name
+    revision: Name | None = None
+    pretrained: bool = True
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    trust_remote_code: bool = False
+    use_safetensors: bool = True
+    peft_config: LoraConfig | None = None
+
+    NO_EFFECT: ClassVar = {
+        "attn_implementation": "attention follows fast_path",
+        "use_flash_attention_2": "attention follows fast_path",
+        "init_device": "the engine places the weights",
+        "master_weights_dtype": "trained weights are always fp32",
+        "should_save_peft_only": "a LoRA run always saves the adapter alone",
+        "use_auth_token": "a token from `hf auth login` or HF_TOKEN is always used",
+        "use_train_metrics": "training steps report the loss",
+    }
+    REFUSED: ClassVar = {
+        "additional_eval_metrics": "evaluation reports loss, perplexity and token accuracy",
+        "additional_train_metrics": "training steps report the loss",
+        "allow_embedding_resizing": "resize the model with transformers, save it, and name that folder",
+        "load_in_8bit": "use peft_config to train with less memory",
+        "pretrained_lora_id_or_path": "merge the adapter with peft, save the model, and name that folder",
+    }
+
+
+class TokenizerConfig(Section):
+    name: Name | None = None
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template: Name | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_date: datetime.date | None = None

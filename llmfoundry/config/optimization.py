@@ -1,0 +1,106 @@
+"""The `optimizer`, `scheduler` and `algorithms` sections."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from llmfoundry.config.duration import Duration
+from llmfoundry.config.section import AnyCase, NonNegative, Positive, PositiveSpan, Regex, Section, Share, Span
+
+_REQUIRED = object()
+
+
+class NamedSection(Section):
+    """A section whose `name` decides which of its keys apply, and their defaults."""
+
+    KEYS: ClassVar[dict[str, dict[str, Any]]]
+    name: str
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        own = self.KEYS[self.name]
+        foreign = self.model_fields_set & ({key for keys in self.KEYS.values() for key in keys} - set(own))
+        if foreign:
+            raise ValueError(f"{self.name} takes {', '.join(own)}, not {', '.join(sorted(foreign))}")
+        missing = [key for key in own if own[key] is _REQUIRED and getattr(self, key) is None]
+        if missing:
+            raise ValueError(f"{self.name} needs {' and '.join(missing)}")
+        for key, default in own.items():
+            if getattr(self, key) is None:
+                setattr(self, key, default)
+        return self
+
+
+class ParamGroup(Section):
+    param_str_match: Regex
+    lr: Positive | None = None
+    weight_decay: NonNegative | None = None
+    betas: tuple[Share, Share] | None = None
+
+
+class OptimizerConfig(NamedSection):
+    KEYS: ClassVar = {
+        "adamw": {"lr": None, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False},
+        "decoupled_adamw": {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 1e-5, "amsgrad": False},
+        "decoupled_lionw": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
+    }
+
+    name: Annotated[Literal["adamw", "decoupled_adamw", "decoupled_lionw"], AnyCase] = "adamw"
+    lr: Positive | None = None
+    betas: tuple[Share, Share] | None = None
+    eps: Positive | None = None
+    weight_decay: NonNegative | None = None
+    amsgrad: bool | None = None
+    disable_grad: Annotated[list[Regex], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = Field(
+        default_factory=list
+    )
+    param_groups: list[ParamGroup] = Field(default_factory=list)
+
+    @property
+    def is_decoupled(self) -> bool:
+        return self.name.startswith("decoupled_")
+
+
+_WHOLE_RUN = Duration(1, "dur")
+
+
+class SchedulerConfig(NamedSection):
+    KEYS: ClassVar = {
+        "cosine": {"t_warmup": Duration(0.03, "dur"), "t_max": _WHOLE_RUN, "alpha_f": 0.1},
+        "cosine_with_warmup": {"t_warmup": _REQUIRED, "t_max": _WHOLE_RUN, "alpha_f": 0.0},
+        "linear_decay_with_warmup": {"t_warmup": _REQUIRED, "t_max": _WHOLE_RUN, "alpha_i": 1.0, "alpha_f": 0.0},
+        "constant_with_warmup": {"t_warmup": _REQUIRED, "t_max": _WHOLE_RUN, "alpha": 1.0},
+        "inv_sqrt_with_warmup": {
+            "t_warmup": _REQUIRED,
+            "t_max": _WHOLE_RUN,
+            "t_scale": _REQUIRED,
+            "t_cooldown": _REQUIRED,
+            "alpha_f_decay": 0.0,
+            "alpha_f_cooldown": 0.0,
+        },
+    }
+
+    name: Annotated[
+        Literal[
+            "cosine", "cosine_with_warmup", "linear_decay_with_warmup", "constant_with_warmup", "inv_sqrt_with_warmup"
+        ],
+        AnyCase,
+    ] = "cosine"
+    t_warmup: Span | None = None
+    t_max: PositiveSpan | None = None
+    t_scale: PositiveSpan | None = None
+    t_cooldown: Span | None = None
+    alpha: NonNegative | None = None
+    alpha_i: NonNegative | None = None
+    alpha_f: NonNegative | None = None
+    alpha_f_decay: NonNegative | None = None
+    alpha_f_cooldown: NonNegative | None = None
+
+
+class ClippingConfig(Section):
+    clipping_type: Annotated[Literal["norm", "value"], AnyCase] = "norm"
+    clipping_threshold: Positive = 1.0
+
+
+class AlgorithmsConfig(Section):
+    gradient_clipping: ClippingConfig | None = None

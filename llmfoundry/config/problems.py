@@ -1,0 +1,153 @@
+"""Says what is wrong with a config, and which of its keys do nothing, in the file's own terms."""
+
+import difflib
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from llmfoundry.config.run import HOLDOUT_LABEL, Config
+from llmfoundry.config.section import Section
+from llmfoundry.utils.exceptions import ConfigError
+
+_EVALUATION_KEYS = ("eval_interval", "eval_first", "eval_subset_num_batches", "device_eval_batch_size")
+
+# What other trainers call things. Spelling alone would not lead to ours.
+_SYNONYMS = {
+    "batch_size": "global_train_batch_size",
+    "epochs": "max_duration",
+    "learning_rate": "optimizer.lr",
+    "lora": "model.peft_config",
+    "max_grad_norm": "algorithms.gradient_clipping.clipping_threshold",
+    "max_steps": "max_duration",
+    "num_train_epochs": "max_duration",
+    "output_dir": "save_folder",
+    "warmup_steps": "scheduler.t_warmup",
+}
+
+
+def explain(error: ValidationError, written: Mapping[str, Any]) -> list[ConfigError]:
+    """One problem per key. A key that takes several forms fails each of them, and those complaints are merged."""
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for detail in error.errors():
+        by_key.setdefault(_key_of(detail, written), []).append(detail)
+    sections = {key: section for key, section, _ in _written_sections(Config, written)}
+    problems = []
+    for key, details in by_key.items():
+        if any(other.startswith(f"{key}.") for other in by_key):
+            continue
+        parent, _, name = key.rpartition(".")
+        if details[0]["type"] == "extra_forbidden" and parent in sections:
+            problems.append(ConfigError(key, _unknown_key(sections[parent], parent, name)))
+        else:
+            problems.append(ConfigError(key, _reason(details)))
+    return problems
+
+
+def conflicts(config: Config) -> Iterator[ConfigError]:
+    """Settings that are each valid and cannot hold together."""
+    labels = [HOLDOUT_LABEL] if config.train_loader.dataset.holdout else []
+    for key, loader in config.eval_loaders.items():
+        if loader.label in labels:
+            yield ConfigError(f"{key}.label", f"{loader.label!r} is taken; give each evaluation set its own label.")
+        labels.append(loader.label)
+        if loader.dataset.holdout:
+            yield ConfigError(f"{key}.dataset.holdout", "belongs in train_loader.dataset.")
+    if config.autoresume and not (config.save_folder or config.run_name):
+        yield ConfigError("autoresume", "needs save_folder, to know which run to continue.")
+    if config.autoresume and config.save_num_checkpoints_to_keep == 0:
+        yield ConfigError("autoresume", "needs checkpoints, and save_num_checkpoints_to_keep is 0.")
+
+
+def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
+    for prefix, section, mapping in _written_sections(Config, written):
+        for name in mapping:
+            if name in section.NO_EFFECT:
+                yield f"{_join(prefix, name)} ({section.NO_EFFECT[name]})"
+    for key, loader in config.eval_loaders.items():
+        if loader.drop_last:
+            yield f"{key}.drop_last (every evaluation row counts)"
+        if loader.dataset.shuffle and "shuffle" in loader.dataset.model_fields_set:
+            yield f"{key}.dataset.shuffle (evaluation reads rows in order)"
+    if not config.eval_loaders and not config.train_loader.dataset.holdout:
+        for key in _EVALUATION_KEYS:
+            if getattr(config, key) != Config.model_fields[key].default:
+                yield f"{key} (there is no eval_loader or holdout)"
+
+
+def _join(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def _written_sections(
+    section: type[Section], written: Any, prefix: str = ""
+) -> Iterator[tuple[str, type[Section], Mapping[str, Any]]]:
+    """Each mapping of the file with its dotted key and the section that it is meant to be."""
+    if isinstance(written, list):
+        for index, item in enumerate(written):
+            yield from _written_sections(section, item, _join(prefix, index))
+    elif isinstance(written, Mapping):
+        yield prefix, section, written
+        for name, field in section.model_fields.items():
+            if inner := _section_in(field.annotation):
+                yield from _written_sections(inner, written.get(name), _join(prefix, name))
+
+
+def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield _join(prefix, name)
+        if inner := _section_in(field.annotation):
+            yield from _schema_keys(inner, _join(prefix, name))
+
+
+def _key_of(detail: ErrorDetails, written: Any) -> str:
+    """pydantic's location, less the names that it gives to the members of a union."""
+    path = []
+    for part in detail["loc"]:
+        if (isinstance(written, Mapping) and part in written) or (
+            isinstance(written, list) and isinstance(part, int) and part < len(written)
+        ):
+            path.append(part)
+            written = written[part]  # type: ignore[index]
+    if detail["type"] == "missing" and detail["loc"][-1] not in path[-1:]:
+        path.append(detail["loc"][-1])
+    return ".".join(map(str, path))
+
+
+def _unknown_key(section: type[Section], parent: str, name: str) -> str:
+    if name in section.REFUSED:
+        return f"not supported; {section.REFUSED[name]}."
+    siblings = [_join(parent, sibling) for sibling in section.model_fields]
+    spelled = name.lower().replace("-", "_").replace(" ", "_")
+
+    def likeness(key: str) -> float:
+        ratio = difflib.SequenceMatcher(None, spelled, key.rpartition(".")[2]).ratio()
+        # A key from another section wins only when it is clearly the closer one.
+        return ratio + 0.15 * (key in siblings) + 0.01 * key.startswith(parent)
+
+    candidates = [*siblings, *_schema_keys(Config)]
+    nearest = spelled if spelled in candidates and "." in spelled else max(candidates, key=likeness)
+    hint = "" if parent else " Values of your own go under `variables`."
+    return f"unknown key. The nearest valid key is {_SYNONYMS.get(spelled, nearest)}.{hint}"
+
+
+def _reason(details: Sequence[ErrorDetails]) -> str:
+    kinds = {detail["type"] for detail in details}
+    if "missing" in kinds:
+        return "this key is required."
+    if "value_error" in kinds:
+        return next(f"{detail['ctx']['error']}." for detail in details if detail["type"] == "value_error")
+    expected = dict.fromkeys(
+        "a mapping of keys" if detail["type"] == "model_type" else detail["msg"].removeprefix("Input should be ")
+        for detail in details
+    )
+    found = repr(details[0]["input"])
+    return f"expected {', or '.join(expected)}; found {found[:80]}."

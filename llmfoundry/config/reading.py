@@ -1,0 +1,157 @@
+"""YAML file or mapping, then dotted overrides, then `${...}`, then the schema. And the way back to YAML."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from llmfoundry.config import problems
+from llmfoundry.config.run import Config
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, raise_together
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_UNRESOLVED = object()
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config. All of its problems are raised together."""
+    file = None if isinstance(source, Mapping) else Path(source)
+    tree = _parse_file(file) if file else _parse_mapping(source)
+    found = [problem for override in overrides if (problem := _apply_override(tree, override))]
+    written = _resolve(tree, found)
+    written.pop("variables", None)
+    written.setdefault("run_name", os.environ.get("RUN_NAME") or os.environ.get("COMPOSER_RUN_NAME") or None)
+    try:
+        config = Config.model_validate(written)
+    except ValidationError as error:
+        reported = {problem.key for problem in found}
+        found += [each for each in problems.explain(error, written) if each.key not in reported]
+    else:
+        found += problems.conflicts(config)
+    if file:
+        _locate(found, file, overrides)
+    raise_together(found)
+    config.idle_keys.extend(problems.idle_keys(config, written))
+    _anchor_paths(config, file.parent if file else Path())
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back to the same settings."""
+    return OmegaConf.to_yaml(_escaped(config.model_dump(mode="json", exclude_none=True)))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _parse_file(file: Path) -> DictConfig:
+    try:
+        with file.open("rb") as stream:
+            tree = OmegaConf.load(stream)
+    except OSError as error:
+        reason = error.strerror or "expected a mapping of keys"
+        raise InputFileError(f"Cannot read the config: {reason}.").at(str(file)) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise ConfigError("", f"Not valid YAML: {error.problem}.").at(str(file), line) from None
+    except yaml.YAMLError as error:
+        raise ConfigError("", f"Not valid YAML; save it as UTF-8 ({_first_line(error)}).").at(str(file)) from None
+    except OmegaConfBaseException as error:
+        raise _omegaconf_problem(error).at(str(file)) from None
+    if not isinstance(tree, DictConfig):
+        raise ConfigError("", "A config is a mapping of keys, not a list.").at(str(file))
+    return tree
+
+
+def _parse_mapping(mapping: Any) -> DictConfig:
+    try:
+        return OmegaConf.create(mapping if isinstance(mapping, DictConfig) else dict(mapping))
+    except OmegaConfBaseException as error:
+        raise _omegaconf_problem(error) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _omegaconf_problem(error: OmegaConfBaseException) -> ConfigError:
+    return ConfigError(str(error.full_key or ""), f"{_first_line(error)}. Write \\${{ for a literal ${{.")
+
+
+def _apply_override(tree: DictConfig, override: str) -> ConfigError | None:
+    key, equals, _ = override.partition("=")
+    if not key or not equals:
+        return ConfigError(override, "an override is written key=value, as in optimizer.lr=1e-4.")
+    try:
+        tree.merge_with_dotlist([override])
+    except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
+        return ConfigError(key, f"cannot apply {override!r}: {_first_line(error)}.")
+    return None
+
+
+def _resolve(node: DictConfig | ListConfig, found: list[ConfigError], prefix: str = "") -> Any:
+    """Plain containers with `${...}` filled in, key by key, so that every broken reference is reported."""
+    resolved: dict[Any, Any] = {}
+    for key in node if isinstance(node, DictConfig) else range(len(node)):
+        try:
+            value = node[key]  # type: ignore[index]
+        except OmegaConfBaseException as error:
+            found.append(ConfigError(f"{prefix}{key!s}", f"{_first_line(error)}."))
+            resolved[key] = _UNRESOLVED
+        else:
+            if OmegaConf.is_config(value):
+                value = _resolve(value, found, f"{prefix}{key!s}.")
+            resolved[key] = str(value) if isinstance(value, Path) else value
+    return resolved if isinstance(node, DictConfig) else list(resolved.values())
+
+
+def _locate(found: Sequence[ConfigError], file: Path, overrides: Sequence[str]) -> None:
+    """Give each problem the line of its key, unless that key came from the command line."""
+    if not found:
+        return
+    root = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+    overridden = [override.partition("=")[0] for override in overrides]
+    for problem in found:
+        key = problem.key
+        if any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in overridden):
+            continue
+        node, line = root, None
+        for part in key.split("."):
+            if isinstance(node, yaml.SequenceNode) and part.isdigit() and int(part) < len(node.value):
+                node = node.value[int(part)]
+            elif isinstance(node, yaml.MappingNode):
+                name, node = next(((name, value) for name, value in node.value if name.value == part), (None, None))
+                line = name.start_mark.line + 1 if name else line
+        problem.at(str(file), line)
+
+
+def _anchor_paths(config: Config, config_folder: Path) -> None:
+    """A relative path starts at the working directory, or else beside the config file."""
+
+    def anchored(written: str) -> str:
+        path = os.path.expanduser(written)  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        beside_config = str(config_folder / path)
+        return beside_config if not _matches(path) and _matches(beside_config) else path
+
+    for dataset in config.datasets.values():
+        dataset.path = dataset.path and anchored(dataset.path)
+    template = config.tokenizer.chat_template
+    if template and "{" not in template:
+        config.tokenizer.chat_template = anchored(template)
+
+
+def _matches(pattern: str) -> bool:
+    return os.path.lexists(pattern) or any(glob.iglob(pattern, recursive=True))  # noqa: PTH207

@@ -1,0 +1,160 @@
+"""The top level of the schema."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
+
+from llmfoundry.config.data import DatasetConfig, EvalLoaderConfig, LoaderConfig
+from llmfoundry.config.duration import Duration
+from llmfoundry.config.model import ModelConfig, TokenizerConfig
+from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
+from llmfoundry.config.section import AnyCase, Count, Interval, Name, Positive, PositiveSpan, Section, Seed
+
+HOLDOUT_LABEL = "holdout"
+
+_PRECISION_ALIASES = {"16": "amp_fp16", "fp16": "amp_fp16", "bf16": "amp_bf16", "32": "fp32"}
+_NO_ICL = "in-context-learning evaluation is not offered; run an evaluation harness on final/"
+_IN_METRICS = "metrics.jsonl and the progress line hold these figures"
+_OWN_LAYOUT = "checkpoints are checkpoints/step-N, and always whole"
+_ALLOCATOR = "set PYTORCH_ALLOC_CONF in the environment"
+_NO_LOAD_PATH = "name a model folder in model.pretrained_model_name_or_path, or continue a run with autoresume: true"
+
+
+def _count_or_all(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("expected a positive number, or -1 for all")
+    return count
+
+
+def _absolute(duration: Duration) -> Duration:
+    if duration.unit == "dur":
+        raise ValueError("cannot be a share of itself; use ba, ep, sp or tok")
+    return duration
+
+
+CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
+Precision = Annotated[
+    Literal["auto", "fp32", "amp_bf16", "amp_fp16"],
+    BeforeValidator(lambda written: _PRECISION_ALIASES.get(str(written), written)),
+    AnyCase,
+]
+
+
+class CallbacksConfig(Section):
+    NO_EFFECT: ClassVar = {
+        **dict.fromkeys(("speed_monitor", "lr_monitor", "runtime_estimator"), _IN_METRICS),
+        "memory_monitor": "memory is not logged",
+        "scheduled_gc": "Python's own collector runs",
+    }
+    REFUSED: ClassVar = {"hf_checkpointer": "every run writes a Hugging Face model to final/ in save_folder"}
+
+
+class Config(Section):
+    """A whole run. docs/configuration.md explains each key."""
+
+    model: ModelConfig
+    tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
+    train_loader: LoaderConfig
+    eval_loader: EvalLoaderConfig | list[EvalLoaderConfig] | None = None
+    max_seq_len: Count | None = None
+
+    max_duration: Annotated[PositiveSpan, AfterValidator(_absolute)] = Duration(1, "ep")
+    global_train_batch_size: Count = 16
+    device_train_microbatch_size: Count | Annotated[Literal["auto"], AnyCase] = "auto"
+    train_subset_num_batches: CountOrAll = -1
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    algorithms: AlgorithmsConfig | None = None
+    accumulate_train_batch_on_tokens: Literal[True] = True
+    seed: Seed = 17
+
+    precision: Precision = "auto"
+    fast_path: bool = True
+    dist_timeout: Positive = 600.0
+
+    eval_interval: Interval = Duration(1, "ep")
+    eval_first: bool = False
+    eval_subset_num_batches: CountOrAll = -1
+    device_eval_batch_size: Count | None = None
+
+    run_name: Name | None = None
+    save_folder: Name | None = None
+    save_interval: Interval = Duration(30, "min")
+    save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] = 2
+    save_overwrite: bool = False
+    autoresume: bool = False
+    ledger: bool = False
+
+    progress_bar: bool = True
+    log_to_console: bool = True
+    console_log_interval: Interval = Duration(1, "ba")
+    callbacks: CallbacksConfig | None = Field(default=None, exclude=True)
+    metadata: dict[str, Any] | None = None
+
+    _idle_keys: list[str] = PrivateAttr(default_factory=list)
+
+    NO_EFFECT: ClassVar = {
+        **dict.fromkeys(("save_filename", "save_latest_filename", "save_weights_only", "save_ignore_keys"), _OWN_LAYOUT),
+        **dict.fromkeys(("expandable_segments", "max_split_size_mb"), _ALLOCATOR),
+        **dict.fromkeys(("load_weights_only", "load_strict_model_weights", "load_ignore_keys"), "there is no load_path"),
+        **dict.fromkeys(("icl_seq_len", "icl_subset_num_batches"), "there is no in-context-learning evaluation"),
+        "compile_config": "the model is not compiled",
+        "cuda_load_lazy": "CUDA loads lazily by itself",
+        "flatten_metadata": "metadata is kept as written in config.yaml",
+        "log_config": "the run folder always has config.yaml",
+        "python_log_level": "use the logging module's 'llmfoundry' logger",
+        "spin_dataloaders": "a resume goes straight to its step",
+    }
+    REFUSED: ClassVar = {
+        "code_paths": "no user code is imported",
+        "eval_gauntlet": _NO_ICL,
+        "icl_tasks": _NO_ICL,
+        "load_path": _NO_LOAD_PATH,
+        "loggers": "every run writes metrics.jsonl in save_folder",
+        "only_composer_checkpoint": "Composer's checkpoints are not written",
+        "only_hf_checkpoint": "every run writes a Hugging Face model to final/ in save_folder",
+        "profiler": "profile with py-spy or nsys from outside",
+        "tp_config": "tensor parallelism is not offered",
+        "fsdp_config": "several ranks train with DDP",
+        "deepspeed_config": "several ranks train with DDP",
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _clip_under_the_default_optimizer(cls, written: Any) -> Any:
+        # llm-foundry's files always name their optimizer, and to them no `algorithms` means no clipping.
+        if not isinstance(written, dict) or written.get("algorithms") is not None:
+            return written
+        optimizer = written.get("optimizer")
+        is_named = isinstance(optimizer, dict) and optimizer.get("name")
+        return {**written, "algorithms": {} if is_named else {"gradient_clipping": {}}}
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        self.optimizer.lr = self.optimizer.lr or (2e-4 if self.model.peft_config else 2e-5)
+        if self.train_loader.dataset.shuffle_seed is None:
+            self.train_loader.dataset.shuffle_seed = self.seed
+        return self
+
+    @property
+    def clipping(self) -> ClippingConfig | None:
+        return self.algorithms.gradient_clipping if self.algorithms else None
+
+    @property
+    def eval_loaders(self) -> dict[str, EvalLoaderConfig]:
+        """The evaluation loaders, by their key in the file."""
+        if isinstance(self.eval_loader, list):
+            return {f"eval_loader.{index}": loader for index, loader in enumerate(self.eval_loader)}
+        return {"eval_loader": self.eval_loader} if self.eval_loader else {}
+
+    @property
+    def datasets(self) -> dict[str, DatasetConfig]:
+        loaders = {"train_loader": self.train_loader, **self.eval_loaders}
+        return {f"{key}.dataset": loader.dataset for key, loader in loaders.items()}
+
+    @property
+    def idle_keys(self) -> list[str]:
+        """Keys that were written and have no effect, each with the reason."""
+        return self._idle_keys

@@ -1,0 +1,72 @@
+"""What all sections of the schema share."""
+
+import re
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from llmfoundry.config.duration import TRAINING_UNITS, Duration
+
+
+class Section(BaseModel):
+    """A mapping in the YAML file. A key set to null counts as left out."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+
+    NO_EFFECT: ClassVar[dict[str, str]] = {}
+    """llm-foundry's keys that are accepted and change nothing here, each with the reason."""
+
+    REFUSED: ClassVar[dict[str, str]] = {}
+    """llm-foundry's keys that are errors unless switched off, each with what to do instead."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_idle_keys(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        return {
+            key: value
+            for key, value in written.items()
+            if key not in cls.NO_EFFECT
+            and not (key in cls.REFUSED and not value)
+            and not (key in cls.model_fields and value is None)
+        }
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+def _positive(duration: Duration) -> Duration:
+    if duration.value <= 0:
+        raise ValueError("must be more than zero")
+    return duration
+
+
+def _not_wall_time(duration: Duration) -> Duration:
+    if duration.is_wall_time:
+        raise ValueError(f"wall time would not repeat from run to run; use one of {', '.join(TRAINING_UNITS)}")
+    return duration
+
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**62)]
+Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
+NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Regex = Annotated[str, AfterValidator(_regex)]
+Interval = Annotated[Duration, AfterValidator(_positive)]
+Span = Annotated[Duration, AfterValidator(_not_wall_time)]
+PositiveSpan = Annotated[Span, AfterValidator(_positive)]

@@ -1,0 +1,103 @@
+"""Rank, world size and device; the few collectives outside the engines; and failing together."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from llmfoundry.utils.exceptions import LaunchError, UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place in the job. Its collectives run on the CPU, so they never wait for a GPU."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
+    group: dist.ProcessGroup | None = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def from_main(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block without collectives. If it raises a `UserError` on any rank, it raises that on all of them."""
+        own = None
+        try:
+            yield
+        except UserError as error:
+            own = error
+        first = next(filter(None, self.gather(own)), None)
+        if first:
+            raise own or first
+
+    def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, operation, group=self.group)
+        return tensor.tolist()
+
+
+def join_world(timeout_seconds: float) -> World:
+    """Join the job that the launcher's environment describes. The process stays in it for later runs."""
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    device = _own_device(size)
+    if size == 1:
+        return World(device=device)
+    timeout = timedelta(seconds=timeout_seconds)
+    if not dist.is_initialized():
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        if missing:
+            raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        atexit.register(dist.destroy_process_group)
+    return World(dist.get_rank(), size, device, _cpu_group(dist.group.WORLD, timeout))
+
+
+@functools.cache
+def _cpu_group(of_world: object, timeout: timedelta) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def _own_device(world_size: int) -> torch.device:
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+        if ranks > gpus:
+            raise LaunchError(f"{ranks} ranks were started on a node with {gpus} GPUs. Start one rank per GPU.")
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+        return device
+    # Apple's GPU has no collectives.
+    return torch.device("mps" if world_size == 1 and torch.backends.mps.is_available() else "cpu")

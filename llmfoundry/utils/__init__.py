@@ -1,0 +1,1 @@
+"""Errors, seeds and file handling that every other part uses."""

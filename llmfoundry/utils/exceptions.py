@@ -1,0 +1,262 @@
+"""Typed errors. All of them survive pickling, so they cross process boundaries whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+ALLOWED_PROMPT_KEYS = {"prompt"}
+ALLOWED_RESPONSE_KEYS = {"response", "completion"}
+ALLOWED_MESSAGES_KEYS = {"messages"}
+
+TrainDataLoaderLocation = "TrainDataloader"
+EvalDataLoaderLocation = "EvalDataloader"
+
+_PLACES_SHOWN = 5
+_KINDS_SHOWN = 30
+
+
+class BaseContextualError(Exception):
+    """An error whose keyword arguments become attributes.
+
+    `error` is the bare message, `file` and `line` say where the fault is, `location` names the loader that met it,
+    and `others` holds the further problems that the same checks found.
+    """
+
+    location: str | None = None
+    file: str | None = None
+    line: int | None = None
+    others: Sequence[BaseContextualError] = ()
+
+    def __init__(self, message: str, **attributes: Any) -> None:
+        super().__init__(message)
+        self.error = message
+        vars(self).update(attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the constructor with the message, which no subclass's signature accepts.
+        return restore_error, (type(self), vars(self))
+
+    def __str__(self) -> str:
+        alike: dict[tuple[str | None, str], list[BaseContextualError]] = {}
+        for problem in (self, *self.others):
+            alike.setdefault((problem.file, problem.error), []).append(problem)
+        lines = [_describe(problems) for problems in alike.values()]
+        if len(lines) == 1:
+            return lines[0]
+        if len(lines) > _KINDS_SHOWN:
+            lines[_KINDS_SHOWN:] = [f"... and {len(lines) - _KINDS_SHOWN} more"]
+        return "\n".join([f"{1 + len(self.others)} problems:", *(f"- {line}" for line in lines)])
+
+    def at(self, file: str | None, line: int | None = None) -> BaseContextualError:
+        self.file, self.line = file, line
+        return self
+
+
+def restore_error(kind: type[BaseContextualError], attributes: Mapping[str, Any]) -> BaseContextualError:
+    """Rebuild an error from its attributes, without its own constructor."""
+    error = kind.__new__(kind)
+    error.args = (attributes["error"],)
+    vars(error).update(attributes)
+    return error
+
+
+def raise_together(problems: Sequence[BaseContextualError]) -> None:
+    """Raise the first problem, if there is one, carrying the rest."""
+    flat = [each for problem in problems for each in (problem, *problem.others)]
+    for problem in flat:
+        problem.others = ()
+    if flat:
+        flat[0].others = flat[1:]
+        raise flat[0]
+
+
+def _describe(alike: Sequence[BaseContextualError]) -> str:
+    first = alike[0]
+    place = ":".join(str(part) for part in (first.file, first.line) if part is not None)
+    text = f"{place}: {first.error}" if place else first.error
+    lines = sorted({each.line for each in alike if each.line is not None and each.line != first.line})
+    if lines:
+        shown = ", ".join(map(str, lines[:_PLACES_SHOWN])) + (", ..." if len(lines) > _PLACES_SHOWN else "")
+        text += f" The same on {len(lines)} more line{'s' * (len(lines) > 1)}: {shown}"
+    return text
+
+
+def _listed(names: Iterable[Any]) -> str:
+    return ", ".join(sorted(map(repr, names))) or "none"
+
+
+class UserError(BaseContextualError):
+    """Something that the user can fix. The command line prints it without a traceback and exits with 2."""
+
+
+class ConfigError(UserError):
+    key: str
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"{key}: {reason}" if key else reason, key=key, reason=reason)
+
+
+class LaunchError(UserError):
+    """The processes were started in a way that cannot work."""
+
+
+class ModelUnavailableError(UserError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"Cannot load {name!r}: {reason}", name=name, reason=reason)
+
+
+class RunFolderError(UserError):
+    """The run folder cannot be used as asked."""
+
+
+class CheckpointError(UserError):
+    """A checkpoint cannot be written, read, or continued exactly."""
+
+
+class NonFiniteLossError(UserError):
+    def __init__(self, step: int, examples: Sequence[str], advice: str) -> None:
+        message = f"The loss or its gradient is not finite at step {step}. {advice} Examples: {', '.join(examples)}."
+        super().__init__(message, step=step, examples=list(examples), advice=advice)
+
+
+class InputFileError(UserError):
+    """A file is missing or cannot be read."""
+
+
+class BrokenLineError(UserError):
+    """A line of a data file is not one JSON value in UTF-8."""
+
+
+class MisconfiguredHfDatasetError(UserError):
+    def __init__(self, dataset_name: str, split: str | None = None, reason: str = "") -> None:
+        message = f"Cannot load the data set {dataset_name!r} (split {split!r}). {reason}".strip()
+        super().__init__(message, dataset_name=dataset_name, split=split, reason=reason)
+
+
+class InvalidDatasetError(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The data set cannot be used: {reason}", reason=reason)
+
+
+class NotEnoughDatasetSamplesError(UserError):
+    def __init__(
+        self,
+        dataset_name: str,
+        split: str | None,
+        dataloader_batch_size: int,
+        world_size: int,
+        full_dataset_size: int,
+        minimum_dataset_size: int,
+    ) -> None:
+        super().__init__(
+            f"{dataset_name} has {full_dataset_size} examples, and drop_last needs a whole batch of "
+            f"{minimum_dataset_size}. Set drop_last: false or lower global_train_batch_size.",
+            dataset_name=dataset_name,
+            split=split,
+            dataloader_batch_size=dataloader_batch_size,
+            world_size=world_size,
+            full_dataset_size=full_dataset_size,
+            minimum_dataset_size=minimum_dataset_size,
+        )
+
+
+class UnknownExampleTypeError(UserError):
+    def __init__(self, example_keys: str | Iterable[Any]) -> None:
+        """`example_keys` is the example's keys, the example itself, or a description of its keys."""
+        found = example_keys if isinstance(example_keys, str) else _listed(example_keys)
+        super().__init__(
+            f"Found the keys {found}, which fit no example type. A prompt/response example has exactly "
+            f"{_listed(ALLOWED_PROMPT_KEYS)} and one of {_listed(ALLOWED_RESPONSE_KEYS)}. A chat example has "
+            f"{_listed(ALLOWED_MESSAGES_KEYS)}, each with 'role' and 'content', and may have 'tools' and "
+            "'chat_template_kwargs'. Set dataset.ignore_extra_keys: true to leave other keys out, or pick and rename "
+            "keys with dataset.columns.",
+            example_keys=found,
+        )
+
+
+class MissingColumnError(UserError):
+    def __init__(self, column: str, example_keys: Iterable[Any]) -> None:
+        found = _listed(example_keys)
+        message = f"dataset.columns names {column!r}, but the row has the keys {found}."
+        super().__init__(message, column=column, example_keys=found)
+
+
+class InvalidExampleTypeError(UserError):
+    def __init__(self, example_type: str) -> None:
+        message = f"An example, and each message in it, must be a mapping (a JSON object), not {example_type}."
+        super().__init__(message, example_type=example_type)
+
+
+class InvalidPromptTypeError(UserError):
+    def __init__(self, prompt_type: str) -> None:
+        super().__init__(f"The prompt must be a string, not {prompt_type}.", prompt_type=prompt_type)
+
+
+class InvalidResponseTypeError(UserError):
+    def __init__(self, response_type: str) -> None:
+        super().__init__(f"The response must be a string, not {response_type}.", response_type=response_type)
+
+
+class InvalidMessageTypeError(UserError):
+    def __init__(self, message_type: str) -> None:
+        super().__init__(f"'messages' must be a list, not {message_type}.", message_type=message_type)
+
+
+class NotEnoughChatDataError(UserError):
+    def __init__(self) -> None:
+        super().__init__("A chat needs at least two messages.")
+
+
+class InvalidLastChatMessageRoleError(UserError):
+    def __init__(self, last_role: str, expected_roles: Iterable[str]) -> None:
+        message = f"A chat must end with a message from {_listed(expected_roles)}, not from {last_role!r}."
+        super().__init__(message, last_role=last_role, expected_roles=expected_roles)
+
+
+class IncorrectMessageKeyQuantityError(UserError):
+    def __init__(self, keys: Iterable[str]) -> None:
+        super().__init__(
+            f"A message has the keys {_listed(keys)}. Beside 'role' and 'content' it may have only 'name', "
+            "'reasoning_content', 'tool_call_id', 'tool_calls' and 'weight'. Set dataset.ignore_extra_keys: true to "
+            "leave other keys out.",
+            keys=keys,
+        )
+
+
+class InvalidRoleError(UserError):
+    def __init__(self, role: str, valid_roles: Iterable[str]) -> None:
+        super().__init__(f"The role {role!r} is none of {_listed(valid_roles)}.", role=role, valid_roles=valid_roles)
+
+
+class InvalidContentTypeError(UserError):
+    def __init__(self, content_type: str) -> None:
+        message = f"A message's content must be a string or a list of text parts, not {content_type}."
+        super().__init__(message, content_type=content_type)
+
+
+class ConsecutiveRepeatedChatRolesError(UserError):
+    def __init__(self, repeated_role: str) -> None:
+        message = f"Two messages in a row are from {repeated_role!r}. Join them into one."
+        super().__init__(message, repeated_role=repeated_role)
+
+
+class ChatTemplateError(UserError):
+    def __init__(self, template: str, sample: Any, inner_message: str) -> None:
+        message = f"The chat template failed: {inner_message}. Fix the row, or set tokenizer.chat_template."
+        super().__init__(message, template=template, sample=sample, inner_message=inner_message)
+
+
+class InvalidConversationError(UserError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class ExampleTooLongError(UserError):
+    def __init__(self, max_seq_len: int) -> None:
+        super().__init__(
+            f"The example is longer than max_seq_len ({max_seq_len} tokens). Raise that, or set dataset.on_too_long "
+            "to drop or truncate.",
+            max_seq_len=max_seq_len,
+        )

@@ -1,0 +1,44 @@
+"""Folders that appear, and disappear, whole."""
+
+import os
+import shutil
+from pathlib import Path
+
+
+def staging_path(target: Path) -> Path:
+    """Where `target` is written before `publish` moves it into place."""
+    return target.with_name(f".{target.name}.partial")
+
+
+def make_staging(target: Path) -> Path:
+    staging = staging_path(target)
+    remove(staging)
+    staging.mkdir(parents=True)
+    return staging
+
+
+def publish(target: Path) -> None:
+    staging = staging_path(target)
+    for path in (*staging.iterdir(), staging):
+        flush_to_disk(path)
+    remove(target)
+    staging.rename(target)
+    flush_to_disk(target.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder loses its name first, so that a kill cannot leave half of it in use."""
+    doomed = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(doomed))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
