@@ -72,6 +72,7 @@ class Config(Section):
 
     precision: Precision = "auto"
     fast_path: bool = True
+    activation_checkpointing: bool | Annotated[Literal["auto"], AnyCase] = "auto"
     dist_timeout: Positive = 600.0
 
     eval_interval: Interval = Duration(1, "ep")
@@ -82,7 +83,7 @@ class Config(Section):
     run_name: Name | None = None
     save_folder: Name | None = None
     save_interval: Interval = Duration(30, "min")
-    save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] = 2
+    save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] | None = None
     save_overwrite: bool = False
     autoresume: bool = False
     ledger: bool = False
@@ -96,9 +97,13 @@ class Config(Section):
     _idle_keys: list[str] = PrivateAttr(default_factory=list)
 
     NO_EFFECT: ClassVar = {
-        **dict.fromkeys(("save_filename", "save_latest_filename", "save_weights_only", "save_ignore_keys"), _OWN_LAYOUT),
+        **dict.fromkeys(
+            ("save_filename", "save_latest_filename", "save_weights_only", "save_ignore_keys"), _OWN_LAYOUT
+        ),
         **dict.fromkeys(("expandable_segments", "max_split_size_mb"), _ALLOCATOR),
-        **dict.fromkeys(("load_weights_only", "load_strict_model_weights", "load_ignore_keys"), "there is no load_path"),
+        **dict.fromkeys(
+            ("load_weights_only", "load_strict_model_weights", "load_ignore_keys"), "there is no load_path"
+        ),
         **dict.fromkeys(("icl_seq_len", "icl_subset_num_batches"), "there is no in-context-learning evaluation"),
         "compile_config": "the model is not compiled",
         "cuda_load_lazy": "CUDA loads lazily by itself",

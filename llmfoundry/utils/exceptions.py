@@ -90,6 +90,24 @@ class UserError(BaseContextualError):
     """Something that the user can fix. The command line prints it without a traceback and exits with 2."""
 
 
+class RankFailedError(BaseContextualError):
+    """Another rank raised or was killed, so this one cannot go on."""
+
+
+class TrainingInterruptedError(BaseContextualError):
+    signal_number: int
+
+    def __init__(self, signal_number: int, step: int, checkpoint: str, resume_command: str) -> None:
+        super().__init__(
+            f"Stopped by signal {signal_number} after step {step}, which is saved in {checkpoint}. To continue:\n"
+            f"  {resume_command}",
+            signal_number=signal_number,
+            step=step,
+            checkpoint=checkpoint,
+            resume_command=resume_command,
+        )
+
+
 class ConfigError(UserError):
     key: str
 
@@ -118,6 +136,10 @@ class NonFiniteLossError(UserError):
     def __init__(self, step: int, examples: Sequence[str], advice: str) -> None:
         message = f"The loss or its gradient is not finite at step {step}. {advice} Examples: {', '.join(examples)}."
         super().__init__(message, step=step, examples=list(examples), advice=advice)
+
+
+class OutOfMemoryError(UserError):
+    """A micro-batch does not fit on the device."""
 
 
 class InputFileError(UserError):

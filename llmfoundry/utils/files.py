@@ -36,6 +36,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a process that was killed while writing or removing left in `folder`."""
+    for leftover in (*folder.glob(".*.partial"), *folder.glob(".*.removed")):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

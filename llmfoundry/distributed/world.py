@@ -1,4 +1,4 @@
-"""Rank, world size and device; the few collectives outside the engines; and failing together."""
+"""Rank, world size and device, and the few collectives outside the engines."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class World:
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     group: dist.ProcessGroup | None = None
+    lifeline_group: dist.ProcessGroup | None = None
 
     @property
     def is_main(self) -> bool:
@@ -44,6 +45,9 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def barrier(self) -> None:
+        self.sum([0])
 
     def from_main(self, value: T) -> T:
         return self.gather(value)[0]
@@ -81,12 +85,12 @@ def join_world(timeout_seconds: float) -> World:
             raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
         atexit.register(dist.destroy_process_group)
-    return World(dist.get_rank(), size, device, _cpu_group(dist.group.WORLD, timeout))
+    return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
 
 
 @functools.cache
-def _cpu_group(of_world: object, timeout: timedelta) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=timeout)
+def _cpu_groups(of_world: object, timeout: timedelta) -> list[dist.ProcessGroup]:
+    return [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)]
 
 
 def _own_device(world_size: int) -> torch.device:

@@ -1,0 +1,1 @@
+"""The processes of a job: who they are, how they talk, and how they fail together."""
