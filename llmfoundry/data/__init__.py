@@ -1,0 +1,1 @@
+"""Files to rows, rows to token sequences, sequences to steps and micro-batches. Knows no model."""

@@ -1,0 +1,1 @@
+"""Prompt/response and chat examples, and the indexed loader over them."""

@@ -1,0 +1,162 @@
+"""The example types, and the checks that turn a row into one of them."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from llmfoundry.utils import exceptions as errors
+from llmfoundry.utils.exceptions import ALLOWED_MESSAGES_KEYS, ALLOWED_PROMPT_KEYS, ALLOWED_RESPONSE_KEYS
+
+Message = dict[str, Any]
+
+ROLES = {"system", "user", "assistant", "tool"}
+_CHAT_KEYS = ALLOWED_MESSAGES_KEYS | {"tools", "chat_template_kwargs"}
+_PAIR_KEYS = ALLOWED_PROMPT_KEYS | ALLOWED_RESPONSE_KEYS
+_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content", "weight"}
+
+
+@dataclass(frozen=True)
+class PromptResponse:
+    prompt: str
+    response: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+def example_type(example: object) -> Literal["chat", "prompt_response"]:
+    keys = set(_mapping(example))
+    if keys >= ALLOWED_MESSAGES_KEYS and keys <= _CHAT_KEYS:
+        return "chat"
+    if len(keys) == 2 and keys & ALLOWED_PROMPT_KEYS and keys & ALLOWED_RESPONSE_KEYS:
+        return "prompt_response"
+    raise errors.UnknownExampleTypeError(keys)
+
+
+def parse_example(example: Mapping[str, Any]) -> PromptResponse | Chat:
+    return parse_chat(example) if example_type(example) == "chat" else _parse_pair(example)
+
+
+def pick_keys(row: object, columns: Mapping[Any, str] | None, ignore_extra_keys: bool) -> dict[str, Any]:
+    """Apply `dataset.columns` and `dataset.ignore_extra_keys`. Keys match in any letter case."""
+    row = _mapping(row)
+    if columns:
+        row = _respelled(row, columns.values())
+        for key, column in columns.items():
+            if column not in row and key != "tools":
+                raise errors.MissingColumnError(column, row)
+        picked = {key: row.get(column) for key, column in columns.items()}
+    else:
+        picked = _respelled(row, _CHAT_KEYS | _PAIR_KEYS)
+    if ignore_extra_keys:
+        own = _CHAT_KEYS if picked.get("messages") is not None else _PAIR_KEYS
+        picked = {key: value for key, value in picked.items() if key in own} or picked
+    if isinstance(messages := picked.get("messages"), list):
+        picked["messages"] = [_pick_message_keys(message, ignore_extra_keys) for message in messages]
+    return picked
+
+
+def parse_chat(example: Mapping[str, Any]) -> Chat:
+    written = example["messages"]
+    if not isinstance(written, list):
+        raise errors.InvalidMessageTypeError(type(written).__name__)
+    if len(written) < 2:
+        raise errors.NotEnoughChatDataError()
+    last_role = _mapping(written[-1]).get("role", "assistant")
+    if last_role != "assistant":
+        raise errors.InvalidLastChatMessageRoleError(last_role, {"assistant"})
+    messages: list[Message] = []
+    for message in map(_parse_message, written):
+        if messages and message["role"] == messages[-1]["role"] != "tool":
+            raise errors.ConsecutiveRepeatedChatRolesError(message["role"])
+        messages.append(message)
+    tools, switches = example.get("tools") or None, example.get("chat_template_kwargs") or {}
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise errors.InvalidConversationError("'tools' must be a list of JSON schemas.")
+    if not isinstance(switches, dict):
+        raise errors.InvalidConversationError("'chat_template_kwargs' must be a mapping.")
+    return Chat(messages, tools, switches)
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise errors.InvalidExampleTypeError(type(value).__name__)
+    return value
+
+
+def _respelled(mapping: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Rename keys that differ from a wanted one only in case or outer spaces, unless two would collide."""
+    spelling = {name.strip().lower(): name for name in wanted}
+    renamed = {
+        key if key in wanted else spelling.get(key.strip().lower(), key): value for key, value in mapping.items()
+    }
+    return renamed if len(renamed) == len(mapping) else dict(mapping)
+
+
+def _pick_message_keys(message: object, ignore_extra_keys: bool) -> Message:
+    picked = _respelled(_mapping(message), _MESSAGE_KEYS)
+    if isinstance(picked.get("role"), str):
+        picked["role"] = picked["role"].strip().lower()
+    if ignore_extra_keys and "role" in picked:
+        return {key: value for key, value in picked.items() if key in _MESSAGE_KEYS}
+    return picked
+
+
+def _parse_pair(example: Mapping[str, Any]) -> PromptResponse:
+    prompt, response = example["prompt"], example.get("response", example.get("completion"))
+    if not isinstance(prompt, str):
+        raise errors.InvalidPromptTypeError(type(prompt).__name__)
+    if not isinstance(response, str):
+        raise errors.InvalidResponseTypeError(type(response).__name__)
+    return PromptResponse(prompt, response)
+
+
+def _parse_message(written: object) -> Message:
+    keys = _mapping(written)
+    if "role" not in keys or not ("content" in keys or keys.get("tool_calls")):
+        raise errors.UnknownExampleTypeError(keys)
+    if set(keys) - _MESSAGE_KEYS:
+        raise errors.IncorrectMessageKeyQuantityError(list(keys))
+    if not isinstance(keys["role"], str) or keys["role"] not in ROLES:
+        raise errors.InvalidRoleError(keys["role"], ROLES)
+    message = {key: value for key, value in keys.items() if value is not None and (key != "tool_calls" or value)}
+    message["content"] = _text_of(message.get("content", "" if "tool_calls" in message else None))
+    if "tool_calls" in message:
+        message["tool_calls"] = _parse_tool_calls(message["tool_calls"])
+    if message.get("weight", 1) not in (0, 1):
+        raise errors.InvalidConversationError("A message's 'weight' must be 0 (not trained) or 1.")
+    return message
+
+
+def _text_of(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise errors.InvalidContentTypeError(type(content).__name__)
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise errors.InvalidContentTypeError(f"a list with a part of type {kind!r}")
+    return "".join(part["text"] for part in content)
+
+
+def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
+    """Calls in OpenAI's shape, with arguments as objects: templates encode those themselves."""
+    try:
+        parsed = []
+        for call in calls:
+            outer, function = (call, call["function"]) if "function" in call else ({}, call)
+            arguments = function.get("arguments") or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            function = {**function, "name": str(function["name"]), "arguments": arguments}
+            parsed.append({"type": "function", **outer, "function": function})
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise errors.InvalidConversationError(
+            "'tool_calls' must be a list of {'function': {'name': ..., 'arguments': ...}}, with arguments in JSON."
+        ) from None
+    return parsed

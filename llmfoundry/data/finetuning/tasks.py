@@ -1,0 +1,50 @@
+"""llm-foundry's functions for single examples, at its import path and with its return shapes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llmfoundry.data.finetuning.encoding import encode_pair
+from llmfoundry.data.finetuning.examples import PromptResponse, parse_chat, parse_example
+from llmfoundry.data.finetuning.examples import example_type as _get_example_type
+from llmfoundry.data.finetuning.template import ChatTemplate, chatml
+from llmfoundry.utils.exceptions import InvalidConversationError
+
+__all__ = ["_get_example_type", "tokenize_formatted_example"]
+
+
+def tokenize_formatted_example(example: Mapping[str, Any], tokenizer: Any) -> dict[str, list[dict[str, list[int]]]]:
+    """Tokenize a prompt/response or chat example into `{'turns': [{'input_ids': ..., 'labels': ...}]}`.
+
+    Each turn holds a prompt's ids and its response's ids: not padded, not truncated, and with no EOS added.
+    """
+    parsed = parse_example(example)
+    if isinstance(parsed, PromptResponse):
+        prompt, response = encode_pair(parsed, tokenizer)
+        return {"turns": [{**prompt, "labels": response}]}
+    return {
+        "turns": [
+            {
+                **tokenizer(prompt, add_special_tokens=False),
+                "labels": tokenizer(response, add_special_tokens=False)["input_ids"],
+            }
+            for prompt, response in _slice_chat_formatted_example(example, tokenizer)
+        ]
+    }
+
+
+def _validate_chat_formatted_example(example: Mapping[str, Any]) -> None:
+    _get_example_type(example)
+    parse_chat(example)
+
+
+def _slice_chat_formatted_example(example: Mapping[str, Any], tokenizer: Any) -> list[tuple[str, str]]:
+    template = ChatTemplate(tokenizer, None if tokenizer.chat_template else chatml())
+    turns, history = [], ""
+    for reply in template.replies(parse_chat(example)):
+        if not reply.context.startswith(history):
+            raise InvalidConversationError(
+                "The chat template rewrites earlier turns, which one list of turns cannot express. Training can."
+            )
+        turns.append((reply.context[len(history) :], reply.text))
+        history = reply.context + reply.text
+    return turns

@@ -1,0 +1,54 @@
+"""The stock layout: one row per sequence, padded on the right to the longest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from llmfoundry.data.layout import RunCost
+from llmfoundry.data.steps import Example, TokenSequence
+
+UNLABELLED = -100
+
+
+@dataclass(frozen=True)
+class PaddedBatch:
+    input_ids: torch.Tensor  # [sequences, width]
+    attention_mask: torch.Tensor
+    labels: torch.Tensor  # aligned with input_ids
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.input_ids.numel()
+
+    def to(self, device: torch.device) -> PaddedBatch:
+        return PaddedBatch(*(tensor.to(device) for tensor in (self.input_ids, self.attention_mask, self.labels)))
+
+
+class PaddedLayout:
+    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], RunCost]:
+        ordered = sorted(examples, key=_width)
+        widths = [_width(example) for example in ordered]
+        rows = [0, *accumulate(len(example.sequences) for example in ordered)]
+        return ordered, lambda start, stop: (rows[stop] - rows[start]) * widths[stop - 1]
+
+    def collate(self, sequences: Sequence[TokenSequence]) -> PaddedBatch:
+        shape = (max(len(sequences), 1), max((len(sequence.ids) for sequence in sequences), default=1))
+        # Padding is masked by its position, so its id does not matter and a real EOS keeps its label.
+        input_ids = torch.zeros(shape, dtype=torch.long)
+        attention_mask = torch.zeros(shape, dtype=torch.long)
+        attention_mask[:, 0] = 1
+        labels = torch.full(shape, UNLABELLED)
+        for row, sequence in enumerate(sequences):
+            ids = torch.tensor(sequence.ids, dtype=torch.long)
+            input_ids[row, : len(ids)] = ids
+            attention_mask[row, : len(ids)] = 1
+            labels[row, : len(ids)] = ids.where(torch.tensor(sequence.labelled), UNLABELLED)
+        return PaddedBatch(input_ids, attention_mask, labels)
+
+
+def _width(example: Example) -> int:
+    return max(len(sequence.ids) for sequence in example.sequences)
