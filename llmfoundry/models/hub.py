@@ -1,0 +1,143 @@
+"""What can be known of a model without its weights: its revision, config and tokenizer."""
+
+import difflib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import hub
+
+from llmfoundry.config.model import ModelConfig, TokenizerConfig
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, ModelUnavailableError, raise_together
+
+_WEIGHT_SAMPLES = 64
+_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@contextmanager
+def reporting_unavailable(name: str) -> Iterator[None]:
+    """transformers reports a missing, gated or damaged model with many unrelated types."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".")
+        hint = "" if Path(name).is_dir() else " It is not a local folder, so it was looked for on the Hugging Face hub."
+        raise ModelUnavailableError(name, f"{reason}.{hint}") from None
+
+
+def hub_arguments(model: ModelConfig) -> dict[str, Any]:
+    return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+
+
+def load_architecture(model: ModelConfig) -> Any:
+    """The transformers config, with overrides. The hub revision, or the folder's full path, is written to `model`."""
+    name = model.pretrained_model_name_or_path
+    if Path(name).expanduser().is_dir():
+        name = model.pretrained_model_name_or_path = str(Path(name).expanduser().resolve())
+        if (Path(name) / "adapter_config.json").exists():
+            raise ModelUnavailableError(name, "it holds an adapter. Merge it into its base model with peft first.")
+    with reporting_unavailable(name):
+        architecture = transformers.AutoConfig.from_pretrained(name, **hub_arguments(model))
+        if not Path(name).is_dir():
+            config_file = hub.cached_file(name, "config.json", revision=model.revision)
+            model.revision = hub.extract_commit_hash(config_file, None)
+    raise_together(list(_override(architecture, model.config_overrides, "model.config_overrides")))
+    if model.pretrained:
+        _check_weights_exist(model)
+    return architecture
+
+
+def weights_identity(model: ModelConfig) -> str:
+    """The hub revision, or for a folder a digest of samples of its weights, which survives a move."""
+    if not model.pretrained or not Path(model.pretrained_model_name_or_path).is_dir():
+        return str(model.revision if model.pretrained else "random")
+    digest = hashlib.sha256()
+    pattern = "model*.safetensors" if model.use_safetensors else "pytorch_model*.bin"
+    for file in sorted(Path(model.pretrained_model_name_or_path).glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for sample in range(_WEIGHT_SAMPLES):
+                stream.seek(sample * size // _WEIGHT_SAMPLES)
+                digest.update(stream.read(4096))
+    return digest.hexdigest()
+
+
+def context_length(architecture: Any) -> int | None:
+    return getattr(architecture.get_text_config(), "max_position_embeddings", None)
+
+
+def load_tokenizer(config: TokenizerConfig, model: ModelConfig) -> Any:
+    name = config.name or model.pretrained_model_name_or_path
+    follows_model = name == model.pretrained_model_name_or_path
+    arguments = hub_arguments(model) if follows_model else {"trust_remote_code": model.trust_remote_code}
+    with reporting_unavailable(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **{**arguments, **config.kwargs})
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+        raise ModelUnavailableError(name, "it has no tokenizer files. Set tokenizer.name.")
+    if tokenizer.eos_token is None:
+        raise ConfigError("tokenizer", "it has no EOS token to end replies with. Set tokenizer.kwargs.eos_token.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if config.chat_template:
+        tokenizer.chat_template = config.chat_template = _template_text(config.chat_template)
+    return tokenizer
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Changes whenever the tokenizer would give other ids."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        # Each call sets these two afresh, so they say nothing about the tokenizer.
+        backend.no_truncation()
+        backend.no_padding()
+    rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    switches = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+    identity = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, switches, transformers.__version__]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _template_text(text_or_file: str) -> str:
+    if "{" in text_or_file:
+        return text_or_file
+    try:
+        return Path(text_or_file).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputFileError(f"Cannot read tokenizer.chat_template: {error}.").at(text_or_file) from None
+
+
+def _override(target: Any, overrides: Mapping[str, Any], prefix: str) -> Iterator[ConfigError]:
+    for key, value in overrides.items():
+        current = getattr(target, key, None)
+        if not hasattr(target, key):
+            nearest = difflib.get_close_matches(key, list(target.to_dict()), n=1, cutoff=0)[0]
+            yield ConfigError(f"{prefix}.{key}", f"the model's config has no such key. The nearest is {nearest}.")
+        elif isinstance(value, Mapping) and isinstance(current, transformers.PreTrainedConfig):
+            yield from _override(current, value, f"{prefix}.{key}")
+        else:
+            merges = isinstance(value, Mapping) and isinstance(current, Mapping)
+            try:
+                setattr(target, key, {**current, **value} if merges else value)  # type: ignore[dict-item]
+            except Exception as error:
+                yield ConfigError(f"{prefix}.{key}", " ".join(str(error).split()))
+
+
+def _check_weights_exist(model: ModelConfig) -> None:
+    name = model.pretrained_model_name_or_path
+
+    def has_any(files: tuple[str, ...]) -> bool:
+        with reporting_unavailable(name):
+            return any(hub.has_file(name, file, revision=model.revision) for file in files)
+
+    if has_any(_SAFE_WEIGHTS if model.use_safetensors else _PICKLED_WEIGHTS):
+        return
+    if model.use_safetensors and has_any(_PICKLED_WEIGHTS):
+        raise ModelUnavailableError(
+            name, "its weights are a pickle. If you trust it, set model.use_safetensors: false."
+        )
+    raise ModelUnavailableError(name, "it has no weights. Set model.pretrained: false to start from random ones.")
