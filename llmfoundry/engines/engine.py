@@ -1,0 +1,126 @@
+"""The seam between the loop and the ways of spreading a model over ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmfoundry.config import Config
+from llmfoundry.data.layout import MicroBatch
+from llmfoundry.distributed.world import World
+from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.tasks.task import Sums, Task, TaskModule
+
+Parameters = Mapping[str, torch.nn.Parameter]
+
+WEIGHT = "weight"
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    task: Task
+    world: World
+    precision: str
+    make_optimizer: Callable[[Parameters], torch.optim.Optimizer]
+
+    @property
+    def frozen_dtype(self) -> torch.dtype:
+        """A LoRA run's base model is stored in the type that it is computed in."""
+        return COMPUTE_DTYPES[self.precision] if self.config.model.peft_config else torch.float32
+
+    def dtype_of(self, parameter: torch.nn.Parameter) -> torch.dtype:
+        return torch.float32 if parameter.requires_grad else self.frozen_dtype
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A rank's live part of a trained weight or of one of its moments: a run of the flattened tensor."""
+
+    parameter: str
+    kind: str  # WEIGHT, or the optimizer's name for the moment
+    shape: tuple[int, ...]
+    start: int
+    values: Tensor
+    is_spare: bool = False  # another rank has the same values, and writes them
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}/{self.parameter}"
+
+
+class Autocast(torch.nn.Module):
+    """Sets the compute type inside whatever an engine wraps around it, so that it is the same under all of them."""
+
+    def __init__(self, inner: TaskModule, setup: Setup) -> None:
+        super().__init__()
+        self.inner = inner
+        self._device, self._dtype = setup.world.device, COMPUTE_DTYPES[setup.precision]
+
+    def forward(self, batch: MicroBatch) -> Sums:
+        if self._dtype == torch.float32:
+            return self.inner(batch.to(self._device))
+        # The cache would hold a second copy of every weight that sharding has just released.
+        with torch.autocast(self._device.type, self._dtype, cache_enabled=False):
+            return self.inner(batch.to(self._device))
+
+
+class Engine(ABC):
+    """Every rank makes the same calls, with the same number of micro-batches."""
+
+    module: TaskModule
+    optimizer: torch.optim.Optimizer
+    wrapped: torch.nn.Module
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.world = setup.world
+
+    @abstractmethod
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+        """Add the gradient of `scale` times the summed loss, and return that loss. Ranks' gradients are averaged."""
+
+    @abstractmethod
+    def update(self, loss_scale: float) -> float:
+        """Unscale, clip and apply the gradient, then clear it. Returns its norm; if not finite, nothing changes."""
+
+    @abstractmethod
+    def pieces(self) -> Iterator[Piece]:
+        """What this rank holds of the training state. Writing into it and then calling `resume_at` restores it."""
+
+    @abstractmethod
+    def whole_module(self, scratch: Path) -> TaskModule | None:
+        """The trained module, unsharded, on the main rank. It may be backed by files in `scratch`."""
+
+    @torch.no_grad()
+    def evaluate(self, batch: MicroBatch) -> Sums:
+        return self.wrapped(batch)
+
+    def set_training(self, is_training: bool) -> None:
+        self.wrapped.train(is_training)
+
+    def set_rate_factor(self, factor: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+
+    def resume_at(self, steps: int) -> None:
+        """Tell the optimizer how many updates its moments have seen."""
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(steps)
+
+    def checkpoint_activations(self) -> None:
+        self.module.model.activation_checkpointing_enable({"use_reentrant": False})
+
+
+def trained_parameters(module: TaskModule) -> dict[str, torch.nn.Parameter]:
+    return {name: parameter for name, parameter in module.model.named_parameters() if parameter.requires_grad}
+
+
+def moments(state: Mapping[str, Tensor]) -> Iterable[tuple[str, Tensor]]:
+    return ((kind, tensor) for kind, tensor in state.items() if kind != "step")

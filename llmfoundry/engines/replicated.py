@@ -1,0 +1,68 @@
+"""The whole model on each rank: one process, or DDP."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from llmfoundry.data.layout import MicroBatch
+from llmfoundry.engines.engine import WEIGHT, Autocast, Engine, Piece, Setup, moments, trained_parameters
+from llmfoundry.engines.gradients import gradients_of, squared_norm, unscale_and_clip
+from llmfoundry.tasks.task import TaskModule
+
+
+class SingleEngine(Engine):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        with self.world.together():
+            self.module = setup.task.load_module(setup.frozen_dtype)
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(self.world.device, setup.dtype_of(parameter)).contiguous()
+        self.wrapped = Autocast(self.module.to(self.world.device), setup)
+        self._trained = trained_parameters(self.module)
+        self.optimizer = setup.make_optimizer(self._trained)
+
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+        loss = self.wrapped(batch)["loss"]
+        (loss * scale).backward()
+        return loss.detach()
+
+    def update(self, loss_scale: float) -> float:
+        gradients = gradients_of(self._trained.values())
+        norm = math.sqrt(squared_norm(gradients)) / loss_scale
+        if math.isfinite(norm):
+            unscale_and_clip(gradients, norm, loss_scale, self.setup.config.clipping)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def pieces(self) -> Iterator[Piece]:
+        for number, (name, parameter) in enumerate(self._trained.items()):
+            is_spare = number % self.world.size != self.world.rank
+            for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
+                yield Piece(name, kind, tuple(parameter.shape), 0, tensor.detach().view(-1), is_spare)
+
+    def whole_module(self, scratch: Path) -> TaskModule | None:
+        return self.module if self.world.is_main else None
+
+
+class DDPEngine(SingleEngine):
+    wrapped: DistributedDataParallel
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.wrapped = DistributedDataParallel(
+            self.wrapped,
+            # Each rank has read or drawn the same weights already.
+            init_sync=False,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=not setup.task.uses_every_parameter,
+        )
+
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+        with nullcontext() if is_last else self.wrapped.no_sync():
+            return super().backward(batch, scale, is_last)

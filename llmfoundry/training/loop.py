@@ -1,0 +1,98 @@
+"""The one training loop, for every loader, task and engine."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from llmfoundry.config.duration import Clock
+from llmfoundry.data.steps import Step
+from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.training.intervals import Every
+from llmfoundry.training.progress import ProgressDisplay
+from llmfoundry.training.records import Records
+from llmfoundry.training.resuming import settings_of
+from llmfoundry.training.run_folder import RunFolder
+from llmfoundry.training.schedules import Schedule
+from llmfoundry.training.signals import StopRequest, resume_command
+from llmfoundry.training.state import TrainState
+from llmfoundry.training.stepper import Stepper
+from llmfoundry.utils.exceptions import TrainingInterruptedError
+
+
+class Loop:
+    def __init__(self, plan: Plan, engine: Engine, schedule: Schedule, folder: RunFolder, state: TrainState) -> None:
+        self._plan, self._engine, self._schedule, self._folder, self._state = plan, engine, schedule, folder, state
+        self._config, self._world = plan.config, plan.world
+        self._settings = settings_of(plan)
+        self._stepper = Stepper(engine, state)
+        self._records = Records(folder.path, plan.world, plan.config.ledger)
+        self._display = ProgressDisplay(plan, state)
+
+    def run(self, stop: StopRequest) -> None:
+        config, state = self._config, self._state
+        evaluations = Every(config.eval_interval, config.max_duration, self._plan.end)
+        saves = Every(config.save_interval, config.max_duration, self._plan.end)
+        steps = self._plan.loader.steps(state.loader)
+        with self._display:
+            if config.eval_first and state.clock.steps == 0:
+                self._evaluate()
+            while not state.clock.has_reached(config.max_duration):
+                started = time.perf_counter()
+                step = next(steps)
+                self._train(step, started)
+
+                # Wall clocks and signals differ between ranks, so the ranks agree on what comes next.
+                is_last = state.clock.has_reached(config.max_duration)
+                due = [each.is_due(state.previous_clock, state.clock) or is_last for each in (evaluations, saves)]
+                should_evaluate, should_save, signal_number = self._world.max([*due, stop.signal_number])
+                if should_evaluate:
+                    self._evaluate()
+                    evaluations.restart()
+                if should_save or signal_number:
+                    self._check_weights(step)
+                if signal_number and not is_last:
+                    command = resume_command(str(self._folder.config_file), self._world.size)
+                    raise TrainingInterruptedError(int(signal_number), state.clock.steps, str(self._save()), command)
+                if should_save and config.save_num_checkpoints_to_keep != 0:
+                    self._save()
+                    saves.restart()
+
+    def _train(self, step: Step, started: float) -> None:
+        state, before = self._state, self._state.clock
+        size = self._stepper.measure(step.examples)
+        after = Clock(before.steps + 1, step.epochs, before.examples + size.examples, before.tokens + size.tokens)
+        rate_factor = self._schedule.factor(state.previous_clock, after)
+        self._engine.set_rate_factor(rate_factor)
+        outcome = self._stepper.train(step.examples, size)
+
+        line = {
+            "step": after.steps,
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "lr": rate_factor * (self._config.optimizer.lr or 0),
+            **asdict(size),
+            "computed_tokens": outcome.computed_tokens,
+            "seconds": time.perf_counter() - started,
+        }
+        state.advance(after, step.state, line)
+        self._records.add_examples(after.steps, step.examples)
+        self._records.add_metrics(line)
+        self._display.step(line)
+
+    def _evaluate(self) -> None:
+        for label, loader in self._plan.eval_loaders.items():
+            figures = self._stepper.evaluate(loader)
+            self._state.note_evaluation(label, figures)
+            self._records.add_metrics({"step": self._state.clock.steps, "eval": label, **figures})
+            self._display.evaluation(label, figures)
+
+    def _check_weights(self, step: Step) -> None:
+        """An update can overflow although its gradient was finite, and that must not replace a good checkpoint."""
+        is_finite = all(piece.values.isfinite().all() for piece in self._engine.pieces() if piece.kind == WEIGHT)
+        if self._world.max([not is_finite])[0]:
+            raise self._stepper.non_finite_error(self._state.clock.steps, step.examples)
+
+    def _save(self) -> Path:
+        self._records.flush_to_disk()
+        return self._folder.checkpoints.save(self._engine, self._state, self._settings)

@@ -1,0 +1,74 @@
+"""AdamW and Lion. llm-foundry's decoupled decay is torch's decay divided by the peak rate."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from llmfoundry.config.optimization import OptimizerConfig
+from llmfoundry.engines.engine import Parameters
+from llmfoundry.utils.exceptions import ConfigError
+
+
+class Lion(torch.optim.Optimizer):
+    """Steps by the sign of a blend of gradient and momentum (Chen et al. 2023)."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
+        super().__init__(groups, {})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            rate, (blend, memory) = group["lr"], group["betas"]
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.state[parameter]
+                if not state:
+                    state["exp_avg"] = torch.zeros_like(parameter)
+                parameter.mul_(1 - rate * group["weight_decay"])
+                parameter.add_(state["exp_avg"].lerp(parameter.grad, 1 - blend).sign_(), alpha=-rate)
+                state["exp_avg"].lerp_(parameter.grad, 1 - memory)
+
+
+def build_optimizer(config: OptimizerConfig, parameters: Parameters) -> torch.optim.Optimizer:
+    groups = parameter_groups(config, parameters)
+    if config.name == "decoupled_lionw":
+        return Lion(groups)
+    return torch.optim.AdamW(groups, eps=config.eps or 0, amsgrad=bool(config.amsgrad), fused=True)
+
+
+def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[dict[str, Any]]:
+    """A parameter joins the first of `param_groups` that matches its name, or else the default group."""
+    shared = {"lr", "weight_decay", "betas"}
+    defaults, left, groups = config.model_dump(include=shared), dict(parameters), []
+    for index, group in enumerate(config.param_groups):
+        # llm-foundry's names start with "model.", so its patterns may too.
+        names = [name for name in left if re.search(group.param_str_match, f"model.{name}")]
+        if not names:
+            key = f"optimizer.param_groups.{index}.param_str_match"
+            raise ConfigError(key, f"{group.param_str_match!r} matches no trained parameter that is still unclaimed.")
+        own = group.model_dump(include=shared, exclude_none=True)
+        groups.append({**defaults, **own, "params": [left.pop(name) for name in names]})
+    if left:
+        groups.insert(0, {**defaults, "params": list(left.values())})
+    for settings in groups:
+        settings["peak_lr"] = settings["lr"]
+        if config.is_decoupled:
+            settings["weight_decay"] /= settings["lr"]
+    return groups
+
+
+def decay_warning(config: OptimizerConfig, rate_factors: list[float], steps: int) -> str | None:
+    """`rate_factors` are evenly spaced samples of the schedule over the run's `steps`."""
+    decay = max(each.weight_decay or 0 for each in (config, *config.param_groups))  # type: ignore[attr-defined]
+    kept = 1.0
+    for factor in rate_factors:
+        kept *= max(0.0, 1 - decay * factor) ** (steps / len(rate_factors))
+    if not config.is_decoupled or kept > 0.5:
+        return None
+    return (
+        f"optimizer.weight_decay {decay:g} will shrink the weights to {kept:.0%} of their size: {config.name} does not "
+        f"multiply it by the learning rate. For torch's meaning, use {decay * (config.lr or 0):.3g}, or name: adamw."
+    )

@@ -1,0 +1,64 @@
+"""`metrics.jsonl` and the ledger: a line is flushed as its step ends, and a resume drops those past its checkpoint."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from llmfoundry.data.steps import Example
+from llmfoundry.distributed.world import World
+from llmfoundry.utils import files
+from llmfoundry.utils.exceptions import RunFolderError
+
+METRICS = "metrics.jsonl"
+LEDGER = "ledger"
+
+
+class Records:
+    def __init__(self, run_folder: Path, world: World, keeps_ledger: bool) -> None:
+        self._metrics = run_folder / METRICS if world.is_main else None
+        self._ledger = run_folder / LEDGER / f"rank{world.rank}.jsonl" if keeps_ledger else None
+        for file in filter(None, (self._metrics, self._ledger)):
+            file.parent.mkdir(exist_ok=True)
+            file.touch()
+
+    def add_metrics(self, line: Mapping[str, Any]) -> None:
+        _append(self._metrics, [line])
+
+    def add_examples(self, step: int, examples: Sequence[Example]) -> None:
+        _append(self._ledger, ({"step": step, "file": example.file, "line": example.line} for example in examples))
+
+    def flush_to_disk(self) -> None:
+        for file in filter(None, (self._metrics, self._ledger)):
+            files.flush_to_disk(file)
+
+
+def rewind_records(run_folder: Path, step: int) -> None:
+    """Drop every line after `step`, those of ranks that no longer exist included."""
+    for file in (*run_folder.glob(METRICS), *run_folder.glob(f"{LEDGER}/rank*.jsonl")):
+        kept = 0
+        with file.open("rb") as stream:
+            for line in stream:
+                if not _is_whole_up_to(line, step):
+                    break
+                kept += len(line)
+        os.truncate(file, kept)
+
+
+def _is_whole_up_to(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except ValueError:
+        return False
+
+
+def _append(file: Path | None, lines: Iterable[Mapping[str, Any]]) -> None:
+    if file is None:
+        return
+    try:
+        with file.open("a") as stream:
+            stream.write("".join(json.dumps(line) + "\n" for line in lines))
+    except OSError as error:
+        advice = "Once that is fixed, continue with autoresume: true."
+        raise RunFolderError(f"Cannot write it: {error.strerror}. {advice}").at(str(file)) from None

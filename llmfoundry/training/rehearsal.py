@@ -1,0 +1,95 @@
+"""Steps that change nothing, taken before step 1 to create the optimizer's state and to size the micro-batches."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+import torch
+
+from llmfoundry.data.layout import MicroBatch
+from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.training.stepper import is_out_of_memory
+from llmfoundry.utils.exceptions import OutOfMemoryError
+from llmfoundry.utils.terminal import log
+
+# Larger micro-batches than these are no faster per token.
+AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
+
+# The rest is for what backward allocates in passing, and for fragmentation.
+_USABLE_SHARE = 0.6
+_PROBE_TOKENS = 16
+
+
+def rehearse(engine: Engine, costliest: Example) -> int:
+    """Fail now if `costliest` does not fit. Returns the token budget of a micro-batch, the same on every rank."""
+    config, layout = engine.setup.config, engine.setup.task.layout
+    engine.set_training(True)
+    engine.set_rate_factor(0)
+    try:
+        _empty_step(engine, layout.collate([]))
+        batch = layout.collate(costliest.sequences)
+        bytes_per_token = _bytes_per_token(engine, costliest.sequences)
+        affordable = _affordable_tokens(engine, bytes_per_token)
+        setting = config.activation_checkpointing
+        if setting is True or (setting == "auto" and affordable < batch.computed_tokens):
+            if setting == "auto":
+                log.info(f"Activation checkpointing is on, to fit an example of {batch.computed_tokens:,} tokens.")
+            engine.checkpoint_activations()
+            # What is kept for each layer is small now, but one layer at a time is whole again during backward.
+            layers = getattr(engine.module.model.config.get_text_config(), "num_hidden_layers", 1)
+            kept = _bytes_per_token(engine, costliest.sequences)
+            affordable = _affordable_tokens(engine, kept + 2 * bytes_per_token / layers)
+        _empty_step(engine, batch)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(
+            f"The model, its optimizer and this example of {costliest.tokens:,} tokens do not fit in memory. Lower "
+            "max_seq_len, or set activation_checkpointing: true, model.peft_config, fsdp_config or deepspeed_config."
+        ).at(costliest.file, costliest.line) from None
+    # Room beside the longest example lets those that share its prefix stay with it.
+    ample = AMPLE_TOKENS[engine.world.device.type]
+    return max(batch.computed_tokens, min(affordable, max(ample, batch.computed_tokens + ample // 2)))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _empty_step(engine: Engine, batch: MicroBatch) -> int:
+    """A zero gradient at rate zero leaves weights and moments as they are. Returns the bytes kept for backward."""
+    storages = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        engine.backward(batch, 0.0, is_last=True)
+    engine.update(1.0)
+    return sum(storages.values())
+
+
+def _bytes_per_token(engine: Engine, sequences: Sequence[TokenSequence]) -> float:
+    """From two short sequences, whose difference leaves the weights out."""
+    longest = max((sequence.ids for sequence in sequences), key=len)
+    lengths = 2, min(2 + _PROBE_TOKENS, len(longest))
+    probes = [TokenSequence(longest[:length], np.arange(length) > 0) for length in lengths]
+    short, long = (_empty_step(engine, engine.setup.task.layout.collate([probe])) for probe in probes)
+    return max(long - short, 1) / max(lengths[1] - lengths[0], 1)
+
+
+def _affordable_tokens(engine: Engine, bytes_per_token: float) -> int:
+    gradients = sum(piece.values.nbytes for piece in engine.pieces() if piece.kind == WEIGHT)
+    tokens = _USABLE_SHARE * (free_bytes(engine.world.device) - gradients) / bytes_per_token
+    return -int(engine.world.max([-tokens])[0])

@@ -1,0 +1,99 @@
+"""The settings that a checkpoint was made with, and what changing each does to a resumed run."""
+
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from llmfoundry.config import Config
+from llmfoundry.models.hub import weights_identity
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.training.checkpoints import Checkpoint
+from llmfoundry.utils.exceptions import CheckpointError
+
+_WEIGHTS, _TOKENS = "weights", "tokens"
+_DIGESTS = {
+    _WEIGHTS: "the base model's weights (model.pretrained_model_name_or_path, model.revision)",
+    _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
+}
+# A change in these would repeat or skip examples, or give the stored tensors another meaning.
+_FIXED = (
+    "seed",
+    "global_train_batch_size",
+    "train_subset_num_batches",
+    "train_loader.drop_last",
+    "train_loader.dataset.holdout",
+    "train_loader.dataset.shuffle",
+    "train_loader.dataset.shuffle_seed",
+    "model.config_overrides",
+    "model.peft_config",
+    "optimizer.name",
+    "optimizer.amsgrad",
+    "optimizer.disable_grad",
+)
+# A user may mean to change these. The curve then differs from the unbroken run's.
+_FREE = ("max_duration", "optimizer", "scheduler", "algorithms", "precision")
+# These tell which setting changed the tokens.
+_FORMATTING = (
+    "max_seq_len",
+    "target_prompts",
+    "target_responses",
+    "apply_chat_template",
+    "on_too_long",
+    "system_prompt",
+)
+
+
+def settings_of(plan: Plan) -> dict[str, Any]:
+    config = {**plan.config.model_dump(mode="json"), "precision": plan.precision}
+    flat = dict(_flatten({key: value for key, value in config.items() if key != "metadata"}))
+    return {**flat, _WEIGHTS: weights_identity(plan.config.model), _TOKENS: plan.loader.examples.rows.digest}
+
+
+def inherit_pins(config: Config, checkpoint: Checkpoint) -> None:
+    """What the first start settled by itself holds for the whole run, whatever the date or the hub say now."""
+    stored, dataset = checkpoint.settings, config.train_loader.dataset
+    if config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]:
+        config.model.revision = config.model.revision or stored["model.revision"]
+    revision = stored.get("train_loader.dataset.hf_kwargs.revision")
+    if revision and dataset.hf_name == stored["train_loader.dataset.hf_name"]:
+        dataset.hf_kwargs.setdefault("revision", revision)
+    date = datetime.date.fromisoformat(stored["tokenizer.chat_template_date"])
+    config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or date
+
+
+def check_settings(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:
+    """Raises for changes that would break the run, and returns warnings for those that only bend its curve."""
+    then = checkpoint.settings
+    changes = {
+        key: f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+        for key in {**then, **now}
+        if then.get(key) != now.get(key)
+    }
+    refused = [change for key, change in changes.items() if _is_under(key, _FIXED)]
+    refused += [f"{what} have changed" for key, what in _DIGESTS.items() if key in changes]
+    if _TOKENS in changes:
+        refused[-1] += f" in {now['train_loader.dataset.path'] or now['train_loader.dataset.hf_name']}"
+        refused += [changes[key] for name in _FORMATTING if (key := f"train_loader.dataset.{name}") in changes]
+    if refused:
+        advice = "Undo that, or start a new run in another save_folder."
+        raise CheckpointError(f"Cannot resume exactly: {'; '.join(refused)}. {advice}").at(str(checkpoint.folder))
+    return [f"{change}, so the curve differs from here on." for key, change in changes.items() if _is_under(key, _FREE)]
+
+
+def differences(of_ranks: Sequence[Mapping[str, Any]]) -> str:
+    """What decides the result and is not the same on all ranks. Paths may differ from node to node."""
+    keys = {key for settings in of_ranks for key in settings if _is_under(key, (*_DIGESTS, *_FIXED, *_FREE))}
+    differing = (key for key in sorted(keys) if any(each.get(key) != of_ranks[0].get(key) for each in of_ranks))
+    return ", ".join(_DIGESTS.get(key, key) for key in differing)
+
+
+def _is_under(key: str, roots: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{root}.") for root in roots)
+
+
+def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

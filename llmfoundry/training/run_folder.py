@@ -1,0 +1,139 @@
+"""The run folder: who may use it, where a run starts in it, and whether it has room."""
+
+import datetime
+import math
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from llmfoundry.config import Config
+from llmfoundry.config.reading import dump_config
+from llmfoundry.distributed.world import World
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.training.checkpoints import NEWEST_KEPT, Checkpoint, Checkpoints
+from llmfoundry.training.records import LEDGER, METRICS, rewind_records
+from llmfoundry.utils import files
+from llmfoundry.utils.exceptions import RunFolderError
+
+_CONFIG, _CHECKPOINTS, _FINAL = "config.yaml", "checkpoints", "final"
+_ENTRIES = (_CHECKPOINTS, _FINAL, METRICS, LEDGER, _CONFIG)
+_CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
+
+
+class RunFolder:
+    def __init__(self, config: Config, world: World) -> None:
+        """Settles `run_name` and `save_folder` in `config`."""
+        if not config.save_folder or "{run_name}" in config.save_folder:
+            model = Path(config.model.pretrained_model_name_or_path).name
+            config.run_name = config.run_name or world.from_main(f"{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+            config.save_folder = (config.save_folder or "runs/{run_name}").replace("{run_name}", config.run_name)
+        self.path = Path(config.save_folder).expanduser()
+        config.run_name = config.run_name or self.path.resolve().name
+        self.final, self.config_file = self.path / _FINAL, self.path / _CONFIG
+        self.checkpoints = Checkpoints(self.path / _CHECKPOINTS, config.save_num_checkpoints_to_keep)
+        self._config, self._world = config, world
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, with a lock that dies with the process, and make sure that all ranks see the folder."""
+        with ExitStack() as stack:
+            with self._world.together():
+                if self._world.is_main:
+                    self._lock(stack)
+            self._check_shared()
+            yield
+
+    def starting_point(self, warnings: list[str]) -> Checkpoint | None:
+        """The checkpoint to continue from, or None to start afresh. Raises if that would destroy something."""
+        config = self._config
+        if config.autoresume and (checkpoint := self.checkpoints.newest(warnings)):
+            return checkpoint
+        present = [name for name in _ENTRIES if (self.path / name).exists()]
+        if _CONFIG in present and not self.config_file.read_bytes().startswith(_CONFIG_HEADER[:23].encode()):
+            raise self._error(f"It has a {_CONFIG} that no run wrote. Choose another save_folder.")
+        died_before_saving = config.autoresume and _FINAL not in present and _CONFIG in present
+        if present and not (config.save_overwrite or died_before_saving):
+            resume = "" if config.autoresume else "autoresume: true to continue it, "
+            raise self._error(
+                f"It already holds a run. Set {resume}save_overwrite: true to replace it, or another save_folder."
+            )
+        inputs = [config.model.pretrained_model_name_or_path, *(each.source for each in config.datasets.values())]
+        for path in inputs:
+            if any(Path(path).resolve().is_relative_to(self.path.resolve() / name) for name in present):
+                raise self._error(
+                    f"Replacing its run would delete {path}, which this run reads. Choose another save_folder."
+                )
+        return None
+
+    def check_room(self, plan: Plan, is_resuming: bool) -> None:
+        """The checkpoints that are kept, the one being written, and final/, against the free space."""
+        config, keep = self._config, self._config.save_num_checkpoints_to_keep
+        weights = 4 * plan.trained_count
+        moments = 1 if config.optimizer.name == "decoupled_lionw" else 2 + bool(config.optimizer.amsgrad)
+        interval = config.save_interval
+        if interval.is_wall_time:
+            saves = NEWEST_KEPT + 1
+        else:
+            saves = math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
+        kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
+        at_once = int(min(saves, plan.end.steps, kept + 1))
+        needed = weights * (at_once * (1 + moments) + 1)
+        # What is there now is either replaced, or counts among the checkpoints kept.
+        own = [file for name in (_CHECKPOINTS, _FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
+        free = shutil.disk_usage(self.path).free
+        missing = max(needed - sum(file.stat().st_size for file in own), weights * (1 + moments) * is_resuming) - free
+        if missing > 0:
+            raise self._error(
+                f"Its disk has {free / 1e9:,.2f} GB free, and {at_once} checkpoints and final/ need "
+                f"{missing / 1e9:,.2f} GB more. Free some space, lower save_num_checkpoints_to_keep, or choose another "
+                "save_folder."
+            )
+
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        """The first change to what the folder holds. By now every check has passed and the weights have loaded."""
+        with self._world.together():
+            if not self._world.is_main:
+                return
+            if checkpoint:
+                self.checkpoints.remove_after(checkpoint.state.clock.steps)
+                rewind_records(self.path, checkpoint.state.clock.steps)
+            else:
+                for name in _ENTRIES[:-1]:
+                    files.remove(self.path / name)
+            files.remove_leftovers(self.path)
+            staging = files.staging_path(self.config_file)
+            staging.write_text(_CONFIG_HEADER + dump_config(self._config), encoding="utf-8")
+            staging.replace(self.config_file)
+
+    def _lock(self, stack: ExitStack) -> None:
+        if "://" in str(self._config.save_folder):
+            raise RunFolderError("save_folder must be a local or mounted folder, not a URL.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout:
+            raise self._error("Another run is using it. Wait for that one, or choose another save_folder.") from None
+        except OSError as error:
+            raise self._error(f"Cannot use it as save_folder: {error.strerror}.") from None
+
+    def _check_shared(self) -> None:
+        world = self._world
+        if world.size == 1:
+            return
+        marker = self.path / world.from_main(f".visible-{uuid.uuid4().hex}")
+        if world.is_main:
+            marker.touch()
+        world.barrier()
+        blind = sorted(set(filter(None, world.gather(None if marker.exists() else socket.gethostname()))))
+        if world.is_main:
+            marker.unlink()
+        if blind:
+            raise self._error(f"Ranks on {', '.join(blind)} cannot see it. save_folder must be on shared storage.")
+
+    def _error(self, message: str) -> Exception:
+        return RunFolderError(message).at(str(self.path))

@@ -1,0 +1,45 @@
+"""Turns a signal into a request, which the loop honours between two steps."""
+
+import os
+import shlex
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+LAUNCH_COMMAND = "LLMFOUNDRY_COMMAND"
+
+
+@dataclass
+class StopRequest:
+    signal_number: int = 0
+
+
+@contextmanager
+def catching_stop_signals(is_alone: bool) -> Iterator[StopRequest]:
+    request = StopRequest()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        # Launchers repeat signals, so only a process on its own takes a second Ctrl-C to mean "now".
+        if is_alone and number == request.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal_number = request.signal_number or number
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if can_handle}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def resume_command(config_file: str, ranks: int) -> str:
+    """A command that continues the run from its own config.yaml, wherever its settings first came from."""
+    start = os.environ.get(LAUNCH_COMMAND) or (
+        "llmfoundry train" if ranks == 1 else f"composer -n {ranks} -m llmfoundry train"
+    )
+    return f"{start} {shlex.quote(config_file)} autoresume=true"

@@ -1,0 +1,40 @@
+"""All that a run needs to go on, beside its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmfoundry.config.duration import Clock
+from llmfoundry.engines.precision import LossScale
+
+
+@dataclass
+class TrainState:
+    clock: Clock = field(default_factory=Clock)
+    previous_clock: Clock = field(default_factory=Clock)
+    loader: Mapping[str, Any] | None = None
+    loss_scale: LossScale | None = None
+    microbatch_tokens: int | None = None
+    labelled_tokens: int = 0
+    computed_tokens: int = 0
+    seconds: float = 0.0
+    metrics: dict[str, int | float] = field(default_factory=dict)
+    """The newest step's figures, and the newest of each evaluation's."""
+
+    eval_loss: float | None = None
+    """The first evaluation set's loss, if it was measured at this very step."""
+
+    def advance(self, clock: Clock, loader: Mapping[str, Any], line: Mapping[str, Any]) -> None:
+        """Take in a finished step and its line of metrics."""
+        self.previous_clock, self.clock, self.loader, self.eval_loss = self.clock, clock, loader, None
+        self.labelled_tokens += line["labelled_tokens"]
+        self.computed_tokens += line["computed_tokens"]
+        self.seconds += line["seconds"]
+        self.metrics.update(line)
+
+    def note_evaluation(self, label: str, figures: Mapping[str, float]) -> None:
+        self.metrics.update({f"{label}/{name}": value for name, value in figures.items()})
+        if self.eval_loss is None:
+            self.eval_loss = figures["loss"]

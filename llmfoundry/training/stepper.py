@@ -1,0 +1,134 @@
+"""One optimizer step over a global batch, and one evaluation: the two things that the loop asks of an engine."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+
+from llmfoundry.data.finetuning.loader import IndexedLoader
+from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut
+from llmfoundry.data.steps import Example
+from llmfoundry.engines.engine import Engine
+from llmfoundry.training.state import TrainState
+from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
+from llmfoundry.utils.seeds import derive_seed
+from llmfoundry.utils.terminal import log
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """Of a global batch."""
+
+    examples: int
+    tokens: int
+    labelled_tokens: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    grad_norm: float
+    computed_tokens: int
+
+
+class Stepper:
+    def __init__(self, engine: Engine, state: TrainState) -> None:
+        self._engine, self._state = engine, state
+        self._config, self._task, self._world = engine.setup.config, engine.setup.task, engine.world
+
+    def measure(self, examples: Sequence[Example]) -> BatchSize:
+        own = [len(examples), sum(each.tokens for each in examples), sum(each.labelled_tokens for each in examples)]
+        return BatchSize(*map(int, self._world.sum(own)))
+
+    def train(self, examples: Sequence[Example], size: BatchSize) -> Outcome:
+        """Update the weights. An attempt that overflows or runs out of memory is made again, so no example is lost."""
+        while True:
+            try:
+                outcome = self._attempt(examples, size)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                outcome = None
+            # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
+            if outcome is None:
+                self._halve_budget(examples)
+            elif math.isfinite(outcome.loss) and math.isfinite(outcome.grad_norm):
+                break
+            elif not (self._state.loss_scale and math.isfinite(outcome.loss) and self._state.loss_scale.lower()):
+                raise self.non_finite_error(self._state.clock.steps + 1, examples)
+        if self._state.loss_scale:
+            self._state.loss_scale.count_good_step()
+        return outcome
+
+    def evaluate(self, loader: IndexedLoader) -> dict[str, float]:
+        """`examples` and the task's metrics. Each row counts once, at any world size."""
+        cap = self._config.device_eval_batch_size
+        sums: Counter[str] = Counter()
+        labelled = 0
+        self._engine.set_training(False)
+        for step in loader.one_epoch():
+            labelled += sum(example.labelled_tokens for example in step.examples)
+            for batch in self._microbatches(step.examples, MicroBatchLimit(examples=cap) if cap else self._limit()):
+                sums.update({name: value.item() for name, value in self._engine.evaluate(batch).items()})
+        labelled_everywhere, *totals = self._world.sum([labelled, *sums.values()])
+        means = {name: total / labelled_everywhere for name, total in zip(sums, totals, strict=True)}
+        return {"examples": len(loader.examples), **self._task.metrics(means)}
+
+    def non_finite_error(self, step: int, examples: Sequence[Example]) -> NonFiniteLossError:
+        places = sorted(
+            place for own in self._world.gather([(each.file, each.line) for each in examples]) for place in own
+        )
+        advice = (
+            "Use precision: amp_bf16 or fp32, or lower optimizer.lr."
+            if self._state.loss_scale
+            else "Lower optimizer.lr."
+        )
+        return NonFiniteLossError(
+            step, [f"{file}:{line}" for file, line in places], f"{advice} Earlier checkpoints are kept."
+        )
+
+    def _attempt(self, examples: Sequence[Example], size: BatchSize) -> Outcome:
+        loss_scale = self._state.loss_scale.value if self._state.loss_scale else 1.0
+        # Engines average over ranks, and the loss is the mean over all of the global batch's labels.
+        scale = loss_scale * self._world.size / size.labelled_tokens
+        batches, losses = self._microbatches(examples, self._limit()), []
+        self._engine.set_training(True)
+        for number, batch in enumerate(batches):
+            torch.manual_seed(derive_seed(self._config.seed, self._state.clock.steps + 1, self._world.rank, number))
+            losses.append(self._engine.backward(batch, scale, is_last=batch is batches[-1]))
+        grad_norm = self._engine.update(loss_scale)
+        own = [sum(torch.stack(losses).tolist()), sum(batch.computed_tokens for batch in batches)]
+        loss, computed_tokens = self._world.sum(own)
+        return Outcome(loss / size.labelled_tokens, grad_norm, int(computed_tokens))
+
+    def _limit(self) -> MicroBatchLimit:
+        cap = self._config.device_train_microbatch_size
+        return MicroBatchLimit(tokens=self._state.microbatch_tokens) if cap == "auto" else MicroBatchLimit(examples=cap)
+
+    def _microbatches(self, examples: Sequence[Example], limit: MicroBatchLimit) -> list[MicroBatch]:
+        """As many on every rank, for the engines' collectives. Those added to make it so have no labels."""
+        batches = cut(examples, self._task.layout, limit)
+        (count,) = self._world.max([len(batches)])
+        return batches + [self._task.layout.collate([]) for _ in range(int(count) - len(batches))]
+
+    def _halve_budget(self, examples: Sequence[Example]) -> None:
+        place = f"Rank {self._world.rank} ran out of memory at step {self._state.clock.steps + 1}."
+        batches = cut(examples, self._task.layout, self._limit())
+        if len(batches) >= len(examples):
+            raise OutOfMemoryError(f"{place} Set activation_checkpointing: true, or lower max_seq_len.")
+        if self._world.size > 1 or self._config.device_train_microbatch_size != "auto":
+            # A rank that tried again would leave the others inside a collective.
+            fewer = max(1, len(examples) // len(batches) // 2)
+            raise OutOfMemoryError(f"{place} Lower device_train_microbatch_size to {fewer}, and set autoresume: true.")
+        budget = min(self._state.microbatch_tokens or math.inf, max(batch.computed_tokens for batch in batches))
+        self._state.microbatch_tokens = max(1, int(budget) // 2)
+        log.warning(f"{place} Repeating it in micro-batches of {self._state.microbatch_tokens:,} tokens.")
+        self._engine.optimizer.zero_grad()
+        clear_device_cache(garbage_collection=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
