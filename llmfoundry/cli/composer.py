@@ -1,0 +1,144 @@
+"""The `composer` launcher: llm-foundry's flags in front of torchrun."""
+
+import logging
+import os
+import re
+import shlex
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+from typing import Annotated, NoReturn
+
+import typer
+
+from llmfoundry.cli.main import Version
+from llmfoundry.training.signals import LAUNCH_COMMAND, STOP_SIGNALS
+from llmfoundry.utils.exceptions import LaunchError, RankFailedError
+from llmfoundry.utils.exits import report
+
+# torchrun's own 30 s between a signal and SIGKILL is too short for a large checkpoint.
+_SHUTDOWN_SECONDS = 1800
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@dataclass(frozen=True)
+class Topology:
+    per_node: int
+    nodes: int = 1
+    node_rank: int = 0
+    address: str = "127.0.0.1"
+    port: int | None = None
+
+
+@app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
+def composer(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="Usually train.py.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="For the script.")] = None,
+    nproc: Annotated[
+        int | None,
+        typer.Option("-n", "--nproc", envvar="LOCAL_WORLD_SIZE", min=1, help="Ranks on this node; one per GPU, or 1."),
+    ] = None,
+    world_size: Annotated[
+        int | None, typer.Option("--world_size", envvar="WORLD_SIZE", min=1, help="Ranks on all nodes.")
+    ] = None,
+    node_rank: Annotated[
+        int | None, typer.Option("--node_rank", envvar="NODE_RANK", min=0, help="This node's number, from 0.")
+    ] = None,
+    master_addr: Annotated[
+        str | None, typer.Option("--master_addr", envvar="MASTER_ADDR", help="The address of node 0.")
+    ] = None,
+    master_port: Annotated[
+        int | None, typer.Option("--master_port", envvar="MASTER_PORT", min=1, max=65535, help="A free port there.")
+    ] = None,
+    module_mode: Annotated[bool, typer.Option("-m", "--module_mode", help="SCRIPT is a module's name.")] = False,
+    version: Version = False,
+) -> None:
+    """Start SCRIPT once per GPU. Under Slurm, what is left out comes from the job."""
+    try:
+        if not module_mode and not os.path.isfile(script):  # noqa: PTH113 - pathlib would slow the start
+            raise LaunchError(f"There is no script {script}. Without a clone, use: composer -m llmfoundry train CONFIG")
+        topology = find_topology(nproc or _gpu_count() or 1, world_size, node_rank, master_addr, master_port)
+        command = [*["-m"] * module_mode, script, *(arguments or ())]
+        if not module_mode:
+            os.environ[LAUNCH_COMMAND] = shlex.join(["composer", *sys.argv[1 : len(sys.argv) - len(arguments or ())]])
+        if topology.nodes * topology.per_node == 1:
+            _become(command, topology)
+        raise typer.Exit(_torchrun(command, topology))
+    except (LaunchError, RankFailedError) as error:
+        raise typer.Exit(report(error)) from None
+
+
+def find_topology(
+    per_node: int, world_size: int | None, node_rank: int | None, address: str | None, port: int | None
+) -> Topology:
+    slurm = {key.removeprefix("SLURM_"): value for key, value in os.environ.items() if key.startswith("SLURM_")}
+    world_size = world_size or per_node * int(slurm.get("STEP_NUM_NODES") or slurm.get("NNODES") or 1)
+    nodes, left_over = divmod(world_size, per_node)
+    if left_over:
+        raise LaunchError(f"--world_size {world_size} is not a multiple of the {per_node} ranks per node (-n).")
+    if nodes == 1 and not node_rank:
+        return Topology(per_node, address=address or Topology.address, port=port)
+    if hosts := slurm.get("STEP_NODELIST") or slurm.get("JOB_NODELIST"):
+        # "gpu[03-05,09],cpu1" starts with gpu03.
+        address = address or re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
+        port = port or 20000 + int(slurm.get("JOB_ID", 0)) % 10000
+    if node_rank is None and "NODEID" in slurm:
+        node_rank = int(slurm["NODEID"])
+    if node_rank is None or not address or not port:
+        raise LaunchError("Several nodes need --node_rank, --master_addr and --master_port.")
+    if node_rank >= nodes:
+        raise LaunchError(f"--node_rank {node_rank} is too large: --world_size {world_size} makes {nodes} nodes.")
+    return Topology(per_node, nodes, node_rank, address, port)
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _become(command: list[str], topology: Topology) -> NoReturn:
+    """One rank needs no supervisor."""
+    place = dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "0") | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    master = {"MASTER_ADDR": topology.address, "MASTER_PORT": str(topology.port or _free_port())}
+    os.execve(sys.executable, [sys.executable, *command], {**os.environ, **place, **master})
+
+
+def _torchrun(command: list[str], topology: Topology) -> int:
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    # The ranks say what went wrong; torchrun would only add that they did.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // topology.per_node)))
+    os.environ["NODE_RANK"] = str(topology.node_rank)
+    flags = {
+        "nproc-per-node": topology.per_node,
+        "nnodes": topology.nodes,
+        "node-rank": topology.node_rank,
+        "master-addr": topology.address,
+        "master-port": topology.port or _free_port(),
+        "signals-to-handle": ",".join(each.name for each in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)),
+        "shutdown-timeout": os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SHUTDOWN_SECONDS),
+    }
+    try:
+        run.run(run.parse_args([*(f"--{flag}={value}" for flag, value in flags.items()), *command]))
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as failed:
+        rank, failure = min(
+            failed.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].exitcode)
+        )
+        if failure.exitcode < 0:
+            cause = ", as the system does when memory runs out" * (failure.exitcode == -signal.SIGKILL)
+            raise RankFailedError(f"Rank {rank} was killed by {failure.signal_name()}{cause}.") from None
+        return failure.exitcode
+    return 0
