@@ -1,0 +1,172 @@
+"""Tiny models, made-up data, and ways to start a run and read what it wrote. Nothing here needs the network."""
+
+import copy
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+ROOT = Path(__file__).parent.parent
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_VOCABULARY = "Hello world the a cat dog bird sat ran flew on under over mat log red blue system user assistant"
+WORDS = _VOCABULARY.split()
+LORA = {"r": 4, "lora_alpha": 8, "init_lora_weights": False}
+
+
+def make_tokenizer(chat_template=CHATML, adds_bos=False):
+    """A byte-level BPE in which each of WORDS is one token, with and without a space before it."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=["<eos>", "<bos>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([f"{word} {word}" for word in WORDS], trainer)
+    if adds_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", bos_token="<bos>", chat_template=chat_template
+    )
+
+
+def make_model(folder, model_type="llama", tokenizer=None, dtype=torch.float32, **settings):
+    """Save a random model without dropout, whose odd sizes divide among neither 2 nor 3 ranks."""
+    tokenizer = tokenizer or make_tokenizer()
+    shape = {"hidden_size": 28, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
+    if model_type == "gpt2":
+        shape |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    else:
+        shape |= {"intermediate_size": 37, "num_key_value_heads": 1}
+    tokens = {"vocab_size": len(tokenizer) // 6 * 6 + 7, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **{**shape, **tokens, "initializer_range": 0.1, **settings})
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def make_chats(count, seed=0):
+    """Distinct chats of uneven length. Most share a system prompt, and some have two replies."""
+    rng = random.Random(seed)
+
+    def say(role, most, ending=""):
+        return {"role": role, "content": " ".join(rng.choices(WORDS, k=rng.randint(1, most))) + ending}
+
+    system = {"role": "system", "content": "the red cat sat on the blue mat under a log"}
+    return [
+        {
+            "messages": [
+                *[system] * (number % 4 != 3),
+                say("user", 12, f" {number}"),
+                say("assistant", 9),
+                *([say("user", 4), say("assistant", 5)] if number % 3 == 0 else []),
+            ]
+        }
+        for number in range(count)
+    ]
+
+
+def write_jsonl(file, rows):
+    Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(file)
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in Path(file).read_text(encoding="utf-8").split("\n") if line]
+
+
+def changed(config, changes):
+    """A copy of `config` with dotted keys set."""
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        *parents, name = key.split(".")
+        section = config
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[name] = copy.deepcopy(value)
+    return config
+
+
+def write_config(file, config):
+    """JSON is YAML."""
+    Path(file).write_text(json.dumps(config, indent=2, default=str))
+    return str(file)
+
+
+def steps_of(run):
+    return [line for line in read_jsonl(Path(run) / "metrics.jsonl") if "eval" not in line]
+
+
+def evaluations_of(run):
+    return [line for line in read_jsonl(Path(run) / "metrics.jsonl") if "eval" in line]
+
+
+def ledger_of(run):
+    return [line for file in sorted(Path(run).glob("ledger/rank*.jsonl")) for line in read_jsonl(file)]
+
+
+def assert_same_curve(run, reference, rel=1e-4):
+    for ours, theirs in zip(steps_of(run), steps_of(reference), strict=True):
+        for key in ("step", "examples", "tokens", "labelled_tokens", "lr"):
+            assert ours[key] == theirs[key], (key, ours, theirs)
+        for key in ("loss", "grad_norm"):
+            assert ours[key] == pytest.approx(theirs[key], rel=rel), (key, ours, theirs)
+    for ours, theirs in zip(evaluations_of(run), evaluations_of(reference), strict=True):
+        assert (ours["step"], ours["examples"]) == (theirs["step"], theirs["examples"])
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=rel)
+
+
+def assert_each_example_once_per_epoch(run, examples, steps_per_epoch, epochs):
+    seen = Counter(((line["step"] - 1) // steps_per_epoch, line["line"]) for line in ledger_of(run))
+    assert seen == {(epoch, line): 1 for epoch in range(epochs) for line in range(1, examples + 1)}
+
+
+def start(*arguments, env=None, **options):
+    """Start `python ARGUMENTS` on this checkout's code, in a process group of its own."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **(env or {})},
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True, **options},
+    )
+
+
+def finish(process, timeout=600):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        raise
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run_command(*arguments, **options):
+    """Run `llmfoundry ARGUMENTS` as a process. `llmfoundry.train` and typer's CliRunner are much quicker."""
+    return finish(start("-m", "llmfoundry", *arguments, **options))
+
+
+def start_composer(*arguments, **options):
+    return start("-c", "from llmfoundry.cli.composer import app; app()", *arguments, **options)
+
+
+def train_on_ranks(ranks, configs, folder):
+    """Train each of `configs` in turn in one launched process group, whose start costs more than many runs."""
+    jobs = write_config(Path(folder) / f"jobs-{ranks}.json", list(configs))
+    done = finish(start_composer("-n", ranks, ROOT / "tests/train_each.py", jobs), timeout=1500)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done
