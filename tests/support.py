@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import peft
 import pytest
 import tokenizers
 import torch
@@ -134,6 +135,33 @@ def assert_same_curve(run, reference, rel=1e-4):
 def assert_each_example_once_per_epoch(run, examples, steps_per_epoch, epochs):
     seen = Counter(((line["step"] - 1) // steps_per_epoch, line["line"]) for line in ledger_of(run))
     assert seen == {(epoch, line): 1 for epoch in range(epochs) for line in range(1, examples + 1)}
+
+
+def stock_loss(model, tokenizer_folder, chats):
+    """The mean loss on the replies of ChatML chats, with none of our code."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
+    total = count = 0
+    for chat in read_jsonl(chats):
+        ids, labels = [], []
+        for message in chat["messages"]:
+            parts = f"<|im_start|>{message['role']}\n", f"{message['content']}<|im_end|>", "\n"
+            header, body, gap = (tokenizer.encode(part) for part in parts)
+            ids += header + body + gap
+            labels += [-100] * len(header) + (body if message["role"] == "assistant" else [-100] * len(body)) + [-100]
+        labelled = sum(label != -100 for label in labels)
+        total += model(torch.tensor([ids]), labels=torch.tensor([labels])).loss * labelled
+        count += labelled
+    return total / count
+
+
+def assert_stock_libraries_agree(run, chats, rel=1e-4):
+    """`final/` has the loss of the run's last evaluation, which was on `chats`."""
+    final = Path(run) / "final"
+    is_adapter = (final / "adapter_config.json").exists()
+    loader = peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM
+    with torch.no_grad():
+        loss = stock_loss(loader.from_pretrained(final, dtype=torch.float32), final, chats).item()
+    assert loss == pytest.approx(evaluations_of(run)[-1]["loss"], rel=rel)
 
 
 def start(*arguments, env=None, **options):

@@ -76,6 +76,8 @@ def join_world(timeout_seconds: float) -> World:
     """Join the job that the launcher's environment describes. The process stays in it for later runs."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     device = _own_device(size)
+    # DeepSpeed would pick a device of its own, and say so on standard output, even when transformers imports it.
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
     if size == 1:
         return World(device=device)
     timeout = timedelta(seconds=timeout_seconds)

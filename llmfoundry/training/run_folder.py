@@ -97,18 +97,23 @@ class RunFolder:
     def begin(self, checkpoint: Checkpoint | None) -> None:
         """The first change to what the folder holds. By now every check has passed and the weights have loaded."""
         with self._world.together():
-            if not self._world.is_main:
-                return
-            if checkpoint:
-                self.checkpoints.remove_after(checkpoint.state.clock.steps)
-                rewind_records(self.path, checkpoint.state.clock.steps)
-            else:
-                for name in _ENTRIES[:-1]:
-                    files.remove(self.path / name)
-            files.remove_leftovers(self.path)
-            staging = files.staging_path(self.config_file)
-            staging.write_text(_CONFIG_HEADER + dump_config(self._config), encoding="utf-8")
-            staging.replace(self.config_file)
+            try:
+                if self._world.is_main:
+                    self._clear_past(checkpoint)
+                    staging = files.staging_path(self.config_file)
+                    staging.write_text(_CONFIG_HEADER + dump_config(self._config), encoding="utf-8")
+                    staging.replace(self.config_file)
+            except OSError as error:
+                raise self._error(f"Cannot write in it: {error.strerror}.") from None
+
+    def _clear_past(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            self.checkpoints.remove_after(checkpoint.state.clock.steps)
+            rewind_records(self.path, checkpoint.state.clock.steps)
+        else:
+            for name in _ENTRIES[:-1]:
+                files.remove(self.path / name)
+        files.remove_leftovers(self.path)
 
     def _lock(self, stack: ExitStack) -> None:
         if "://" in str(self._config.save_folder):

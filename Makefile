@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# DeepSpeed runs on Linux alone.
+EXTRAS := dev$(if $(filter Linux,$(shell uname -s)),$(shell echo ,)deepspeed)
+
+.PHONY: demo install test lint
+
+demo: .venv/.base
+	$(BIN)/composer train.py yamls/ift.yaml
+	$(BIN)/python scripts/before_and_after.py runs/ift \
+		"I paid twice for order 58213 and my rent is due tomorrow. Please fix this today!"
+
+install: .venv/.extras
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.base: pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/.extras: .venv/.base
+	$(PIP) --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,109 @@
+"""Random forests against the stock forward. A small alphabet makes duplicates and nested prefixes common."""
+
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from llmfoundry.data.forest import ForestLayout, build_forest
+from llmfoundry.data.layout import MicroBatchLimit, cut, deal
+from llmfoundry.data.padded import PaddedLayout
+from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.models import attention, head
+from llmfoundry.tasks.causal_lm import ForestCausalLM, PlainCausalLM
+
+
+def sequence(ids, labelled):
+    return TokenSequence(np.array(ids, np.int32), np.isin(np.arange(len(ids)), list(labelled)))
+
+
+@st.composite
+def forests(draw):
+    """Each sequence branches off an earlier one, anywhere, by any number of tokens, with labels anywhere."""
+    sequences = []
+    for _ in range(draw(st.integers(1, 8))):
+        parent = list(draw(st.sampled_from(sequences)).ids) if sequences else []
+        stem = parent[: len(parent) - draw(st.integers(0, len(parent)))]
+        ids = stem + draw(st.lists(st.integers(4, 6), min_size=max(0, 2 - len(stem)), max_size=14))
+        sequences.append(sequence(ids, draw(st.sets(st.integers(1, len(ids) - 1), min_size=1))))
+    return sequences
+
+
+STEM = [4, 5, 6, 4, 5, 6, 4, 5]
+DUPLICATES = [sequence(STEM, [6, 7])] * 3
+NESTED = [sequence(STEM[:6], [5]), sequence(STEM, [7]), sequence([*STEM, 9, 9], [9])]
+LABELS_IN_THE_SHARED_PREFIX = [sequence([*STEM, 7, 7], [2, 3, 9]), sequence([*STEM, 8, 8], [3, 4, 8, 9])]
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def twins(request):
+    folder = request.getfixturevalue(request.param)
+    return [
+        kind(transformers.AutoModelForCausalLM.from_pretrained(folder)).train()
+        for kind in (ForestCausalLM, PlainCausalLM)
+    ]
+
+
+def _loss_and_gradient(module, batch):
+    module.zero_grad()
+    loss = module(batch)["loss"]
+    loss.backward()
+    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
+
+
+@settings(max_examples=80)
+@given(sequences=forests(), block=st.sampled_from([1, 9, 128]))
+@example(sequences=DUPLICATES, block=1)
+@example(sequences=NESTED, block=1)
+@example(sequences=LABELS_IN_THE_SHARED_PREFIX, block=1)
+def test_a_forest_has_the_loss_and_gradient_of_its_sequences_alone(twins, sequences, block):
+    fast, plain = twins
+    with mock.patch.object(attention, "BLOCK_TOKENS", block), mock.patch.dict(head.LABELS_PER_SLICE, cpu=5):
+        loss, gradient = _loss_and_gradient(fast, ForestLayout().collate(sequences))
+    expected_loss, expected = _loss_and_gradient(plain, PaddedLayout().collate(sequences))
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert (gradient - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_shared_tokens_and_those_after_the_last_label_are_not_computed():
+    assert build_forest(DUPLICATES).computed_tokens == 7
+    assert build_forest(NESTED).computed_tokens == 9
+    assert build_forest([sequence(STEM, [2])]).computed_tokens == 2
+
+
+@pytest.mark.parametrize("layout", [ForestLayout(), PaddedLayout()])
+def test_a_micro_batch_without_labels_has_zero_loss_and_gradient(twins, layout):
+    loss, gradient = _loss_and_gradient(twins[isinstance(layout, PaddedLayout)], layout.collate([]))
+    assert (loss, gradient.abs().max()) == (0, 0)
+
+
+def _examples(sequences):
+    return [Example("rows", line, (each,)) for line, each in enumerate(sequences)]
+
+
+@given(sequences=forests(), ranks=st.integers(1, 10), layout=st.sampled_from([ForestLayout(), PaddedLayout()]))
+def test_dealing_gives_each_example_to_one_rank_and_leaves_none_idle_needlessly(sequences, ranks, layout):
+    shares = deal(_examples(sequences), layout, ranks)
+    assert len(shares) == ranks
+    assert sorted(each.line for share in shares for each in share) == list(range(len(sequences)))
+    assert sum(map(bool, shares)) == min(ranks, len(sequences))
+
+
+@given(sequences=forests(), budget=st.integers(1, 60))
+def test_micro_batches_keep_every_label_and_stay_within_the_budget(sequences, budget):
+    batches = cut(_examples(sequences), ForestLayout(), MicroBatchLimit(tokens=budget))
+    assert sum(batch.weights.sum() for batch in batches) == sum(each.labelled.sum() for each in sequences)
+    longest = max(build_forest([each]).computed_tokens for each in sequences)
+    assert all(batch.computed_tokens <= max(budget, longest) for batch in batches)
+
+
+@given(sequences=forests())
+def test_the_predicted_cost_of_a_run_is_what_it_computes(sequences):
+    ordered, cost = ForestLayout().arrange(_examples(sequences))
+    for start, stop in [(0, len(ordered)), *pairwise(range(0, len(ordered) + 1, 2))]:
+        assert cost(start, stop) == build_forest([each.sequences[0] for each in ordered[start:stop]]).computed_tokens
