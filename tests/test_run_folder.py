@@ -5,7 +5,17 @@ import shutil
 
 import pytest
 from filelock import FileLock
-from support import LORA, assert_same_curve, changed, ledger_of, make_chats, make_model, steps_of, write_jsonl
+from support import (
+    LORA,
+    assert_same_curve,
+    changed,
+    evaluations_of,
+    ledger_of,
+    make_chats,
+    make_model,
+    steps_of,
+    write_jsonl,
+)
 
 import llmfoundry
 from llmfoundry.utils.exceptions import CheckpointError, RunFolderError
@@ -95,7 +105,9 @@ def test_checkpoints_hold_only_json_and_safetensors_and_a_newer_format_is_refuse
 def test_the_newest_two_and_the_best_checkpoint_are_kept(config, tmp_path):
     unseen = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "?", "response": "XYZ" * 20}])
     settings = {"eval_loader.dataset.path": unseen, "eval_interval": "1ba", "save_interval": "1ba"}
-    assert _checkpoints(llmfoundry.train(changed(config, settings)).folder) == ["step-1", "step-5", "step-6"]
+    run = llmfoundry.train(changed(config, settings)).folder
+    best = min(evaluations_of(run), key=lambda line: line["loss"])["step"]
+    assert _checkpoints(run) == [f"step-{best}", "step-5", "step-6"]
 
 
 def test_a_folder_with_a_run_is_refused_unless_it_may_be_replaced(config):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -86,13 +87,21 @@ def join_world(timeout_seconds: float) -> World:
         if missing:
             raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave_world)
     return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
 
 
 @functools.cache
 def _cpu_groups(of_world: object, timeout: timedelta) -> list[dist.ProcessGroup]:
     return [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)]
+
+
+def _leave_world() -> None:
+    # A group's threads end with its last reference. One that outlives the interpreter aborts the process.
+    _cpu_groups.cache_clear()
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _own_device(world_size: int) -> torch.device:

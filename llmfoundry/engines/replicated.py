@@ -58,7 +58,7 @@ class DDPEngine(SingleEngine):
             self.wrapped,
             # Each rank has read or drawn the same weights already.
             init_sync=False,
-            broadcast_buffers=False,
+            forward_sync_buffers=False,
             gradient_as_bucket_view=True,
             find_unused_parameters=not setup.task.uses_every_parameter,
         )
