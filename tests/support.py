@@ -25,6 +25,12 @@ CHATML = (
 _VOCABULARY = "Hello world the a cat dog bird sat ran flew on under over mat log red blue system user assistant"
 WORDS = _VOCABULARY.split()
 LORA = {"r": 4, "lora_alpha": 8, "init_lora_weights": False}
+ENGINES = {
+    "ddp": {},
+    "fsdp": {"fsdp_config": {}},
+    "zero2": {"deepspeed_config": {"zero_optimization": {"stage": 2}}},
+    "zero3": {"deepspeed_config": {"zero_optimization": {"stage": 3}}},
+}
 
 
 def make_tokenizer(chat_template=CHATML, adds_bos=False):
@@ -119,6 +125,10 @@ def evaluations_of(run):
 
 def ledger_of(run):
     return [line for file in sorted(Path(run).glob("ledger/rank*.jsonl")) for line in read_jsonl(file)]
+
+
+def read_state(run, step):
+    return json.loads((Path(run) / f"checkpoints/step-{step}/train_state_00000.json").read_text())["state"]
 
 
 def assert_same_curve(run, reference, rel=1e-4):

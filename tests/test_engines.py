@@ -2,23 +2,55 @@
 
 import pytest
 from support import (
+    ENGINES,
     LORA,
     assert_each_example_once_per_epoch,
     assert_same_curve,
     assert_stock_libraries_agree,
     changed,
     make_chats,
+    make_model,
+    read_state,
+    steps_of,
     train_on_ranks,
     write_jsonl,
 )
 
 import llmfoundry
 
-ENGINES = {"ddp": {}}
+ZERO = "deepspeed_config.zero_optimization"
+TUNED_ENGINES = {
+    "fsdp-offload": {"fsdp_config": {"cpu_offload": True}},
+    "fsdp-grad-op": {"fsdp_config": {"sharding_strategy": "SHARD_GRAD_OP"}},
+    "fsdp-replicas": {"fsdp_config": {"sharding_strategy": "HYBRID_SHARD", "data_parallel_shard_degree": 1}},
+    "zero1": {ZERO: {"stage": 1}},
+    "zero2-offload": {ZERO: {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+    "zero3-offload": {ZERO: {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}},
+}
+FP16 = {"model.peft_config": LORA, "precision": "amp_fp16"}
+LION = {"name": "decoupled_lionw", "lr": 1e-3, "param_groups": [{"param_str_match": "norm", "lr": 1e-2}]}
+HEAD = {**LORA, "target_modules": ["lm_head", "q_proj"], "use_dora": True, "modules_to_save": ["norm"]}
 RUNS = {
     "full": {},
     "lora": {"model.peft_config": LORA},
+    "one-at-a-time": {"device_train_microbatch_size": 1, "activation_checkpointing": True},
+    "lora-checkpointed": {"model.peft_config": LORA, "activation_checkpointing": True},
+    "plain": {"fast_path": False, "device_train_microbatch_size": 2},
+    "tied": {"model.pretrained_model_name_or_path": "gpt2"},
+    "dora-on-the-head": {"model.peft_config": HEAD},
+    "lion": {"optimizer": LION, "algorithms.gradient_clipping": {"clipping_type": "value", "clipping_threshold": 0.01}},
+    "experts": {"model.pretrained_model_name_or_path": "experts"},
 }
+HALF_RUNS = {"fp16": FP16, "bf16": {"precision": "amp_bf16"}}
+CASES = [
+    *((ranks, engine, run) for ranks in (1, 2, 3) for engine in ENGINES for run in ("full", "lora")),
+    *((2, engine, run) for engine in ENGINES for run in list(RUNS)[2:]),
+    *((2, engine, run) for engine in TUNED_ENGINES for run in ("lora", "one-at-a-time")),
+    (4, "fsdp-hybrid", "one-at-a-time"),
+]
+HALF_CASES = [(2, engine, run) for engine in ENGINES for run in HALF_RUNS]
+SETTINGS = {**ENGINES, **TUNED_ENGINES, "fsdp-hybrid": {"fsdp_config": {"data_parallel_shard_degree": 2}}}
+RELAY = ["zero2", "fsdp", "zero3", "zero2-offload", "fsdp-offload", "zero3-offload", "ddp"]
 
 
 @pytest.fixture(scope="module")
@@ -28,34 +60,80 @@ def held_out(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def configs(base_config, held_out):
-    return {name: changed(base_config, {"eval_loader.dataset.path": held_out, **run}) for name, run in RUNS.items()}
+def configs(base_config, held_out, gpt2, tmp_path_factory):
+    experts = make_model(tmp_path_factory.mktemp("experts"), "mixtral", hidden_size=32, intermediate_size=40)
+    configs = {}
+    for name, run in {**RUNS, **HALF_RUNS}.items():
+        config = configs[name] = changed(base_config, {"eval_loader.dataset.path": held_out, **run})
+        model = config["model"]["pretrained_model_name_or_path"]
+        config["model"]["pretrained_model_name_or_path"] = {"gpt2": gpt2, "experts": experts}.get(model, model)
+    return configs
 
 
 @pytest.fixture(scope="module")
 def references(configs, tmp_path_factory):
+    """One process in fp32, with a checkpoint at each step."""
     folder = tmp_path_factory.mktemp("references")
+    settings = {"precision": "fp32", "save_interval": "1ba", "save_num_checkpoints_to_keep": -1}
     return {
-        name: llmfoundry.train({**each, "save_folder": str(folder / name)}).folder for name, each in configs.items()
+        name: llmfoundry.train({**each, **settings, "save_folder": str(folder / name)}).folder
+        for name, each in configs.items()
     }
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
-def launched(request, configs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    jobs = [
-        changed(config, {**settings, "save_folder": folder / engine / name})
-        for engine, settings in ENGINES.items()
-        for name, config in configs.items()
-    ]
-    train_on_ranks(request.param, jobs, folder)
-    return folder
+@pytest.fixture(scope="module")
+def launched(configs, tmp_path_factory):
+    """Gives the folder of a case, after training all cases of its world size."""
+    root, done = tmp_path_factory.mktemp("ranks"), {}
+
+    def folder_of(ranks, engine, run):
+        if ranks not in done:
+            jobs = [
+                changed(configs[case[2]], {**SETTINGS[case[1]], "save_folder": root.joinpath(*map(str, case))})
+                for case in CASES + HALF_CASES
+                if case[0] == ranks
+            ]
+            done[ranks] = None
+            done[ranks] = train_on_ranks(ranks, jobs, root)
+        return root / str(ranks) / engine / run
+
+    return folder_of
 
 
-@pytest.mark.parametrize("run", RUNS)
-@pytest.mark.parametrize("engine", ENGINES)
-def test_the_result_is_that_of_one_process(launched, references, held_out, engine, run):
-    folder = launched / engine / run
+@pytest.mark.parametrize(("ranks", "engine", "run"), CASES)
+def test_the_result_is_that_of_one_process(launched, references, held_out, ranks, engine, run):
+    folder = launched(ranks, engine, run)
     assert_same_curve(folder, references[run])
     assert_each_example_once_per_epoch(folder, examples=11, steps_per_epoch=3, epochs=2)
     assert_stock_libraries_agree(folder, held_out)
+
+
+@pytest.mark.parametrize(("ranks", "engine", "run"), HALF_CASES)
+def test_half_precision_stays_near_fp32(launched, references, ranks, engine, run):
+    folder = launched(ranks, engine, run)
+    assert_same_curve(folder, references[run], rel=0.02)
+    assert steps_of(folder)[0]["loss"] != pytest.approx(steps_of(references[run])[0]["loss"], rel=1e-7)
+    assert_each_example_once_per_epoch(folder, examples=11, steps_per_epoch=3, epochs=2)
+    if run == "fp16":
+        # The first scale overflowed on the way, and that step was redone.
+        assert read_state(folder, 6)["loss_scale"]["value"] < 2**16
+
+
+def test_each_engine_resumes_from_the_one_before(configs, tmp_path):
+    """One process takes step 1, and each engine extends the run by a step."""
+    constant = {
+        "scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"},
+        "autoresume": True,
+        "eval_loader": None,
+    }
+    jobs = []
+    for run in ("full", "lora"):
+        config = {**configs[run], **constant, "save_folder": str(tmp_path / run)}
+        llmfoundry.train({**config, "max_duration": "1ba"})
+        llmfoundry.train(
+            {**config, "max_duration": f"{1 + len(RELAY)}ba", "save_folder": str(tmp_path / f"{run}-whole")}
+        )
+        jobs += [changed(config, {**SETTINGS[name], "max_duration": f"{step}ba"}) for step, name in enumerate(RELAY, 2)]
+    train_on_ranks(2, jobs, tmp_path)
+    for run in ("full", "lora"):
+        assert_same_curve(tmp_path / run, tmp_path / f"{run}-whole")

@@ -5,6 +5,10 @@ import sys
 from pathlib import Path
 
 import llmfoundry
+from llmfoundry.models import head
+
+# Ranks then call the head different numbers of times, as they do on real data.
+head.LABELS_PER_SLICE["cpu"] = 7
 
 for config in json.loads(Path(sys.argv[1]).read_text()):
     llmfoundry.train(config)

@@ -3,18 +3,16 @@
 import datetime
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from llmfoundry.config.section import Count, Name, Positive, Section, Share
-
-_Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
+from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase
 
 
 class LoraConfig(Section):
     """Arguments of `peft.LoraConfig`."""
 
-    peft_type: Annotated[Literal["LORA"], _Upper] = "LORA"
-    task_type: Annotated[Literal["CAUSAL_LM"], _Upper] = "CAUSAL_LM"
+    peft_type: Annotated[Literal["LORA"], UpperCase] = "LORA"
+    task_type: Annotated[Literal["CAUSAL_LM"], UpperCase] = "CAUSAL_LM"
     r: Count = 16
     lora_alpha: Count | Positive = 32
     lora_dropout: Share = 0.0

@@ -1,6 +1,7 @@
 """YAML file or mapping, then dotted overrides, then `${...}`, then the schema. And the way back to YAML."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from llmfoundry.config import problems
+from llmfoundry.config import problems, restated
 from llmfoundry.config.run import Config
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, raise_together
 
@@ -29,18 +30,21 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     written = _resolve(tree, found)
     written.pop("variables", None)
     written.setdefault("run_name", os.environ.get("RUN_NAME") or os.environ.get("COMPOSER_RUN_NAME") or None)
+    folder = file.parent if file else Path()
+    if isinstance(written.get("deepspeed_config"), str):
+        written["deepspeed_config"] = _read_deepspeed_file(_anchored(written["deepspeed_config"], folder), found)
     try:
-        config = Config.model_validate(written)
+        config = Config.model_validate(restated.with_gaps_filled(written, Config.model_validate(written)))
     except ValidationError as error:
         reported = {problem.key for problem in found}
         found += [each for each in problems.explain(error, written) if each.key not in reported]
     else:
-        found += problems.conflicts(config)
+        found += [*problems.conflicts(config), *restated.disagreements(config)]
     if file:
         _locate(found, file, overrides)
     raise_together(found)
     config.idle_keys.extend(problems.idle_keys(config, written))
-    _anchor_paths(config, file.parent if file else Path())
+    _anchor_paths(config, folder)
     return config
 
 
@@ -81,6 +85,14 @@ def _parse_mapping(mapping: Any) -> DictConfig:
         return OmegaConf.create(mapping if isinstance(mapping, DictConfig) else dict(mapping))
     except OmegaConfBaseException as error:
         raise _omegaconf_problem(error) from None
+
+
+def _read_deepspeed_file(path: str, found: list[ConfigError]) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        found.append(ConfigError("deepspeed_config", f"cannot read {path} as JSON: {error}."))
+        return None
 
 
 def _first_line(error: Exception) -> str:
@@ -139,18 +151,18 @@ def _locate(found: Sequence[ConfigError], file: Path, overrides: Sequence[str]) 
 
 
 def _anchor_paths(config: Config, config_folder: Path) -> None:
-    """A relative path starts at the working directory, or else beside the config file."""
-
-    def anchored(written: str) -> str:
-        path = os.path.expanduser(written)  # noqa: PTH111 - Path.expanduser raises for an unknown user
-        beside_config = str(config_folder / path)
-        return beside_config if not _matches(path) and _matches(beside_config) else path
-
     for dataset in config.datasets.values():
-        dataset.path = dataset.path and anchored(dataset.path)
+        dataset.path = dataset.path and _anchored(dataset.path, config_folder)
     template = config.tokenizer.chat_template
     if template and "{" not in template:
-        config.tokenizer.chat_template = anchored(template)
+        config.tokenizer.chat_template = _anchored(template, config_folder)
+
+
+def _anchored(written: str, config_folder: Path) -> str:
+    """A relative path starts at the working directory, or else beside the config file."""
+    path = os.path.expanduser(written)  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    beside_config = str(config_folder / path)
+    return beside_config if not _matches(path) and _matches(beside_config) else path
 
 
 def _matches(pattern: str) -> bool:

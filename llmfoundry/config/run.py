@@ -7,7 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from llmfoundry.config.data import DatasetConfig, EvalLoaderConfig, LoaderConfig
+from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
+from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
 from llmfoundry.config.section import AnyCase, Count, Interval, Name, Positive, PositiveSpan, Section, Seed
@@ -73,6 +75,8 @@ class Config(Section):
     precision: Precision = "auto"
     fast_path: bool = True
     activation_checkpointing: bool | Annotated[Literal["auto"], AnyCase] = "auto"
+    fsdp_config: FsdpConfig | None = None
+    deepspeed_config: DeepSpeedConfig | None = None
     dist_timeout: Positive = 600.0
 
     eval_interval: Interval = Duration(1, "ep")
@@ -122,8 +126,6 @@ class Config(Section):
         "only_hf_checkpoint": "every run writes a Hugging Face model to final/ in save_folder",
         "profiler": "profile with py-spy or nsys from outside",
         "tp_config": "tensor parallelism is not offered",
-        "fsdp_config": "several ranks train with DDP",
-        "deepspeed_config": "several ranks train with DDP",
     }
 
     @model_validator(mode="before")

@@ -60,6 +60,7 @@ def _not_wall_time(duration: Duration) -> Duration:
 
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+UpperCase = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,9 @@ import torch.distributed as dist
 from llmfoundry.utils.exceptions import LaunchError, UserError
 
 T = TypeVar("T")
+
+# One rank may download or write a large model while the others wait. If it dies instead, the lifeline tells them.
+_PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class World:
             yield
         except UserError as error:
             own = error
+        if self.size > 1:
+            dist.barrier(self.group, timeout=_PATIENCE)
         first = next(filter(None, self.gather(own)), None)
         if first:
             raise own or first
@@ -86,9 +91,19 @@ def join_world(timeout_seconds: float) -> World:
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
         if missing:
             raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-        atexit.register(_leave_world)
+        _start_process_group(device, timeout=timeout)
     return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
+
+
+def ensure_process_group(world: World) -> None:
+    """A sharding engine needs one even for a single rank."""
+    if not dist.is_initialized():
+        _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _start_process_group(device: torch.device, **options: Any) -> None:
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
+    atexit.register(_leave_world)
 
 
 @functools.cache

@@ -1,14 +1,86 @@
-"""Which engine a config asks for."""
+"""Which engine a config asks for, and whether it can run here. Each is imported only when it is built."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from llmfoundry.config import Config
+from llmfoundry.config.deepspeed import DeepSpeedConfig, Zero
+from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
+from llmfoundry.utils.exceptions import ConfigError
 
 
-def engine_name(config: Config, world: World) -> str:
-    return "DDP" if world.size > 1 else "one process"
+@dataclass(frozen=True)
+class EngineChoice:
+    name: str
+    build: Callable[[Setup], Engine]
+    is_sharded: bool = False
 
 
-def build_engine(setup: Setup) -> Engine:
-    return DDPEngine(setup) if setup.world.size > 1 else SingleEngine(setup)
+def choose_engine(config: Config, world: World) -> EngineChoice:
+    if deepspeed := config.deepspeed_config:
+        _refuse_apple_gpu("deepspeed_config", world)
+        if not importlib.util.find_spec("deepspeed"):
+            raise ConfigError("deepspeed_config", "DeepSpeed is not installed. Run: pip install deepspeed")
+        _settle_accumulation(config, deepspeed, world)
+        zero = deepspeed.zero_optimization
+        return EngineChoice(f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), is_sharded=True)
+    if (fsdp := config.fsdp_config) and fsdp.sharding_strategy != "NO_SHARD":
+        _refuse_apple_gpu("fsdp_config", world)
+        shards = _shard_count(fsdp, world)
+        name = "FSDP2" if shards == world.size else f"FSDP2 ({world.size // shards} replicas of {shards} shards)"
+        return EngineChoice(name, lambda setup: _build_fsdp(setup, fsdp, shards), is_sharded=True)
+    if fsdp and fsdp.cpu_offload:
+        raise ConfigError("fsdp_config.cpu_offload", "NO_SHARD is DDP, which cannot offload.")
+    return EngineChoice("DDP", DDPEngine) if world.size > 1 else EngineChoice("one process", SingleEngine)
+
+
+def _build_zero(setup: Setup, config: Zero) -> Engine:
+    from llmfoundry.engines.zero import Zero3Engine, ZeroEngine
+
+    return (Zero3Engine if config.stage == 3 else ZeroEngine)(setup, config)
+
+
+def _build_fsdp(setup: Setup, config: FsdpConfig, shards: int) -> Engine:
+    from llmfoundry.engines.fsdp import FSDPEngine
+
+    return FSDPEngine(setup, config, shards)
+
+
+def _refuse_apple_gpu(key: str, world: World) -> None:
+    if world.device.type == "mps":
+        raise ConfigError(key, f"Apple's GPU has no collectives to shard with. Pass {key}=null.")
+
+
+def _shard_count(config: FsdpConfig, world: World) -> int:
+    shards, replicas = config.data_parallel_shard_degree, config.data_parallel_replicate_degree
+    if shards == -1 and replicas:
+        shards = max(1, world.size // replicas)
+    elif shards == -1:
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+        shards = per_node if config.sharding_strategy == "HYBRID_SHARD" else world.size
+    if shards * (replicas or world.size // shards) != world.size:
+        raise ConfigError(
+            "fsdp_config",
+            f"data_parallel_shard_degree ({shards}) times data_parallel_replicate_degree ({replicas or 'any'}) cannot "
+            f"make the {world.size} ranks that were started.",
+        )
+    return shards
+
+
+def _settle_accumulation(config: Config, deepspeed: DeepSpeedConfig, world: World) -> None:
+    if not (steps := deepspeed.gradient_accumulation_steps):
+        return
+    batch, microbatch = config.global_train_batch_size, config.device_train_microbatch_size
+    if microbatch == "auto":
+        microbatch = config.device_train_microbatch_size = max(1, batch // (steps * world.size))
+    if steps * microbatch * world.size != batch:
+        raise ConfigError(
+            "deepspeed_config.gradient_accumulation_steps",
+            f"{steps} micro-batches of {microbatch} on {world.size} ranks do not make global_train_batch_size "
+            f'({batch}). Write "auto" here.',
+        )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from llmfoundry.config import Config
 from llmfoundry.data.layout import MicroBatch
 from llmfoundry.distributed.world import World
+from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.tasks.task import Sums, Task, TaskModule
 
@@ -77,13 +79,18 @@ class Engine(ABC):
     optimizer: torch.optim.Optimizer
     wrapped: torch.nn.Module
 
+    can_abandon_a_step = False
+    """Whether clearing the gradient is enough to start again after a failure in the middle of backward."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.world = setup.world
 
-    @abstractmethod
     def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
         """Add the gradient of `scale` times the summed loss, and return that loss. Ranks' gradients are averaged."""
+        loss = self.wrapped(batch)["loss"]
+        (loss * scale).backward()
+        return loss.detach()
 
     @abstractmethod
     def update(self, loss_scale: float) -> float:
@@ -116,6 +123,18 @@ class Engine(ABC):
 
     def checkpoint_activations(self) -> None:
         self.module.model.activation_checkpointing_enable({"use_reentrant": False})
+
+    def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
+        """Undo what the engine did to the process."""
+
+    def _apply(self, gradients: Sequence[Tensor], scaled_norm: float, loss_scale: float) -> float:
+        """`update`, given this rank's gradients and the norm over all ranks."""
+        norm = scaled_norm / loss_scale
+        if math.isfinite(norm):
+            unscale_and_clip(gradients, norm, loss_scale, self.setup.config.clipping)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
 
 
 def trained_parameters(module: TaskModule) -> dict[str, torch.nn.Parameter]:

@@ -10,11 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from llmfoundry.data.layout import MicroBatch
 from llmfoundry.engines.engine import WEIGHT, Autocast, Engine, Piece, Setup, moments, trained_parameters
-from llmfoundry.engines.gradients import gradients_of, squared_norm, unscale_and_clip
+from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.tasks.task import TaskModule
 
 
 class SingleEngine(Engine):
+    can_abandon_a_step = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         with self.world.together():
@@ -25,19 +27,9 @@ class SingleEngine(Engine):
         self._trained = trained_parameters(self.module)
         self.optimizer = setup.make_optimizer(self._trained)
 
-    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
-        loss = self.wrapped(batch)["loss"]
-        (loss * scale).backward()
-        return loss.detach()
-
     def update(self, loss_scale: float) -> float:
         gradients = gradients_of(self._trained.values())
-        norm = math.sqrt(squared_norm(gradients)) / loss_scale
-        if math.isfinite(norm):
-            unscale_and_clip(gradients, norm, loss_scale, self.setup.config.clipping)
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm
+        return self._apply(gradients, math.sqrt(squared_norm(gradients)), loss_scale)
 
     def pieces(self) -> Iterator[Piece]:
         for number, (name, parameter) in enumerate(self._trained.items()):
@@ -51,6 +43,8 @@ class SingleEngine(Engine):
 
 class DDPEngine(SingleEngine):
     wrapped: DistributedDataParallel
+    # The other ranks would be left inside a collective.
+    can_abandon_a_step = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -13,7 +13,7 @@ from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.sources import Source, open_source
 from llmfoundry.distributed.launchers import idle_launcher_options
 from llmfoundry.distributed.world import World
-from llmfoundry.engines.choice import engine_name
+from llmfoundry.engines.choice import EngineChoice, choose_engine
 from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models import hub
@@ -32,6 +32,7 @@ class Plan:
     world: World
     task: CausalLMTask
     precision: str
+    engine: EngineChoice
     loader: IndexedLoader
     eval_loaders: dict[str, IndexedLoader]
     end: Clock
@@ -54,7 +55,7 @@ class Plan:
             f"{self.parameter_count:,} parameters\n"
             f"data    {len(examples):,} examples, {tokens:,} tokens, {labelled:,} of them labelled{evaluation}\n"
             f"steps   {self.end.steps:,} of {config.global_train_batch_size} examples, {self.end.epochs:.3g} epochs\n"
-            f"engine  {engine_name(config, self.world)}{ranks}, {self.world.device.type}, {self.precision}, {path}"
+            f"engine  {self.engine.name}{ranks}, {self.world.device.type}, {self.precision}, {path}"
         )
 
 
@@ -62,6 +63,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     """Check the run, raising all problems together. What was left open in `config` is filled in."""
     config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or today
     precision = findings.attempt(choose_precision, config.precision, world.device)
+    engine = findings.attempt(choose_engine, config, world)
     sources = {}
     for key, dataset in config.datasets.items():
         with located(key, findings):
@@ -82,14 +84,15 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         with located("train_loader", findings):
             loaders = findings.attempt(build_loaders, config, sets, task.layout, world)
     findings.raise_errors()
-    assert module and precision and loaders  # noqa: PT018 - their errors have been raised
+    assert module and precision and engine and loaders  # noqa: PT018 - their errors have been raised
 
     loader, eval_loaders = loaders
     task.is_templated = bool(loader.examples.column("is_templated").any())
     end = loader.clock_after(config.max_duration)
     count = sum(parameter.numel() for parameter in module.parameters())
     warnings = [*findings.warnings, *data_warnings(config, loader), *_warnings(config, world, task, end)]
-    return Plan(config, world, task, precision, loader, eval_loaders, end, trained_parameters(module), count, warnings)
+    trained = trained_parameters(module)
+    return Plan(config, world, task, precision, engine, loader, eval_loaders, end, trained, count, warnings)
 
 
 def _settle_lengths(config: Config, context: int | None, findings: Findings) -> None:

@@ -40,8 +40,8 @@ class ForestCausalLM(TaskModule):
         super().__init__(model)
         _without_adapter_wrapper(model).set_attn_implementation(FOREST_ATTENTION)
 
-    def borrowed_parameters(self) -> list[torch.nn.Parameter]:
-        return list(self.model.get_output_embeddings().parameters(recurse=False))
+    def borrowed_modules(self) -> list[torch.nn.Module]:
+        return [self.model.get_output_embeddings()]
 
     def forward(self, forest: Forest) -> Sums:
         model = _without_adapter_wrapper(self.model)

@@ -18,8 +18,8 @@ class TaskModule(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def borrowed_parameters(self) -> list[torch.nn.Parameter]:
-        """Those that this forward reads outside the module that owns them. A sharding engine has to know."""
+    def borrowed_modules(self) -> list[torch.nn.Module]:
+        """Those whose weights this forward reads itself, or that it calls a varying number of times."""
         return []
 
 

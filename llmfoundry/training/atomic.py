@@ -25,12 +25,16 @@ class FolderWriter:
     @contextmanager
     def together(self) -> Iterator[None]:
         """A write that fails on any rank fails on all."""
-        with self.world.together():
-            try:
-                yield
-            except (OSError, SafetensorError) as error:
-                advice = "Earlier checkpoints are kept; once that is fixed, continue with autoresume: true."
-                raise CheckpointError(f"Cannot write it: {error}. {advice}").at(str(self.target)) from None
+        with self.world.together(), self.explaining_failure():
+            yield
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            advice = "Earlier checkpoints are kept; once that is fixed, continue with autoresume: true."
+            raise CheckpointError(f"Cannot write it: {error}. {advice}").at(str(self.target)) from None
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from contextlib import closing
 from functools import partial
 
 import transformers
@@ -10,7 +11,6 @@ from llmfoundry.config import Config
 from llmfoundry.distributed.launchers import refuse_unusable_launch
 from llmfoundry.distributed.lifeline import failing_together
 from llmfoundry.distributed.world import World, join_world
-from llmfoundry.engines.choice import build_engine
 from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.precision import LossScale
 from llmfoundry.preflight.findings import Findings
@@ -41,11 +41,13 @@ def run_job(config: Config) -> TrainResult:
     folder = RunFolder(config, world)
     with failing_together(world), folder.held():
         plan, schedule, checkpoint = _check(config, world, folder)
-        engine, state = _load(plan, checkpoint)
-        folder.begin(checkpoint)
-        with catching_stop_signals(is_alone=world.size == 1) as stop:
-            Loop(plan, engine, schedule, folder, state).run(stop)
-            _write_final(engine, folder)
+        setup = Setup(config, plan.task, world, plan.precision, partial(build_optimizer, config.optimizer))
+        with closing(plan.engine.build(setup)) as engine:
+            state = _get_ready(engine, plan, checkpoint)
+            folder.begin(checkpoint)
+            with catching_stop_signals(is_alone=world.size == 1) as stop:
+                Loop(plan, engine, schedule, folder, state).run(stop)
+                _write_final(engine, folder)
     log.info(summary(plan, state, folder.final))
     return TrainResult(folder.path, state.metrics)
 
@@ -77,18 +79,15 @@ def _check(config: Config, world: World, folder: RunFolder) -> tuple[Plan, Sched
     return plan, schedule, checkpoint
 
 
-def _load(plan: Plan, checkpoint: Checkpoint | None) -> tuple[Engine, TrainState]:
-    config, examples = plan.config, plan.loader.examples
-    engine = build_engine(
-        Setup(config, plan.task, plan.world, plan.precision, partial(build_optimizer, config.optimizer))
-    )
+def _get_ready(engine: Engine, plan: Plan, checkpoint: Checkpoint | None) -> TrainState:
+    examples = plan.loader.examples
     (costliest,) = examples.take(examples.column("tokens").argmax(0, keepdims=True)).examples()
     budget = rehearse(engine, costliest)
     state = checkpoint.state if checkpoint else TrainState()
     if checkpoint:
         checkpoint.restore(engine)
     engine.resume_at(state.clock.steps)
-    return engine, dataclasses.replace(
+    return dataclasses.replace(
         state,
         # Dropout follows the micro-batches, so a resumed run keeps its budget if that still fits.
         microbatch_tokens=min(budget, state.microbatch_tokens or budget),
@@ -99,7 +98,8 @@ def _load(plan: Plan, checkpoint: Checkpoint | None) -> tuple[Engine, TrainState
 def _write_final(engine: Engine, folder: RunFolder) -> None:
     with write_folder(folder.final, engine.world) as writer:
         scratch = writer.staging / "scratch"
-        module = engine.whole_module(scratch)
+        with writer.explaining_failure():
+            module = engine.whole_module(scratch)
         with writer.together():
             if module:
                 engine.setup.task.save(module, writer.staging)

@@ -71,7 +71,9 @@ def _empty_step(engine: Engine, batch: MicroBatch) -> int:
     storages = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        # Gathered weights come and go, and their addresses are used again.
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

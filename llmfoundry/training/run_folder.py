@@ -82,7 +82,8 @@ class RunFolder:
             saves = math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
         kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
         at_once = int(min(saves, plan.end.steps, kept + 1))
-        needed = weights * (at_once * (1 + moments) + 1)
+        # A sharded model passes through scratch files on its way to final/.
+        needed = weights * (at_once * (1 + moments) + 1 + plan.engine.is_sharded)
         # What is there now is either replaced, or counts among the checkpoints kept.
         own = [file for name in (_CHECKPOINTS, _FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
         free = shutil.disk_usage(self.path).free

@@ -119,8 +119,7 @@ class Stepper:
         batches = cut(examples, self._task.layout, self._limit())
         if len(batches) >= len(examples):
             raise OutOfMemoryError(f"{place} Set activation_checkpointing: true, or lower max_seq_len.")
-        if self._world.size > 1 or self._config.device_train_microbatch_size != "auto":
-            # A rank that tried again would leave the others inside a collective.
+        if not self._engine.can_abandon_a_step or self._config.device_train_microbatch_size != "auto":
             fewer = max(1, len(examples) // len(batches) // 2)
             raise OutOfMemoryError(f"{place} Lower device_train_microbatch_size to {fewer}, and set autoresume: true.")
         budget = min(self._state.microbatch_tokens or math.inf, max(batch.computed_tokens for batch in batches))

@@ -1,0 +1,94 @@
+"""FSDP2: weights, gradients and moments sharded by rows, and gathered one block of the model at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from llmfoundry.config.fsdp import FsdpConfig
+from llmfoundry.data.layout import MicroBatch
+from llmfoundry.engines.engine import WEIGHT, Autocast, Piece, Setup, moments, trained_parameters
+from llmfoundry.engines.gradients import gradients_of, squared_norm
+from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.engines.sharded import ShardedEngine
+
+
+class FSDPEngine(ShardedEngine):
+    def __init__(self, setup: Setup, config: FsdpConfig, shards: int) -> None:
+        super().__init__(setup)
+        self._config, self._shards, self._replicas = config, shards, self.world.size // shards
+        self._shard_module()
+        # After a forward, the module's own attributes may be the gathered parameters.
+        self._sharded = dict(self.module.model.named_parameters())
+        self._trained = trained_parameters(self.module)
+        for parameter, whole in self._read_weights():
+            dist.broadcast(whole, src=0)
+            start, values = self._own_run(parameter)
+            values.copy_(whole.view(-1)[start : start + len(values)])
+        self.wrapped = Autocast(self.module, setup)
+        self.optimizer = setup.make_optimizer(self._trained)
+
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+        root = cast(FSDPModule, self.module)
+        root.set_requires_all_reduce(is_last)
+        root.set_reshard_after_backward(is_last or self._config.sharding_strategy != "SHARD_GRAD_OP")
+        return super().backward(batch, scale, is_last)
+
+    def update(self, loss_scale: float) -> float:
+        gradients = [_local(gradient) for gradient in gradients_of(self._trained.values())]
+        (squared,) = self.world.sum([squared_norm(gradients)])
+        return self._apply(gradients, math.sqrt(squared / self._replicas), loss_scale)
+
+    def pieces(self) -> Iterator[Piece]:
+        for number, (name, parameter) in enumerate(self._trained.items()):
+            is_spare = number % self._replicas != self.world.rank // self._shards
+            for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
+                yield Piece(name, kind, tuple(parameter.shape), *self._own_run(tensor), is_spare)
+
+    def _gather(self, name: str) -> Tensor:
+        return cast(DTensor, self._sharded[name].detach().to(self.world.device)).full_tensor()
+
+    def _own_run(self, sharded: Tensor) -> tuple[int, Tensor]:
+        """Where this rank's rows start in the flattened tensor, and their values."""
+        rows = math.ceil(len(sharded) / self._shards) * (self.world.rank % self._shards)
+        return rows * math.prod(sharded.shape[1:]), _local(sharded).view(-1)
+
+    def _shard_module(self) -> None:
+        config, device, module = self._config, self.world.device, self.module
+        sizes = {"replicate": self._replicas} if self._replicas > 1 else {}
+        sizes["shard"] = self._shards
+        compute = COMPUTE_DTYPES[self.setup.precision]
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
+            "mp_policy": MixedPrecisionPolicy(
+                param_dtype=None if config.mixed_precision == "FULL" else compute,
+                reduce_dtype=compute if config.mixed_precision == "PURE" else torch.float32,
+                cast_forward_inputs=False,
+            ),
+            "offload_policy": CPUOffloadPolicy(device.type == "cuda") if config.cpu_offload else OffloadPolicy(),
+        }
+        for block in _blocks(module):
+            fully_shard(block, reshard_after_forward=config.sharding_strategy != "SHARD_GRAD_OP", **options)
+        # The root keeps the embeddings and the head, which may be tied, whole through its forward and backward.
+        root = fully_shard(module, reshard_after_forward=False, **options)
+        root.set_reduce_scatter_unused_params(not self.setup.task.uses_every_parameter)
+        buffers = dict(module.named_buffers())
+        module.to_empty(device="cpu" if config.cpu_offload else device)
+        for name, buffer in module.named_buffers():
+            buffer.copy_(buffers[name])
+
+
+def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The repeated layers of a model: the items of its outermost lists."""
+    for child in module.children():
+        yield from child if isinstance(child, torch.nn.ModuleList) else _blocks(child)
+
+
+def _local(sharded: Tensor) -> Tensor:
+    return cast(DTensor, sharded.detach()).to_local()

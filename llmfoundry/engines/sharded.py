@@ -1,0 +1,68 @@
+"""What sharding engines share: weights come in and go out one tensor at a time, through the main rank."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llmfoundry.distributed.world import ensure_process_group
+from llmfoundry.engines.engine import Engine, Setup
+from llmfoundry.tasks.task import TaskModule
+from llmfoundry.utils.exceptions import ModelUnavailableError
+
+
+class ShardedEngine(Engine):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        ensure_process_group(self.world)
+        self.module = setup.task.empty_module()
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(setup.dtype_of(parameter))
+
+    @abstractmethod
+    def _gather(self, name: str) -> Tensor:
+        """A collective that gives the whole of one of the model's parameters."""
+
+    def _read_weights(self) -> Iterator[tuple[torch.nn.Parameter, Tensor]]:
+        """Each parameter with a whole tensor on the device, which has its values on the main rank alone."""
+        model, device = self.module.model, self.world.device
+        stored = self._stored_module()
+        weights = stored.model.state_dict() if stored else {}
+        # Buffers that no file holds, such as rotary frequencies, were computed on each rank.
+        persistent = model.state_dict().keys()
+        for name, buffer in model.named_buffers():
+            buffer.data = buffer.data.to(device)
+            if name in persistent:
+                dist.broadcast(buffer.copy_(weights[name]) if stored else buffer, src=0)
+        for name, parameter in list(model.named_parameters()):
+            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+            yield parameter, whole.copy_(weights[name]) if stored else whole
+
+    def whole_module(self, scratch: Path) -> TaskModule | None:
+        stored = self._stored_module()
+        for name, parameter in list(self.module.model.named_parameters()):
+            if not parameter.requires_grad and self.setup.config.model.peft_config:
+                continue
+            whole = self._gather(name)
+            if stored:
+                scratch.mkdir(exist_ok=True)
+                (scratch / name).write_bytes(whole.detach().cpu().contiguous().numpy().data)
+                mapped = torch.from_file(str(scratch / name), shared=False, size=whole.numel(), dtype=whole.dtype)
+                stored.model.get_parameter(name).data = mapped.view(whole.shape)
+        return stored
+
+    def _stored_module(self) -> TaskModule | None:
+        """The untrained module on the main rank, memory-mapped from its files."""
+        model, stored = self.setup.config.model, None
+        with self.world.together():
+            if self.world.is_main:
+                # DoRA measures the weights as it is added, so it needs them in the type that they are trained with.
+                is_dora = model.peft_config and model.peft_config.use_dora
+                stored = self.setup.task.load_module(self.setup.frozen_dtype if is_dora else None)
+                if len(list(stored.parameters())) != len(list(self.module.parameters())):
+                    reason = "its files and its config differ on tied weights. Set tie_word_embeddings in the config."
+                    raise ModelUnavailableError(model.pretrained_model_name_or_path, reason)
+        return stored

@@ -1,0 +1,168 @@
+"""DeepSpeed ZeRO. It shards and reduces in fp32; the compute type, loss scale and clipping are the other engines'."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmfoundry.config.deepspeed import Zero
+from llmfoundry.data.layout import MicroBatch
+from llmfoundry.engines.engine import WEIGHT, Autocast, Piece, Setup, moments, trained_parameters
+from llmfoundry.engines.gradients import unscale_and_clip
+from llmfoundry.engines.sharded import ShardedEngine
+
+# Its logger binds to whatever standard output is during the import.
+with redirect_stdout(sys.stderr):
+    import deepspeed
+
+# Otherwise it compiles C++ at start-up on a CPU.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+class ZeroEngine(ShardedEngine):
+    """Stages 1 and 2: every rank has the whole model, and a run of each flattened parameter group's moments."""
+
+    wrapped: Any
+
+    def __init__(self, setup: Setup, config: Zero) -> None:
+        super().__init__(setup)
+        for variable, value in {"RANK": self.world.rank, "WORLD_SIZE": self.world.size, "LOCAL_RANK": 0}.items():
+            os.environ.setdefault(variable, str(value))
+        self._settings = _settings(config, self.module.model.get_input_embeddings().weight.shape[1])
+        self._trained = trained_parameters(self.module)
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in self._trained.items()}
+        self._loss_scale = 1.0
+        with redirect_stdout(sys.stderr):
+            deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+            self._load()
+            self.optimizer = setup.make_optimizer(self._trained)
+            self.optimizer.register_step_pre_hook(self._unscale_and_clip)
+            self.wrapped, self._zero, *_ = deepspeed.initialize(
+                model=Autocast(self.module, setup), optimizer=self.optimizer, config=self._settings
+            )
+
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+        self.wrapped.set_gradient_accumulation_boundary(is_last)
+        loss = self.wrapped(batch)["loss"]
+        self.wrapped.backward(loss * scale, scale_wrt_gas=False)
+        return loss.detach()
+
+    def update(self, loss_scale: float) -> float:
+        self._loss_scale = loss_scale
+        self.wrapped.step()
+        return math.inf if self._zero.overflow else self._norm()
+
+    def pieces(self) -> Iterator[Piece]:
+        for name, parameter in self._trained.items():
+            start, own = self._own_runs(parameter)
+            shape = self._shapes[name]
+            for kind, values in own.items():
+                # A run may end in padding.
+                yield Piece(name, kind, shape, start, values.detach()[: max(0, math.prod(shape) - start)])
+
+    def resume_at(self, steps: int) -> None:
+        super().resume_at(steps)
+        self._copy_to_live_parameters()
+
+    def close(self) -> None:
+        self.wrapped.destroy()
+
+    def _load(self) -> None:
+        # DeepSpeed sends the main rank's values to the others.
+        for parameter, whole in self._read_weights():
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(whole, parameter.requires_grad))
+            self._place(parameter)
+
+    def _place(self, parameter: Any) -> None:
+        """Called with each parameter as soon as it has its values."""
+
+    def _own_runs(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
+        """Where this rank's part starts in the flattened parameter, and that part of the weight and each moment."""
+        own = parameter._hp_mapping
+        if own is None:
+            return 0, {}
+        return own.lp_fragment_address.start, {WEIGHT: own.hp_fragment, **dict(moments(own.optim_fragment))}
+
+    def _copy_to_live_parameters(self) -> None:
+        self._zero.update_lp_params()
+
+    def _gather(self, name: str) -> Tensor:
+        return self.module.model.get_parameter(name)
+
+    def _norm(self) -> float:
+        return float(self._zero._global_grad_norm) / self._loss_scale
+
+    def _unscale_and_clip(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        """DeepSpeed steps the optimizer on one flat shard at a time, once it has found the whole norm finite."""
+        gradients = [shard.grad for group in optimizer.param_groups for shard in group["params"]]
+        unscale_and_clip(gradients, self._norm(), self._loss_scale, self.setup.config.clipping)
+
+
+class Zero3Engine(ZeroEngine):
+    """Each parameter is split evenly over the ranks, and gathered for the module that uses it."""
+
+    def __init__(self, setup: Setup, config: Zero) -> None:
+        # DeepSpeed replaces it with one that does not keep gathered weights for backward.
+        self._stock_linear = torch.nn.functional.linear
+        self._first: Any = None
+        super().__init__(setup, config)
+        for borrowed in self.module.borrowed_modules():
+            for parameter in borrowed.parameters():
+                deepspeed.zero.register_external_parameter(self.module, parameter)
+            # The root gathers for them. Their own hooks would too, and as often as each rank happens to call them.
+            for module in borrowed.modules():
+                module._forward_pre_hooks.clear()
+                module._forward_hooks.clear()
+
+    def close(self) -> None:
+        super().close()
+        torch.nn.functional.linear = self._stock_linear
+
+    def _place(self, parameter: Any) -> None:
+        if self._first is None:
+            self._first = parameter
+            deepspeed.zero.Init(module=torch.nn.ParameterList([parameter]), config_dict_or_path=self._settings)
+        self._first.convert_to_zero_parameters([parameter])
+
+    def _own_runs(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
+        group, offset, length = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        flat = self._zero.fp32_partitioned_groups_flat[group]
+        whole = ((WEIGHT, flat), *moments(self.optimizer.state[flat]))
+        return self.world.rank * length, {kind: tensor[offset : offset + length] for kind, tensor in whole}
+
+    def _copy_to_live_parameters(self) -> None:
+        self.wrapped.empty_partition_cache()
+        for group in range(len(self._zero.fp32_partitioned_groups_flat)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(group)
+
+    def _gather(self, name: str) -> Tensor:
+        parameter = self.module.model.get_parameter(name)
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+
+
+def _settings(config: Zero, width: int) -> dict[str, Any]:
+    """DeepSpeed's own defaults suit no small model, and hold gigabytes. These follow the size of one layer."""
+    layer = 12 * width**2
+    sizes = {"reduce_bucket_size": layer // 2}
+    if config.stage == 3:
+        sizes |= {
+            "sub_group_size": 2 * layer,
+            "stage3_prefetch_bucket_size": layer,
+            "stage3_max_reuse_distance": 2 * layer,
+            "stage3_param_persistence_threshold": 10 * width,
+        }
+    return {
+        "zero_optimization": sizes | config.model_dump(exclude_none=True),
+        # The loop says where each step ends, so these two only switch accumulation on.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
