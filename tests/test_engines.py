@@ -82,19 +82,21 @@ def references(configs, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launched(configs, tmp_path_factory):
-    """Gives the folder of a case, after training all cases of its world size."""
-    root, done = tmp_path_factory.mktemp("ranks"), {}
+def launched(configs, request, tmp_path_factory):
+    """Gives the folder of a case, after training all selected cases of its world size."""
+    chosen = [item.callspec.params for item in request.session.items if "launched" in item.fixturenames]
+    cases = [(each["ranks"], each["engine"], each["run"]) for each in chosen]
+    root, done = tmp_path_factory.mktemp("ranks"), set()
 
     def folder_of(ranks, engine, run):
         if ranks not in done:
             jobs = [
                 changed(configs[case[2]], {**SETTINGS[case[1]], "save_folder": root.joinpath(*map(str, case))})
-                for case in CASES + HALF_CASES
+                for case in cases
                 if case[0] == ranks
             ]
-            done[ranks] = None
-            done[ranks] = train_on_ranks(ranks, jobs, root)
+            done.add(ranks)
+            train_on_ranks(ranks, jobs, root)
         return root / str(ranks) / engine / run
 
     return folder_of

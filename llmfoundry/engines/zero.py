@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from llmfoundry.data.layout import MicroBatch
 from llmfoundry.engines.engine import WEIGHT, Autocast, Piece, Setup, moments, trained_parameters
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.sharded import ShardedEngine
+from llmfoundry.tasks.task import TaskModule
 
 # Its logger binds to whatever standard output is during the import.
 with redirect_stdout(sys.stderr):
@@ -118,6 +120,11 @@ class Zero3Engine(ZeroEngine):
             for module in borrowed.modules():
                 module._forward_pre_hooks.clear()
                 module._forward_hooks.clear()
+
+    def whole_module(self, scratch: Path) -> TaskModule | None:
+        # An evaluation leaves behind what was being fetched for a backward.
+        self.wrapped.empty_partition_cache()
+        return super().whole_module(scratch)
 
     def close(self) -> None:
         super().close()
