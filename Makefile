@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # DeepSpeed runs on Linux alone.
 EXTRAS := dev$(if $(filter Linux,$(shell uname -s)),$(shell echo ,)deepspeed)
 
-.PHONY: demo install test lint
+.PHONY: demo install test lint gpu-check
 
 demo: .venv/.base
 	$(BIN)/composer train.py yamls/ift.yaml
@@ -15,6 +15,10 @@ install: .venv/.extras
 
 test: install
 	$(BIN)/pytest
+
+# A GPU machine may have no network, so this installs nothing.
+gpu-check:
+	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/gpu_checks.py --cuda
 
 lint: install
 	$(BIN)/ruff check .

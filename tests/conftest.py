@@ -8,10 +8,19 @@ from support import make_chats, make_model, write_jsonl
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# The tests are the same on every machine; `make gpu-check` is for CUDA. Tiny models only lose time to threads.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["ACCELERATE_USE_CPU"] = "true"
+# Tiny models only lose time to threads.
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="Use the GPUs. Otherwise tests are alike on every machine.")
+
+
+def pytest_configure(config):
+    if not config.getoption("cuda", False):
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("These checks need a CUDA GPU, and torch finds none.")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,14 +1,30 @@
 """`faulty.py FAULT RANK STEP CONFIG [key=value ...]` is train.py, with FAULT striking one rank as STEP begins."""
 
 import os
+import resource
 import signal
 import sys
+
+import torch
 
 from llmfoundry.cli.main import train_script
 from llmfoundry.training.stepper import Stepper
 
+
+def fail(error):
+    raise error
+
+
+def run_out_of_memory(stepper):
+    stepper._engine.backward = lambda *arguments, **options: fail(torch.OutOfMemoryError("out of memory"))
+
+
 FAULTS = {
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    **{each.name: lambda _, number=each: os.kill(os.getpid(), number) for each in signal.Signals},
+    "bug": lambda _: fail(ZeroDivisionError("the real cause")),
+    # Past this size a write fails, as on a full disk.
+    "full-disk": lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+    "out-of-memory": run_out_of_memory,
 }
 
 fault, rank, step = sys.argv[1:4]
@@ -17,8 +33,9 @@ train = Stepper.train
 
 
 def train_after_the_fault(self, *arguments):
-    if (os.environ.get("RANK", "0"), self._state.clock.steps + 1) == (rank, int(step)):
-        FAULTS[fault]()
+    is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if (os.environ.get("RANK", "0"), self._state.clock.steps + 1) == (rank, int(step)) and not is_restarted:
+        FAULTS[fault](self)
     return train(self, *arguments)
 
 

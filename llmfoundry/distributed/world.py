@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from llmfoundry.distributed.rendezvous import fresh_store
 from llmfoundry.utils.exceptions import LaunchError, UserError
 
 T = TypeVar("T")
@@ -91,7 +92,8 @@ def join_world(timeout_seconds: float) -> World:
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
         if missing:
             raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
-        _start_process_group(device, timeout=timeout)
+        rank = int(os.environ["RANK"])
+        _start_process_group(device, store=fresh_store(timeout), rank=rank, world_size=size, timeout=timeout)
     return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
 
 

@@ -1,0 +1,94 @@
+"""Overflow, memory and disk: what a single process mends, and where it stops."""
+
+import shutil
+
+import pytest
+import torch
+from support import LORA, assert_each_example_once_per_epoch, assert_same_curve, changed, read_state, steps_of
+
+import llmfoundry
+from llmfoundry.engines.engine import Engine
+from llmfoundry.tasks import causal_lm
+from llmfoundry.training import rehearsal
+from llmfoundry.training.stepper import Stepper
+from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError, RunFolderError
+
+
+@pytest.fixture
+def reference(config, tmp_path):
+    return llmfoundry.train({**config, "save_folder": str(tmp_path / "reference")}).folder
+
+
+def _run_out_of_memory(monkeypatch, is_too_large):
+    """After the gradient has been added, so that a careless second attempt would count it twice."""
+    backward = Engine.backward
+
+    def limited(self, batch, *arguments, **options):
+        loss = backward(self, batch, *arguments, **options)
+        if is_too_large(batch):
+            raise torch.OutOfMemoryError("out of memory")
+        return loss
+
+    monkeypatch.setattr(Engine, "backward", limited)
+
+
+def test_out_of_memory_halves_the_budget_and_redoes_the_step(config, reference, monkeypatch, capsys):
+    _run_out_of_memory(monkeypatch, lambda batch: batch.computed_tokens > 80)
+    run = llmfoundry.train(config).folder
+    assert "ran out of memory at step 1. Repeating it" in capsys.readouterr().err
+    assert read_state(run, 6)["microbatch_tokens"] <= 80
+    assert_same_curve(run, reference)
+    assert_each_example_once_per_epoch(run, examples=11, steps_per_epoch=3, epochs=2)
+
+
+def test_an_example_that_cannot_fit_is_named_before_step_1(config, monkeypatch, tmp_path):
+    _run_out_of_memory(monkeypatch, lambda batch: batch.computed_tokens > 30)
+    with pytest.raises(OutOfMemoryError, match=r"chats.jsonl:\d+: The model, its optimizer and this example"):
+        llmfoundry.train(config)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_little_memory_turns_on_activation_checkpointing(config, reference, monkeypatch, capsys):
+    monkeypatch.setattr(rehearsal, "free_bytes", lambda device: 300_000)
+    run = llmfoundry.train(config).folder
+    assert "Activation checkpointing is on" in capsys.readouterr().err
+    assert read_state(run, 6)["microbatch_tokens"] < read_state(reference, 6)["microbatch_tokens"]
+    assert_same_curve(run, reference)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "16"])
+def test_a_loss_that_stays_non_finite_names_its_examples_and_keeps_the_checkpoint(
+    config, precision, monkeypatch, tmp_path
+):
+    train = Stepper.train
+
+    def spoiling_step_3(self, *arguments):
+        if self._state.clock.steps == 2:
+            self._engine.module.model.lm_head.weight.data[0] = torch.nan
+        return train(self, *arguments)
+
+    monkeypatch.setattr(Stepper, "train", spoiling_step_3)
+    with pytest.raises(NonFiniteLossError, match=r"at step 3\..*Examples: \S+chats.jsonl:\d+\.$"):
+        llmfoundry.train({**config, "precision": precision, "save_interval": "2ba"})
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-2"]
+    assert (len(steps_of(tmp_path / "run")), (tmp_path / "run/final").exists()) == (2, False)
+
+
+def test_the_loss_scale_is_lowered_on_overflow_and_carried_over_a_resume(config, tmp_path):
+    constant = {"name": "constant_with_warmup", "t_warmup": "0ba"}
+    config = changed(config, {"model.peft_config": LORA, "precision": 16, "autoresume": True, "scheduler": constant})
+    config |= {"global_train_batch_size": 1, "max_duration": "6ba"}
+    unbroken = llmfoundry.train({**config, "save_folder": str(tmp_path / "unbroken")}).folder
+    llmfoundry.train({**config, "max_duration": "4ba"})
+    resumed = llmfoundry.train(config).folder
+    assert read_state(resumed, 4)["loss_scale"]["value"] < 2**16
+    assert read_state(resumed, 6)["loss_scale"] == read_state(unbroken, 6)["loss_scale"]
+    assert_same_curve(resumed, unbroken, rel=0)
+
+
+def test_too_little_disk_is_an_error_before_the_weights_load(config, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100_000))
+    monkeypatch.delattr(causal_lm, "load_model")
+    with pytest.raises(RunFolderError, match="Free some space"):
+        llmfoundry.train(config)
