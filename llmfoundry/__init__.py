@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llmfoundry.config import ConfigSource
     from llmfoundry.training.result import TrainResult
+    from llmfoundry.utils.reports import Report
 
-__all__ = ["train"]
+__all__ = ["train", "validate"]
 __version__ = "0.1.0"
 
 
@@ -25,3 +26,22 @@ def train(config: ConfigSource) -> TrainResult:
     from llmfoundry.training.job import run_job
 
     return run_job(checked)
+
+
+def validate(config: ConfigSource) -> Report:
+    """Make the checks that `train` starts with, and open no weights.
+
+    Returns the report as a dict of `status` ("passed" or "failed"), `errors`, `warnings` and `plan`.
+    """
+    from llmfoundry.config import load_config
+    from llmfoundry.utils.exceptions import UserError
+    from llmfoundry.utils.reports import make_report
+
+    try:
+        checked = load_config(config)
+    except UserError as error:
+        return make_report(error)
+
+    from llmfoundry.training import checks
+
+    return checks.validate(checked)[0]

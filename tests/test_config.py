@@ -114,8 +114,8 @@ def test_broken_yaml_gives_its_line(load, text, words):
 
 
 def test_keys_without_effect_are_listed_once(load):
-    config = load("compile_config: {}\neval_first: true\n", "train_loader.num_workers=8")
-    assert [key.split()[0] for key in config.idle_keys] == ["compile_config", "train_loader.num_workers", "eval_first"]
+    config = load("compile_config: {}\n", "train_loader.num_workers=8")
+    assert [key.split()[0] for key in config.idle_keys] == ["compile_config", "train_loader.num_workers"]
 
 
 def test_data_is_looked_for_in_the_working_directory_and_then_beside_the_config(load, tmp_path, monkeypatch):

@@ -17,7 +17,6 @@ from support import (
 )
 
 import llmfoundry
-from llmfoundry.data import jsonl
 from llmfoundry.data.finetuning import cache
 from llmfoundry.utils import exceptions as errors
 
@@ -66,12 +65,6 @@ def test_a_file_as_people_save_it_trains_like_a_clean_one(train, tmp_path):
     run = train(tmp_path / "saved.jsonl")
     assert_same_curve(run, train(write_jsonl(tmp_path / "clean.jsonl", PAIRS)))
     assert {each["line"] for each in ledger_of(run)} == {1, 3, 5, 7}
-
-
-def test_unicode_line_separators_stay_inside_their_row(tmp_path):
-    row = {"prompt": "a\u2028b\u2029c\x85d", "response": "e"}
-    (tmp_path / "rows.jsonl").write_text(json.dumps(row, ensure_ascii=False), encoding="utf-8")
-    assert [jsonl.parse_line(line) for _, line in jsonl.read_lines(str(tmp_path / "rows.jsonl"))] == [row]
 
 
 def test_columns_and_ignored_keys_give_the_clean_result_whatever_the_other_fields_hold(train, tmp_path):

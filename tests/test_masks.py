@@ -153,7 +153,7 @@ def test_too_long_rows():
     first_turn = "u:cat<|im_end|>a:[sat<|im_end|>]"
     assert marked(row, max_seq_len=16) == [first_turn]
     assert marked(row, max_seq_len=16, on_too_long="truncate") == [first_turn + "u:dog<|im_end|>a:[ran on]"]
-    assert encode(row, max_seq_len=16)[1].shortfall == Shortfall.CUT
+    assert encode(row, max_seq_len=16)[1].shortfalls == {Shortfall.CUT}
     with pytest.raises(ExampleTooLongError):
         encode(row, max_seq_len=16, on_too_long="stop")
 
@@ -168,4 +168,4 @@ def test_too_long_rows():
 )
 def test_a_row_with_nothing_to_train_is_dropped_with_its_reason(row, settings, shortfall):
     _, encoded = encode(row, **settings)
-    assert (encoded.sequences, encoded.shortfall) == ([], shortfall)
+    assert (encoded.sequences, encoded.shortfalls) == ([], {shortfall})

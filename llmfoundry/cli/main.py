@@ -4,13 +4,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import llmfoundry
-from llmfoundry.utils.exceptions import BaseContextualError
+from llmfoundry.utils.exceptions import BaseContextualError, UserError
 from llmfoundry.utils.exits import report
+from llmfoundry.utils.reports import make_report, write_report
+from llmfoundry.utils.terminal import show, start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -22,6 +25,10 @@ def print_version(is_asked: bool) -> None:
 
 
 Version = Annotated[bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version.")]
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's.")
+]
 
 
 @app.callback()
@@ -30,12 +37,7 @@ def main(version: Version = False) -> None:
 
 
 @app.command()
-def train(
-    config: Annotated[str, typer.Argument(metavar="CONFIG", help="The run's YAML file.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's.")
-    ] = None,
-) -> None:
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check a run, then train it."""
     from llmfoundry.config import load_config
 
@@ -45,6 +47,77 @@ def train(
         from llmfoundry.training.job import run_job
 
         run_job(checked)
+
+
+@app.command()
+def validate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    validation_info: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the report there as JSON, on failure too.")
+    ] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="Plan for this many; by default one per GPU.")] = None,
+    scan: Annotated[bool, typer.Option("--scan", help="Read all of the chunks, not a sample.")] = False,
+) -> None:
+    """Report every problem of a run, and its plan. No weights are opened."""
+    from llmfoundry.config import load_config
+
+    with _exiting_on_failure():
+        failure: UserError | None
+        try:
+            checked = load_config(config, overrides or ())
+        except UserError as error:
+            found, failure = make_report(error), error
+        else:
+            from llmfoundry.training import checks
+
+            found, failure = checks.validate(checked, ranks, scan)
+        if validation_info:
+            write_report(found, validation_info)
+        if failure:
+            raise failure
+        show("All checks passed.", "green")
+
+
+@app.command()
+def preview(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many of each data set: 5, or all with --json.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="A line of ids and labels per sequence.")] = False,
+) -> None:
+    """Show the first rows as they will be trained."""
+    from llmfoundry.config import load_config
+
+    with _exiting_on_failure():
+        checked = load_config(config, overrides or ())
+
+        from llmfoundry.cli.preview import Preview, print_json, print_text
+
+        if as_json:
+            print_json(Preview(checked), rows)
+        else:
+            print_text(Preview(checked), rows or 5)
+
+
+@app.command()
+def chunk(
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs or hub data sets.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The chunks go in DIR/NAME.")],
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The source's name.")],
+    nchunks: Annotated[int, typer.Option(min=1, max=100_000, help="Any number works on any number of ranks.")] = 32,
+    seed: Annotated[int, typer.Option(help="Of the shuffle.")] = 42,
+    validation: Annotated[int, typer.Option(metavar="ROWS", min=0, help="Set aside in NAME.val.jsonl.")] = 0,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Count them, and go on.")] = False,
+    split: Annotated[str, typer.Option(help="Of a hub data set.")] = "train",
+    subset: Annotated[str | None, typer.Option(help="Of a hub data set.")] = None,
+) -> None:
+    """Shuffle rows into the files that the chunked loader reads."""
+    from llmfoundry.data.chunked.writer import ChunkJob, write_chunks
+
+    start_logging(is_main=True)
+    with _exiting_on_failure():
+        write_chunks(ChunkJob(inputs, out, name, nchunks, seed, validation, skip_bad_rows, split, subset))
 
 
 def train_script() -> None:

@@ -1,30 +1,41 @@
 """The `train_loader` and `eval_loader` sections."""
 
+import codecs
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from llmfoundry.config.section import AnyCase, Count, Name, Section, Seed, Share
+from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share
 
-_NO_MDS = "MDS streams are not read; give jsonl files in dataset.path"
-_NO_WORKERS = "tokens are read from a memory-mapped cache, without workers"
+_NO_MDS = "MDS streams are not read; give files in dataset.path, or use the chunked loader"
+_NO_WORKERS = "tokens are prepared ahead, without workers"
+_INDEXED_KEYS = ("path", "hf_name", "parts", "split", "hf_kwargs", "encoding", "sheet", "preprocessing_fn", "holdout")
+
+ExampleKey = Literal[
+    "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",
+    "text", "tools",
+]  # fmt: skip
 
 
 def _prompt_rule(rule: str) -> str:
-    if not re.fullmatch(r"none|all|length>=\d+", rule):
+    if not re.fullmatch(r"none|all|length>=\d{1,9}", rule):
         raise ValueError(f"expected none, all or length>=N, not {rule!r}")
     return rule
 
 
-class DatasetConfig(Section):
-    """Keys that are None by default are filled in by the loader's name, or from the top level."""
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is no encoding. Write one such as utf-8, cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
 
-    path: Name | None = None
-    hf_name: Name | None = None
-    split: Name | None = None
-    hf_kwargs: dict[str, Any] = Field(default_factory=dict)
-    columns: dict[Literal["prompt", "response", "completion", "messages", "tools"], Name] | None = None
+
+class FormatConfig(Section):
+    """How a row becomes tokens. Keys that are None by default are filled in by the loader's name, or from the top."""
+
+    columns: dict[ExampleKey, Name] | None = None
     ignore_extra_keys: bool = False
     apply_chat_template: bool | None = None
     system_prompt: Name | None = None
@@ -33,10 +44,57 @@ class DatasetConfig(Section):
     max_seq_len: Count | None = None
     on_too_long: Annotated[Literal["drop", "truncate", "stop"], AnyCase] | None = None
     on_bad_rows: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
+
+
+class SourceConfig(FormatConfig):
+    """One data set."""
+
+    path: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    hf_name: Name | None = None
+    split: Name | None = None
+    hf_kwargs: dict[str, Any] = Field(default_factory=dict)
+    encoding: Annotated[Name, AfterValidator(_text_encoding)] | None = None
+    sheet: Name | None = None
+    preprocessing_fn: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_mapping_for_columns(cls, written: Any) -> Any:
+        """llm-foundry's way to say the same."""
+        if isinstance(written, dict) and isinstance(written.get("preprocessing_fn"), dict):
+            if written.get("columns"):
+                raise ValueError("a mapping in preprocessing_fn is the same as columns; keep one")
+            return {**written, "columns": written["preprocessing_fn"], "preprocessing_fn": None}
+        return written
+
+    def _check_source(self) -> None:
+        if (self.path is None) == (self.hf_name is None):
+            raise ValueError("set exactly one of path and hf_name")
+        if self.path and (self.split or self.hf_kwargs):
+            raise ValueError("split and hf_kwargs go with hf_name, not with path")
+        if self.hf_name and not self.split:
+            self.split = "train"
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
+    @property
+    def source(self) -> str:
+        return str(", ".join(self.paths) or self.hf_kwargs.get("data_files") or self.hf_name)
+
+
+class DatasetConfig(SourceConfig):
+    parts: Annotated[list[SourceConfig], Field(min_length=1)] | None = None
     holdout: Share = 0.0
     shuffle: bool = True
     shuffle_seed: Seed | None = None
     decoder_only_format: Literal[True] = True
+
+    root_dir: Name | None = None
+    sources: dict[Name, Positive] | None = None
+    add_bos: bool | None = None
+    add_eos: bool | None = None
 
     NO_EFFECT: ClassVar = {
         "allow_pad_trimming": "nothing is padded to max_seq_len",
@@ -45,32 +103,39 @@ class DatasetConfig(Section):
         "max_leftover_bins_to_keep": "packing leaves nothing over",
         "bos_token_id": "the tokenizer's own is used",
         "eos_token_id": "the tokenizer's own is used",
-    }
-    REFUSED: ClassVar = {
-        "preprocessing_fn": "pick and rename keys with dataset.columns, or convert the file first",
         "safe_load": "no code in a data set is ever run",
-        "remote": _NO_MDS,
-        "local": _NO_MDS,
-        "streams": _NO_MDS,
     }
+    REFUSED: ClassVar = dict.fromkeys(("remote", "local", "streams"), _NO_MDS)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.path is None) == (self.hf_name is None):
-            raise ValueError("set exactly one of path and hf_name")
-        if self.path and (self.split or self.hf_kwargs):
-            raise ValueError("split and hf_kwargs go with hf_name, not with path")
-        if self.hf_name and not self.split:
-            self.split = "train"
+        if self.root_dir or self.sources:
+            self._refuse(_INDEXED_KEYS, "cannot go with root_dir and sources")
+            self.root_dir = self.root_dir or "."
+            self.add_bos, self.add_eos = self.add_bos is not False, self.add_eos is not False
+        elif self.parts:
+            self._refuse(
+                [key for key in SourceConfig.model_fields if key not in FormatConfig.model_fields], "goes in a part"
+            )
+            for part in self.parts:
+                part._check_source()
+        else:
+            self._check_source()
+        if not self.root_dir and (self.add_bos, self.add_eos) != (None, None):
+            raise ValueError("add_bos and add_eos are keys of the chunked loader")
         return self
+
+    def _refuse(self, keys: list[str] | tuple[str, ...], reason: str) -> None:
+        if written := [key for key in keys if getattr(self, key)]:
+            raise ValueError(f"{written[0]} {reason}")
 
     @property
     def source(self) -> str:
-        return str(self.path or self.hf_kwargs.get("data_files") or self.hf_name)
+        return self.root_dir or ", ".join(part.source for part in self.parts or ()) or super().source
 
 
 class LoaderConfig(Section):
-    name: Literal["examples", "finetuning"] = "examples"
+    name: Annotated[Literal["examples", "finetuning", "chunked"], AnyCase] = "examples"
     dataset: DatasetConfig
     drop_last: bool = False
 
@@ -78,15 +143,34 @@ class LoaderConfig(Section):
         ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "timeout"), _NO_WORKERS
     )
 
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _is_no_list(cls, written: Any) -> Any:
+        if isinstance(written, list):
+            raise ValueError("list several data sets under dataset.parts")
+        return written
+
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
         dataset, as_llm_foundry = self.dataset, self.name == "finetuning"
+        if (self.name == "chunked") != bool(dataset.root_dir):
+            raise ValueError("name: chunked goes with dataset.root_dir and dataset.sources, and they with it")
+        if self.name == "chunked" and self.drop_last:
+            raise ValueError("the chunked loader has no drop_last")
         dataset.target_responses = dataset.target_responses or ("last" if as_llm_foundry else "all")
         dataset.on_too_long = dataset.on_too_long or ("truncate" if as_llm_foundry else "drop")
         if as_llm_foundry:
             dataset.apply_chat_template = bool(dataset.apply_chat_template)
             dataset.shuffle_seed = dataset.shuffle_seed or 0
+        for part in dataset.parts or ():
+            for key in FormatConfig.model_fields.keys() - part.model_fields_set:
+                setattr(part, key, getattr(dataset, key))
         return self
+
+    def sources(self, key: str) -> dict[str, SourceConfig]:
+        """Its data sets by their keys in the file, given its own."""
+        parts = {f"{key}.dataset.parts.{index}": part for index, part in enumerate(self.dataset.parts or ())}
+        return parts or {f"{key}.dataset": self.dataset}
 
 
 class EvalLoaderConfig(LoaderConfig):

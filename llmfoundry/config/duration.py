@@ -56,6 +56,7 @@ class Clock:
     epochs: float = 0.0
     examples: int = 0
     tokens: int = 0
+    labelled_tokens: int = 0
 
     def read(self, unit: str) -> float:
         return {"ba": self.steps, "ep": self.epochs, "sp": self.examples, "tok": self.tokens}[unit]

@@ -57,6 +57,11 @@ class OptimizerConfig(NamedSection):
     param_groups: list[ParamGroup] = Field(default_factory=list)
 
     @property
+    def moments(self) -> int:
+        """How many values it keeps for each trained one."""
+        return 1 if self.name == "decoupled_lionw" else 2 + bool(self.amsgrad)
+
+    @property
     def is_decoupled(self) -> bool:
         return self.name.startswith("decoupled_")
 

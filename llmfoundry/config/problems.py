@@ -22,8 +22,10 @@ _SYNONYMS = {
     "lora": "model.peft_config",
     "max_grad_norm": "algorithms.gradient_clipping.clipping_threshold",
     "max_steps": "max_duration",
+    "grad_acc_steps": "global_train_batch_size",
     "num_train_epochs": "max_duration",
     "output_dir": "save_folder",
+    "steps": "max_duration",
     "warmup_steps": "scheduler.t_warmup",
 }
 
@@ -53,8 +55,14 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
         if loader.label in labels:
             yield ConfigError(f"{key}.label", f"{loader.label!r} is taken; give each evaluation set its own label.")
         labels.append(loader.label)
+        if loader.name == "chunked":
+            yield ConfigError(
+                f"{key}.name", "evaluation reads each source's *.val.jsonl, or the files in dataset.path."
+            )
         if loader.dataset.holdout:
             yield ConfigError(f"{key}.dataset.holdout", "belongs in train_loader.dataset.")
+    if config.is_chunked and config.train_subset_num_batches > 0:
+        yield ConfigError("train_subset_num_batches", "the chunked loader does not count an epoch. Set max_duration.")
     if config.autoresume and not (config.save_folder or config.run_name):
         yield ConfigError("autoresume", "needs save_folder, to know which run to continue.")
     if config.autoresume and config.save_num_checkpoints_to_keep == 0:
@@ -71,10 +79,15 @@ def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}.drop_last (every evaluation row counts)"
         if loader.dataset.shuffle and "shuffle" in loader.dataset.model_fields_set:
             yield f"{key}.dataset.shuffle (evaluation reads rows in order)"
-    if not config.eval_loaders and not config.train_loader.dataset.holdout:
-        for key in _EVALUATION_KEYS:
-            if getattr(config, key) != Config.model_fields[key].default:
-                yield f"{key} (there is no eval_loader or holdout)"
+    if config.data and "batch_size" in config.data.model_fields_set and written.get("global_train_batch_size"):
+        yield "data.batch_size (global_train_batch_size is set)"
+
+
+def idle_evaluation_keys(config: Config) -> Iterator[str]:
+    """For a run that turns out to have nothing to evaluate."""
+    for key in _EVALUATION_KEYS:
+        if getattr(config, key) != Config.model_fields[key].default:
+            yield f"{key} (there is no data to evaluate on)"
 
 
 def _join(prefix: str, name: object) -> str:
@@ -104,7 +117,7 @@ def _written_sections(
 def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield _join(prefix, name)
-        if inner := _section_in(field.annotation):
+        if (inner := _section_in(field.annotation)) and name not in ("data", "parts"):
             yield from _schema_keys(inner, _join(prefix, name))
 
 

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from llmfoundry.config import problems, restated
+from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.run import Config
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, raise_together
 
@@ -33,10 +34,11 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     folder = file.parent if file else Path()
     if isinstance(written.get("deepspeed_config"), str):
         written["deepspeed_config"] = _read_deepspeed_file(_anchored(written["deepspeed_config"], folder), found)
+    complete = _with_lingua_data(written, found) if written.get("data") is not None else written
     try:
-        config = Config.model_validate(restated.with_gaps_filled(written, Config.model_validate(written)))
+        config = Config.model_validate(restated.with_gaps_filled(complete, Config.model_validate(complete)))
     except ValidationError as error:
-        reported = {problem.key for problem in found}
+        reported = {problem.key for problem in found} | ({"train_loader"} if "data" in written else set())
         found += [each for each in problems.explain(error, written) if each.key not in reported]
     else:
         found += [*problems.conflicts(config), *restated.disagreements(config)]
@@ -85,6 +87,19 @@ def _parse_mapping(mapping: Any) -> DictConfig:
         return OmegaConf.create(mapping if isinstance(mapping, DictConfig) else dict(mapping))
     except OmegaConfBaseException as error:
         raise _omegaconf_problem(error) from None
+
+
+def _with_lingua_data(written: dict[str, Any], found: list[ConfigError]) -> dict[str, Any]:
+    if written.get("train_loader"):
+        found.append(ConfigError("data", "lingua's block stands in for train_loader; keep one of them."))
+    try:
+        settings = LinguaData.model_validate(written["data"]).as_settings(written)
+    except ValidationError:
+        # The whole schema reports this.
+        return written
+    if written.get("max_seq_len") not in (None, settings["max_seq_len"]):
+        found.append(ConfigError("data.seq_len", f"it is {settings['max_seq_len']}, but max_seq_len differs."))
+    return {**written, **settings}
 
 
 def _read_deepspeed_file(path: str, found: list[ConfigError]) -> Any:
@@ -152,7 +167,11 @@ def _locate(found: Sequence[ConfigError], file: Path, overrides: Sequence[str]) 
 
 def _anchor_paths(config: Config, config_folder: Path) -> None:
     for dataset in config.datasets.values():
-        dataset.path = dataset.path and _anchored(dataset.path, config_folder)
+        paths = [_anchored(path, config_folder) for path in dataset.paths]
+        dataset.path = paths[0] if len(paths) == 1 else paths or None
+    if root := config.train_loader.dataset.root_dir:
+        config.train_loader.dataset.root_dir = _anchored(root, config_folder)
+    config.code_paths = [_anchored(path, config_folder) for path in config.code_paths]
     template = config.tokenizer.chat_template
     if template and "{" not in template:
         config.tokenizer.chat_template = _anchored(template, config_folder)

@@ -6,10 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
-from llmfoundry.config.data import DatasetConfig, EvalLoaderConfig, LoaderConfig
+from llmfoundry.config.data import EvalLoaderConfig, LoaderConfig, SourceConfig
 from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
 from llmfoundry.config.fsdp import FsdpConfig
+from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
 from llmfoundry.config.section import AnyCase, Count, Interval, Name, Positive, PositiveSpan, Section, Seed
@@ -60,7 +61,9 @@ class Config(Section):
     tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
     train_loader: LoaderConfig
     eval_loader: EvalLoaderConfig | list[EvalLoaderConfig] | None = None
+    data: LinguaData | None = Field(default=None, exclude=True)
     max_seq_len: Count | None = None
+    code_paths: list[Name] = Field(default_factory=list)
 
     max_duration: Annotated[PositiveSpan, AfterValidator(_absolute)] = Duration(1, "ep")
     global_train_batch_size: Count = 16
@@ -117,7 +120,6 @@ class Config(Section):
         "spin_dataloaders": "a resume goes straight to its step",
     }
     REFUSED: ClassVar = {
-        "code_paths": "no user code is imported",
         "eval_gauntlet": _NO_ICL,
         "icl_tasks": _NO_ICL,
         "load_path": _NO_LOAD_PATH,
@@ -157,9 +159,16 @@ class Config(Section):
         return {"eval_loader": self.eval_loader} if self.eval_loader else {}
 
     @property
-    def datasets(self) -> dict[str, DatasetConfig]:
-        loaders = {"train_loader": self.train_loader, **self.eval_loaders}
-        return {f"{key}.dataset": loader.dataset for key, loader in loaders.items()}
+    def loaders(self) -> dict[str, LoaderConfig]:
+        return {"train_loader": self.train_loader, **self.eval_loaders}
+
+    @property
+    def datasets(self) -> dict[str, SourceConfig]:
+        return {name: each for key, loader in self.loaders.items() for name, each in loader.sources(key).items()}
+
+    @property
+    def is_chunked(self) -> bool:
+        return self.train_loader.name == "chunked"
 
     @property
     def idle_keys(self) -> list[str]:

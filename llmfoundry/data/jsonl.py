@@ -1,52 +1,45 @@
-"""JSON Lines, read one line at a time so that every row knows its line and keeps its own types."""
+"""One row of JSON, parsed on its own so that it keeps its own types."""
 
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from llmfoundry.utils.exceptions import BrokenLineError, InputFileError
+from llmfoundry.utils.exceptions import BrokenLineError
 
-MAX_LINE_CHARACTERS = 64 * 2**20
+MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64
 
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_lines(file: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number from 1."""
-    with Path(file).open(encoding="utf-8-sig", errors="surrogateescape") as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise InputFileError(f"The line is over {MAX_LINE_CHARACTERS:,} characters long.").at(file, number)
-            if line.strip():
-                yield number, line
-
-
 def parse_line(line: str) -> Any:
-    if _UNDECODED.search(line):
+    if ("\x00" in line or not line.isascii()) and _UNDECODED.search(line):
         raise BrokenLineError("The line is not UTF-8 text. Save the file as UTF-8.")
     try:
         # Files that were joined with `cat` keep each part's byte order mark.
-        value = json.loads(line.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
+        value = _DECODER.decode(line.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         reason = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        raise BrokenLineError(f"Not valid JSON ({reason}). Each line must be one whole JSON object.") from None
+        message = f"Not valid JSON ({reason}). Each line must be one whole JSON object."
+        raise BrokenLineError(message, kind="Not valid JSON") from None
     except (RecursionError, ValueError):
         raise BrokenLineError("The line nests too deeply, or holds a number that is too long.") from None
-    _check_contents(value, depth=0)
+    # Most lines cannot have either fault, and walking them would cost more than parsing did.
+    if "\\ud" in line or "\\uD" in line or line.count("[") + line.count("{") > MAX_NESTING:
+        _check_contents(value, depth=0)
     return value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise BrokenLineError(f"The key {key!r} is there twice.")
-        mapping[key] = value
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        repeated = next(key for (key, _), first in zip(pairs, [*mapping, None], strict=False) if key != first)
+        raise BrokenLineError(f"The key {repeated!r} is there twice.")
     return mapping
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def _check_contents(value: Any, depth: int) -> None:

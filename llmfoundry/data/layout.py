@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Protocol, Self
 
@@ -46,17 +46,23 @@ def deal(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[E
 
 
 def cut(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[MicroBatch]:
-    """The fewest micro-batches within `limit`. An example that is over it alone gets its own."""
+    runs = runs_within(examples, layout, limit)
+    return [layout.collate([sequence for example in run for sequence in example.sequences]) for run, _ in runs]
+
+
+def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
+    """The fewest micro-batches within `limit`, each with its cost. A sequence that is over it alone gets its own."""
     if not examples:
         return []
-    ordered, cost = layout.arrange(examples)
+    ordered, cost = layout.arrange(examples if limit.examples else one_per_sequence(examples))
     count, most = len(ordered), limit.examples or len(ordered)
     budget = limit.tokens or cost(0, count)
     runs = _even_runs(cost, count, len(_fill(cost, count, budget, most)), most)
-    return [
-        layout.collate([sequence for example in ordered[start:stop] for sequence in example.sequences])
-        for start, stop in runs
-    ]
+    return [(ordered[start:stop], cost(start, stop)) for start, stop in runs]
+
+
+def one_per_sequence(examples: Sequence[Example]) -> list[Example]:
+    return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
 
 
 def _fill(cost: RunCost, count: int, budget: int, most: int, at_least: int = 0) -> list[tuple[int, int]]:

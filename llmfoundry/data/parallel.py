@@ -1,11 +1,11 @@
-"""An ordered map over worker processes that holds only a few batches at a time."""
+"""Work on the side: an ordered map over worker processes, and a thread that keeps ahead of its consumer."""
 
 import multiprocessing
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -16,25 +16,44 @@ _MOST_WORKERS = 16
 _work: Callable[[Any], Any]
 
 
-def map_batches(work: Callable[[list[In]], Out], items: Iterable[In], batch_size: int) -> Iterator[Out]:
-    """`work` on each batch of `items`, in order. A single batch is not worth a process."""
+def map_in_workers(work: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+    """`work` on each item, in order, holding only a few at a time. A single item is not worth a process."""
     stream = iter(items)
-    batches = iter(lambda: list(islice(stream, batch_size)), [])
-    head = list(islice(batches, 2))
+    head = list(islice(stream, 2))
     workers = min(_usable_cores(), _MOST_WORKERS)
     if len(head) < 2 or workers == 1:
-        yield from map(work, chain(head, batches))
+        yield from map(work, chain(head, stream))
         return
-    # The workers are the parallelism; the tokenizer's own threads do not survive a fork.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(work,)) as pool:
         pending: deque[Future[Out]] = deque()
-        for batch in chain(head, batches):
-            pending.append(pool.submit(_do_work, batch))
+        for item in chain(head, stream):
+            pending.append(pool.submit(_do_work, item))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         for future in pending:
             yield future.result()
+
+
+def batched(items: Iterable[In], most_items: int, most_size: int, size_of: Callable[[In], int]) -> Iterator[list[In]]:
+    batch: list[In] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == most_items or size >= most_size:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def one_ahead(endless: Iterator[Out]) -> Generator[Out]:
+    """Prepares each item while the one before is in use."""
+    with ThreadPoolExecutor(1, thread_name_prefix="llmfoundry-data") as pool:
+        coming = pool.submit(next, endless)
+        while True:
+            item, coming = coming.result(), pool.submit(next, endless)
+            yield item
 
 
 def _usable_cores() -> int:
@@ -44,6 +63,8 @@ def _usable_cores() -> int:
 def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    # The workers are the parallelism; the tokenizer's own threads do not survive a fork.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
@@ -54,5 +75,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _do_work(batch: list[Any]) -> Any:
-    return _work(batch)
+def _do_work(item: Any) -> Any:
+    return _work(item)

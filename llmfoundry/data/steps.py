@@ -1,6 +1,6 @@
 """What a loader hands to the training loop."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from llmfoundry.config.duration import Clock, Duration
 
 Tokens = NDArray[np.int32]
+LoaderState = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,15 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """One row. It has several sequences where a chat template rewrites earlier turns."""
+    """One row, or one window of a document. It has several sequences where a chat template rewrites earlier turns."""
 
     file: str
-    line: int
+    line: int | None
     sequences: tuple[TokenSequence, ...]
+    offset: int | None = None
+    """In bytes. A line of a chunk has this in place of its number, which only reading all before it would give."""
+
+    is_continuation: bool = False
 
     @property
     def tokens(self) -> int:
@@ -34,21 +39,37 @@ class Example:
 
     @property
     def labelled_tokens(self) -> int:
-        return sum(int(sequence.labelled.sum()) for sequence in self.sequences)
+        return sum(int(np.count_nonzero(sequence.labelled)) for sequence in self.sequences)
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.offset is None else f"{self.file} at byte {self.offset}"
 
 
 @dataclass(frozen=True)
 class Step:
-    """This rank's share of one global batch, which may be empty, and where the loader stands after it."""
+    """This rank's share of one global batch, which may be empty, and where its loader stands after it."""
 
     examples: list[Example]
-    epochs: float
-    state: Mapping[str, Any]
+    state: LoaderState
+    done: int
+    per_epoch: int
+    """Summed over the ranks, `done / per_epoch` is the number of epochs trained."""
+
+    is_dry: bool = False
+    """This rank has nothing now, and will have nothing later."""
 
 
 class Loader(Protocol):
-    def steps(self, state: Mapping[str, Any] | None = None) -> Iterator[Step]:
-        """Steps without end, from the start or from an earlier step's JSON state."""
+    @property
+    def is_counted(self) -> bool:
+        """Whether the number of steps in an epoch is known. If not, `clock_after` is an estimate."""
+
+    def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
+        """Steps without end, from the start or from the JSON state that each rank had after an earlier step."""
 
     def clock_after(self, duration: Duration) -> Clock:
         """The clock at the first step that reaches `duration`."""
+
+    def summary(self, states: Sequence[LoaderState]) -> list[str]:
+        """What only the end of a run can tell about its data."""

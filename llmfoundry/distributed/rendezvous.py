@@ -35,10 +35,11 @@ def fresh_store(timeout: timedelta) -> dist.Store:
 
 
 def _answer_callers(store: dist.Store, prefix: str, size: int, timeout: timedelta) -> None:
-    deadline = time.monotonic() + timeout.total_seconds()
+    deadline, told = time.monotonic() + timeout.total_seconds(), set[str]()
     while (present := 1 + store.add(f"{prefix}/answered", 0)) < size:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"{present} of {size} came within dist_timeout")
-        callers = store.get(_CALLERS).decode().split()
-        store.multi_set([f"{caller}/prefix" for caller in callers], [prefix] * len(callers))
+        for caller in set(store.get(_CALLERS).decode().split()) - told:
+            store.set(f"{caller}/prefix", prefix)
+            told.add(caller)
         time.sleep(_POLL_SECONDS)

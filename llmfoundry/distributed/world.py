@@ -67,8 +67,8 @@ class World:
             own = error
         if self.size > 1:
             dist.barrier(self.group, timeout=_PATIENCE)
-        first = next(filter(None, self.gather(own)), None)
-        if first:
+        if self.max([own is not None])[0]:
+            first = next(filter(None, self.gather(own)))
             raise own or first
 
     def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
@@ -83,8 +83,6 @@ def join_world(timeout_seconds: float) -> World:
     """Join the job that the launcher's environment describes. The process stays in it for later runs."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     device = _own_device(size)
-    # DeepSpeed would pick a device of its own, and say so on standard output, even when transformers imports it.
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
     if size == 1:
         return World(device=device)
     timeout = timedelta(seconds=timeout_seconds)
@@ -95,6 +93,12 @@ def join_world(timeout_seconds: float) -> World:
         rank = int(os.environ["RANK"])
         _start_process_group(device, store=fresh_store(timeout), rank=rank, world_size=size, timeout=timeout)
     return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
+
+
+def imagined_world(size: int | None) -> World:
+    """Rank 0 of a job that is only being planned: of `size` ranks, or of one for each GPU. It has no collectives."""
+    size = size or int(os.environ.get("WORLD_SIZE") or torch.cuda.device_count() or 1)
+    return World(size=size, device=_own_device(size))
 
 
 def ensure_process_group(world: World) -> None:
@@ -122,6 +126,13 @@ def _leave_world() -> None:
 
 
 def _own_device(world_size: int) -> torch.device:
+    device = _best_device(world_size)
+    # DeepSpeed would pick a device of its own, and say so on standard output, even when transformers imports it.
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    return device
+
+
+def _best_device(world_size: int) -> torch.device:
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return torch.device("cpu")
     if torch.cuda.is_available():

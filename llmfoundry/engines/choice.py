@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from llmfoundry.config import Config
 from llmfoundry.config.deepspeed import DeepSpeedConfig, Zero
 from llmfoundry.config.fsdp import FsdpConfig
@@ -15,9 +17,19 @@ from llmfoundry.utils.exceptions import ConfigError
 
 
 @dataclass(frozen=True)
+class Held:
+    """The share of each that one device keeps."""
+
+    weights: float = 1.0
+    gradients: float = 1.0
+    moments: float = 1.0
+
+
+@dataclass(frozen=True)
 class EngineChoice:
     name: str
     build: Callable[[Setup], Engine]
+    held: Held = Held()
     is_sharded: bool = False
 
 
@@ -28,15 +40,28 @@ def choose_engine(config: Config, world: World) -> EngineChoice:
             raise ConfigError("deepspeed_config", "DeepSpeed is not installed. Run: pip install deepspeed")
         _settle_accumulation(config, deepspeed, world)
         zero = deepspeed.zero_optimization
-        return EngineChoice(f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), is_sharded=True)
+        weights, moments = (
+            _share(world, world.size, each is not None and each.device == "cpu")
+            for each in (zero.offload_param, zero.offload_optimizer)
+        )
+        held = Held(weights if zero.stage == 3 else 1, moments if zero.stage > 1 else 1, moments)
+        return EngineChoice(
+            f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), held, is_sharded=True
+        )
     if (fsdp := config.fsdp_config) and fsdp.sharding_strategy != "NO_SHARD":
         _refuse_apple_gpu("fsdp_config", world)
         shards = _shard_count(fsdp, world)
         name = "FSDP2" if shards == world.size else f"FSDP2 ({world.size // shards} replicas of {shards} shards)"
-        return EngineChoice(name, lambda setup: _build_fsdp(setup, fsdp, shards), is_sharded=True)
+        share = _share(world, shards, fsdp.cpu_offload)
+        held = Held(share + (fsdp.sharding_strategy == "SHARD_GRAD_OP"), share, share)
+        return EngineChoice(name, lambda setup: _build_fsdp(setup, fsdp, shards), held, is_sharded=True)
     if fsdp and fsdp.cpu_offload:
         raise ConfigError("fsdp_config.cpu_offload", "NO_SHARD is DDP, which cannot offload.")
     return EngineChoice("DDP", DDPEngine) if world.size > 1 else EngineChoice("one process", SingleEngine)
+
+
+def _share(world: World, shards: int, is_offloaded: bool) -> float:
+    return 0 if is_offloaded and world.device.type != "cpu" else 1 / shards
 
 
 def _build_zero(setup: Setup, config: Zero) -> Engine:
@@ -61,7 +86,7 @@ def _shard_count(config: FsdpConfig, world: World) -> int:
     if shards == -1 and replicas:
         shards = max(1, world.size // replicas)
     elif shards == -1:
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or min(torch.cuda.device_count() or world.size, world.size))
         shards = per_node if config.sharding_strategy == "HYBRID_SHARD" else world.size
     if shards * (replicas or world.size // shards) != world.size:
         raise ConfigError(

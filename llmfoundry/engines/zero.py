@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -22,6 +23,8 @@ from llmfoundry.tasks.task import TaskModule
 with redirect_stdout(sys.stderr):
     import deepspeed
 
+# It calls collectives by their old names, and would say so at every step.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 # Otherwise it compiles C++ at start-up on a CPU.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 

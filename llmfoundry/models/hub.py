@@ -73,6 +73,18 @@ def context_length(architecture: Any) -> int | None:
     return getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
 
+def stop_tokens(model: ModelConfig, architecture: Any) -> list[int]:
+    """The ids at which the model is set to stop generating."""
+    try:
+        settings = transformers.GenerationConfig.from_pretrained(
+            model.pretrained_model_name_or_path, revision=model.revision
+        )
+    except (OSError, ValueError):
+        settings = architecture
+    stops = getattr(settings, "eos_token_id", None)
+    return stops if isinstance(stops, list) else [stops] if stops is not None else []
+
+
 def load_tokenizer(config: TokenizerConfig, model: ModelConfig) -> Any:
     name = config.name or model.pretrained_model_name_or_path
     follows_model = name == model.pretrained_model_name_or_path
@@ -98,7 +110,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
         backend.no_padding()
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     switches = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
-    identity = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, switches, transformers.__version__]
+    identity = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, switches]
     return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -1,107 +1,76 @@
-"""Tokenizes each data set, and accounts for every row that will not be trained as it stands."""
+"""What the plan needs to know of the training data, whichever loader reads it, and the account of its rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from llmfoundry.config import Config
-from llmfoundry.config.data import DatasetConfig
-from llmfoundry.config.run import HOLDOUT_LABEL
-from llmfoundry.data.finetuning.cache import MOST_PROBLEMS_KEPT, Tally, tokenize_once
-from llmfoundry.data.finetuning.encoding import RowEncoder
-from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
-from llmfoundry.data.layout import Layout
-from llmfoundry.data.sources import Source
-from llmfoundry.distributed.world import World
-from llmfoundry.preflight.findings import Findings
-from llmfoundry.utils import exceptions as errors
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.census import MOST_KINDS, Census
+from llmfoundry.data.finetuning.encoding import Shortfall
+from llmfoundry.data.steps import Example, Loader
+from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.utils.exceptions import BaseContextualError, InvalidDatasetError, describe_place, raise_together
 
 _PLACES_SHOWN = 5
 
 
-@contextmanager
-def located(key: str, findings: Findings) -> Iterator[None]:
-    """Mark the errors found in this block with the loader that `key` belongs to."""
-    known = len(findings.errors)
-    yield
-    location = errors.TrainDataLoaderLocation if key.startswith("train") else errors.EvalDataLoaderLocation
-    for error in findings.errors[known:]:
-        for problem in (error, *error.others):
-            problem.location = location
+@dataclass(frozen=True)
+class TrainingData:
+    loader: Loader
+    identity: dict[str, str]
+    """Digests that a resumed run must share with its checkpoint."""
+
+    examples: int
+    lengths: Counter[int]
+    """How many examples, or windows, have each number of tokens in their longest sequence."""
+
+    longest: Example
+    first_batches: list[list[Example]]
+    used_ids: set[int]
+    templated_rows: int
+    untemplated_pairs: int
+    is_estimate: bool = False
+    details: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
 
 
-def read_examples(
-    dataset: DatasetConfig, source: Source, encoder: RowEncoder, tokenizer_digest: str, findings: Findings
-) -> ExampleSet:
-    rows = tokenize_once(source, encoder, tokenizer_digest)
-    bad = rows.bad_rows
-    if bad.count and dataset.on_bad_rows == "stop":
-        unlisted = f"{bad.count - MOST_PROBLEMS_KEPT:,} more rows are bad. Set on_bad_rows: skip to leave them all out."
-        rest = [errors.InvalidDatasetError(unlisted).at(dataset.source)] * (bad.count > MOST_PROBLEMS_KEPT)
-        errors.raise_together([*bad.first, *rest])
-    notes = [f"{_rows(tally)} {shortfall} ({_places(tally)})" for shortfall, tally in rows.shortfalls.items()]
-    if bad.count:
-        bad.first[0].others = bad.first[1:]
-        notes.append(f"{_rows(bad)} skipped as bad. {bad.first[0]}")
-    if not len(rows.table):
-        reason = "; ".join(notes) or "it has no rows"
-        raise errors.InvalidDatasetError(f"nothing is left to train or evaluate: {reason}.").at(dataset.source)
-    findings.warnings += notes
-    return ExampleSet.of_all(rows)
+def account_for(
+    census: Census,
+    files: Sequence[str],
+    config: FormatConfig,
+    findings: Findings,
+    errors: list[BaseContextualError],
+    place: Callable[[str, int], str] = describe_place,
+) -> list[str]:
+    """Raises for bad rows unless they are to be skipped. Warns of all else, and returns those warnings."""
+    if unnamed := census.bad_count - sum(tally.count for tally in census.bad_rows.values()):
+        errors = [*errors, InvalidDatasetError(f"{unnamed:,} more rows are bad, in more than {MOST_KINDS} ways.")]
+    if config.on_bad_rows == "stop":
+        raise_together(errors)
+    notices = list(_notices(census, files, place))
+    if errors:
+        errors[0].others = errors[1:]
+        message = f"{count_rows(census.bad_count)} skipped as bad. {errors[0]}"
+        notices.append(Notice("skipped_rows", message, errors[0].file, errors[0].line))
+    findings.warnings += notices
+    return [notice.message for notice in notices]
 
 
-def build_loaders(
-    config: Config, sets: dict[str, ExampleSet], layout: Layout, world: World
-) -> tuple[IndexedLoader, dict[str, IndexedLoader]]:
-    """The training loader, and the evaluation loaders by label."""
-    dataset, batch_size = config.train_loader.dataset, config.global_train_batch_size
-    train, held_out = sets["train_loader.dataset"], {}
-    if dataset.holdout:
-        train, held_out[HOLDOUT_LABEL] = train.split_holdout(dataset.holdout)
-        if not len(train):
-            raise errors.ConfigError("train_loader.dataset.holdout", "it leaves no row to train on.")
-    if config.train_loader.drop_last and len(train) < batch_size:
-        raise errors.NotEnoughDatasetSamplesError(
-            dataset.source, dataset.split, batch_size // world.size, world.size, len(train), batch_size
-        )
-    held_out |= {loader.label: sets[f"{key}.dataset"] for key, loader in config.eval_loaders.items()}
-    loader = IndexedLoader(
-        train,
-        batch_size,
-        layout,
-        world,
-        shuffle_seed=dataset.shuffle_seed if dataset.shuffle else None,
-        drop_last=config.train_loader.drop_last,
-        most_steps_per_epoch=config.train_subset_num_batches if config.train_subset_num_batches > 0 else None,
-    )
-    subset = slice(_evaluation_rows(config, world))
-    return loader, {
-        label: IndexedLoader(rows.take(subset), batch_size, layout, world) for label, rows in held_out.items()
-    }
+def count_rows(count: int) -> str:
+    return "1 row is" if count == 1 else f"{count:,} rows are"
 
 
-def data_warnings(config: Config, loader: IndexedLoader) -> Iterator[str]:
-    left_out = len(loader.examples) - loader.steps_per_epoch * loader.batch_size
-    if left_out > 0:
-        key = "train_subset_num_batches" if left_out >= loader.batch_size or not loader.drop_last else "drop_last"
-        yield f"{key} leaves {left_out:,} of {len(loader.examples):,} examples out of each epoch."
-    for key, dataset in config.datasets.items():
-        for setting in ("system_prompt", "apply_chat_template"):
-            if getattr(dataset, setting) != getattr(config.train_loader.dataset, setting):
-                yield f"{key}.{setting} differs from train_loader's, so evaluation formats rows in another way."
+def some_places(places: Sequence[str], count: int) -> str:
+    return ", ".join(places[:_PLACES_SHOWN]) + (", ..." if count > _PLACES_SHOWN else "")
 
 
-def _evaluation_rows(config: Config, world: World) -> int | None:
-    """eval_subset_num_batches counts llm-foundry's evaluation batches, which are per device."""
-    if config.eval_subset_num_batches < 0:
-        return None
-    microbatch = config.device_train_microbatch_size
-    per_device = config.device_eval_batch_size or (1 if microbatch == "auto" else microbatch)
-    return config.eval_subset_num_batches * per_device * world.size
-
-
-def _rows(tally: Tally) -> str:
-    return "1 row is" if tally.count == 1 else f"{tally.count:,} rows are"
-
-
-def _places(tally: Tally) -> str:
-    return ", ".join(tally.first[:_PLACES_SHOWN]) + (", ..." if tally.count > _PLACES_SHOWN else "")
+def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], str]) -> Iterator[Notice]:
+    for text, tally in census.remarks.items():
+        file, line = tally.first[0]
+        yield Notice("file", text + f" So are {tally.count - 1:,} more." * (tally.count > 1), files[file], line)
+    for name, tally in census.shortfalls.items():
+        places = [place(files[file], line) for file, line in tally.first[:_PLACES_SHOWN]]
+        message = f"{count_rows(tally.count)} {Shortfall[name]} ({some_places(places, tally.count)})."
+        file, line = tally.first[0]
+        yield Notice(name.lower(), message, *((files[file], line) if place is describe_place else ()))

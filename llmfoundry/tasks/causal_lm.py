@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from llmfoundry.config import Config
-from llmfoundry.config.data import DatasetConfig
+from llmfoundry.config.data import DatasetConfig, FormatConfig
+from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.finetuning.encoding import RowEncoder
-from llmfoundry.data.finetuning.template import ChatTemplate, chatml
+from llmfoundry.data.finetuning.template import ChatTemplate, default_template
 from llmfoundry.data.forest import Forest, ForestLayout
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch, PaddedLayout
@@ -59,12 +60,12 @@ class ForestCausalLM(TaskModule):
 class CausalLMTask:
     def __init__(self, config: Config, architecture: Any, tokenizer: Any) -> None:
         self._config = config
-        self._architecture = architecture
-        self._tokenizer = tokenizer
+        self.architecture = architecture
+        self.tokenizer = tokenizer
         self.has_own_template = bool(tokenizer.chat_template)
-        self._default_template = None if self.has_own_template else _default_template(tokenizer)
+        self._default_template = default_template(tokenizer)
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
-        self._template = ChatTemplate(tokenizer, self._default_template, switches, date)
+        self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
         self.why_not_fast = why_not_fast(architecture) if config.fast_path else "fast_path is false"
         self._module_type = PlainCausalLM if self.why_not_fast else ForestCausalLM
         self.layout: Layout = PaddedLayout() if self.why_not_fast else ForestLayout()
@@ -72,25 +73,28 @@ class CausalLMTask:
         self.is_templated = False
         """Set once it is known that some training row goes through the chat template."""
 
-    def encoder(self, dataset: DatasetConfig) -> RowEncoder:
-        return RowEncoder(self._tokenizer, self._template, dataset)
+    def encoder(self, dataset: FormatConfig) -> RowEncoder:
+        return RowEncoder(self.tokenizer, self.template, dataset)
+
+    def record_encoder(self, dataset: DatasetConfig) -> RecordEncoder:
+        return RecordEncoder(self.tokenizer, self.encoder(dataset), dataset)
 
     def empty_module(self) -> TaskModule:
-        return self._module_type(build_empty_model(self._config, self._architecture))
+        return self._module_type(build_empty_model(self._config, self.architecture))
 
     def load_module(self, dtype: torch.dtype | None) -> TaskModule:
-        return self._module_type(load_model(self._config, self._architecture, dtype))
+        return self._module_type(load_model(self._config, self.architecture, dtype))
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         perplexity = math.exp(min(means["loss"], 700))
         return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["correct"]}
 
     def save(self, module: TaskModule, folder: Path) -> None:
-        tokenizer, generation = copy.copy(self._tokenizer), module.model.generation_config
+        tokenizer, generation = copy.copy(self.tokenizer), module.model.generation_config
         stops = [tokenizer.eos_token_id]
         if self.is_templated:
             tokenizer.chat_template = tokenizer.chat_template or self._default_template
-            stops.insert(0, tokenizer.convert_tokens_to_ids(self._template.end_of_turn))
+            stops.insert(0, tokenizer.convert_tokens_to_ids(self.template.end_of_turn))
         known = generation.eos_token_id
         stops += known if isinstance(known, list) else [known]
         generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
@@ -103,9 +107,3 @@ class CausalLMTask:
 
 def _without_adapter_wrapper(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def _default_template(tokenizer: Any) -> str:
-    """ChatML, with turns closed by EOS: the one token that a base model already knows as an end."""
-    adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return chatml(end_of_turn="eos_token", opening="bos_token" if adds_bos else "''")

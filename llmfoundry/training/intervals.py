@@ -8,11 +8,10 @@ from llmfoundry.config.duration import SECONDS_PER, Clock, Duration
 class Every:
     """Due when a step crosses a multiple of the interval. Wall time counts from the last time it was due."""
 
-    def __init__(self, interval: Duration, max_duration: Duration, end: Clock) -> None:
+    def __init__(self, interval: Duration, run_length: Duration) -> None:
         self._unit, self._length = interval.unit, interval.value
         if interval.unit == "dur":
-            self._unit = "ba" if max_duration.unit == "ep" else max_duration.unit
-            self._length *= end.steps if max_duration.unit == "ep" else max_duration.value
+            self._unit, self._length = run_length.unit, interval.value * run_length.value
         self._since = time.monotonic()
 
     def is_due(self, before: Clock, after: Clock) -> bool:

@@ -1,10 +1,13 @@
 """The one training loop, for every loader, task and engine."""
 
 import time
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
 from llmfoundry.config.duration import Clock
+from llmfoundry.data.parallel import one_ahead
 from llmfoundry.data.steps import Step
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.preflight.plan import Plan
@@ -16,8 +19,8 @@ from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.schedules import Schedule
 from llmfoundry.training.signals import StopRequest, resume_command
 from llmfoundry.training.state import TrainState
-from llmfoundry.training.stepper import Stepper
-from llmfoundry.utils.exceptions import TrainingInterruptedError
+from llmfoundry.training.stepper import BatchSize, Stepper
+from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
 
 
 class Loop:
@@ -31,16 +34,17 @@ class Loop:
 
     def run(self, stop: StopRequest) -> None:
         config, state = self._config, self._state
-        evaluations = Every(config.eval_interval, config.max_duration, self._plan.end)
-        saves = Every(config.save_interval, config.max_duration, self._plan.end)
-        steps = self._plan.loader.steps(state.loader)
-        with self._display:
+        evaluations, saves = (
+            Every(config.eval_interval, self._plan.length),
+            Every(config.save_interval, self._plan.length),
+        )
+        with self._display, closing(one_ahead(self._plan.data.loader.steps(state.loaders))) as steps:
             if config.eval_first and state.clock.steps == 0:
                 self._evaluate()
             while not state.clock.has_reached(config.max_duration):
                 started = time.perf_counter()
-                step = next(steps)
-                self._train(step, started)
+                step, size = self._fetch(steps)
+                self._train(step, size, started)
 
                 # Wall clocks and signals differ between ranks, so the ranks agree on what comes next.
                 is_last = state.clock.has_reached(config.max_duration)
@@ -51,6 +55,7 @@ class Loop:
                     evaluations.restart()
                 if should_save or signal_number:
                     self._check_weights(step)
+                    state.loaders = self._world.gather(dict(step.state))
                 if signal_number and not is_last:
                     command = resume_command(str(self._folder.config_file), self._world.size)
                     raise TrainingInterruptedError(int(signal_number), state.clock.steps, str(self._save()), command)
@@ -58,10 +63,22 @@ class Loop:
                     self._save()
                     saves.restart()
 
-    def _train(self, step: Step, started: float) -> None:
+    def _fetch(self, steps: Iterator[Step]) -> tuple[Step, BatchSize]:
+        """Ranks that stream may all be saving up for a long example, and that is no step."""
+        while True:
+            with self._world.together():
+                step = next(steps)
+            size = self._stepper.measure(step.examples)
+            if size.labelled_tokens:
+                return step, size
+            if not self._world.max([not step.is_dry])[0]:
+                raise InvalidDatasetError("no rank has anything left to train.")
+
+    def _train(self, step: Step, size: BatchSize, started: float) -> None:
         state, before = self._state, self._state.clock
-        size = self._stepper.measure(step.examples)
-        after = Clock(before.steps + 1, step.epochs, before.examples + size.examples, before.tokens + size.tokens)
+        done, per_epoch = self._world.sum([step.done, step.per_epoch])
+        totals = (getattr(before, name) + count for name, count in asdict(size).items())
+        after = Clock(before.steps + 1, done / per_epoch, *totals)
         rate_factor = self._schedule.factor(state.previous_clock, after)
         self._engine.set_rate_factor(rate_factor)
         outcome = self._stepper.train(step.examples, size)
@@ -75,7 +92,7 @@ class Loop:
             "computed_tokens": outcome.computed_tokens,
             "seconds": time.perf_counter() - started,
         }
-        state.advance(after, step.state, line)
+        state.advance(after, line)
         self._records.add_examples(after.steps, step.examples)
         self._records.add_metrics(line)
         self._display.step(line)

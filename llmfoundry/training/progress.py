@@ -1,6 +1,7 @@
 """What a run tells the person watching: a bar on a terminal, plain lines elsewhere, and a closing summary."""
 
 import datetime
+import math
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,11 +20,11 @@ _STEPS_AVERAGED = 20
 class ProgressDisplay:
     def __init__(self, plan: Plan, state: TrainState) -> None:
         config = plan.config
-        self._state, self._total = state, plan.end.steps
+        self._state, self._total, self._plan = state, plan.end.steps, plan
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         has_bar = plan.world.is_main and config.progress_bar and console.is_terminal
         self._has_lines = config.log_to_console and not has_bar
-        self._line_interval = Every(config.console_log_interval, config.max_duration, plan.end)
+        self._line_interval = Every(config.console_log_interval, plan.length)
         columns = "step", MofNCompleteColumn(), BarColumn(bar_width=24), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False)
         self._task = self._bar.add_task("", total=self._total, completed=state.clock.steps)
@@ -39,9 +40,12 @@ class ProgressDisplay:
     def step(self, line: Mapping[str, Any]) -> None:
         self._recent.append(line)
         seconds, tokens = (sum(each[key] for each in self._recent) for key in ("seconds", "tokens"))
+        if not self._plan.data.loader.is_counted:
+            share = self._state.clock.read(self._plan.length.unit) / self._plan.length.value
+            self._total = max(line["step"], math.ceil(line["step"] / share - 1e-6) if share > 0 else self._total)
         left = (self._total - line["step"]) * seconds / len(self._recent)
         figures = f"loss {line['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {_as_time(left)} left"
-        self._bar.update(self._task, completed=line["step"], description=figures)
+        self._bar.update(self._task, completed=line["step"], total=self._total, description=figures)
         is_due = self._line_interval.is_due(self._state.previous_clock, self._state.clock)
         if self._has_lines and (is_due or line["step"] == self._total):
             self._line_interval.restart()
@@ -60,13 +64,11 @@ def summary(plan: Plan, state: TrainState, final: Path) -> str:
     if plan.task.why_not_fast:
         work += ", padding included; the stock path skipped nothing."
     else:
-        skipped, labelled = 1 - state.computed_tokens / clock.tokens, state.labelled_tokens / clock.tokens
+        skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens
         work += f": {skipped:.0%} of the work skipped. The head ran on the {labelled:.0%} that have labels."
     model = "adapter" if plan.config.model.peft_config else "model"
-    return (
-        f"Trained {clock.steps:,} steps on {clock.examples:,} examples in {_as_time(state.seconds)}.\n{work}\n"
-        f"The {model} is in {final}"
-    )
+    trained = f"Trained {clock.steps:,} steps on {clock.examples:,} examples in {_as_time(state.seconds)}."
+    return "\n".join([trained, *plan.data.loader.summary(state.loaders), work, f"The {model} is in {final}"])
 
 
 def _as_time(seconds: float) -> str:

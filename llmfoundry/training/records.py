@@ -27,7 +27,8 @@ class Records:
         _append(self._metrics, [line])
 
     def add_examples(self, step: int, examples: Sequence[Example]) -> None:
-        _append(self._ledger, ({"step": step, "file": example.file, "line": example.line} for example in examples))
+        started = (example for example in examples if not example.is_continuation)
+        _append(self._ledger, ({"step": step, "file": each.file, **_place(each)} for each in started))
 
     def flush_to_disk(self) -> None:
         for file in filter(None, (self._metrics, self._ledger)):
@@ -44,6 +45,10 @@ def rewind_records(run_folder: Path, step: int) -> None:
                     break
                 kept += len(line)
         os.truncate(file, kept)
+
+
+def _place(example: Example) -> dict[str, int | None]:
+    return {"line": example.line} if example.offset is None else {"offset": example.offset}
 
 
 def _is_whole_up_to(line: bytes, step: int) -> bool:

@@ -7,15 +7,13 @@ import numpy as np
 import psutil
 import torch
 
-from llmfoundry.data.layout import MicroBatch
+from llmfoundry.data.layout import MicroBatch, cut
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.preflight.work import ample_budget, microbatch_limit
 from llmfoundry.training.stepper import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.terminal import log
-
-# Larger micro-batches than these are no faster per token.
-AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
 
 # The rest is for what backward allocates in passing, and for fragmentation.
 _USABLE_SHARE = 0.6
@@ -29,7 +27,7 @@ def rehearse(engine: Engine, costliest: Example) -> int:
     engine.set_rate_factor(0)
     try:
         _empty_step(engine, layout.collate([]))
-        batch = layout.collate(costliest.sequences)
+        batch = max(cut([costliest], layout, microbatch_limit(config, 1)), key=lambda each: each.computed_tokens)
         bytes_per_token = _bytes_per_token(engine, costliest.sequences)
         affordable = _affordable_tokens(engine, bytes_per_token)
         setting = config.activation_checkpointing
@@ -49,9 +47,7 @@ def rehearse(engine: Engine, costliest: Example) -> int:
             f"The model, its optimizer and this example of {costliest.tokens:,} tokens do not fit in memory. Lower "
             "max_seq_len, or set activation_checkpointing: true, model.peft_config, fsdp_config or deepspeed_config."
         ).at(costliest.file, costliest.line) from None
-    # Room beside the longest example lets those that share its prefix stay with it.
-    ample = AMPLE_TOKENS[engine.world.device.type]
-    return max(batch.computed_tokens, min(affordable, max(ample, batch.computed_tokens + ample // 2)))
+    return max(batch.computed_tokens, min(affordable, ample_budget(engine.world, batch.computed_tokens)))
 
 
 def free_bytes(device: torch.device) -> int:

@@ -10,7 +10,7 @@ from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.checkpoints import Checkpoint
 from llmfoundry.utils.exceptions import CheckpointError
 
-_WEIGHTS, _TOKENS = "weights", "tokens"
+_WEIGHTS, _TOKENS, _CHUNK = "weights", "tokens", "chunk "
 _DIGESTS = {
     _WEIGHTS: "the base model's weights (model.pretrained_model_name_or_path, model.revision)",
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
@@ -21,6 +21,7 @@ _FIXED = (
     "global_train_batch_size",
     "train_subset_num_batches",
     "train_loader.drop_last",
+    "train_loader.dataset.sources",
     "train_loader.dataset.holdout",
     "train_loader.dataset.shuffle",
     "train_loader.dataset.shuffle_seed",
@@ -40,23 +41,25 @@ _FORMATTING = (
     "apply_chat_template",
     "on_too_long",
     "system_prompt",
+    "add_bos",
+    "add_eos",
 )
 
 
 def settings_of(plan: Plan) -> dict[str, Any]:
     config = {**plan.config.model_dump(mode="json"), "precision": plan.precision}
     flat = dict(_flatten({key: value for key, value in config.items() if key != "metadata"}))
-    return {**flat, _WEIGHTS: weights_identity(plan.config.model), _TOKENS: plan.loader.examples.rows.digest}
+    return {**flat, _WEIGHTS: weights_identity(plan.config.model), **plan.data.identity}
 
 
 def inherit_pins(config: Config, checkpoint: Checkpoint) -> None:
     """What the first start settled by itself holds for the whole run, whatever the date or the hub say now."""
-    stored, dataset = checkpoint.settings, config.train_loader.dataset
+    stored = checkpoint.settings
     if config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]:
         config.model.revision = config.model.revision or stored["model.revision"]
-    revision = stored.get("train_loader.dataset.hf_kwargs.revision")
-    if revision and dataset.hf_name == stored["train_loader.dataset.hf_name"]:
-        dataset.hf_kwargs.setdefault("revision", revision)
+    for key, dataset in config.datasets.items():
+        if (revision := stored.get(f"{key}.hf_kwargs.revision")) and dataset.hf_name == stored[f"{key}.hf_name"]:
+            dataset.hf_kwargs.setdefault("revision", revision)
     date = datetime.date.fromisoformat(stored["tokenizer.chat_template_date"])
     config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or date
 
@@ -72,8 +75,11 @@ def check_settings(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:
     refused = [change for key, change in changes.items() if _is_under(key, _FIXED)]
     refused += [f"{what} have changed" for key, what in _DIGESTS.items() if key in changes]
     if _TOKENS in changes:
-        refused[-1] += f" in {now['train_loader.dataset.path'] or now['train_loader.dataset.hf_name']}"
+        places = (now[f"train_loader.dataset.{name}"] for name in ("path", "hf_name", "root_dir"))
+        refused[-1] += f" in {next(filter(None, places), 'dataset.parts')}"
         refused += [changes[key] for name in _FORMATTING if (key := f"train_loader.dataset.{name}") in changes]
+    for key in (key for key in changes if key.startswith(_CHUNK)):
+        refused.append(f"{key} {'is new' if key not in then else 'is gone' if key not in now else 'has changed'}")
     if refused:
         advice = "Undo that, or start a new run in another save_folder."
         raise CheckpointError(f"Cannot resume exactly: {'; '.join(refused)}. {advice}").at(str(checkpoint.folder))
@@ -82,7 +88,8 @@ def check_settings(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:
 
 def differences(of_ranks: Sequence[Mapping[str, Any]]) -> str:
     """What decides the result and is not the same on all ranks. Paths may differ from node to node."""
-    keys = {key for settings in of_ranks for key in settings if _is_under(key, (*_DIGESTS, *_FIXED, *_FREE))}
+    keys = {key for settings in of_ranks for key in settings}
+    keys = {key for key in keys if key.startswith(_CHUNK) or _is_under(key, (*_DIGESTS, *_FIXED, *_FREE))}
     differing = (key for key in sorted(keys) if any(each.get(key) != of_ranks[0].get(key) for each in of_ranks))
     return ", ".join(_DIGESTS.get(key, key) for key in differing)
 
@@ -95,5 +102,7 @@ def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     for key, value in mapping.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+            yield from _flatten({str(index): item for index, item in enumerate(value)}, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

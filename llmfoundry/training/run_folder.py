@@ -32,6 +32,8 @@ class RunFolder:
             model = Path(config.model.pretrained_model_name_or_path).name
             config.run_name = config.run_name or world.from_main(f"{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
             config.save_folder = (config.save_folder or "runs/{run_name}").replace("{run_name}", config.run_name)
+        if "://" in config.save_folder or "\0" in config.save_folder:
+            raise RunFolderError("save_folder must be a local or mounted folder, not a URL.")
         self.path = Path(config.save_folder).expanduser()
         config.run_name = config.run_name or self.path.resolve().name
         self.final, self.config_file = self.path / _FINAL, self.path / _CONFIG
@@ -48,11 +50,9 @@ class RunFolder:
             self._check_shared()
             yield
 
-    def starting_point(self, warnings: list[str]) -> Checkpoint | None:
-        """The checkpoint to continue from, or None to start afresh. Raises if that would destroy something."""
+    def check_replaceable(self) -> None:
+        """Raises if starting afresh would destroy something."""
         config = self._config
-        if config.autoresume and (checkpoint := self.checkpoints.newest(warnings)):
-            return checkpoint
         present = [name for name in _ENTRIES if (self.path / name).exists()]
         if _CONFIG in present and not self.config_file.read_bytes().startswith(_CONFIG_HEADER[:23].encode()):
             raise self._error(f"It has a {_CONFIG} that no run wrote. Choose another save_folder.")
@@ -62,37 +62,28 @@ class RunFolder:
             raise self._error(
                 f"It already holds a run. Set {resume}save_overwrite: true to replace it, or another save_folder."
             )
-        inputs = [config.model.pretrained_model_name_or_path, *(each.source for each in config.datasets.values())]
+        inputs = [
+            config.model.pretrained_model_name_or_path,
+            *(path for each in config.datasets.values() for path in each.paths),
+        ]
         for path in inputs:
             if any(Path(path).resolve().is_relative_to(self.path.resolve() / name) for name in present):
                 raise self._error(
                     f"Replacing its run would delete {path}, which this run reads. Choose another save_folder."
                 )
-        return None
 
     def check_room(self, plan: Plan, is_resuming: bool) -> None:
-        """The checkpoints that are kept, the one being written, and final/, against the free space."""
-        config, keep = self._config, self._config.save_num_checkpoints_to_keep
-        weights = 4 * plan.trained_count
-        moments = 1 if config.optimizer.name == "decoupled_lionw" else 2 + bool(config.optimizer.amsgrad)
-        interval = config.save_interval
-        if interval.is_wall_time:
-            saves = NEWEST_KEPT + 1
-        else:
-            saves = math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
-        kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
-        at_once = int(min(saves, plan.end.steps, kept + 1))
-        # A sharded model passes through scratch files on its way to final/.
-        needed = weights * (at_once * (1 + moments) + 1 + plan.engine.is_sharded)
         # What is there now is either replaced, or counts among the checkpoints kept.
         own = [file for name in (_CHECKPOINTS, _FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
-        free = shutil.disk_usage(self.path).free
-        missing = max(needed - sum(file.stat().st_size for file in own), weights * (1 + moments) * is_resuming) - free
-        if missing > 0:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        free = shutil.disk_usage(nearest).free
+        needed = max(
+            disk_needed(plan) - sum(file.stat().st_size for file in own), _checkpoint_bytes(plan) * is_resuming
+        )
+        if needed > free:
             raise self._error(
-                f"Its disk has {free / 1e9:,.2f} GB free, and {at_once} checkpoints and final/ need "
-                f"{missing / 1e9:,.2f} GB more. Free some space, lower save_num_checkpoints_to_keep, or choose another "
-                "save_folder."
+                f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
+                "Free some space, lower save_num_checkpoints_to_keep, or choose another save_folder."
             )
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
@@ -117,8 +108,6 @@ class RunFolder:
         files.remove_leftovers(self.path)
 
     def _lock(self, stack: ExitStack) -> None:
-        if "://" in str(self._config.save_folder):
-            raise RunFolderError("save_folder must be a local or mounted folder, not a URL.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(self.path / ".lock", timeout=0))
@@ -143,3 +132,20 @@ class RunFolder:
 
     def _error(self, message: str) -> Exception:
         return RunFolderError(message).at(str(self.path))
+
+
+def disk_needed(plan: Plan) -> int:
+    """The checkpoints that are kept, the one being written, and final/."""
+    keep, interval = plan.config.save_num_checkpoints_to_keep, plan.config.save_interval
+    if interval.is_wall_time:
+        saves = NEWEST_KEPT + 1
+    else:
+        saves = math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
+    kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
+    # A sharded model passes through scratch files on its way to final/.
+    final = 4 * plan.trained_count * (1 + plan.engine.is_sharded)
+    return int(min(saves, plan.end.steps, kept + 1)) * _checkpoint_bytes(plan) + final
+
+
+def _checkpoint_bytes(plan: Plan) -> int:
+    return 4 * plan.trained_count * (1 + plan.config.optimizer.moments)

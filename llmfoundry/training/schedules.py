@@ -11,31 +11,42 @@ _SAMPLES = 1000
 
 
 class Schedule:
-    """All times are held in one unit: that of `max_duration`, or steps where that counts epochs."""
+    """All times are held in the unit of the run's length."""
 
-    def __init__(self, config: SchedulerConfig, max_duration: Duration, loader: Loader) -> None:
-        self._name = config.name
-        self._settings = config.model_dump()
-        self._unit = "ba" if max_duration.unit == "ep" else max_duration.unit
+    def __init__(self, config: SchedulerConfig, length: Duration, loader: Loader) -> None:
+        self._name, self._settings, self._unit, self._length = (
+            config.name,
+            config.model_dump(),
+            length.unit,
+            length.value,
+        )
         # llm-foundry moves its schedule before its clock, so a step has the rate of the one before.
         self._lags = config.name != "cosine"
 
         def convert(duration: Duration | None) -> float:
-            if duration is None:
+            if duration is None or duration.value == 0:
                 return 0
             if duration.unit == "dur":
-                return (math.floor if self._lags else math.ceil)(duration.value * self._length)
-            return duration.value if duration.unit == self._unit else loader.clock_after(duration).read(self._unit)
+                time = duration.value * length.value
+                return time if length.unit == "ep" else (math.floor if self._lags else math.ceil)(time)
+            return duration.value if duration.unit == length.unit else loader.clock_after(duration).read(length.unit)
 
-        self._length: float = convert(max_duration)
         self._warmup, self._end = convert(config.t_warmup), convert(config.t_max)
-        self._scale, self._cooldown = max(convert(config.t_scale), 1), convert(config.t_cooldown)
+        self._scale, self._cooldown = convert(config.t_scale) or 1, convert(config.t_cooldown)
+        # Where a conversion is an estimate, the warm-up still ends on the very step that was asked for.
+        is_own = config.t_warmup and config.t_warmup.unit != "dur" and not loader.is_counted
+        self._own_warmup = config.t_warmup if is_own else None
         if self._end < self._length:
-            raise ConfigError("scheduler.t_max", f"{config.t_max} ends before max_duration ({max_duration}) does.")
+            raise ConfigError("scheduler.t_max", f"{config.t_max} ends before max_duration does.")
 
     def factor(self, two_steps_back: Clock, after_step: Clock) -> float:
         """For the step that ends at `after_step`."""
-        return self._at((two_steps_back if self._lags else after_step).read(self._unit))
+        clock, warmup = two_steps_back if self._lags else after_step, self._own_warmup
+        if not warmup:
+            return self._at(clock.read(self._unit))
+        if not clock.has_reached(warmup):
+            return clock.read(warmup.unit) / warmup.value
+        return self._at(max(clock.read(self._unit), self._warmup))
 
     def samples(self, steps: int) -> list[float]:
         """The factors of a run of `steps`, or of evenly spaced ones of them."""
@@ -46,7 +57,7 @@ class Schedule:
         alpha = self._settings
         if time < self._warmup:
             return time / self._warmup
-        progress = min(1.0, (time - self._warmup) / max(self._end - self._warmup, 1))
+        progress = min(1.0, (time - self._warmup) / (self._end - self._warmup)) if self._end > self._warmup else 0
         match self._name:
             case "constant_with_warmup":
                 return alpha["alpha"]

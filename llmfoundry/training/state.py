@@ -14,10 +14,11 @@ from llmfoundry.engines.precision import LossScale
 class TrainState:
     clock: Clock = field(default_factory=Clock)
     previous_clock: Clock = field(default_factory=Clock)
-    loader: Mapping[str, Any] | None = None
+    loaders: list[dict[str, Any]] = field(default_factory=list)
+    """Each rank's loader state, as of the last save."""
+
     loss_scale: LossScale | None = None
     microbatch_tokens: int | None = None
-    labelled_tokens: int = 0
     computed_tokens: int = 0
     seconds: float = 0.0
     metrics: dict[str, int | float] = field(default_factory=dict)
@@ -26,10 +27,9 @@ class TrainState:
     eval_loss: float | None = None
     """The first evaluation set's loss, if it was measured at this very step."""
 
-    def advance(self, clock: Clock, loader: Mapping[str, Any], line: Mapping[str, Any]) -> None:
+    def advance(self, clock: Clock, line: Mapping[str, Any]) -> None:
         """Take in a finished step and its line of metrics."""
-        self.previous_clock, self.clock, self.loader, self.eval_loss = self.clock, clock, loader, None
-        self.labelled_tokens += line["labelled_tokens"]
+        self.previous_clock, self.clock, self.eval_loss = self.clock, clock, None
         self.computed_tokens += line["computed_tokens"]
         self.seconds += line["seconds"]
         self.metrics.update(line)

@@ -9,9 +9,10 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from llmfoundry.data.finetuning.loader import IndexedLoader
-from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut
+from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut, one_per_sequence
 from llmfoundry.data.steps import Example
 from llmfoundry.engines.engine import Engine
+from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.training.state import TrainState
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
 from llmfoundry.utils.seeds import derive_seed
@@ -40,7 +41,8 @@ class Stepper:
         self._config, self._task, self._world = engine.setup.config, engine.setup.task, engine.world
 
     def measure(self, examples: Sequence[Example]) -> BatchSize:
-        own = [len(examples), sum(each.tokens for each in examples), sum(each.labelled_tokens for each in examples)]
+        started = sum(not each.is_continuation for each in examples)
+        own = [started, sum(each.tokens for each in examples), sum(each.labelled_tokens for each in examples)]
         return BatchSize(*map(int, self._world.sum(own)))
 
     def train(self, examples: Sequence[Example], size: BatchSize) -> Outcome:
@@ -66,29 +68,26 @@ class Stepper:
     def evaluate(self, loader: IndexedLoader) -> dict[str, float]:
         """`examples` and the task's metrics. Each row counts once, at any world size."""
         cap = self._config.device_eval_batch_size
+        limit = MicroBatchLimit(examples=cap) if cap else self._limit()
         sums: Counter[str] = Counter()
         labelled = 0
         self._engine.set_training(False)
         for step in loader.one_epoch():
             labelled += sum(example.labelled_tokens for example in step.examples)
-            for batch in self._microbatches(step.examples, MicroBatchLimit(examples=cap) if cap else self._limit()):
+            for batch in self._microbatches(one_per_sequence(step.examples), limit):
                 sums.update({name: value.item() for name, value in self._engine.evaluate(batch).items()})
         labelled_everywhere, *totals = self._world.sum([labelled, *sums.values()])
         means = {name: total / labelled_everywhere for name, total in zip(sums, totals, strict=True)}
         return {"examples": len(loader.examples), **self._task.metrics(means)}
 
     def non_finite_error(self, step: int, examples: Sequence[Example]) -> NonFiniteLossError:
-        places = sorted(
-            place for own in self._world.gather([(each.file, each.line) for each in examples]) for place in own
-        )
+        places = [place for own in self._world.gather([each.place for each in examples]) for place in own]
         advice = (
             "Use precision: amp_bf16 or fp32, or lower optimizer.lr."
             if self._state.loss_scale
             else "Lower optimizer.lr."
         )
-        return NonFiniteLossError(
-            step, [f"{file}:{line}" for file, line in places], f"{advice} Earlier checkpoints are kept."
-        )
+        return NonFiniteLossError(step, sorted(set(places)), f"{advice} Earlier checkpoints are kept.")
 
     def _attempt(self, examples: Sequence[Example], size: BatchSize) -> Outcome:
         loss_scale = self._state.loss_scale.value if self._state.loss_scale else 1.0
@@ -105,8 +104,7 @@ class Stepper:
         return Outcome(loss / size.labelled_tokens, grad_norm, int(computed_tokens))
 
     def _limit(self) -> MicroBatchLimit:
-        cap = self._config.device_train_microbatch_size
-        return MicroBatchLimit(tokens=self._state.microbatch_tokens) if cap == "auto" else MicroBatchLimit(examples=cap)
+        return microbatch_limit(self._config, self._state.microbatch_tokens)
 
     def _microbatches(self, examples: Sequence[Example], limit: MicroBatchLimit) -> list[MicroBatch]:
         """As many on every rank, for the engines' collectives. Those added to make it so have no labels."""
@@ -117,7 +115,7 @@ class Stepper:
     def _halve_budget(self, examples: Sequence[Example]) -> None:
         place = f"Rank {self._world.rank} ran out of memory at step {self._state.clock.steps + 1}."
         batches = cut(examples, self._task.layout, self._limit())
-        if len(batches) >= len(examples):
+        if len(batches) >= sum(1 if self._limit().examples else len(each.sequences) for each in examples):
             raise OutOfMemoryError(f"{place} Set activation_checkpointing: true, or lower max_seq_len.")
         if not self._engine.can_abandon_a_step or self._config.device_train_microbatch_size != "auto":
             fewer = max(1, len(examples) // len(batches) // 2)

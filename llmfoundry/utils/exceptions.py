@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 ALLOWED_PROMPT_KEYS = {"prompt"}
 ALLOWED_RESPONSE_KEYS = {"response", "completion"}
@@ -12,25 +12,28 @@ ALLOWED_MESSAGES_KEYS = {"messages"}
 TrainDataLoaderLocation = "TrainDataloader"
 EvalDataLoaderLocation = "EvalDataloader"
 
-_PLACES_SHOWN = 5
+_PLACES_SHOWN = 10
 _KINDS_SHOWN = 30
 
 
 class BaseContextualError(Exception):
     """An error whose keyword arguments become attributes.
 
-    `error` is the bare message, `file` and `line` say where the fault is, `location` names the loader that met it,
-    and `others` holds the further problems that the same checks found.
+    `error` is the bare message, `file`, `line` and `offset` say where the fault is, `location` names the
+    loader that met it, and `others` holds the further problems that the same checks found. Problems of one `kind` are
+    told as one, and `unlisted` counts those of this kind that were found and not kept.
     """
 
     location: str | None = None
     file: str | None = None
     line: int | None = None
+    offset: int | None = None
     others: Sequence[BaseContextualError] = ()
+    unlisted = 0
 
     def __init__(self, message: str, **attributes: Any) -> None:
         super().__init__(message)
-        self.error = message
+        self.error = self.kind = message
         vars(self).update(attributes)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,15 +43,16 @@ class BaseContextualError(Exception):
     def __str__(self) -> str:
         alike: dict[tuple[str | None, str], list[BaseContextualError]] = {}
         for problem in (self, *self.others):
-            alike.setdefault((problem.file, problem.error), []).append(problem)
+            alike.setdefault((problem.file, problem.kind), []).append(problem)
         lines = [_describe(problems) for problems in alike.values()]
         if len(lines) == 1:
             return lines[0]
         if len(lines) > _KINDS_SHOWN:
             lines[_KINDS_SHOWN:] = [f"... and {len(lines) - _KINDS_SHOWN} more"]
-        return "\n".join([f"{1 + len(self.others)} problems:", *(f"- {line}" for line in lines)])
+        count = sum(1 + problem.unlisted for problem in (self, *self.others))
+        return "\n".join([f"{count:,} problems:", *(f"- {line}" for line in lines)])
 
-    def at(self, file: str | None, line: int | None = None) -> BaseContextualError:
+    def at(self, file: str | None, line: int | None = None) -> Self:
         self.file, self.line = file, line
         return self
 
@@ -71,14 +75,19 @@ def raise_together(problems: Sequence[BaseContextualError]) -> None:
         raise flat[0]
 
 
+def describe_place(file: str | None, line: int | None) -> str:
+    return ":".join(str(part) for part in (file, line) if part is not None)
+
+
 def _describe(alike: Sequence[BaseContextualError]) -> str:
     first = alike[0]
-    place = ":".join(str(part) for part in (first.file, first.line) if part is not None)
+    place = describe_place(first.file, first.line) + f" (at byte {first.offset})" * (first.offset is not None)
     text = f"{place}: {first.error}" if place else first.error
     lines = sorted({each.line for each in alike if each.line is not None and each.line != first.line})
     if lines:
         shown = ", ".join(map(str, lines[:_PLACES_SHOWN])) + (", ..." if len(lines) > _PLACES_SHOWN else "")
-        text += f" The same on {len(lines)} more line{'s' * (len(lines) > 1)}: {shown}"
+        more = len(lines) + sum(each.unlisted for each in alike)
+        text += f" The same on {more:,} more line{'s' * (more > 1)}: {shown}"
     return text
 
 
@@ -147,7 +156,7 @@ class InputFileError(UserError):
 
 
 class BrokenLineError(UserError):
-    """A line of a data file is not one JSON value in UTF-8."""
+    """A line of a data file cannot be read as one row."""
 
 
 class MisconfiguredHfDatasetError(UserError):
@@ -191,10 +200,26 @@ class UnknownExampleTypeError(UserError):
             f"Found the keys {found}, which fit no example type. A prompt/response example has exactly "
             f"{_listed(ALLOWED_PROMPT_KEYS)} and one of {_listed(ALLOWED_RESPONSE_KEYS)}. A chat example has "
             f"{_listed(ALLOWED_MESSAGES_KEYS)}, each with 'role' and 'content', and may have 'tools' and "
-            "'chat_template_kwargs'. Set dataset.ignore_extra_keys: true to leave other keys out, or pick and rename "
-            "keys with dataset.columns.",
+            "'chat_template_kwargs'. Alpaca has 'instruction', 'input' and 'output', ShareGPT 'conversations', and a "
+            "document 'text'. Set dataset.ignore_extra_keys: true to leave other keys out, or pick and rename keys "
+            "with dataset.columns.",
             example_keys=found,
         )
+
+
+class PreferenceDataError(UserError):
+    def __init__(self, example_keys: Iterable[Any]) -> None:
+        found = _listed(example_keys)
+        super().__init__(
+            f"Found the keys {found}. Preference training on 'chosen' and 'rejected' is not offered yet. To train on "
+            "the chosen replies, set dataset.columns to {prompt: prompt, response: chosen} or {messages: chosen}.",
+            example_keys=found,
+        )
+
+
+class UnableToProcessPromptResponseError(UserError):
+    def __init__(self, input: object, reason: str = "an error") -> None:
+        super().__init__(f"dataset.preprocessing_fn raised {reason}.", input=input, reason=reason)
 
 
 class MissingColumnError(UserError):
@@ -252,9 +277,10 @@ class InvalidRoleError(UserError):
 
 
 class InvalidContentTypeError(UserError):
-    def __init__(self, content_type: str) -> None:
-        message = f"A message's content must be a string or a list of text parts, not {content_type}."
-        super().__init__(message, content_type=content_type)
+    def __init__(
+        self, content_type: str, rule: str = "A message's content must be a string or a list of text parts"
+    ) -> None:
+        super().__init__(f"{rule}, not {content_type}.", content_type=content_type)
 
 
 class ConsecutiveRepeatedChatRolesError(UserError):

@@ -2,18 +2,48 @@
 
 import logging
 import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("llmfoundry")
 
+_REDRAW_SECONDS = 0.2
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+def printable(text: str) -> str:
+    """Escape codes that come from a user's file never reach the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def show(text: str, style: str | None = None) -> None:
-    """Print `text` as text: escape codes that come from a user's file never reach the terminal."""
-    console.print(_CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text), style=style)
+    console.print(printable(text), style=style)
+
+
+@contextmanager
+def counting(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A passing progress bar on a terminal. Gives the function that advances it."""
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), f"{{task.completed:,.0f}} {unit}"
+    is_shown = console.is_terminal and log.isEnabledFor(logging.INFO)
+    # No thread redraws it, because worker processes are forked while it is up.
+    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+    task, count, drawn = bar.add_task(printable(label), total=total), 0, time.monotonic()
+
+    def advance(more: int) -> None:
+        nonlocal count, drawn
+        count += more
+        if is_shown and time.monotonic() - drawn > _REDRAW_SECONDS:
+            bar.update(task, completed=count, refresh=True)
+            drawn = time.monotonic()
+
+    with bar if is_shown else nullcontext():
+        yield advance
 
 
 class _ConsoleHandler(logging.Handler):

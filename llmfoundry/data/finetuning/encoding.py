@@ -4,55 +4,73 @@ import dataclasses
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from llmfoundry.config.data import DatasetConfig
-from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse, parse_example, pick_keys
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse, Text
+from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.finetuning.template import ChatTemplate
+from llmfoundry.data.finetuning.tokenizing import ChatTokenizer
+from llmfoundry.data.jsonl import parse_line
 from llmfoundry.data.steps import TokenSequence
-from llmfoundry.utils.exceptions import ExampleTooLongError
+from llmfoundry.utils.exceptions import ExampleTooLongError, UserError
 
-# Enough of the text before a seam for the tokenizer to see that what follows is no new beginning.
-_SEAM_CHARACTERS = 32
+CONTENT_HASHES = 2**56
 
-_SETTINGS = {
-    "columns",
-    "ignore_extra_keys",
-    "apply_chat_template",
-    "system_prompt",
-    "target_prompts",
-    "target_responses",
-    "max_seq_len",
-    "on_too_long",
-}
+_SETTINGS = set(FormatConfig.model_fields) - {"on_bad_rows"}
 
 
 class Shortfall(StrEnum):
-    """Ways in which a valid row is not trained in full."""
+    """Ways in which a valid row is not trained as it was written. Each finishes "N rows are ..."."""
 
     CUT = "cut to fit max_seq_len"
     TOO_LONG = "dropped as longer than max_seq_len"
-    EMPTY = "dropped for an empty prompt or reply"
+    EMPTY = "dropped for an empty prompt, reply or text"
     UNLABELLED = "dropped because no reply is trained"
+    EARLIER_REPLIES = "trained on the last of several replies, because target_responses is last"
+    LEFT_OUT = "trained without some of their text, which the chat template leaves out"
+    OPEN_TAG = "missing the reasoning that the template's generation prompt opens; add it, or turn thinking off"
+    UNKNOWN_TOKENS = "partly lost, because the tokenizer does not know some of their characters"
 
 
 @dataclass(frozen=True)
 class EncodedRow:
     sequences: list[TokenSequence]
-    content_hash: int
-    is_templated: bool
-    shortfall: Shortfall | None = None
+    content_hash: int = 0
+    is_templated: bool = False
+    is_untemplated_pair: bool = False
+    shortfalls: Collection[Shortfall] = ()
+    cut_ids: list[int] = field(default_factory=list)
+    """The first tokens that did not fit."""
+
+    is_document: bool = False
+    """Its sequences are the windows of one text."""
 
 
-@dataclass(frozen=True)
-class _Span:
+class Encoder(Protocol):
+    def identity(self) -> list[Any]:
+        """All that decides the tokens, beside the rows and the tokenizer."""
+
+    def __call__(self, row: object) -> EncodedRow: ...
+
+
+class _Span(NamedTuple):
     ids: list[int]
     labelled: bool
     is_reply: bool = False
+
+
+def encode_raw(encoder: Encoder, row: object) -> EncodedRow | UserError:
+    """A row as a reader gives it. A bad one is no reason to stop looking, so its error is returned."""
+    try:
+        return row if isinstance(row, UserError) else encoder(parse_line(row) if isinstance(row, str) else row)
+    except UserError as error:
+        return error
 
 
 def encode_pair(pair: PromptResponse, tokenizer: Any) -> tuple[Any, list[int]]:
@@ -64,101 +82,148 @@ def encode_pair(pair: PromptResponse, tokenizer: Any) -> tuple[Any, list[int]]:
     return prompt, response
 
 
-class RowEncoder:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, config: DatasetConfig) -> None:
-        self._tokenizer = tokenizer
-        self._template = template
-        self._config = config
+@dataclass(frozen=True)
+class RowChecker:
+    """Finds the faults that need no tokenizer, for when there is none."""
+
+    config: FormatConfig
 
     def identity(self) -> list[Any]:
-        """All that decides the tokens, beside the rows and the tokenizer."""
-        return [self._config.model_dump(include=_SETTINGS), self._template.identity()]
+        return [self.config.model_dump(include=_SETTINGS)]
 
     def __call__(self, row: object) -> EncodedRow:
-        example = parse_example(pick_keys(row, self._config.columns, self._config.ignore_extra_keys))
-        content = json.dumps(dataclasses.astuple(example), sort_keys=True, default=str)
-        content_hash = int.from_bytes(hashlib.sha256(content.encode()).digest()[:7], "big")
+        parse_row(row, self.config)
+        return EncodedRow([])
+
+
+class RowEncoder:
+    def __init__(self, tokenizer: Any, template: ChatTemplate, config: FormatConfig) -> None:
+        self._tokenizer, self._template, self._config = tokenizer, template, config
+        self._chat_tokenizer = ChatTokenizer(tokenizer, template.renderer.text)
+        self._eos: int = tokenizer.eos_token_id
+        self._appends_eos = tokenizer("a")["input_ids"][-1:] == [self._eos]
+        self._unknown = (
+            None if tokenizer.unk_token_id in (self._eos, tokenizer.bos_token_id) else tokenizer.unk_token_id
+        )
+
+    def identity(self) -> list[Any]:
+        return [self._config.model_dump(include=_SETTINGS), self._template.renderer.identity()]
+
+    def __call__(self, row: object) -> EncodedRow:
+        example = parse_row(row, self._config)
         if isinstance(example, PromptResponse) and self._config.apply_chat_template:
             turn = [("user", example.prompt), ("assistant", example.response)]
             example = Chat([{"role": role, "content": text} for role, text in turn])
-        drafts = self._chat_spans(example) if isinstance(example, Chat) else self._pair_spans(example)
+        shortfalls: set[Shortfall] = set()
+        drafts = self._chat_spans(example, shortfalls) if isinstance(example, Chat) else self._plain_spans(example)
         fitted = [self._fit(spans) for spans in drafts]
         sequences = [sequence for sequence, _ in fitted if sequence.labelled.any()]
-        shortfall = None
-        if any(lost_labels for _, lost_labels in fitted):
-            shortfall = Shortfall.CUT if sequences else Shortfall.TOO_LONG
-        elif not sequences:
-            shortfall = Shortfall.UNLABELLED if drafts else Shortfall.EMPTY
-        return EncodedRow(sequences, content_hash, isinstance(example, Chat), shortfall)
+        cut_ids = next((cut for _, cut in fitted if cut), [])
+        if cut_ids:
+            shortfalls.add(Shortfall.CUT)
+        if Shortfall.CUT in shortfalls and self._config.on_too_long == "stop":
+            raise ExampleTooLongError(self._config.max_seq_len or 0)
+        if not sequences:
+            dropped = Shortfall.UNLABELLED if drafts else Shortfall.EMPTY
+            shortfalls = {Shortfall.TOO_LONG if Shortfall.CUT in shortfalls else dropped}
+        if self._unknown is not None and any(self._unknown in sequence.ids for sequence in sequences):
+            shortfalls.add(Shortfall.UNKNOWN_TOKENS)
+        is_chat, is_pair = isinstance(example, Chat), isinstance(example, PromptResponse)
+        return EncodedRow(sequences, content_hash(example), is_chat, is_pair, shortfalls, cut_ids)
 
-    def _pair_spans(self, pair: PromptResponse) -> list[list[_Span]]:
+    def _plain_spans(self, example: PromptResponse | Text) -> list[list[_Span]]:
+        if isinstance(example, Text):
+            ids = self._ending_in_eos(self._tokenizer(example.text, verbose=False)["input_ids"])
+            return [[_Span(ids, True, is_reply=True)]] if example.text.strip() else []
         if self._config.system_prompt:
-            pair = PromptResponse(f"{self._config.system_prompt}\n\n{pair.prompt}", pair.response)
-        encoded, response = encode_pair(pair, self._tokenizer)
-        prompt = encoded["input_ids"]
-        if not prompt or not pair.response.strip():
+            example = PromptResponse(f"{self._config.system_prompt}\n\n{example.prompt}", example.response)
+        encoded, response = encode_pair(example, self._tokenizer)
+        # T5's tokenizer ends every text, and a prompt is no end.
+        prompt = encoded["input_ids"][:-1] if self._appends_eos else encoded["input_ids"]
+        if not prompt or not example.response.strip():
             return []
-        if response[-1:] != [self._tokenizer.eos_token_id]:
-            response = [*response, self._tokenizer.eos_token_id]
-        return [[_Span(prompt, self._trains_prompt(prompt)), _Span(response, True, is_reply=True)]]
+        return [[_Span(prompt, self._trains_prompt(prompt)), _Span(self._ending_in_eos(response), True, is_reply=True)]]
 
-    def _chat_spans(self, chat: Chat) -> list[list[_Span]]:
+    def _ending_in_eos(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
+
+    def _chat_spans(self, chat: Chat, shortfalls: set[Shortfall]) -> list[list[_Span]]:
         """One sequence for as long as each reply's context continues the text so far, and then a new one."""
         if self._config.system_prompt and chat.messages[0]["role"] != "system":
             system = {"role": "system", "content": self._config.system_prompt}
             chat = dataclasses.replace(chat, messages=[system, *chat.messages])
-        replies = self._template.replies(chat)
+        targets = self._target_replies(chat.messages, shortfalls)
+        if any(_is_empty(chat.messages[index]) for index in targets) or _has_no_request(chat.messages):
+            return []
+        encode_after, history, after_turn, length = self._chat_tokenizer.encode_after, "", "", 0
         drafts: list[list[_Span]] = []
-        history = after_turn = ""
-        for reply in replies:
-            is_target = self._config.target_responses == "all" or reply is replies[-1]
-            trained = is_target and reply.message.get("weight") != 0
-            if not reply.context or (trained and _is_empty(reply.message)):
+        for reply in self._template.replies(chat):
+            if not reply.context:
                 return []
             if drafts and reply.context.startswith(history):
-                prompt = self._continue(history, reply.context[len(history) :])
+                prompt = encode_after(history, reply.context[len(history) :])
             else:
-                prompt = self._continue("", reply.context)
+                prompt = self._chat_tokenizer.encode(reply.context)
                 # Prompt tokens that an earlier sequence holds are trained there, not again.
                 seen = [token for span in drafts[-1] for token in span.ids] if drafts else []
-                shared = len(os.path.commonprefix([seen, prompt]))
-                drafts.append([_Span(prompt[:shared], False)])
-                prompt = prompt[shared:]
+                length = len(os.path.commonprefix([seen, prompt]))
+                drafts.append([_Span(prompt[:length], False)])
+                prompt = prompt[length:]
             text, after_turn = self._template.split_at_end_of_turn(reply.text)
-            drafts[-1].append(_Span(prompt, self._trains_prompt(prompt)))
-            drafts[-1].append(_Span(self._continue(reply.context, text), trained, is_reply=True))
-            history = reply.context + text
-        drafts[-1].append(_Span(self._continue(history, after_turn), False))
+            ids, is_trained = encode_after(reply.context, text), reply.index in targets
+            drafts[-1] += _Span(prompt, self._trains_prompt(prompt)), _Span(ids, is_trained, is_reply=True)
+            history, length = reply.context + text, length + len(prompt) + len(ids)
+            if not reply.is_complete:
+                shortfalls.add(Shortfall.LEFT_OUT)
+            if is_trained and reply.leaves_a_tag_open:
+                shortfalls.add(Shortfall.OPEN_TAG)
+            # A user's turn is where templates drop thinking, so from here on no context is shorter.
+            is_past_the_end = length - len(ids) > (self._config.max_seq_len or length)
+            if is_past_the_end and chat.messages[reply.index - 1]["role"] == "user":
+                shortfalls.update([Shortfall.CUT] * (max(targets, default=0) > reply.index))
+                return drafts
+        drafts[-1].append(_Span(encode_after(history, after_turn), False))
         return drafts
 
-    def _continue(self, before: str, text: str) -> list[int]:
-        """`text` as it is tokenized after `before`, or alone if a token would span the seam."""
-        anchor = before[-_SEAM_CHARACTERS:]
-        alone, joined = self._tokenize(anchor, anchor + text)
-        return joined[len(alone) :] if joined[: len(alone)] == alone else self._tokenize(text)[0]
-
-    def _tokenize(self, *texts: str) -> list[list[int]]:
-        return self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    def _target_replies(self, messages: list[Message], shortfalls: set[Shortfall]) -> set[int]:
+        wanted = {
+            i for i, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight") != 0
+        }
+        targets = wanted if self._config.target_responses == "all" else wanted & {len(messages) - 1}
+        if targets != wanted:
+            shortfalls.add(Shortfall.EARLIER_REPLIES)
+        return targets
 
     def _trains_prompt(self, prompt: list[int]) -> bool:
         rule = self._config.target_prompts
         return rule == "all" or (rule != "none" and len(prompt) >= int(rule.removeprefix("length>=")))
 
-    def _fit(self, spans: list[_Span]) -> tuple[TokenSequence, bool]:
-        """The sequence within `max_seq_len`, and whether labels were lost to that."""
-        lengths = [len(span.ids) for span in spans]
-        ids = np.array([token for span in spans for token in span.ids], np.int32)
-        labelled = np.repeat([span.labelled for span in spans], lengths)
-        labelled[0] = False
+    def _fit(self, spans: list[_Span]) -> tuple[TokenSequence, list[int]]:
+        """The sequence within `max_seq_len`, and the rest if there are labels in it."""
+        ids, labels = [], b""
+        for span in spans:
+            ids += span.ids
+            labels += bytes([span.labelled]) * len(span.ids)
+        labelled = np.frombuffer(b"\0" + labels[1:], np.bool_)
         keep = self._config.max_seq_len or len(ids)
-        loses_labels = bool(labelled[keep:].any())
-        if loses_labels and self._config.on_too_long == "stop":
-            raise ExampleTooLongError(keep)
+        loses_labels = any(labels[keep:])
         if loses_labels and self._config.on_too_long == "drop":
-            reply_ends = np.cumsum(lengths)[[span.is_reply for span in spans]]
+            reply_ends = np.cumsum([len(span.ids) for span in spans])[[span.is_reply for span in spans]]
             keep = int(reply_ends[reply_ends <= keep].max(initial=0))
-        return TokenSequence(ids[:keep], labelled[:keep]), loses_labels
+        return TokenSequence(np.array(ids[:keep], np.int32), labelled[:keep]), ids[keep:] if loses_labels else []
+
+
+def content_hash(example: PromptResponse | Chat | Text) -> int:
+    """Below `CONTENT_HASHES`, and the same for an example in whatever file format or shape it was written."""
+    content = json.dumps(vars(example), sort_keys=True, default=str)
+    return int.from_bytes(hashlib.sha256(content.encode()).digest()[:7], "big")
 
 
 def _is_empty(message: Message) -> bool:
     return not (message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
+
+
+def _has_no_request(messages: list[Message]) -> bool:
+    """As with an empty prompt cell."""
+    others = [message for message in messages if message["role"] not in ("assistant", "system")]
+    return bool(others) and all(map(_is_empty, others))

@@ -1,19 +1,19 @@
 """The example types, and the checks that turn a row into one of them."""
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from llmfoundry.data.jsonl import parse_line
 from llmfoundry.utils import exceptions as errors
 from llmfoundry.utils.exceptions import ALLOWED_MESSAGES_KEYS, ALLOWED_PROMPT_KEYS, ALLOWED_RESPONSE_KEYS
 
 Message = dict[str, Any]
 
+MAX_MESSAGES = 4096
 ROLES = {"system", "user", "assistant", "tool"}
 _CHAT_KEYS = ALLOWED_MESSAGES_KEYS | {"tools", "chat_template_kwargs"}
-_PAIR_KEYS = ALLOWED_PROMPT_KEYS | ALLOWED_RESPONSE_KEYS
-_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content", "weight"}
+MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content", "weight"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,21 @@ class Chat:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Text:
+    """A document, all of which is trained."""
+
+    text: str
+
+    @classmethod
+    def of(cls, written: object) -> Self:
+        if not isinstance(written, str):
+            raise errors.InvalidContentTypeError(type(written).__name__, "A document's text must be a string")
+        return cls(written)
+
+
 def example_type(example: object) -> Literal["chat", "prompt_response"]:
-    keys = set(_mapping(example))
+    keys = set(as_mapping(example))
     if keys >= ALLOWED_MESSAGES_KEYS and keys <= _CHAT_KEYS:
         return "chat"
     if len(keys) == 2 and keys & ALLOWED_PROMPT_KEYS and keys & ALLOWED_RESPONSE_KEYS:
@@ -39,26 +52,7 @@ def example_type(example: object) -> Literal["chat", "prompt_response"]:
 
 
 def parse_example(example: Mapping[str, Any]) -> PromptResponse | Chat:
-    return parse_chat(example) if example_type(example) == "chat" else _parse_pair(example)
-
-
-def pick_keys(row: object, columns: Mapping[Any, str] | None, ignore_extra_keys: bool) -> dict[str, Any]:
-    """Apply `dataset.columns` and `dataset.ignore_extra_keys`. Keys match in any letter case."""
-    row = _mapping(row)
-    if columns:
-        row = _respelled(row, columns.values())
-        for key, column in columns.items():
-            if column not in row and key != "tools":
-                raise errors.MissingColumnError(column, row)
-        picked = {key: row.get(column) for key, column in columns.items()}
-    else:
-        picked = _respelled(row, _CHAT_KEYS | _PAIR_KEYS)
-    if ignore_extra_keys:
-        own = _CHAT_KEYS if picked.get("messages") is not None else _PAIR_KEYS
-        picked = {key: value for key, value in picked.items() if key in own} or picked
-    if isinstance(messages := picked.get("messages"), list):
-        picked["messages"] = [_pick_message_keys(message, ignore_extra_keys) for message in messages]
-    return picked
+    return parse_chat(example) if example_type(example) == "chat" else parse_pair(example)
 
 
 def parse_chat(example: Mapping[str, Any]) -> Chat:
@@ -67,7 +61,9 @@ def parse_chat(example: Mapping[str, Any]) -> Chat:
         raise errors.InvalidMessageTypeError(type(written).__name__)
     if len(written) < 2:
         raise errors.NotEnoughChatDataError()
-    last_role = _mapping(written[-1]).get("role", "assistant")
+    if len(written) > MAX_MESSAGES:
+        raise errors.InvalidConversationError(f"The chat has more than {MAX_MESSAGES:,} messages.")
+    last_role = as_mapping(written[-1]).get("role", "assistant")
     if last_role != "assistant":
         raise errors.InvalidLastChatMessageRoleError(last_role, {"assistant"})
     messages: list[Message] = []
@@ -83,31 +79,13 @@ def parse_chat(example: Mapping[str, Any]) -> Chat:
     return Chat(messages, tools, switches)
 
 
-def _mapping(value: object) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
+def as_mapping(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, dict | Mapping):
         raise errors.InvalidExampleTypeError(type(value).__name__)
     return value
 
 
-def _respelled(mapping: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Rename keys that differ from a wanted one only in case or outer spaces, unless two would collide."""
-    spelling = {name.strip().lower(): name for name in wanted}
-    renamed = {
-        key if key in wanted else spelling.get(key.strip().lower(), key): value for key, value in mapping.items()
-    }
-    return renamed if len(renamed) == len(mapping) else dict(mapping)
-
-
-def _pick_message_keys(message: object, ignore_extra_keys: bool) -> Message:
-    picked = _respelled(_mapping(message), _MESSAGE_KEYS)
-    if isinstance(picked.get("role"), str):
-        picked["role"] = picked["role"].strip().lower()
-    if ignore_extra_keys and "role" in picked:
-        return {key: value for key, value in picked.items() if key in _MESSAGE_KEYS}
-    return picked
-
-
-def _parse_pair(example: Mapping[str, Any]) -> PromptResponse:
+def parse_pair(example: Mapping[str, Any]) -> PromptResponse:
     prompt, response = example["prompt"], example.get("response", example.get("completion"))
     if not isinstance(prompt, str):
         raise errors.InvalidPromptTypeError(type(prompt).__name__)
@@ -117,10 +95,10 @@ def _parse_pair(example: Mapping[str, Any]) -> PromptResponse:
 
 
 def _parse_message(written: object) -> Message:
-    keys = _mapping(written)
+    keys = as_mapping(written)
     if "role" not in keys or not ("content" in keys or keys.get("tool_calls")):
         raise errors.UnknownExampleTypeError(keys)
-    if set(keys) - _MESSAGE_KEYS:
+    if set(keys) - MESSAGE_KEYS:
         raise errors.IncorrectMessageKeyQuantityError(list(keys))
     if not isinstance(keys["role"], str) or keys["role"] not in ROLES:
         raise errors.InvalidRoleError(keys["role"], ROLES)
@@ -128,6 +106,8 @@ def _parse_message(written: object) -> Message:
     message["content"] = _text_of(message.get("content", "" if "tool_calls" in message else None))
     if "tool_calls" in message:
         message["tool_calls"] = _parse_tool_calls(message["tool_calls"])
+    if not isinstance(message.get("reasoning_content", ""), str):
+        raise errors.InvalidConversationError("A message's 'reasoning_content' must be a string.")
     if message.get("weight", 1) not in (0, 1):
         raise errors.InvalidConversationError("A message's 'weight' must be 0 (not trained) or 1.")
     return message
@@ -152,10 +132,10 @@ def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
         for call in calls:
             outer, function = (call, call["function"]) if "function" in call else ({}, call)
             arguments = function.get("arguments") or {}
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            arguments = parse_line(arguments) if isinstance(arguments, str) else arguments
             function = {**function, "name": str(function["name"]), "arguments": arguments}
             parsed.append({"type": "function", **outer, "function": function})
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, errors.BrokenLineError):
         raise errors.InvalidConversationError(
             "'tool_calls' must be a list of {'function': {'name': ..., 'arguments': ...}}, with arguments in JSON."
         ) from None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
@@ -14,40 +13,46 @@ from numpy.typing import NDArray
 
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.data.finetuning.cache import TokenizedRows
+from llmfoundry.data.finetuning.encoding import CONTENT_HASHES
 from llmfoundry.data.layout import Layout, deal
-from llmfoundry.data.steps import Example, Step
+from llmfoundry.data.steps import Example, LoaderState, Step
 from llmfoundry.distributed.world import World
 
-_CONTENT_HASHES = 2**56
+# Where each epoch leaves other rows out, this many are counted and the rest are taken to be like the last.
+_MOST_EPOCHS_COUNTED = 1000
 
 
 @dataclass(frozen=True)
 class ExampleSet:
-    """Some of a source's tokenized rows."""
+    """Some of the tokenized rows of one or more data sets."""
 
-    rows: TokenizedRows
+    parts: Sequence[TokenizedRows]
     indices: NDArray[np.int64]
 
     @classmethod
-    def of_all(cls, rows: TokenizedRows) -> ExampleSet:
-        return cls(rows, np.arange(len(rows.table)))
+    def of_all(cls, parts: Sequence[TokenizedRows]) -> ExampleSet:
+        return cls(parts, np.arange(sum(len(part.table) for part in parts)))
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def column(self, name: str) -> NDArray[np.int64]:
-        return self.rows.table[name][self.indices]
+        return np.concatenate([part.table[name] for part in self.parts])[self.indices]
 
-    def take(self, positions: NDArray[Any] | slice) -> ExampleSet:
-        return ExampleSet(self.rows, self.indices[positions])
+    def take(self, positions: NDArray[np.integer | np.bool_] | slice) -> ExampleSet:
+        return ExampleSet(self.parts, self.indices[positions])
 
     def examples(self) -> list[Example]:
-        return [self.rows.example(index) for index in self.indices]
+        starts = np.cumsum([0, *(len(part.table) for part in self.parts)])
+        owners = np.searchsorted(starts, self.indices, side="right") - 1
+        return [
+            self.parts[part].example(index - starts[part]) for part, index in zip(owners, self.indices, strict=True)
+        ]
 
     def split_holdout(self, share: float) -> tuple[ExampleSet, ExampleSet]:
         """(kept, held out). A row's side follows its content, so duplicates stay together as the data grows."""
         hashes = self.column("content_hash")
-        is_held = hashes <= max(int(share * _CONTENT_HASHES), int(hashes.min()))
+        is_held = hashes <= max(int(share * CONTENT_HASHES), int(hashes.min()))
         return self.take(~is_held), self.take(is_held)
 
 
@@ -61,41 +66,51 @@ class IndexedLoader:
     drop_last: bool = False
     most_steps_per_epoch: int | None = None
 
+    is_counted = True
+
     @property
     def steps_per_epoch(self) -> int:
         steps = (math.floor if self.drop_last else math.ceil)(len(self.examples) / self.batch_size)
         return min(steps, self.most_steps_per_epoch or steps)
 
-    def steps(self, state: Mapping[str, Any] | None = None) -> Iterator[Step]:
-        done = state["steps"] if state else 0
-        first_epoch, skipped = divmod(done, self.steps_per_epoch)
+    def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
+        first = states[0]["steps"] if states else 0
+        for done, batch in enumerate(self.global_batches(first), start=first + 1):
+            share = deal(batch, self.layout, self.world.size)[self.world.rank]
+            yield Step(share, {"steps": done}, done, self.steps_per_epoch)
+
+    def global_batches(self, first_step: int = 0) -> Iterator[list[Example]]:
+        first_epoch, skipped = divmod(first_step, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             order = self._order(epoch)
             for start in range(skipped * self.batch_size, len(order), self.batch_size):
-                batch = order.take(slice(start, start + self.batch_size)).examples()
-                done += 1
-                share = deal(batch, self.layout, self.world.size)[self.world.rank]
-                yield Step(share, done / self.steps_per_epoch, {"steps": done})
+                yield order.take(slice(start, start + self.batch_size)).examples()
             skipped = 0
 
     def one_epoch(self) -> Iterator[Step]:
         return itertools.islice(self.steps(), self.steps_per_epoch)
 
     def clock_after(self, duration: Duration) -> Clock:
-        clock = Clock()
+        clock, are_epochs_alike = Clock(), self.steps_per_epoch * self.batch_size >= len(self.examples)
         while not clock.has_reached(duration):
-            tokens = self._order(int(clock.epochs)).column("tokens")
-            steps = np.arange(1, self.steps_per_epoch + 1)
-            examples = np.minimum(steps * self.batch_size, len(tokens))
-            readings = {
-                "ba": clock.steps + steps,
-                "ep": clock.epochs + steps / self.steps_per_epoch,
-                "sp": clock.examples + examples,
-                "tok": clock.tokens + np.cumsum(tokens)[examples - 1],
-            }
-            step = min(int(np.searchsorted(readings[duration.unit], duration.value)), len(steps) - 1)
-            clock = Clock(*(column[step].item() for column in readings.values()))
+            within = self._clocks_within(int(clock.epochs))
+            readings = clock.read(duration.unit) + np.asarray(within.read(duration.unit))
+            step = min(int(np.searchsorted(readings, duration.value)), self.steps_per_epoch - 1)
+            gained, times = Clock(*(column[step].item() for column in astuple(within))), 1
+            if are_epochs_alike or clock.epochs >= _MOST_EPOCHS_COUNTED:
+                times = max(1, int((duration.value - clock.read(duration.unit)) // gained.read(duration.unit)))
+            clock = Clock(*(old + times * new for old, new in zip(astuple(clock), astuple(gained), strict=True)))
         return clock
+
+    def summary(self, states: Sequence[LoaderState]) -> list[str]:
+        return []
+
+    def _clocks_within(self, epoch: int) -> Clock:
+        """Each field is an array: what the epoch has added by each of its steps."""
+        order, steps = self._order(epoch), np.arange(1, self.steps_per_epoch + 1)
+        examples = np.minimum(steps * min(self.batch_size, len(order)), len(order))
+        sums = (np.cumsum(order.column(name))[examples - 1] for name in ("tokens", "labelled_tokens"))
+        return Clock(steps, steps / self.steps_per_epoch, examples, *sums)  # type: ignore[arg-type]
 
     def _order(self, epoch: int) -> ExampleSet:
         """The rows of an epoch. The permutation is torch's DistributedSampler's, as in llm-foundry."""

@@ -6,10 +6,11 @@ from typing import Any
 from llmfoundry.data.finetuning.encoding import encode_pair
 from llmfoundry.data.finetuning.examples import PromptResponse, parse_chat, parse_example
 from llmfoundry.data.finetuning.examples import example_type as _get_example_type
+from llmfoundry.data.finetuning.preprocessing import dataset_constructor
 from llmfoundry.data.finetuning.template import ChatTemplate, chatml
 from llmfoundry.utils.exceptions import InvalidConversationError
 
-__all__ = ["_get_example_type", "tokenize_formatted_example"]
+__all__ = ["_get_example_type", "dataset_constructor", "tokenize_formatted_example"]
 
 
 def tokenize_formatted_example(example: Mapping[str, Any], tokenizer: Any) -> dict[str, list[dict[str, list[int]]]]:

@@ -3,20 +3,24 @@
 import datetime
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from llmfoundry.data.finetuning.examples import Chat, Message
-from llmfoundry.utils.exceptions import ChatTemplateError, InvalidConversationError
+from llmfoundry.data.finetuning.rendering import Renderer
+from llmfoundry.utils.exceptions import InvalidConversationError
 
 _PROBE = [
     {"role": role, "content": f"probe{number}text"} for number, role in enumerate(["user", "assistant"] * 2, start=1)
 ]
-_DATE_FORMATS = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1""")
-# Shadows the global of this name, which reads the clock.
-_PINNED_CLOCK = "{% macro strftime_now(format) %}{{ pinned_dates[format] }}{% endmacro -%}"
+_LANDMARK = "llmfoundrylandmark"
+# Two texts part ways between these units, never inside a tag or a word.
+_UNITS = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+]|\w+|.", re.DOTALL)
+_OPEN_TAG = re.compile(r"<(\w+)>\s*$")
+_WORDS = re.compile(r"[A-Za-z0-9]+")
+_NEEDS_TOOLS = "Set tokenizer.chat_template to one that supports tools."
 
 
 def chatml(end_of_turn: str = "'<|im_end|>'", opening: str = "''") -> str:
@@ -28,11 +32,26 @@ def chatml(end_of_turn: str = "'<|im_end|>'", opening: str = "''") -> str:
     )
 
 
+def default_template(tokenizer: Any) -> str | None:
+    """For a tokenizer without one: ChatML, with turns closed by EOS, the one end that a base model knows."""
+    if tokenizer.chat_template:
+        return None
+    adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    return chatml(end_of_turn="eos_token", opening="bos_token" if adds_bos else "''")
+
+
 @dataclass(frozen=True)
 class RenderedReply:
-    message: Message
+    index: int  # of its message
     context: str  # what inference would give the model, through the generation prompt
     text: str  # what the template writes after that
+    is_complete: bool  # whether these two hold the text of this message, and of those since the last reply
+
+    @property
+    def leaves_a_tag_open(self) -> bool:
+        """As when the generation prompt ends in `<think>`, and the reply has no reasoning."""
+        opened = _OPEN_TAG.search(self.context[-32:])
+        return bool(opened and "think" in opened[1] and f"</{opened[1]}>" not in self.text)
 
 
 class ChatTemplate:
@@ -45,56 +64,33 @@ class ChatTemplate:
     ) -> None:
         """`source` takes the place of the tokenizer's template. `date` is what the template is told of today."""
         self._tokenizer = tokenizer
-        self._source = source
-        self._switches = dict(switches or {})
-        self._date = date or datetime.date.today()
+        self.renderer = Renderer(tokenizer, source, switches or {}, date or datetime.date.today())
 
-    def identity(self) -> list[Any]:
-        """All that decides the rendered text."""
-        source = str(self._source or self._tokenizer.chat_template)
-        reads_date = "date_string" in source or "strftime_now" in source
-        return [source, self._switches, self._date.isoformat() if reads_date else None]
-
-    def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        source = ""
-        try:
-            source = self._tokenizer.get_chat_template(self._source, chat.tools)
-            dates = {written: self._date.strftime(written) for _, written in _DATE_FORMATS.findall(source)}
-            today = {"date_string": self._date.strftime("%d %b %Y"), "pinned_dates": dates}
-            return self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=chat.tools,
-                chat_template=_PINNED_CLOCK + source if dates else source,
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                **{**today, **self._switches, **chat.template_kwargs},
-            )
-        except Exception as error:
-            # A template is a program, and can fail in any way.
-            raise ChatTemplateError(source, list(messages), str(error).rstrip(".")) from None
-
-    def replies(self, chat: Chat) -> list[RenderedReply]:
-        found = []
+    def replies(self, chat: Chat) -> Iterator[RenderedReply]:
+        render, messages, since = self.renderer.render, [*map(self.renderer.adapted, chat.messages)], 0
+        if chat.tools and render(chat, messages) == render(Chat(messages, None, chat.template_kwargs), messages):
+            raise InvalidConversationError(f"The chat template leaves out the row's tools. {_NEEDS_TOOLS}")
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant":
                 continue
-            whole = self.render(chat, chat.messages[: index + 1])
-            context = self.render(chat, chat.messages[:index], True) if index else self._opening(whole)
-            if not whole.startswith(context):
-                raise InvalidConversationError(
-                    "The chat template writes a reply that does not continue its own generation prompt, so its "
-                    "tokens cannot be found. Set tokenizer.chat_template or tokenizer.chat_template_kwargs."
-                )
-            found.append(RenderedReply(message, context, whole[len(context) :]))
-        self._check_tools_are_kept(chat, found)
-        return found
+            whole = render(chat, messages[: index + 1])
+            context = render(chat, messages[:index], True) if index else self._opening(whole)
+            text = whole[len(context) :] if whole.startswith(context) else self._diverging(chat, messages, index)
+            text = _with_reasoning(context, text, message)
+            if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
+                raise InvalidConversationError(f"The chat template leaves out the row's tool calls. {_NEEDS_TOOLS}")
+            has_prompt = all(_holds(context, each["content"]) for each in chat.messages[since:index])
+            reply = context[-32:] + text
+            has_reply = _holds(reply, message["content"]) and _holds(reply, message.get("reasoning_content", ""))
+            yield RenderedReply(index, context, text, has_prompt and has_reply)
+            since = index + 1
 
     def split_at_end_of_turn(self, reply: str) -> tuple[str, str]:
         """The reply through the token that ends its turn, and what the template puts after that."""
         end = self.end_of_turn
         if end in reply:
             stop = reply.rindex(end) + len(end)
-        elif reply.rstrip().endswith(self._markers) and end != self._tokenizer.eos_token:
+        elif reply.rstrip().endswith(self._markers) and self._has_own_end:
             # Some templates close a tool call with a token of its own.
             stop = len(reply.rstrip())
         else:
@@ -104,13 +100,15 @@ class ChatTemplate:
     @cached_property
     def end_of_turn(self) -> str:
         """The token that closes a reply wherever it stands in a chat; EOS if the template has none."""
-        probe = Chat(_PROBE)
-        as_last = self.render(probe, _PROBE[:2]).rpartition("probe2text")[2]
-        as_earlier = self.render(probe, _PROBE).rpartition("probe2text")[2]
+        as_last, as_earlier = (self._render_probe(count).rpartition("probe2text")[2] for count in (2, 4))
         always = self._markers_in(os.path.commonprefix([as_last, as_earlier]))
         if self._tokenizer.eos_token in always:
             return self._tokenizer.eos_token
         return next(iter([*always[-1:], *self._markers_in(as_last)]), self._tokenizer.eos_token)
+
+    @cached_property
+    def _has_own_end(self) -> bool:
+        return self.end_of_turn in self._render_probe(2).rpartition("probe2text")[2]
 
     @cached_property
     def _markers(self) -> tuple[str, ...]:
@@ -120,19 +118,45 @@ class ChatTemplate:
     def _markers_in(self, text: str) -> list[str]:
         return sorted((marker for marker in self._markers if marker in text), key=lambda m: (text.index(m), len(m)))
 
+    def _render_probe(self, count: int, add_generation_prompt: bool = False) -> str:
+        messages = [*map(self.renderer.adapted, _PROBE[:count])]
+        return self.renderer.render(Chat(messages), messages, add_generation_prompt)
+
     def _opening(self, whole: str) -> str:
         """The context of a reply that opens the chat. A template cannot be asked to render no messages."""
-        probe = Chat(_PROBE)
-        header = self.render(probe, _PROBE[:1], True).removeprefix(self.render(probe, _PROBE[:1]))
+        header = self._render_probe(1, True).removeprefix(self._render_probe(1))
         if not header or header not in whole:
             raise InvalidConversationError("The chat template cannot open a chat with a reply. Add a user message.")
         return whole[: whole.index(header) + len(header)]
 
-    def _check_tools_are_kept(self, chat: Chat, replies: Sequence[RenderedReply]) -> None:
-        fix = "Set tokenizer.chat_template to one that supports tools."
-        whole = replies[-1].context + replies[-1].text
-        if chat.tools and whole == self.render(Chat(chat.messages, None, chat.template_kwargs), chat.messages):
-            raise InvalidConversationError(f"The chat template leaves out the row's tools. {fix}")
-        for reply in replies:
-            if any(call["function"]["name"] not in reply.text for call in reply.message.get("tool_calls", ())):
-                raise InvalidConversationError(f"The chat template leaves out the row's tool calls. {fix}")
+    def _diverging(self, chat: Chat, messages: Sequence[Message], index: int) -> str:
+        """The reply of a template whose generation prompt is not how it writes the chat once there is a reply.
+
+        Whatever it does to earlier turns, the two agree again at the end of the message before the reply.
+        """
+        before = chat.messages[index - 1]
+        marked = [*messages[: index - 1], self.renderer.adapted({**before, "content": before["content"] + _LANDMARK})]
+        prompt = self.renderer.render(chat, marked, True).rpartition(_LANDMARK)[2]
+        reply = self.renderer.render(chat, [*marked, messages[index]]).rpartition(_LANDMARK)[2]
+        shared = os.path.commonprefix([_UNITS.findall(prompt), _UNITS.findall(reply[: len(prompt) + 64])])
+        return reply[len("".join(shared)) :]
+
+
+def _with_reasoning(context: str, text: str, message: Message) -> str:
+    """Some templates open a thinking tag in the generation prompt, and are written to strip thinking from replies."""
+    opened = _OPEN_TAG.search(context[-32:])
+    if not opened or (closing := f"</{opened[1]}>") in text:
+        return text
+    if closing in message["content"]:
+        return message["content"].rpartition(closing)[0].rpartition(opened[0].strip())[2].lstrip() + closing + text
+    reasoning = message.get("reasoning_content")
+    return f"{reasoning}\n{closing}\n\n{text}" if reasoning and not _holds(text, reasoning) else text
+
+
+def _holds(rendered: str, text: str) -> bool:
+    """Templates trim and escape text, which leaves its words as they are."""
+    return text.strip() in rendered or set(_WORDS.findall(text)) <= {*_WORDS.findall(_unescaped(rendered)), "think"}
+
+
+def _unescaped(rendered: str) -> str:
+    return re.sub(r"\\(u[0-9a-f]{4}|[nrt])", " ", rendered) + " " + rendered

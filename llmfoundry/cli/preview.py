@@ -1,0 +1,55 @@
+"""Prints a preview: in colour on a terminal, with plain marks elsewhere, or as JSON."""
+
+import json
+from itertools import groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.preflight.preview import Preview, as_json
+from llmfoundry.utils.terminal import printable, show
+
+_CUT_TOKENS_SHOWN = 40
+
+
+def print_json(preview: Preview, rows: int | None) -> None:
+    for row in preview.rows(rows):
+        if row.notes:
+            show(f"{row.file}:{row.line}: {'; '.join(row.notes)}", "yellow")
+        for sequence in row.sequences:
+            print(json.dumps(as_json(row, sequence)))
+
+
+def print_text(preview: Preview, rows: int) -> None:
+    screen = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    has_colour = screen.is_terminal and not screen.no_color and not screen.is_dumb_terminal
+
+    def put(text: Text) -> None:
+        # A terminal that cannot show a letter gets its escape.
+        screen.print(
+            text if screen.encoding.startswith("utf") else text.plain.encode("ascii", "backslashreplace").decode()
+        )
+
+    put(Text.assemble("Trained tokens are ", ("green", "green") if has_colour else "in [[double brackets]]", "."))
+    for row in preview.rows(rows):
+        sizes = [f"{len(each.ids):,} tokens, {each.labelled.sum():,} trained" for each in row.sequences]
+        put(Text(printable(f"\n{row.file}:{row.line}: {'; '.join([*sizes, *row.notes])}"), "bold"))
+        for number, sequence in enumerate(row.sequences, start=1):
+            if len(row.sequences) > 1:
+                put(Text(f"-- sequence {number} of {len(row.sequences)}", "bold"))
+            put(_marked(preview, sequence, has_colour))
+        if row.cut_ids:
+            shown = preview.decode(row.cut_ids[:_CUT_TOKENS_SHOWN]) + "..." * (len(row.cut_ids) > _CUT_TOKENS_SHOWN)
+            put(Text(printable(f"-- cut from here: {shown}"), "red"))
+
+
+def _marked(preview: Preview, sequence: TokenSequence, has_colour: bool) -> Text:
+    text = Text()
+    for is_trained, pieces in groupby(preview.pieces(sequence), key=lambda piece: piece.is_trained):
+        is_bracketed = is_trained and not has_colour
+        text.append("[[" * is_bracketed)
+        for piece in pieces:
+            text.append(printable(piece.text), ("green" if is_trained else "dim") + " reverse" * piece.is_special)
+        text.append("]]" * is_bracketed)
+    return text

@@ -1,0 +1,65 @@
+"""An account of all rows that are not trained as they stand. It is plain JSON, and adds up over workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmfoundry.utils import exceptions
+from llmfoundry.utils.exceptions import BaseContextualError, UserError, restore_error
+
+MOST_KINDS = 50
+MOST_LISTED_PER_KIND = 1000
+
+
+@dataclass
+class Tally:
+    """How many rows something happened to, and the first of them, each as [file's index, line, details...]."""
+
+    count: int = 0
+    first: list[Any] = field(default_factory=list)
+
+    def add(self, other: Tally) -> None:
+        self.count += other.count
+        self.first += other.first[: MOST_LISTED_PER_KIND - len(self.first)]
+
+
+@dataclass
+class Census:
+    shortfalls: dict[str, Tally] = field(default_factory=dict)
+    remarks: dict[str, Tally] = field(default_factory=dict)
+    bad_rows: dict[str, Tally] = field(default_factory=dict)
+    bad_count: int = 0
+
+    def note_shortfall(self, name: str, file: int, line: int) -> None:
+        _add(self.shortfalls, name, Tally(1, [[file, line]]))
+
+    def note_remark(self, text: str, file: int, line: int) -> None:
+        _add(self.remarks, text, Tally(1, [[file, line]]))
+
+    def note_bad_row(self, error: UserError, file: int, line: int) -> None:
+        self.bad_count += 1
+        _add(self.bad_rows, error.kind, Tally(1, [[file, line, type(error).__name__, vars(error)]]))
+
+    def add(self, other: Census) -> None:
+        self.bad_count += other.bad_count
+        for name in ("shortfalls", "remarks", "bad_rows"):
+            for kind, tally in getattr(other, name).items():
+                _add(getattr(self, name), kind, tally)
+
+    def errors(self, files: Sequence[str]) -> list[BaseContextualError]:
+        """In the order of the rows."""
+        return [error for _, error in sorted(self._errors(files), key=lambda pair: pair[0])]
+
+    def _errors(self, files: Sequence[str]) -> Iterator[tuple[tuple[int, int], BaseContextualError]]:
+        for tally in self.bad_rows.values():
+            for file, line, kind, attributes in tally.first:
+                error = restore_error(getattr(exceptions, kind, UserError), attributes).at(files[file], line)
+                yield (file, line), error
+            error.unlisted = tally.count - len(tally.first)
+
+
+def _add(tallies: dict[str, Tally], kind: str, tally: Tally) -> None:
+    if kind in tallies or len(tallies) < MOST_KINDS:
+        tallies.setdefault(kind, Tally()).add(tally)

@@ -1,0 +1,146 @@
+"""The files of a chunked source, and the lines in a range of their bytes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import xxhash
+
+from llmfoundry.config.data import DatasetConfig
+from llmfoundry.data.readers.rows import is_compressed
+from llmfoundry.utils.exceptions import BaseContextualError, BrokenLineError, InputFileError, UserError, raise_together
+
+MAX_LINE_BYTES = 64 * 2**20
+
+_READ_BYTES = 2**20
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+_MAKE_CHUNKS = "`llmfoundry chunk INPUT... --out DIR --name NAME` writes them."
+
+
+@dataclass(frozen=True)
+class Chunk:
+    path: str
+    size: int
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    def lines(self, start: int, stop: int) -> list[tuple[int, str | UserError]]:
+        """The lines whose first byte is in the range, each with that byte's offset. Blank ones are left out."""
+        with self._opened() as stream:
+            stream.seek(max(start - 1, 0))
+            data = b"\n" * (start == 0) + stream.read(stop - max(start - 1, 0))
+            # What comes before the first line break belongs to an earlier range.
+            earlier, *raw = data.split(b"\n")
+            found: list[tuple[int, str | UserError]] = []
+            offset = start + len(earlier)
+            for line in raw:
+                if line and offset + len(line) == stop:
+                    if (end := _line_end(stream, offset + MAX_LINE_BYTES)) is None:
+                        return [*found, (offset, BrokenLineError(f"The line is over {MAX_LINE_BYTES:,} bytes long."))]
+                    stream.seek(stop)
+                    line += stream.read(end - stop)
+                if line.removeprefix(b"\xef\xbb\xbf").strip():
+                    found.append((offset, line.decode(errors="surrogateescape")))
+                offset += len(line) + 1
+        return found
+
+    def line_numbers(self, offsets: Iterable[int]) -> dict[int, int]:
+        """This reads all that comes before them, so it is for messages only."""
+        numbers, line = {}, 1
+        with self._opened() as stream:
+            for offset in sorted(offsets):
+                while block := stream.read(min(_READ_BYTES, offset - stream.tell())):
+                    line += block.count(b"\n")
+                numbers[offset] = line
+        return numbers
+
+    def fingerprint(self) -> str:
+        """The size, and a digest of up to 4 MiB: of all of a small file, and of even samples of a large one."""
+        digest = xxhash.xxh3_64()
+        with self._opened() as stream:
+            for start in range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES)):
+                stream.seek(start)
+                digest.update(stream.read(_SAMPLE_BYTES))
+        return f"{self.size}-{digest.hexdigest()}"
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        try:
+            with Path(self.path).open("rb") as stream:
+                if os.fstat(stream.fileno()).st_size != self.size:
+                    raise InputFileError("The chunk has changed since the run started.").at(self.path)
+                yield stream
+        except OSError as error:
+            raise InputFileError(f"Cannot read the chunk: {error.strerror}.").at(self.path) from None
+
+
+@dataclass(frozen=True)
+class ChunkedSource:
+    name: str
+    weight: float
+    chunks: tuple[Chunk, ...]
+    validation_files: tuple[str, ...]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(chunk.size for chunk in self.chunks)
+
+
+def find_sources(config: DatasetConfig) -> list[ChunkedSource]:
+    """In the order of their names. Without `sources`, `root_dir` itself is the only one."""
+    root, sources, problems = Path(str(config.root_dir)), [], []
+    folders = {name: (root / name, weight) for name, weight in sorted((config.sources or {}).items())}
+    for name, (folder, weight) in (folders or {root.resolve().name: (root, 1.0)}).items():
+        try:
+            sources.append(_find_source(name, weight, folder))
+        except InputFileError as error:
+            problems.append(error)
+    raise_together(problems)
+    return sources
+
+
+def at_offset(error: BaseContextualError, chunk: Chunk, offset: int, line: int) -> BaseContextualError:
+    error.offset = offset
+    return error.at(chunk.path, line)
+
+
+def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
+    try:
+        paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_by_number)
+        named = [path for path in paths if re.search(r"\.(chunk\..*|val\.)jsonl", path.name, re.IGNORECASE)]
+        if compressed := [path for path in named if is_compressed(path.name) and ".chunk." in path.name.lower()]:
+            reason = f"A compressed chunk cannot be read from the middle. For plain ones, {_MAKE_CHUNKS}"
+            raise InputFileError(reason).at(str(compressed[0]))
+        plain = [path for path in named if path.suffix.lower() == ".jsonl"]
+        chunks = tuple(Chunk(str(path), path.stat().st_size) for path in plain if ".chunk." in path.name.lower())
+    except OSError as error:
+        raise InputFileError(f"Cannot read the folder of chunks: {error.strerror}. {_MAKE_CHUNKS}").at(
+            str(folder)
+        ) from None
+    if not chunks:
+        raise InputFileError(f"The folder has no *.chunk.*.jsonl files. {_MAKE_CHUNKS}").at(str(folder))
+    validation = tuple(str(path) for path in plain if ".chunk." not in path.name.lower() and path.stat().st_size)
+    return ChunkedSource(name, weight, chunks, validation)
+
+
+def _by_number(path: Path) -> list[tuple[int, str]]:
+    """Chunk 100 comes after chunk 99."""
+    return [(int(text) if text.isdecimal() else -1, text) for text in re.split(r"(\d+)", path.name)]
+
+
+def _line_end(stream: IO[bytes], limit: int) -> int | None:
+    """Where the line that `stream` is in ends, found without holding it. None if that is past `limit`."""
+    while (position := stream.tell()) <= limit:
+        piece = stream.readline(_READ_BYTES)
+        if piece.endswith(b"\n") or len(piece) < _READ_BYTES:
+            end = position + len(piece.removesuffix(b"\n"))
+            return end if end <= limit else None
+    return None

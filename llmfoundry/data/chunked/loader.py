@@ -1,0 +1,93 @@
+"""The chunked loader: each step a rank earns its share of the step's tokens, and spends it on whole windows."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from llmfoundry.config.duration import Clock, Duration
+from llmfoundry.data.chunked.chunks import ChunkedSource
+from llmfoundry.data.chunked.mix import Mix, positions_in
+from llmfoundry.data.chunked.position import add_up
+from llmfoundry.data.chunked.stream import Reading
+from llmfoundry.data.chunked.survey import Survey
+from llmfoundry.data.steps import LoaderState, Step
+
+
+@dataclass(frozen=True)
+class ChunkedLoader:
+    sources: Sequence[ChunkedSource]
+    reading: Reading
+    batch_size: int
+    surveys: Mapping[str, Survey]
+
+    is_counted = False
+
+    def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
+        rank, mix = self.reading.rank, Mix(self.sources, self.reading, states)
+        if len(states) == self.reading.ranks:
+            credit, rank_steps, idle = (states[rank][key] for key in ("credit", "rank_steps", "idle"))
+        else:
+            credit, rank_steps, idle = (
+                0,
+                *(sum(each[key] for each in states) * (rank == 0) for key in ("rank_steps", "idle")),
+            )
+        per_epoch = sum(sum(source.sizes) for source in self.sources) * (rank == 0)
+        for step in itertools.count(states[0]["steps"] if states else 0):
+            credit += self._earnings(step)
+            examples = []
+            while example := mix.take(credit):
+                examples.append(example)
+                credit -= example.tokens
+            # Looking ahead makes the step with the last document the one that completes the epoch.
+            is_dry = mix.is_dry
+            credit, rank_steps, idle = 0 if is_dry else credit, rank_steps + 1, idle + (not examples)
+            state = {"steps": step + 1, "credit": credit, "rank_steps": rank_steps, "idle": idle, **mix.state()}
+            yield Step(examples, state, mix.bytes_done(), per_epoch, is_dry=is_dry and not examples)
+
+    def clock_after(self, duration: Duration) -> Clock:
+        passes = self.passes_after(duration)
+        examples, tokens, labelled = (round(self._total(passes, unit)) for unit in ("sp", "tok", "labelled_tokens"))
+        steps = int(duration.value) if duration.unit == "ba" else math.ceil(tokens / self._step_tokens)
+        return Clock(steps, self._total(passes, "ep"), examples, tokens, labelled)
+
+    def passes_after(self, duration: Duration) -> dict[str, float]:
+        """About how many times each source will have been read."""
+        # Under a limit of epochs all are read to the end. Otherwise each gives documents by its weight.
+        is_limited = self.reading.epochs is not None
+        pace = {each.name: 1 if is_limited else each.weight / self.surveys[each.name].examples for each in self.sources}
+        tokens = sum(passes * self.surveys[name].tokens for name, passes in pace.items())
+        per_pace = tokens / self._step_tokens if duration.unit == "ba" else self._total(pace, duration.unit)
+        return {name: passes * duration.value / per_pace for name, passes in pace.items()}
+
+    def summary(self, states: Sequence[LoaderState]) -> list[str]:
+        totals = {source.name: add_up(positions_in(states, source)) for source in self.sources}
+        documents, tokens = (sum(getattr(each, key) for each in totals.values()) for key in ("documents", "tokens"))
+        lines = []
+        for name, total in totals.items():
+            lines.append(
+                f"Source {name}: {total.documents:,} documents ({total.documents / documents:.1%} of all), "
+                f"{total.tokens:,} tokens ({total.tokens / tokens:.1%})."
+            )
+            lines += [f"  {count:,} of the rows read were {reason}." for reason, count in total.not_as_written.items()]
+            lines += [f"  The first bad rows: {', '.join(total.first_bad_rows)}"] * bool(total.first_bad_rows)
+        idle, rank_steps = (sum(state[key] for state in states) for key in ("idle", "rank_steps"))
+        return [*lines, f"{idle / rank_steps:.1%} of the rank-steps were idle."]
+
+    @property
+    def _step_tokens(self) -> int:
+        return self.batch_size * self.reading.encoder.window
+
+    def _earnings(self, step: int) -> int:
+        rank, ranks = self.reading.rank, self.reading.ranks
+        if self.batch_size >= ranks:
+            return self._step_tokens * (rank + 1) // ranks - self._step_tokens * rank // ranks
+        # On less than a window each, all ranks would wait together and then spend together. So they take turns.
+        return self.reading.encoder.window * ((rank - step * self.batch_size) % ranks < self.batch_size)
+
+    def _total(self, passes: Mapping[str, float], unit: str) -> float:
+        if unit == "ep":
+            sizes = {source.name: sum(source.sizes) for source in self.sources}
+            return sum(passes[name] * size for name, size in sizes.items()) / sum(sizes.values())
+        figure = {"sp": "examples", "tok": "tokens"}.get(unit, unit)
+        return sum(count * getattr(self.surveys[name], figure) for name, count in passes.items())

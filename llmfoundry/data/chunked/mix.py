@@ -1,0 +1,56 @@
+"""One rank's examples from all sources, in the proportions of their weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from llmfoundry.data.chunked.chunks import ChunkedSource
+from llmfoundry.data.chunked.position import Position, deal_again
+from llmfoundry.data.chunked.stream import Reading, SourceStream
+from llmfoundry.data.steps import Example, LoaderState
+from llmfoundry.utils.seeds import derive_seed
+
+_POSITIONS = TypeAdapter(list[Position])
+
+
+class Mix:
+    def __init__(self, sources: Sequence[ChunkedSource], reading: Reading, states: Sequence[LoaderState] = ()) -> None:
+        """`states` has one entry for each rank that there was."""
+        self._streams = [SourceStream(source, reading, _position(source, reading, states)) for source in sources]
+        # Without these, all ranks would turn to a rare source at the same moment.
+        self._head_starts = {source.name: derive_seed(source.name, reading.rank) / 2**63 for source in sources}
+
+    def take(self, most_tokens: float) -> Example | None:
+        """The next example, if there is one and it is no longer than that."""
+        ready = [(stream, example) for stream in self._streams if (example := stream.peek())]
+        if not ready:
+            return None
+        stream, example = min(ready, key=lambda pair: self._urgency(*pair))
+        return stream.pop() if example.tokens <= most_tokens else None
+
+    @property
+    def is_dry(self) -> bool:
+        return not any([stream.peek() for stream in self._streams])  # noqa: C419 - each has to look ahead
+
+    def bytes_done(self) -> int:
+        return sum(stream.bytes_done() for stream in self._streams)
+
+    def state(self) -> dict[str, Any]:
+        return {"sources": {stream.source.name: stream.state() for stream in self._streams}}
+
+    def _urgency(self, stream: SourceStream, example: Example) -> tuple[bool, float]:
+        """A document is finished first. Then comes the source that is furthest behind its weight."""
+        return not example.is_continuation, (
+            stream.turns + self._head_starts[stream.source.name]
+        ) / stream.source.weight
+
+
+def positions_in(states: Sequence[LoaderState], source: ChunkedSource) -> list[Position]:
+    return _POSITIONS.validate_python([state["sources"][source.name] for state in states])
+
+
+def _position(source: ChunkedSource, reading: Reading, states: Sequence[LoaderState]) -> Position:
+    if len(states) == reading.ranks:
+        return positions_in([states[reading.rank]], source)[0]
+    return deal_again(source, positions_in(states, source), reading.rank, reading.ranks) if states else Position()

@@ -1,0 +1,63 @@
+"""From the lines of a chunk to token sequences: documents in windows, and examples as the indexed loader has them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from llmfoundry.config.data import DatasetConfig
+from llmfoundry.data.finetuning.encoding import EncodedRow, RowEncoder, Shortfall, content_hash, encode_raw
+from llmfoundry.data.finetuning.examples import Text, as_mapping
+from llmfoundry.data.finetuning.formats import document_of
+from llmfoundry.data.finetuning.tokenizing import encode_texts
+from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.utils.exceptions import UserError
+
+
+class RecordEncoder:
+    def __init__(self, tokenizer: Any, examples: RowEncoder, config: DatasetConfig) -> None:
+        self._tokenizer, self._examples, self._columns = tokenizer, examples, config.columns
+        self._before = [tokenizer.bos_token_id] if config.add_bos and tokenizer.bos_token_id is not None else []
+        self._after = [tokenizer.eos_token_id] if config.add_eos else []
+        self.window = config.max_seq_len or 0
+
+    def identity(self) -> list[Any]:
+        return [*self._examples.identity(), self._before, self._after]
+
+    def __call__(self, row: object) -> EncodedRow:
+        if document := document_of(row, self._columns):
+            return self._windows(encode_texts(self._tokenizer, [document.text])[0], document, content_hash(document))
+        return self._examples(row)
+
+    def encode_lines(self, lines: Sequence[str | UserError]) -> list[EncodedRow | UserError]:
+        """As a call for each would, but the documents go to the tokenizer together, which uses every core."""
+        parsed = [self._parse(line) if isinstance(line, str) else line for line in lines]
+        ids = iter(encode_texts(self._tokenizer, [each.text for each in parsed if isinstance(each, Text)]))
+        return [
+            self._windows(next(ids), each) if isinstance(each, Text) else encode_raw(self._examples, each)
+            for each in parsed
+        ]
+
+    def _parse(self, line: str) -> Any:
+        try:
+            row = as_mapping(parse_line(line))
+            return document_of(row, self._columns) or row
+        except UserError as error:
+            return error
+
+    def _windows(self, text_ids: list[int], document: Text, hashed: int = 0) -> EncodedRow:
+        """Each window starts with the last token of the one before, so that every token is predicted once."""
+        ids = np.array([*self._before, *text_ids, *self._after], np.int32)
+        if len(ids) < 2 or document.text.isspace() or not document.text:
+            return EncodedRow([], shortfalls=[Shortfall.EMPTY])
+        labelled = np.arange(min(len(ids), self.window)) > 0
+        windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
+        return EncodedRow([TokenSequence(each, labelled[: len(each)]) for each in windows], hashed, is_document=True)
+
+
+def as_examples(encoded: EncodedRow, file: str, offset: int) -> list[Example]:
+    """What a step takes whole: a window of a document, or all of any other record."""
+    if encoded.is_document:
+        return [Example(file, None, (each,), offset, number > 0) for number, each in enumerate(encoded.sequences)]
+    return [Example(file, None, tuple(encoded.sequences), offset)] if encoded.sequences else []

@@ -1,0 +1,162 @@
+"""One rank's examples from one source, a block of bytes at a time."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmfoundry.data.chunked.chunks import ChunkedSource, at_offset
+from llmfoundry.data.chunked.position import MOST_PLACES_KEPT, OpenBlock, Position, Span, whole_share
+from llmfoundry.data.chunked.records import RecordEncoder, as_examples
+from llmfoundry.data.steps import Example
+from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.seeds import derive_seed
+
+# Stored positions count in these blocks, so another size needs another checkpoint format.
+BLOCK_BYTES = 2**18
+SKIPPED = "skipped as bad"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What all sources of a rank share."""
+
+    encoder: RecordEncoder
+    rank: int
+    ranks: int
+    epochs: int | None
+    shuffle_seed: int | None
+    skips_bad_rows: bool
+
+
+class SourceStream:
+    def __init__(self, source: ChunkedSource, reading: Reading, position: Position) -> None:
+        self.source, self._reading, self._position = source, reading, position
+        self._epochs = reading.epochs or math.inf
+        self._has_examples = True
+        self._block: Span | None = None
+        self._examples: deque[Example] = deque()
+        self._taken = self._block_tokens = self._tokens_left = 0
+
+    @property
+    def turns(self) -> int:
+        return self._position.turns
+
+    def peek(self) -> Example | None:
+        """The next example, or None once this rank has had all of its own."""
+        position, has_dealt = self._position, False
+        while not self._examples:
+            self._block = None
+            if position.open and position.open[0].span.epoch < self._epochs:
+                block = position.open.pop(0)
+                self._load(block.span, block.examples_taken, is_new=False)
+            elif position.unread and position.unread[0].epoch < self._epochs:
+                self._load(self._next_block(), 0, is_new=True)
+            elif position.next_epoch >= self._epochs:
+                return None
+            elif has_dealt or not self._has_examples:
+                # A whole pass over this rank's share gave nothing, and so will every other.
+                self._has_examples, position.next_epoch = False, self._reading.epochs or position.next_epoch
+                return None
+            else:
+                position.unread = self._share(position.next_epoch)
+                position.next_epoch, has_dealt = position.next_epoch + 1, True
+        return self._examples[0]
+
+    def pop(self) -> Example:
+        example, position = self._examples.popleft(), self._position
+        tokens, starts = example.tokens, not example.is_continuation
+        self._taken, self._tokens_left = self._taken + 1, self._tokens_left - tokens
+        position.tokens += tokens
+        position.documents += starts
+        position.turns += starts
+        return example
+
+    def bytes_done(self) -> int:
+        """Over all passes. After a change of ranks only the sum over them has a meaning."""
+        passes = min(self._position.next_epoch, self._reading.epochs or self._position.next_epoch)
+        left = sum(span.size for span in self._position.unread if span.epoch < passes)
+        left += sum(block.bytes_left for block in self._open_blocks() if block.span.epoch < passes)
+        return passes * sum(span.size for span in self._share(0)) - left
+
+    def state(self) -> dict[str, Any]:
+        """A `Position`, and for those who read it how many passes this rank has completed, as lingua counts them."""
+        position, blocks, chunks = self._position, self._open_blocks(), self.source.chunks
+        passes = {span.chunk: position.next_epoch for span in self._share(0)}
+        for span in (*position.unread, *(block.span for block in blocks)):
+            passes[span.chunk] = min(span.epoch, passes.get(span.chunk, span.epoch))
+        return {
+            "current_iter": min(passes.values(), default=position.next_epoch),
+            "files": {chunks[chunk].name: {"current_iter": count} for chunk, count in sorted(passes.items())},
+            **vars(position),
+            "open": [{**vars(block), "span": vars(block.span)} for block in blocks],
+            "unread": [vars(span) for span in position.unread],
+            "not_as_written": dict(position.not_as_written),
+            "first_bad_rows": list(position.first_bad_rows),
+        }
+
+    def _share(self, epoch: int) -> list[Span]:
+        return whole_share(self.source, epoch, self._reading.rank, self._reading.ranks)
+
+    def _open_blocks(self) -> list[OpenBlock]:
+        if not (self._block and self._examples):
+            return self._position.open
+        bytes_left = -(-self._block.size * self._tokens_left // self._block_tokens)
+        return [OpenBlock(self._block, self._taken, bytes_left), *self._position.open]
+
+    def _next_block(self) -> Span:
+        """From a span drawn by its size, so that a rank with several chunks mixes them."""
+        unread, index = self._position.unread, 0
+        if self._reading.shuffle_seed is not None:
+            ends = np.cumsum([span.size for span in unread if span.epoch == unread[0].epoch])
+            point = derive_seed(self._reading.shuffle_seed, unread[0].epoch, int(ends[-1])) % int(ends[-1])
+            index = int(np.searchsorted(ends, point, side="right"))
+        span = unread[index]
+        cut = min(span.stop, (span.start // BLOCK_BYTES + 1) * BLOCK_BYTES)
+        unread[index : index + 1] = [replace(span, start=cut)] if cut < span.stop else []
+        return replace(span, stop=cut)
+
+    def _load(self, block: Span, taken: int, is_new: bool) -> None:
+        chunk, seed = self.source.chunks[block.chunk], self._reading.shuffle_seed
+        number, whole_blocks = block.start // BLOCK_BYTES, (block.last - block.first) // BLOCK_BYTES
+        if seed is not None and number < whole_blocks:
+            number = int(
+                _permutation(derive_seed(seed, block.epoch, chunk.name, "blocks", block.first), whole_blocks)[number]
+            )
+        start = block.first + number * BLOCK_BYTES + block.start % BLOCK_BYTES
+        lines = chunk.lines(start, start + block.size)
+        records = []
+        for (offset, _), encoded in zip(
+            lines, self._reading.encoder.encode_lines([line for _, line in lines]), strict=True
+        ):
+            if not isinstance(encoded, UserError):
+                records.append(as_examples(encoded, chunk.path, offset))
+                for shortfall in encoded.shortfalls if is_new else ():
+                    self._count(shortfall.value)
+            elif not self._reading.skips_bad_rows:
+                raise at_offset(encoded, chunk, offset, chunk.line_numbers([offset])[offset])
+            elif is_new:
+                self._count(SKIPPED)
+                self._position.first_bad_rows.append(f"{chunk.path} at byte {offset}")
+                del self._position.first_bad_rows[MOST_PLACES_KEPT:]
+        if seed is not None:
+            records = [
+                records[i] for i in _permutation(derive_seed(seed, block.epoch, chunk.name, start), len(records))
+            ]
+        examples = [example for record in records for example in record]
+        sizes = [example.tokens for example in examples]
+        self._block, self._taken, self._examples = block, taken, deque(examples[taken:])
+        self._block_tokens, self._tokens_left = sum(sizes), sum(sizes[taken:])
+
+    def _count(self, reason: str) -> None:
+        self._position.not_as_written[reason] = self._position.not_as_written.get(reason, 0) + 1
+
+
+@lru_cache(maxsize=256)
+def _permutation(seed: int, count: int) -> NDArray[np.int64]:
+    # Unlike a Generator's, RandomState's numbers are the same in every version of numpy.
+    return np.random.RandomState(divmod(seed, 2**32)).permutation(count)

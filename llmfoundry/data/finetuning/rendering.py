@@ -1,0 +1,91 @@
+"""Runs a chat template, giving it messages in the form that it is found to understand."""
+
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from llmfoundry.data.finetuning.examples import Chat, Message
+from llmfoundry.utils.exceptions import ChatTemplateError
+
+_QUESTION = {"role": "user", "content": "probe_question"}
+_FUNCTION = {"name": "probe_function", "arguments": {"probe_key": "probe_value"}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": "call00001", "function": _FUNCTION}],
+}
+
+
+class Renderer:
+    """Gives the text of `tokenizer.apply_chat_template`, without that method's copy of the chat for each call."""
+
+    def __init__(self, tokenizer: Any, source: str | None, switches: Mapping[str, Any], date: datetime.date) -> None:
+        self._tokenizer, self._source, self._switches, self._date = tokenizer, source, dict(switches), date
+        today = {"date_string": date.strftime("%d %b %Y"), "strftime_now": date.strftime}
+        self._variables = {**tokenizer.special_tokens_map, "documents": None, **today, **switches}
+
+    @property
+    def text(self) -> str:
+        return str(self._source or self._tokenizer.chat_template)
+
+    def identity(self) -> list[Any]:
+        """All that decides the rendered text."""
+        reads_date = "date_string" in self.text or "strftime_now" in self.text
+        return [self.text, self._switches, self._date.isoformat() if reads_date else None]
+
+    def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        """`messages` have been through `adapted`."""
+        source = ""
+        try:
+            source = self._tokenizer.get_chat_template(self._source, chat.tools)
+            own = {"messages": list(messages), "tools": chat.tools, "add_generation_prompt": add_generation_prompt}
+            return _compile_jinja_template(source).render({**self._variables, **chat.template_kwargs, **own})
+        except Exception as error:
+            # A template is a program, and can fail in any way.
+            raise ChatTemplateError(source, list(messages), str(error).rstrip(".")) from None
+
+    def adapted(self, message: Message) -> Message:
+        if "tool_calls" in message:
+            message = _with_calls(message, *self._call_style)
+        if "reasoning_content" in message:
+            message = {**message, "thinking": message["reasoning_content"]}
+        return _with_parts(message) if self._needs_parts else message
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Templates of vision models find no text in a string."""
+        as_string, as_parts = (self._try([each]) for each in (_QUESTION, _with_parts(_QUESTION)))
+        return _QUESTION["content"] in as_parts and _QUESTION["content"] not in as_string
+
+    @cached_property
+    def _call_style(self) -> tuple[bool, bool]:
+        """Whether it needs a call's arguments as JSON text, and no content as null."""
+        question = self.adapted(_QUESTION)
+        for style in ((False, False), (False, True), (True, False), (True, True)):
+            call = _with_calls(_CALL, *style)
+            text = self._try([question, _with_parts(call) if self._needs_parts else call])
+            if "probe_value" in text and str(_FUNCTION["arguments"]) not in text:
+                return style
+        return False, False
+
+    def _try(self, messages: list[Message]) -> str:
+        try:
+            return self.render(Chat(messages), messages)
+        except ChatTemplateError:
+            return ""
+
+
+def _with_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"] or ""}]}
+
+
+def _with_calls(message: Message, needs_json: bool, needs_null: bool) -> Message:
+    def adapted(function: dict[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+
+    calls = [{**call, "function": adapted(call["function"])} if needs_json else call for call in message["tool_calls"]]
+    return {**message, "tool_calls": calls, "content": message["content"] or (None if needs_null else "")}

@@ -1,0 +1,76 @@
+"""JSON Lines, and JSON documents: an array of rows, or indented rows one after another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
+from llmfoundry.data.readers.rows import ReadOptions, Rows, encoding_of, format_suffix, open_text
+from llmfoundry.utils.exceptions import InputFileError
+
+_READ_CHARACTERS = 2**20
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
+
+
+def read_json(file: str, options: ReadOptions) -> Rows:
+    encoding = encoding_of(file, options, json.detect_encoding)
+    with open_text(file, encoding, newline=None) as stream:
+        head = stream.read(_READ_CHARACTERS).lstrip("\ufeff \t\n")
+    with open_text(file, encoding, newline=None) as stream:
+        if not _is_document(head, is_named_so=format_suffix(file) == ".json"):
+            yield from read_lines(stream)
+        elif "\n" in head.strip():
+            yield from _read_document(stream)
+        else:
+            # All rows are on one line, so their numbers tell them apart.
+            yield from enumerate((row for _, row in _read_document(stream)), start=1)
+
+
+def read_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number from 1."""
+    for number, line in enumerate(bounded_lines(stream), start=1):
+        if line.strip("\ufeff \t\n"):
+            yield number, line
+
+
+def bounded_lines(stream: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputFileError(f"The line is over {MAX_ROW_CHARACTERS:,} characters long.").at(None, number)
+        yield line
+
+
+def _is_document(head: str, is_named_so: bool) -> bool:
+    first, second, *_ = (*(line.strip() for line in head.split("\n", 2)), "")
+    if first.startswith("["):
+        return is_named_so or first == "[" or first.endswith((",", "{")) or not second
+    return not first.endswith("}") if is_named_so else first == "{" and second.startswith('"')
+
+
+def _read_document(stream: IO[str]) -> Iterator[tuple[int, str]]:
+    """Holds only a little more than one row at a time."""
+    decoder, text, start, line = json.JSONDecoder(), stream.read(_READ_CHARACTERS).removeprefix("\ufeff"), 0, 1
+    is_in_array = False
+    while True:
+        after_gap = _BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]
+        start, line = after_gap, line + text.count("\n", start, after_gap)
+        if text.startswith("]" if is_in_array else "[", start):
+            start, is_in_array = start + 1, not is_in_array
+            continue
+        try:
+            _, stop = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            held = len(text) - start
+            if held <= MAX_ROW_CHARACTERS and (more := stream.read(max(held, _READ_CHARACTERS))):
+                text, start = text[start:] + more, 0
+                continue
+            if not held and not is_in_array:
+                return
+            reason = error.msg.removesuffix(" at") if held else "the file ends inside its array"
+            message = f"Not valid JSON ({reason}), or a row of over {MAX_ROW_CHARACTERS:,} characters."
+            raise InputFileError(message).at(None, line + text.count("\n", start, error.pos)) from None
+        except RecursionError:
+            raise InputFileError("The row nests too deeply.").at(None, line) from None
+        yield line, text[start:stop]
+        start, line = stop, line + text.count("\n", start, stop)

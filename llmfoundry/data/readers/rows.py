@@ -1,0 +1,70 @@
+"""What all readers share: what they are told, what they give, and how a file is opened."""
+
+import io
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import fsspec
+
+from llmfoundry.utils.exceptions import UserError
+
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_HEAD_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    column_names: Collection[str] = ()
+    """A table's header is the row that has the most of these."""
+
+    encoding: str | None = None
+    sheet: str | None = None
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something about a file that is no row, and that the user should know."""
+
+    text: str
+
+
+# A string is JSON that has not been parsed yet, so that workers can do that. An error is a row that cannot be read.
+RawRow = str | dict[str, Any] | UserError | Remark
+Rows = Iterator[tuple[int, RawRow]]
+
+
+def format_suffix(file: str) -> str:
+    """`.csv` for `Rows.CSV.gz`."""
+    path = PurePosixPath(file.lower().partition("?")[0] if "://" in file else file.lower())
+    return path.with_suffix("").suffix if path.suffix in _COMPRESSIONS else path.suffix
+
+
+def is_compressed(file: str) -> bool:
+    return _compression(file) is not None
+
+
+@contextmanager
+def open_bytes(file: str, decompress: bool = True) -> Iterator[IO[bytes]]:
+    # fsspec.open would take a name with brackets for a pattern.
+    system, path = fsspec.url_to_fs(file) if "://" in file else (fsspec.filesystem("file"), file)
+    with fsspec.core.OpenFile(system, path, compression=_compression(file) if decompress else None) as stream:
+        yield stream
+
+
+@contextmanager
+def open_text(file: str, encoding: str, newline: str | None) -> Iterator[IO[str]]:
+    """Bytes that do not fit the encoding become surrogates, so that their own row can be reported."""
+    with open_bytes(file) as stream:
+        yield io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline=newline)
+
+
+def encoding_of(file: str, options: ReadOptions, detect: Callable[[bytes], str]) -> str:
+    with open_bytes(file) as stream:
+        return options.encoding or detect(stream.read(_HEAD_BYTES))
+
+
+def _compression(file: str) -> str | None:
+    return _COMPRESSIONS.get(PurePosixPath(file.lower()).suffix)

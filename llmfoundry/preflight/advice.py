@@ -1,0 +1,90 @@
+"""Warnings about settings that can run, and are often not what was meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from llmfoundry.config.model import TokenizerConfig
+from llmfoundry.config.problems import idle_evaluation_keys
+from llmfoundry.distributed.launchers import idle_launcher_options
+from llmfoundry.models import hub
+from llmfoundry.preflight.data import count_rows
+from llmfoundry.preflight.findings import Findings, Notice
+
+if TYPE_CHECKING:
+    from llmfoundry.preflight.plan import Plan
+
+FEW_STEPS = 20
+
+
+def advice(plan: Plan) -> Iterator[Notice]:
+    config, world = plan.config, plan.world
+    if idle := [*config.idle_keys, *(() if plan.eval_loaders else idle_evaluation_keys(config))]:
+        yield Notice("no_effect", "These settings have no effect here:\n" + "\n".join(f"  {key}" for key in idle))
+    yield from (Notice("no_effect", option) for option in idle_launcher_options())
+    gpus = torch.cuda.device_count()
+    if world.size == 1 and world.device.type == "cuda" and gpus > 1:
+        yield Notice("unused_gpus", f"This uses 1 of {gpus} GPUs. `composer train.py CONFIG` uses them all.")
+    if plan.end.steps < FEW_STEPS:
+        fix = "For more, raise max_duration or lower global_train_batch_size."
+        yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
+    yield from _about_templates(plan)
+    if config.model.peft_config:
+        yield from _about_adapters(plan)
+
+
+def _about_templates(plan: Plan) -> Iterator[Notice]:
+    config, task, data = plan.config, plan.task, plan.data
+    if data.templated_rows and not task.has_own_template:
+        message = (
+            "The tokenizer has no chat template. Chats are written as ChatML with turns ended by EOS; final/ has it."
+        )
+        yield Notice("default_template", message)
+    if data.untemplated_pairs and task.has_own_template:
+        yield Notice(
+            "untemplated_prompts",
+            f"This is a chat model, and {count_rows(data.untemplated_pairs)} trained without its chat template. Set "
+            "dataset.apply_chat_template: true, unless you will prompt it that way too.",
+        )
+    trained = config.train_loader.sources("train_loader").values()
+    for setting in ("system_prompt", "apply_chat_template"):
+        for key, dataset in config.datasets.items():
+            if getattr(dataset, setting) not in [getattr(each, setting) for each in trained]:
+                message = f"{key}.{setting} differs from train_loader's, so evaluation formats rows in another way."
+                yield Notice("evaluation_format", message)
+
+
+def _about_adapters(plan: Plan) -> Iterator[Notice]:
+    model = plan.config.model
+    if not model.pretrained:
+        yield Notice("adapter", "final/ will hold only the adapter, not the random base model that it was trained on.")
+    if model.config_overrides:
+        yield Notice("adapter", "An adapter does not store model.config_overrides. Pass the same to its base model.")
+    if model.pretrained and (tokens := _untrained_special_tokens(plan)):
+        yield Notice(
+            "untrained_special_tokens",
+            f"The data has special tokens that the model may never have learned, and LoRA leaves their embeddings "
+            f"untrained: {', '.join(list(tokens.values())[:10])}. Set model.peft_config.trainable_token_indices: "
+            f"{sorted(tokens)}, and for a head that is not tied, modules_to_save: [lm_head].",
+        )
+
+
+def _untrained_special_tokens(plan: Plan) -> dict[int, str]:
+    """Without the weights, a token counts as learned if the model's own template writes it, and the model stops."""
+    config, task, lora = plan.config, plan.task, plan.config.model.peft_config
+    added = {number: text for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
+    used = {number: added[number] for number in plan.data.used_ids.intersection(added)}
+    if not lora or not used or any("embed" in name or "wte" in name for name in lora.modules_to_save or ()):
+        return {}
+    is_replaced = config.tokenizer.name or config.tokenizer.chat_template or config.tokenizer.kwargs
+    own = Findings().attempt(hub.load_tokenizer, TokenizerConfig(), config.model) if is_replaced else task.tokenizer
+    learned = {*hub.stop_tokens(config.model, task.architecture), *(lora.trainable_token_indices or ())}
+    if own:
+        learned |= {own.bos_token_id, own.eos_token_id, own.unk_token_id}
+        # Base models often ship their chat model's template, and do not stop at the end of its turns.
+        is_chat_model = not plan.data.templated_rows or task.template.end_of_turn in map(added.get, learned)
+        learned |= {number for number, text in used.items() if is_chat_model and text in str(own.chat_template)}
+    return {number: text for number, text in used.items() if number not in learned}

@@ -1,0 +1,136 @@
+"""Surveys chunked sources, builds their loader, and says who reads what and how much of it the run covers."""
+
+import dataclasses
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from llmfoundry.config import Config
+from llmfoundry.data.chunked.chunks import ChunkedSource, at_offset
+from llmfoundry.data.chunked.dealing import deal
+from llmfoundry.data.chunked.loader import ChunkedLoader
+from llmfoundry.data.chunked.records import RecordEncoder
+from llmfoundry.data.chunked.stream import Reading
+from llmfoundry.data.chunked.survey import Survey, survey_source
+from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.distributed.world import World
+from llmfoundry.preflight.data import TrainingData, account_for
+from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.utils.exceptions import InvalidDatasetError
+
+_RANKS_SHOWN, _PARTS_SHOWN = 8, 4
+
+
+def chunked_data(
+    config: Config,
+    sources: Sequence[ChunkedSource],
+    encoder: RecordEncoder,
+    tokenizer_digest: str,
+    world: World,
+    scans_all: bool,
+    findings: Findings,
+) -> TrainingData | None:
+    dataset, duration = config.train_loader.dataset, config.max_duration
+    found = {each.name: findings.attempt(_survey, config, each, encoder, scans_all, findings) for each in sources}
+    surveys = {name: survey for name, survey in found.items() if survey}
+    if len(surveys) < len(sources):
+        return None
+    epochs = int(duration.value) if duration.unit == "ep" else None
+    seed = dataset.shuffle_seed if dataset.shuffle else None
+    reading = Reading(encoder, world.rank, world.size, epochs, seed, dataset.on_bad_rows == "skip")
+    loader = ChunkedLoader(sources, reading, config.global_train_batch_size, surveys)
+    passes = loader.passes_after(duration)
+    findings.warnings += _warnings(sources, passes, is_in_epochs=bool(epochs))
+
+    whole = Survey()
+    for survey in surveys.values():
+        whole.add(survey)
+    lengths = sum(
+        (Counter({n: count * each.scale for n, count in each.lengths.items()}) for each in surveys.values()), Counter()
+    )
+    settings = json.dumps([tokenizer_digest, encoder.identity()], sort_keys=True, default=str)
+    chunks = {f"chunk {each.name}/{chunk.name}": chunk.fingerprint() for each in sources for chunk in each.chunks}
+    return TrainingData(
+        loader,
+        identity={"tokens": hashlib.sha256(settings.encode()).hexdigest(), **chunks},
+        examples=round(sum(survey.examples for survey in surveys.values())),
+        lengths=Counter({length: round(count) for length, count in lengths.items()}),
+        longest=_full_window(whole.sample[0], encoder.window),
+        first_batches=[_first_batch(whole.sample, config.global_train_batch_size * encoder.window)],
+        used_ids=whole.used_ids,
+        templated_rows=whole.counts["templated"],
+        untemplated_pairs=whole.counts["untemplated_pairs"],
+        is_estimate=True,
+        details=[
+            line for each in sources for line in _describe(each, surveys[each.name], passes[each.name], world.size)
+        ],
+        figures={"sources": {name: _figures(surveys[name], count) for name, count in passes.items()}},
+    )
+
+
+def _survey(
+    config: Config, source: ChunkedSource, encoder: RecordEncoder, scans_all: bool, findings: Findings
+) -> Survey:
+    survey, files = survey_source(source, encoder, scans_all), [chunk.path for chunk in source.chunks]
+    errors, sampled = survey.census.errors(files), Findings()
+    for chunk in source.chunks:
+        if own := {error.line or 0: error for error in errors if error.file == chunk.path}:
+            for offset, line in chunk.line_numbers(own).items():
+                at_offset(own[offset], chunk, offset, line)
+    notes = account_for(survey.census, files, config.train_loader.dataset, sampled, errors, "{} at byte {}".format)
+    prefix = "" if survey.is_whole else "In a sample of the chunks, "
+    findings.warnings += [dataclasses.replace(each, message=prefix + each.message) for each in sampled.warnings]
+    if not survey.examples:
+        reason = " ".join(notes) or "its chunks have no rows."
+        raise InvalidDatasetError(f"source {source.name} has nothing to train: {prefix}{reason}").at(files[0])
+    return survey
+
+
+def _warnings(sources: Sequence[ChunkedSource], passes: dict[str, float], is_in_epochs: bool) -> Iterator[Notice]:
+    if is_in_epochs and len(sources) > 1:
+        yield Notice(
+            "weights",
+            "An epoch trains every document of every source once, so the weights only say which runs out first. To "
+            "keep their shares throughout, give max_duration in ba or tok.",
+        )
+    for name, count in passes.items():
+        if count > 1 and not is_in_epochs:
+            yield Notice("repeats", f"Source {name} will repeat: max_duration reads it about {count:.3g} times.")
+
+
+def _figures(survey: Survey, passes: float) -> dict[str, float]:
+    sizes = {name: round(getattr(survey, name)) for name in ("examples", "tokens", "labelled_tokens")}
+    return {**sizes, "passes": passes, "is_scanned": survey.is_whole}
+
+
+def _describe(source: ChunkedSource, survey: Survey, passes: float, ranks: int) -> Iterator[str]:
+    about = "" if survey.is_whole else "about "
+    yield (
+        f"{source.name}: {len(source.chunks)} chunks, {about}{survey.tokens:,.0f} tokens, weight {source.weight:g}; "
+        f"the run covers {100 * passes:.4g}% of it"
+    )
+    shares = deal(source.sizes, ranks)
+    for rank, share in enumerate(shares[:_RANKS_SHOWN]):
+        parts = [
+            source.chunks[chunk].name + f" (bytes {start:,} to {stop:,})" * (stop - start < source.sizes[chunk])
+            for chunk, start, stop in share
+        ]
+        more = f" and {len(parts) - _PARTS_SHOWN} more" * (len(parts) > _PARTS_SHOWN)
+        yield f"  rank {rank} reads {', '.join(parts[:_PARTS_SHOWN]) or 'nothing'}{more}"
+    if ranks > _RANKS_SHOWN:
+        sizes = [sum(part.stop - part.start for part in share) for share in shares]
+        yield f"  ... and each of the {ranks:,} ranks reads {min(sizes):,} to {max(sizes):,} bytes"
+
+
+def _full_window(example: Example, length: int) -> Example:
+    """A document that no sample met may fill one."""
+    ids = np.resize(example.sequences[0].ids, length)
+    return dataclasses.replace(example, sequences=(TokenSequence(ids, np.arange(length) > 0),))
+
+
+def _first_batch(sample: list[Example], tokens: int) -> list[Example]:
+    ends = np.cumsum([example.tokens for example in sample])
+    return sample[: max(1, int(np.searchsorted(ends, tokens, side="right")))]

@@ -1,0 +1,110 @@
+"""Tokenizes each indexed data set, builds its loader, and looks for rows that stand twice."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmfoundry.config import Config
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.cache import TokenizedRows, tokenize_once
+from llmfoundry.data.finetuning.encoding import Encoder, RowChecker
+from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
+from llmfoundry.data.layout import Layout
+from llmfoundry.data.sources import Source
+from llmfoundry.distributed.world import World
+from llmfoundry.preflight.data import TrainingData, account_for, count_rows, some_places
+from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.utils import exceptions as errors
+
+_BATCHES_SAMPLED = 8
+
+
+def read_rows(
+    config: FormatConfig, source: Source, encoder: Encoder, tokenizer_digest: str, findings: Findings
+) -> TokenizedRows:
+    rows = tokenize_once(source, encoder, tokenizer_digest)
+    notes = account_for(rows.census, rows.files, config, findings, rows.census.errors(rows.files))
+    if not len(rows.table) and not isinstance(encoder, RowChecker):
+        reason = " ".join(notes) or "it has no rows."
+        raise errors.InvalidDatasetError(f"nothing is left to train or evaluate: {reason}").at(
+            ", ".join(rows.files[:3])
+        )
+    return rows
+
+
+def split_off_holdout(config: Config, rows: ExampleSet) -> tuple[ExampleSet, ExampleSet | None]:
+    if not config.train_loader.dataset.holdout:
+        return rows, None
+    kept, held_out = rows.split_holdout(config.train_loader.dataset.holdout)
+    if not len(kept):
+        raise errors.ConfigError("train_loader.dataset.holdout", "it leaves no row to train on.")
+    return kept, held_out
+
+
+def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World, findings: Findings) -> TrainingData:
+    dataset, batch_size = config.train_loader.dataset, config.global_train_batch_size
+    if config.train_loader.drop_last and len(rows) < batch_size:
+        raise errors.NotEnoughDatasetSamplesError(
+            dataset.source, dataset.split, batch_size // world.size, world.size, len(rows), batch_size
+        )
+    loader = IndexedLoader(
+        rows,
+        batch_size,
+        layout,
+        world,
+        shuffle_seed=dataset.shuffle_seed if dataset.shuffle else None,
+        drop_last=config.train_loader.drop_last,
+        most_steps_per_epoch=config.train_subset_num_batches if config.train_subset_num_batches > 0 else None,
+    )
+    findings.warnings += _warnings(loader)
+    lengths, counts = np.unique(rows.column("longest"), return_counts=True)
+    per_epoch = {f"{name}_per_epoch": int(rows.column(name).sum()) for name in ("tokens", "labelled_tokens")}
+    costs = rows.column("longest" if config.device_train_microbatch_size == "auto" else "tokens")
+    return TrainingData(
+        loader,
+        identity={"tokens": " ".join(part.digest for part in rows.parts)},
+        examples=len(rows),
+        lengths=Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True))),
+        longest=rows.take(costs.argmax(0, keepdims=True)).examples()[0],
+        first_batches=list(itertools.islice(loader.global_batches(), min(_BATCHES_SAMPLED, loader.steps_per_epoch))),
+        used_ids=set().union(*(part.used_ids for part in rows.parts)),
+        templated_rows=int(rows.column("is_templated").sum()),
+        untemplated_pairs=int(rows.column("is_untemplated_pair").sum()),
+        figures=per_epoch,
+    )
+
+
+def evaluation_loader(config: Config, rows: ExampleSet, layout: Layout, world: World) -> IndexedLoader:
+    if config.eval_subset_num_batches > 0:
+        # It counts llm-foundry's evaluation batches, which are per device.
+        microbatch = config.device_train_microbatch_size
+        per_device = config.device_eval_batch_size or (1 if microbatch == "auto" else microbatch)
+        rows = rows.take(slice(config.eval_subset_num_batches * per_device * world.size))
+    return IndexedLoader(rows, config.global_train_batch_size, layout, world)
+
+
+def leaks(train: ExampleSet, evaluated: dict[str, ExampleSet]) -> Iterator[Notice]:
+    for label, rows in evaluated.items():
+        is_leaked = np.isin(rows.column("content_hash"), train.column("content_hash"))
+        yield from _about(rows, is_leaked, "evaluation_overlap", f"in both the training data and {label!r}")
+
+
+def _warnings(loader: IndexedLoader) -> Iterator[Notice]:
+    rows = loader.examples
+    left_out = len(rows) - loader.steps_per_epoch * loader.batch_size
+    if left_out > 0:
+        key = "train_subset_num_batches" if left_out >= loader.batch_size or not loader.drop_last else "drop_last"
+        yield Notice("left_out", f"{key} leaves {left_out:,} of {len(rows):,} examples out of each epoch.")
+    is_repeat = np.ones(len(rows), bool)
+    is_repeat[np.unique(rows.column("content_hash"), return_index=True)[1]] = False
+    yield from _about(rows, is_repeat, "duplicates", "a duplicate of an earlier one, and trained as well")
+
+
+def _about(rows: ExampleSet, is_concerned: NDArray[np.bool_], kind: str, what: str) -> Iterator[Notice]:
+    if count := int(is_concerned.sum()):
+        first = rows.take(is_concerned).take(slice(10)).examples()
+        places = some_places([example.place for example in first], count)
+        yield Notice(kind, f"{count_rows(count)} {what} ({places}).", first[0].file, first[0].line)

@@ -1,0 +1,100 @@
+"""The first rows as they will be trained. Only those are tokenized, so it is quick at any size."""
+
+import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from llmfoundry.config import Config
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.encoding import CONTENT_HASHES, EncodedRow, Encoder, encode_raw
+from llmfoundry.data.readers.rows import ReadOptions, Remark
+from llmfoundry.data.sources import Files, Source
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.loaders import open_data
+from llmfoundry.preflight.task import prepare_task
+from llmfoundry.utils.exceptions import InvalidDatasetError, UserError
+
+
+@dataclass(frozen=True)
+class PreviewRow:
+    file: str
+    line: int
+    sequences: list[TokenSequence]
+    """None of them, if the row is not trained."""
+
+    notes: list[str]
+    cut_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    is_trained: bool
+    is_special: bool
+
+
+class Preview:
+    def __init__(self, config: Config) -> None:
+        self._findings, self._config = Findings(), config
+        opened = open_data(config, self._findings)
+        task = prepare_task(config, datetime.date.today(), self._findings)
+        self._findings.raise_errors()
+        assert task
+        self._tokenizer = task.tokenizer
+        self._special = {number for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
+        dataset = config.train_loader.dataset
+        self._sources: list[tuple[Source, Encoder, FormatConfig]] = [
+            (Files([chunk.path for chunk in each.chunks], ReadOptions()), task.record_encoder(dataset), dataset)
+            for each in opened.chunked
+        ] or [
+            (opened.indexed[key], task.encoder(part), part)
+            for key, part in config.train_loader.sources("train_loader").items()
+        ]
+
+    def rows(self, count: int | None) -> Iterator[PreviewRow]:
+        """`count` trained rows of each data set, and the others met on the way. Bad ones are raised at the end."""
+        for source, encoder, dataset in self._sources:
+            trained = bad = 0
+            for file, line, raw in source.rows():
+                encoded = raw if isinstance(raw, Remark) else encode_raw(encoder, raw)
+                if isinstance(encoded, UserError) and dataset.on_bad_rows == "stop":
+                    self._findings.errors.append(encoded.at(source.files[file], line))
+                    bad += 1
+                else:
+                    row = self._row(source.files[file], line, encoded)
+                    trained += bool(row.sequences)
+                    yield row
+                if trained + bad == count:
+                    break
+            if not trained and not bad:
+                self._findings.errors.append(InvalidDatasetError("it has no row to train.").at(source.files[0]))
+        self._findings.raise_errors()
+
+    def pieces(self, sequence: TokenSequence) -> Iterator[Piece]:
+        tokens = zip(sequence.ids.tolist(), sequence.labelled.tolist(), strict=True)
+        before: list[int] = []
+        for (is_trained, is_special), run in groupby(tokens, key=lambda pair: (pair[1], pair[0] in self._special)):
+            ids = [token for token, _ in run]
+            # Decoded alone, a SentencePiece run would lose its leading space.
+            yield Piece(self.decode(before + ids).removeprefix(self.decode(before)), is_trained, is_special)
+            before = ids[-4:] if "\ufffd" not in self.decode(ids[-4:]) else []
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _row(self, file: str, line: int, encoded: EncodedRow | UserError | Remark) -> PreviewRow:
+        if not isinstance(encoded, EncodedRow):
+            note = encoded.text if isinstance(encoded, Remark) else f"skipped as bad: {encoded.error}"
+            return PreviewRow(file, line, [], [note], [])
+        if encoded.sequences and encoded.content_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES:
+            return PreviewRow(file, line, [], ["held out for evaluation"], [])
+        return PreviewRow(file, line, encoded.sequences, sorted(encoded.shortfalls), encoded.cut_ids)
+
+
+def as_json(row: PreviewRow, sequence: TokenSequence) -> dict[str, Any]:
+    ids = sequence.ids.tolist()
+    labels = [token if is_trained else -100 for token, is_trained in zip(ids, sequence.labelled, strict=True)]
+    return {"file": row.file, "line": row.line, "input_ids": ids, "labels": labels}

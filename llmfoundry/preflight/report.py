@@ -1,0 +1,95 @@
+"""The plan and the problems: as JSON for programs, and as text for people."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from llmfoundry.preflight.memory import estimate_memory
+from llmfoundry.preflight.plan import Plan
+
+_BAR_WIDTH = 30
+
+
+def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
+    """`examples` counts the training rows once; `tokens` and `labelled_tokens` are those of the whole run."""
+    memory = estimate_memory(plan)
+    return {
+        "examples": plan.data.examples,
+        "tokens": plan.end.tokens,
+        "labelled_tokens": plan.end.labelled_tokens,
+        "steps": plan.end.steps,
+        "epochs": plan.end.epochs,
+        "is_estimate": plan.data.is_estimate,
+        **plan.data.figures,
+        "eval_examples": {label: len(loader.examples) for label, loader in plan.eval_loaders.items()},
+        "length_histogram": _histogram(plan.data.lengths),
+        "parameters": plan.parameter_count,
+        "trained_parameters": plan.trained_count,
+        "engine": plan.engine.name,
+        "ranks": plan.world.size,
+        "device": plan.world.device.type,
+        "precision": plan.precision,
+        "fast_path": not plan.task.why_not_fast,
+        "skipped_share": max(0.0, plan.work.skipped_share),
+        "memory_bytes": memory.total,
+        "memory_parts": asdict(memory),
+        "disk_bytes": disk_bytes,
+    }
+
+
+def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) -> str:
+    config, end, about = plan.config, plan.end, "about " * plan.data.is_estimate
+    evaluation = "".join(f"; {label}: {count:,}" for label, count in figures["eval_examples"].items())
+    batch = config.global_train_batch_size
+    size = (
+        f"{batch * (config.train_loader.dataset.max_seq_len or 0):,} tokens"
+        if config.is_chunked
+        else f"{batch} examples"
+    )
+    ranks = f" on {plan.world.size} ranks" * (plan.world.size > 1)
+    path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
+    parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items())
+    rows = {
+        "model": [
+            f"{config.model.pretrained_model_name_or_path}, training {plan.trained_count:,} of "
+            f"{plan.parameter_count:,} parameters"
+        ],
+        "data": [f"{about}{plan.data.examples:,} examples{evaluation}", *plan.data.details],
+        "lengths": list(_bars(figures["length_histogram"])) if with_histogram else [],
+        "steps": [
+            f"{about}{end.steps:,} of {size}: {end.epochs:.3g} epochs, {end.tokens:,} tokens, "
+            f"{end.labelled_tokens:,} of them labelled"
+        ],
+        "engine": [
+            f"{plan.engine.name}{ranks}, {plan.world.device.type}, {plan.precision}, "
+            + (f"stock path ({plan.task.why_not_fast})" if plan.task.why_not_fast else path)
+        ],
+        "memory": [f"about {_in_gigabytes(figures['memory_bytes'])} GB on each device ({parts})"],
+        "disk": [f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/"],
+    }
+    return "\n".join(
+        f"{name * (not index):8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
+    )
+
+
+def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:
+    """In powers of two, the last of which ends at the longest."""
+    buckets: Counter[int] = Counter()
+    for length, count in lengths.items():
+        buckets[(length - 1).bit_length()] += count
+    return [
+        {"up_to": min(2**power, max(lengths)), "count": buckets[power]}
+        for power in range(min(buckets), max(buckets) + 1)
+    ]
+
+
+def _bars(histogram: list[dict[str, int]]) -> Iterator[str]:
+    most = max(bucket["count"] for bucket in histogram)
+    for bucket in histogram:
+        bar = "#" * -(-_BAR_WIDTH * bucket["count"] // most)
+        yield f"up to {bucket['up_to']:>7,} tokens  {bar:{_BAR_WIDTH}} {bucket['count']:,}"
+
+
+def _in_gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.2f}"

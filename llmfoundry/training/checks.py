@@ -1,0 +1,103 @@
+"""All checks of a run. `validate` makes them alone, and `train` before it loads the weights."""
+
+import datetime
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from llmfoundry.config import Config
+from llmfoundry.distributed.world import World, imagined_world
+from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.preflight.memory import check_memory
+from llmfoundry.preflight.plan import Plan, make_plan
+from llmfoundry.preflight.report import describe_plan, plan_figures
+from llmfoundry.training import resuming
+from llmfoundry.training.checkpoints import Checkpoint
+from llmfoundry.training.optimizers import decay_warning, parameter_groups
+from llmfoundry.training.run_folder import RunFolder, disk_needed
+from llmfoundry.training.schedules import Schedule
+from llmfoundry.utils.exceptions import LaunchError, UserError
+from llmfoundry.utils.reports import Report, make_report
+from llmfoundry.utils.terminal import log, start_logging
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    plan: Plan
+    schedule: Schedule
+    checkpoint: Checkpoint | None
+
+
+def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> CheckedRun:
+    today, findings = world.from_main(datetime.date.today()), Findings()
+    with world.together():
+        run = _check(config, world, folder, today, findings, of_this_machine=findings)
+        findings.raise_errors()
+    if differing := resuming.differences(world.gather(resuming.settings_of(run.plan))):
+        raise LaunchError(f"The ranks do not agree on {differing}. Each node needs the same config, model and data.")
+    _tell(run, findings, with_histogram=False)
+    return run
+
+
+def validate(config: Config, ranks: int | None = None, scans_all: bool = False) -> tuple[Report, UserError | None]:
+    """Changes nothing but the token cache. The run may be meant for another machine, or be finished already."""
+    start_logging(is_main=True)
+    findings, of_this_machine, figures, failure = Findings(), Findings(), None, None
+    try:
+        world = imagined_world(ranks)
+        run = _check(
+            config, world, RunFolder(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
+        )
+        findings.warnings += [
+            Notice("would_not_start", f"train would stop here: {each}") for each in of_this_machine.errors
+        ]
+        figures = _tell(run, findings, with_histogram=True)
+        findings.raise_errors()
+    except UserError as error:
+        failure = error
+        for warning in () if figures else findings.warnings:
+            log.warning(str(warning))
+    return make_report(failure, map(asdict, findings.warnings), figures), failure
+
+
+def _check(
+    config: Config,
+    world: World,
+    folder: RunFolder,
+    today: datetime.date,
+    findings: Findings,
+    of_this_machine: Findings,
+    scans_all: bool = False,
+) -> CheckedRun:
+    """Raises only if there can be no plan. Other errors are left in the findings."""
+    passed_over: list[str] = []
+    checkpoint = findings.attempt(folder.checkpoints.newest, passed_over) if config.autoresume else None
+    if checkpoint:
+        resuming.inherit_pins(config, checkpoint)
+    else:
+        of_this_machine.attempt(folder.check_replaceable)
+    plan = make_plan(config, world, today, findings, scans_all)
+    findings.attempt(parameter_groups, config.optimizer, plan.trained)
+    (findings if world.device.type == "cuda" else of_this_machine).attempt(check_memory, plan)
+    if world.is_main:
+        findings.attempt(folder.check_room, plan, is_resuming=checkpoint is not None)
+    changes = findings.attempt(resuming.check_settings, checkpoint, resuming.settings_of(plan)) if checkpoint else None
+    findings.warnings += [Notice("resume", text) for text in (*passed_over, *(changes or ()))]
+    schedule = findings.attempt(Schedule, config.scheduler, plan.length, plan.data.loader)
+    if not schedule:
+        findings.raise_errors()
+    assert schedule
+    if decay := decay_warning(config.optimizer, schedule.samples(plan.end.steps), plan.end.steps):
+        findings.warnings.append(Notice("weight_decay", decay))
+    return CheckedRun(plan, schedule, checkpoint)
+
+
+def _tell(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str, Any] | None:
+    if not run.plan.world.is_main:
+        return None
+    figures = plan_figures(run.plan, disk_needed(run.plan))
+    log.info(describe_plan(run.plan, figures, with_histogram))
+    for warning in findings.warnings:
+        log.warning(str(warning))
+    if run.checkpoint:
+        log.info(f"Resuming from {run.checkpoint.folder}")
+    return figures
