@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import peft
@@ -14,6 +15,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from typer.testing import CliRunner
+
+from llmfoundry.cli.main import app
 
 ROOT = Path(__file__).parent.parent
 
@@ -85,6 +89,28 @@ def make_chats(count, seed=0):
             ]
         }
         for number in range(count)
+    ]
+
+
+def make_documents(count, seed=0, most_words=80):
+    rng = random.Random(seed)
+    return [{"text": " ".join([*rng.choices(WORDS, k=rng.randint(1, most_words)), str(n)])} for n in range(count)]
+
+
+def write_chunks(folder, rows, shares):
+    """A chunk for each of `shares`, which are in proportion to their numbers of rows."""
+    folder.mkdir(parents=True)
+    ends = [round(len(rows) * total / sum(shares)) for total in accumulate(shares)]
+    for number, (start, stop) in enumerate(pairwise([0, *ends])):
+        write_jsonl(folder / f"{folder.name}.chunk.{number:02}.jsonl", rows[start:stop])
+
+
+def offsets_in(root):
+    """(file, offset) of each line of every source's chunks."""
+    return [
+        (str(file), offset)
+        for file in sorted(root.glob("*/*.chunk.*"))
+        for offset in [0, *accumulate(map(len, file.read_bytes().splitlines(keepends=True)))][:-1]
     ]
 
 
@@ -172,6 +198,12 @@ def assert_stock_libraries_agree(run, chats, rel=1e-4):
     with torch.no_grad():
         loss = stock_loss(loader.from_pretrained(final, dtype=torch.float32), final, chats).item()
     assert loss == pytest.approx(evaluations_of(run)[-1]["loss"], rel=rel)
+
+
+def previewed(config, folder):
+    result = CliRunner().invoke(app, ["preview", write_config(Path(folder) / "preview.yaml", config), "--json"])
+    assert result.exit_code == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def start(*arguments, env=None, **options):

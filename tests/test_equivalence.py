@@ -18,6 +18,7 @@ TUNINGS = {
     "lora": LORA,
     "lora on the head": {**LORA, "target_modules": ["lm_head"]},
     "dora": {**LORA, "use_dora": True},
+    "lora and two embeddings": {**LORA, "trainable_token_indices": [2, 3]},
 }
 
 

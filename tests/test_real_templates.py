@@ -68,16 +68,16 @@ def _trained_replies(tokenizer, encoded):
 
 
 def _marked_reply(tokenizer, chat, messages):
-    """What the template's own generation markers enclose in the last message."""
+    """What the template's own generation markers enclose after the last request."""
     (text,), (spans,) = render_jinja_template(
         [messages], chat.tools, None, tokenizer.chat_template, True, **tokenizer.special_tokens_map
     )
-    return text[slice(*spans[-1])]
+    return "".join(text[start:stop] for start, stop in spans if start > text.rindex("ASK"))
 
 
 def _words(text):
-    """A prefilled thinking tag or channel is the prompt's, and what follows the end of a turn is nobody's."""
-    return re.findall(r"\w+", MARKERS.sub(" ", text.replace("<eos>", " ")))
+    """Some markers enclose the header too, which the generation prompt holds."""
+    return [word for word in re.findall(r"\w+", MARKERS.sub(" ", text)) if word not in ("assistant", "model", "eos")]
 
 
 @pytest.mark.parametrize("kind", CHATS)
@@ -100,7 +100,7 @@ def test_each_reply_is_trained_whole_and_alone_after_what_inference_gives(file, 
         return
     except InvalidConversationError:
         assert kind == "tools"
-        assert "ASK7" not in stock(messages) or "SAY1" not in stock(messages[:2])
+        assert "ASK7" not in stock(messages[:1]) or "SAY1" not in stock(messages[:2])
         return
 
     indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]

@@ -12,6 +12,7 @@ from pydantic_core import core_schema
 TRAINING_UNITS = ("ba", "ep", "sp", "tok")
 SECONDS_PER = {"s": 1, "min": 60, "h": 3600}
 
+_LONGEST = 1e15
 _SYNTAX = re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?\s*([a-z]*)")
 
 
@@ -29,6 +30,8 @@ class Duration:
                 "tok (tokens), dur (share of max_duration) or, for an interval, s, min or h"
             )
         value, unit = float(match[1] + (match[2] or "")), match[3] or "ep"
+        if value > _LONGEST:
+            raise ValueError(f"{written!r} is more than {_LONGEST:g}")
         if unit not in TRAINING_UNITS:
             return cls(value, unit)
         if not value.is_integer():

@@ -38,7 +38,7 @@ class ZeroEngine(ShardedEngine):
         super().__init__(setup)
         for variable, value in {"RANK": self.world.rank, "WORLD_SIZE": self.world.size, "LOCAL_RANK": 0}.items():
             os.environ.setdefault(variable, str(value))
-        self._settings = _settings(config, self.module.model.get_input_embeddings().weight.shape[1])
+        self._settings = _settings(config, self.module.model.config.get_text_config().hidden_size)
         self._trained = trained_parameters(self.module)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._trained.items()}
         self._loss_scale = 1.0

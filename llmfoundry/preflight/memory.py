@@ -50,15 +50,17 @@ def check_memory(plan: Plan) -> None:
     """Activations can be made to fit. The rest cannot."""
     memory, device = estimate_memory(plan), plan.world.device
     needed = memory.weights + memory.gradients + memory.optimizer
-    if device.type == "cuda":
-        capacity = torch.cuda.get_device_properties(device).total_memory
-    else:
-        capacity = psutil.virtual_memory().total + psutil.swap_memory().total
-    if needed > capacity:
+    if needed > (capacity := device_capacity(device)):
         raise OutOfMemoryError(
             f"Weights, gradients and the optimizer need {needed / 1e9:,.1f} GB on each device, and this {device.type} "
             f"has {capacity / 1e9:,.1f} GB. Set model.peft_config, or shard over more devices with fsdp_config."
         )
+
+
+def device_capacity(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total + psutil.swap_memory().total
 
 
 def _activations(plan: Plan, width: int) -> float:

@@ -71,7 +71,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         used_ids = data.used_ids.union(
             *(part.used_ids for each in eval_loaders.values() for part in each.examples.parts)
         )
-        findings.attempt(_check_vocabulary, max(used_ids), module.model.get_input_embeddings().num_embeddings)
+        findings.attempt(_check_vocabulary, max(used_ids), task.architecture.get_text_config().vocab_size)
     if not (module and precision and engine and data):
         findings.raise_errors()
     assert module and precision and engine and data  # noqa: PT018 - their errors have been raised

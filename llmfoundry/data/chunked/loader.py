@@ -81,7 +81,8 @@ class ChunkedLoader:
     def _earnings(self, step: int) -> int:
         rank, ranks = self.reading.rank, self.reading.ranks
         if self.batch_size >= ranks:
-            return self._step_tokens * (rank + 1) // ranks - self._step_tokens * rank // ranks
+            # What does not divide goes round, or over a long run some ranks would fall behind.
+            return (self._step_tokens + (rank + step) % ranks) // ranks
         # On less than a window each, all ranks would wait together and then spend together. So they take turns.
         return self.reading.encoder.window * ((rank - step * self.batch_size) % ranks < self.batch_size)
 

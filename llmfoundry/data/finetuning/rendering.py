@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -25,7 +26,10 @@ class Renderer:
 
     def __init__(self, tokenizer: Any, source: str | None, switches: Mapping[str, Any], date: datetime.date) -> None:
         self._tokenizer, self._source, self._switches, self._date = tokenizer, source, dict(switches), date
-        today = {"date_string": date.strftime("%d %b %Y"), "strftime_now": date.strftime}
+        today: dict[str, Any] = {"strftime_now": date.strftime}
+        # A template with a default for llm-foundry's variable uses that at inference, so it does here too.
+        if not re.search(r"date_string is (not )?defined", self.text):
+            today["date_string"] = date.strftime("%d %b %Y")
         self._variables = {**tokenizer.special_tokens_map, "documents": None, **today, **switches}
 
     @property
@@ -34,7 +38,7 @@ class Renderer:
 
     def identity(self) -> list[Any]:
         """All that decides the rendered text."""
-        reads_date = "date_string" in self.text or "strftime_now" in self.text
+        reads_date = any(name in self.text and name in self._variables for name in ("date_string", "strftime_now"))
         return [self.text, self._switches, self._date.isoformat() if reads_date else None]
 
     def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:

@@ -104,6 +104,9 @@ class ChatTemplate:
         always = self._markers_in(os.path.commonprefix([as_last, as_earlier]))
         if self._tokenizer.eos_token in always:
             return self._tokenizer.eos_token
+        if self._render_probe(2).partition("probe1text")[2].startswith(f"{as_last}probe2text"):
+            # It writes the generation prompt whether or not it is asked to, and that is no part of the reply.
+            always = always[:1]
         return next(iter([*always[-1:], *self._markers_in(as_last)]), self._tokenizer.eos_token)
 
     @cached_property

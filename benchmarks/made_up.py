@@ -1,0 +1,52 @@
+"""Text to measure with: made-up words, as unevenly frequent as real ones, and no two rows alike."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_WORDS = 30_000
+_STREAM_WORDS = 2**22
+_SYLLABLES = "the an re in on at er st or al en is to ar ed ing it ou le de co ma se ti pro"
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.random = np.random.default_rng(0)
+        syllables = _SYLLABLES.split()
+        words = np.array(
+            ["".join(self.random.choice(syllables, 1 + int(np.log10(rank + 1) / 1.5))) for rank in range(_WORDS)]
+        )
+        frequencies = 1 / np.arange(1, _WORDS + 1)
+        self._stream = " ".join(self.random.choice(words, _STREAM_WORDS, p=frequencies / frequencies.sum()))
+
+    def text(self, fewest_characters: int, most: int) -> str:
+        start, length = self.random.integers([0, fewest_characters], [len(self._stream) - most, most])
+        return self._stream[start : start + length].strip() + "."
+
+
+def documents(writer: Writer) -> Iterator[dict[str, Any]]:
+    while True:
+        yield {"text": writer.text(200, 8000)}
+
+
+def chats(writer: Writer) -> Iterator[dict[str, Any]]:
+    """One to three exchanges."""
+    while True:
+        turns = [("user", 20, 200), ("assistant", 40, 400)] * writer.random.integers(1, 4)
+        yield {"messages": [{"role": role, "content": writer.text(*sizes)} for role, *sizes in turns]}
+
+
+def write_once(file: Path, rows: Callable[[Writer], Iterator[dict[str, Any]]], count: int = 0, size: int = 0) -> Path:
+    """At least `count` rows and `size` bytes."""
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.with_suffix(".partial").open("wb") as stream:
+            for written, row in enumerate(rows(Writer())):
+                if written >= count and stream.tell() >= size:
+                    break
+                stream.write(json.dumps(row).encode() + b"\n")
+        file.with_suffix(".partial").rename(file)
+    return file

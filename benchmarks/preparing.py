@@ -1,0 +1,71 @@
+"""From a jsonl file of chats to labelled tokens: ours, and TRL's SFTTrainer with assistant-only loss."""
+
+import datetime
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import typer
+
+from benchmarks import made_up
+from benchmarks.measuring import MODEL, Figures, measure, print_table, processor
+
+COUNTS = 100_000, 1_000_000
+
+
+def ours(file: Path, cache: str) -> Figures:
+    from llmfoundry.config import load_config
+    from llmfoundry.distributed.world import World
+    from llmfoundry.preflight.findings import Findings
+    from llmfoundry.preflight.loaders import build_loaders, open_data
+    from llmfoundry.preflight.task import prepare_task
+
+    os.environ["LLMFOUNDRY_CACHE"] = cache
+    settings = {"model": {"pretrained_model_name_or_path": MODEL}, "train_loader": {"dataset": {"path": str(file)}}}
+    config = load_config(settings)
+    task = prepare_task(config, datetime.date.today(), findings := Findings())
+    assert task
+    started = time.perf_counter()
+    data, _ = build_loaders(config, open_data(config, findings), task, World(), False, findings)
+    assert data
+    next(data.loader.steps())
+    return {"seconds": time.perf_counter() - started, "tokens": data.figures["tokens_per_epoch"]}
+
+
+def theirs(file: Path, cache: str) -> Figures:
+    import datasets
+    import transformers
+    import trl
+
+    from benchmarks.peers import marked_tokenizer
+
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(MODEL), marked_tokenizer()
+    options = {"assistant_only_loss": True, "dataset_num_proc": os.cpu_count(), "use_cpu": True, "bf16": False}
+    started = time.perf_counter()
+    rows = datasets.load_dataset("json", data_files=str(file), split="train", cache_dir=cache)
+    trainer = trl.SFTTrainer(model, trl.SFTConfig(cache, **options), train_dataset=rows, processing_class=tokenizer)
+    seconds = time.perf_counter() - started
+    return {
+        "seconds": seconds,
+        "tokens": sum(len(each.values) for each in trainer.train_dataset.data["input_ids"].chunks),
+    }
+
+
+def main(folder: Path) -> None:
+    """FOLDER gets the generated chats and both caches, and needs 12 GB."""
+    rows = []
+    for count in COUNTS:
+        file = made_up.write_once(folder / f"chats-{count}.jsonl", made_up.chats, count=count)
+        with tempfile.TemporaryDirectory(dir=folder) as cache:
+            first, second, peer = measure(ours, file, cache), measure(ours, file, cache), measure(theirs, file, cache)
+        ratio = f"{peer['seconds'] / first['seconds']:.1f}x"
+        sizes = f"{count:,}", f"{first['tokens']:,}", f"{peer['tokens']:,}"
+        rows.append([*sizes, first["seconds"], first["peak_gb"], second["seconds"], peer["seconds"], ratio])
+        print(rows[-1], flush=True)
+    header = "chats, tokens, TRL's tokens, ours (s), peak (GB), second start (s), TRL (s), ratio"
+    print_table(f"On {processor()}", header.split(", "), rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)
