@@ -4,9 +4,13 @@ import datetime
 from itertools import groupby
 
 import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 from support import CHATML, make_tokenizer
 
 from llmfoundry.config.data import LoaderConfig
+from llmfoundry.data.finetuning import tokenizing
 from llmfoundry.data.finetuning.encoding import RowEncoder, Shortfall
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidConversationError
@@ -169,3 +173,25 @@ def test_too_long_rows():
 def test_a_row_with_nothing_to_train_is_dropped_with_its_reason(row, settings, shortfall):
     _, encoded = encode(row, **settings)
     assert (encoded.sequences, encoded.shortfalls) == ([], {shortfall})
+
+
+PIECES = ["the", "cat", " ", "  ", "\n", "'s", ".", "7", "é", "\u0301", "<|im_start|>", "<|im_end|>", " a", "A"]
+
+
+@pytest.fixture(scope="module", params=["between words", "nowhere"])
+def cutting(request):
+    """The second has tokens of several words."""
+    tokenizer = make_tokenizer()
+    if request.param == "nowhere":
+        backend = tokenizer.backend_tokenizer
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer = tokenizer.train_new_from_iterator(["the a cat a"] * 9, vocab_size=300, show_progress=False)
+        assert len(tokenizer.encode("the a cat a")) == 1
+    assert tokenizing._cuts_between_words(tokenizer) == (request.param == "between words")
+    return tokenizer, tokenizing.ChatTokenizer(tokenizer, CHATML)
+
+
+@given(text=st.lists(st.sampled_from(PIECES)).map("".join))
+def test_remembered_pieces_give_the_tokens_of_the_whole_text(cutting, text):
+    tokenizer, remembering = cutting
+    assert remembering.encode(text) == tokenizer.encode(text)

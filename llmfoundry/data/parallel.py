@@ -1,5 +1,6 @@
 """Work on the side: an ordered map over worker processes, and a thread that keeps ahead of its consumer."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -65,6 +66,8 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     _work = work
     # The workers are the parallelism; the tokenizer's own threads do not survive a fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # Otherwise the collector walks, and so copies, every page that came with the fork.
+    gc.freeze()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

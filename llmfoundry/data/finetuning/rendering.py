@@ -3,8 +3,8 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -47,7 +47,7 @@ class Renderer:
         try:
             source = self._tokenizer.get_chat_template(self._source, chat.tools)
             own = {"messages": list(messages), "tools": chat.tools, "add_generation_prompt": add_generation_prompt}
-            return _compile_jinja_template(source).render({**self._variables, **chat.template_kwargs, **own})
+            return _compiled(source)({**self._variables, **chat.template_kwargs, **own})
         except Exception as error:
             # A template is a program, and can fail in any way.
             raise ChatTemplateError(source, list(messages), str(error).rstrip(".")) from None
@@ -81,6 +81,24 @@ class Renderer:
             return self.render(Chat(messages), messages)
         except ChatTemplateError:
             return ""
+
+
+@lru_cache
+def _compiled(source: str) -> Callable[[dict[str, Any]], str]:
+    """transformers' own sandbox, less two things that it works out afresh at each use: globals, and what is safe."""
+    stock = _compile_jinja_template(source).environment
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = stock.is_safe_attribute(owner, name, value)
+        return verdicts[key]
+
+    sandbox = stock.overlay()
+    sandbox.is_safe_attribute = is_safe_attribute
+    template = sandbox.from_string(source)
+    template.globals = dict(template.globals)
+    return template.render
 
 
 def _with_parts(message: Message) -> Message:

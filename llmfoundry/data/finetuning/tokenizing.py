@@ -1,11 +1,23 @@
-"""Tokenizes rendered chats, paying once for text that recurs: a system prompt, or the earlier turns of a chat."""
+"""Tokenizes rendered chats, paying once for text that recurs: a system prompt, earlier turns, common words."""
 
 import re
+import string
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from typing import Any
+
+Encode = Callable[[list[str]], list[list[int]]]
 
 # Enough of the text before a seam for the tokenizer to see that what follows is no new beginning.
 _SEAM_CHARACTERS = 32
 _REMEMBERED_CHARACTERS = 2**20
+_BETWEEN_WORDS = re.compile("(?= [A-Za-z])(?<=[!-~])")
+_EVERY_WORD_BOUNDARY = " ".join(
+    f"{before}{last} {after}"
+    for last in string.ascii_letters + string.digits + string.punctuation
+    for before, after in (("", "a"), ("the", "cat"), ("\n12", "It's"))
+)
 
 
 def encode_texts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
@@ -19,27 +31,37 @@ def encode_texts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
 
-class ChatTokenizer:
-    """A tokenizer never merges across an added token. So text is cut before those, and each piece is remembered."""
+class _Memory:
+    """Cuts texts where no token can span the cut, and encodes only the pieces that it does not remember."""
 
-    def __init__(self, tokenizer: Any, template: str) -> None:
-        self._tokenizer = tokenizer
-        markers = "|".join(map(re.escape, _boundaries(tokenizer, template))) or "(?!)"
-        self._before_markers = re.compile(f"(?=(?:{markers}))")
+    def __init__(self, cuts: re.Pattern[str], encode: Encode) -> None:
+        self._cuts, self._encode = cuts, encode
         self._known: dict[str, list[int]] = {}
-        self._known_characters = 0
+        self._characters = 0
 
     def encode(self, text: str) -> list[int]:
-        if self._known_characters > _REMEMBERED_CHARACTERS:
-            self._known, self._known_characters = {}, 0
-        pieces = self._before_markers.split(text)
-        if new := [piece for piece in pieces if piece not in self._known]:
-            self._known.update(zip(new, encode_texts(self._tokenizer, new), strict=True))
-            self._known_characters += sum(map(len, new))
-        ids = []
-        for piece in pieces:
-            ids += self._known[piece]
-        return ids
+        if self._characters > _REMEMBERED_CHARACTERS:
+            self._known, self._characters = {}, 0
+        pieces, known = self._cuts.split(text), self._known
+        if new := [piece for piece in pieces if piece not in known]:
+            known.update(zip(new, self._encode(new), strict=True))
+            self._characters += sum(map(len, new))
+        return list(chain.from_iterable(map(known.__getitem__, pieces)))
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        return [*map(self.encode, texts)]
+
+
+class ChatTokenizer:
+    """No tokenizer merges across an added token, and most do not across the space before a word."""
+
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        markers = "|".join(map(re.escape, _boundaries(tokenizer, template))) or "(?!)"
+        self._before_markers = re.compile(f"(?=(?:{markers}))")
+        encode: Encode = partial(encode_texts, tokenizer)
+        if _cuts_between_words(tokenizer):
+            encode = _Memory(_BETWEEN_WORDS, encode).encode_each
+        self.encode = _Memory(self._before_markers, encode).encode
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """`text` as it is tokenized after `before`, or alone if a token would span the seam."""
@@ -61,3 +83,18 @@ def _boundaries(tokenizer: Any, template: str) -> list[str]:
         and not (token.lstrip or token.normalized or token.single_word)
         and not any(token.content in other.content[1:] for other in added)
     ]
+
+
+def _cuts_between_words(tokenizer: Any) -> bool:
+    """Whether its own first pass cuts there, so that its model never sees both sides at once."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not backend or not backend.pre_tokenizer or type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
+        return False
+    added = tokenizer.added_tokens_decoder.values()
+    if any(token.rstrip or token.single_word or re.search(" [A-Za-z]", token.content) for token in added):
+        return False
+
+    def pieces(*texts: str) -> list[str]:
+        return [piece for text in texts for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+    return pieces(_EVERY_WORD_BOUNDARY) == pieces(*_BETWEEN_WORDS.split(_EVERY_WORD_BOUNDARY))
