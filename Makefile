@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # DeepSpeed runs on Linux alone.
-EXTRAS := dev$(if $(filter Linux,$(shell uname -s)),$(shell echo ,)deepspeed)
+EXTRAS := dev,qlora$(if $(filter Linux,$(shell uname -s)),$(shell echo ,)deepspeed)
 
-.PHONY: demo install test lint gpu-check
+.PHONY: demo install test lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/composer train.py yamls/ift.yaml
@@ -15,6 +15,10 @@ install: .venv/.extras
 
 test: install
 	$(BIN)/pytest
+
+# DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl. Without it, chats of those shapes are made up.
+bench: install
+	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:

@@ -27,16 +27,19 @@ class Writer:
         return self._stream[start : start + length].strip() + "."
 
 
-def documents(writer: Writer) -> Iterator[dict[str, Any]]:
+def documents(writer: Writer, fewest_characters: int = 200, most: int = 8000) -> Iterator[dict[str, Any]]:
     while True:
-        yield {"text": writer.text(200, 8000)}
+        yield {"text": writer.text(fewest_characters, most)}
 
 
-def chats(writer: Writer) -> Iterator[dict[str, Any]]:
-    """One to three exchanges."""
+def chats(
+    writer: Writer, system: int = 0, request: int = 200, reply: int = 400, exchanges: int = 3
+) -> Iterator[dict[str, Any]]:
+    """The arguments are the most that a chat has, of characters or of exchanges."""
+    opening = [{"role": "system", "content": writer.text(system - 1, system)}] if system else []
     while True:
-        turns = [("user", 20, 200), ("assistant", 40, 400)] * writer.random.integers(1, 4)
-        yield {"messages": [{"role": role, "content": writer.text(*sizes)} for role, *sizes in turns]}
+        turns = [("user", request), ("assistant", reply)] * writer.random.integers(1, exchanges + 1)
+        yield {"messages": opening + [{"role": role, "content": writer.text(most // 10, most)} for role, most in turns]}
 
 
 def write_once(file: Path, rows: Callable[[Writer], Iterator[dict[str, Any]]], count: int = 0, size: int = 0) -> Path:

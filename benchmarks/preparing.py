@@ -38,7 +38,7 @@ def theirs(file: Path, cache: str) -> Figures:
     import transformers
     import trl
 
-    from benchmarks.peers import marked_tokenizer
+    from benchmarks.contenders import marked_tokenizer
 
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(MODEL), marked_tokenizer()
     options = {"assistant_only_loss": True, "dataset_num_proc": os.cpu_count(), "use_cpu": True, "bf16": False}

@@ -14,7 +14,7 @@ from llmfoundry.data.forest import ForestLayout, build_forest
 from llmfoundry.data.layout import MicroBatchLimit, cut, deal
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
-from llmfoundry.models import attention, head
+from llmfoundry.models import attention_blocks, head
 from llmfoundry.tasks.causal_lm import ForestCausalLM, PlainCausalLM
 
 
@@ -63,7 +63,7 @@ def _loss_and_gradient(module, batch):
 @example(sequences=LABELS_IN_THE_SHARED_PREFIX, block=1)
 def test_a_forest_has_the_loss_and_gradient_of_its_sequences_alone(twins, sequences, block):
     fast, plain = twins
-    with mock.patch.object(attention, "BLOCK_TOKENS", block), mock.patch.dict(head.LABELS_PER_SLICE, cpu=5):
+    with mock.patch.dict(attention_blocks.BLOCK_TOKENS, cpu=block), mock.patch.dict(head.LABELS_PER_SLICE, cpu=5):
         loss, gradient = _loss_and_gradient(fast, ForestLayout().collate(sequences))
     expected_loss, expected = _loss_and_gradient(plain, PaddedLayout().collate(sequences))
     assert loss == pytest.approx(expected_loss, rel=1e-5)
@@ -104,6 +104,21 @@ def test_micro_batches_keep_every_label_and_stay_within_the_budget(sequences, bu
 
 @given(sequences=forests())
 def test_the_predicted_cost_of_a_run_is_what_it_computes(sequences):
-    ordered, cost = ForestLayout().arrange(_examples(sequences))
+    ordered, costs = ForestLayout().arrange(_examples(sequences))
     for start, stop in [(0, len(ordered)), *pairwise(range(0, len(ordered) + 1, 2))]:
-        assert cost(start, stop) == build_forest([each.sequences[0] for each in ordered[start:stop]]).computed_tokens
+        assert costs.of_run(start, stop) == _computed(ordered[start:stop])
+    assert costs.of(range(0, len(ordered), 2)) == _computed(ordered[::2])
+
+
+def _computed(examples):
+    return build_forest([each.sequences[0] for each in examples]).computed_tokens
+
+
+@pytest.mark.parametrize("shared", [0, 30, 500])
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_the_busiest_rank_is_near_the_mean(ranks, shared):
+    random = np.random.default_rng(ranks + shared)
+    lengths = random.lognormal(5, 0.5, 8 * ranks).astype(int)
+    sequences = [sequence([4] * shared + [*random.integers(5, 999, n)], [shared + n - 1]) for n in lengths]
+    loads = [*map(_computed, deal(_examples(sequences), ForestLayout(), ranks))]
+    assert max(loads) <= 1.05 * np.mean(loads)

@@ -1,9 +1,9 @@
 """The `model` and `tokenizer` sections."""
 
 import datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase
 
@@ -45,6 +45,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     use_safetensors: bool = True
     peft_config: LoraConfig | None = None
+    load_in_4bit: bool = False
 
     NO_EFFECT: ClassVar = {
         "attn_implementation": "attention follows fast_path",
@@ -59,9 +60,15 @@ class ModelConfig(Section):
         "additional_eval_metrics": "evaluation reports loss, perplexity and token accuracy",
         "additional_train_metrics": "training steps report the loss",
         "allow_embedding_resizing": "resize the model with transformers, save it, and name that folder",
-        "load_in_8bit": "use peft_config to train with less memory",
+        "load_in_8bit": "use load_in_4bit",
         "pretrained_lora_id_or_path": "merge the adapter with peft, save the model, and name that folder",
     }
+
+    @model_validator(mode="after")
+    def _can_be_quantized(self) -> Self:
+        if self.load_in_4bit and not (self.peft_config and self.pretrained):
+            raise ValueError("4-bit weights are not trained, so load_in_4bit needs peft_config and pretrained weights")
+        return self
 
 
 class TokenizerConfig(Section):

@@ -78,6 +78,7 @@ class Config(Section):
     precision: Precision = "auto"
     fast_path: bool = True
     activation_checkpointing: bool | Annotated[Literal["auto"], AnyCase] = "auto"
+    compile: bool | Annotated[Literal["auto"], AnyCase] = "auto"
     fsdp_config: FsdpConfig | None = None
     deepspeed_config: DeepSpeedConfig | None = None
     dist_timeout: Positive = 600.0
@@ -112,7 +113,7 @@ class Config(Section):
             ("load_weights_only", "load_strict_model_weights", "load_ignore_keys"), "there is no load_path"
         ),
         **dict.fromkeys(("icl_seq_len", "icl_subset_num_batches"), "there is no in-context-learning evaluation"),
-        "compile_config": "the model is not compiled",
+        "compile_config": "compile: true or false decides that",
         "cuda_load_lazy": "CUDA loads lazily by itself",
         "flatten_metadata": "metadata is kept as written in config.yaml",
         "log_config": "the run folder always has config.yaml",

@@ -14,11 +14,13 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from llmfoundry.data.layout import RunCost
+from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, Tokens, TokenSequence
 
 # Below this, gathering a prefix's keys costs more than computing it again.
@@ -29,7 +31,8 @@ MIN_SHARED_TOKENS = 4
 class Forest:
     input_ids: torch.Tensor  # [tokens]
     position_ids: torch.Tensor  # [tokens]
-    subtree_end: torch.Tensor  # [tokens]
+    depth: torch.Tensor  # the same, on the host, where attention is planned without waiting for the device
+    subtree_end: torch.Tensor  # [tokens], on the host
     segments: tuple[int, ...]  # the lengths of the unbranched chains that the tokens were appended in
     sources: torch.Tensor  # [labels], the token that predicts each target
     targets: torch.Tensor  # [labels]
@@ -40,23 +43,51 @@ class Forest:
         return len(self.input_ids)
 
     def to(self, device: torch.device) -> Forest:
-        # subtree_end stays on the host, where the attention plan is made without waiting for the device.
-        moved = ("input_ids", "position_ids", "sources", "targets", "weights")
-        return dataclasses.replace(self, **{name: getattr(self, name).to(device, non_blocking=True) for name in moved})
+        names = ("input_ids", "position_ids", "sources", "targets", "weights")
+        moved: dict[str, Any] = {name: to_device(getattr(self, name), device) for name in names}
+        return dataclasses.replace(self, **moved)
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for what the device is still working on."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@dataclass(frozen=True)
 class ForestLayout:
-    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], RunCost]:
+    short_context: int | None = None
+
+    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         keyed = [(sorted(map(_inputs, example.sequences), key=_sort_key), example) for example in examples]
         keyed.sort(key=lambda pair: _sort_key(pair[0][0]))
         trees = [tree for tree, _ in keyed]
         alone = [len(tree[0]) + sum(len(new) - _shared(old, new) for old, new in pairwise(tree)) for tree in trees]
         saved = [0, *(_shared(old[-1], new[0]) for old, new in pairwise(trees))]
-        total = [0, *accumulate(cost - shared for cost, shared in zip(alone, saved, strict=False))]
-        return [example for _, example in keyed], lambda start, stop: total[stop] - total[start] + saved[start]
+        return [example for _, example in keyed], _ForestCosts(alone, saved)
 
     def collate(self, sequences: Sequence[TokenSequence]) -> Forest:
-        return build_forest(sequences) if sequences else _unlabelled_forest()
+        if not sequences:
+            return _unlabelled_forest()
+        forest = build_forest(sequences)
+        if self.short_context and forest.depth.max() < self.short_context < len(sequences[0].ids):
+            # The model goes by the greatest position, and the tokens that reached it have been left out.
+            return _with_lone_token(forest, self.short_context)
+        return forest
+
+
+class _ForestCosts:
+    def __init__(self, alone: list[int], saved: list[int]) -> None:
+        """`saved` is what each shares with the one before."""
+        self._alone, self._saved = alone, np.array(saved)
+        self._totals = [0, *accumulate(cost - shared for cost, shared in zip(alone, saved, strict=False))]
+
+    def of_run(self, start: int, stop: int) -> int:
+        return self._totals[stop] - self._totals[start] + int(self._saved[start])
+
+    def of(self, items: Sequence[int]) -> int:
+        # In sorted order, two share the least that any neighbours between them do.
+        saved = np.minimum.reduceat(self._saved[: items[-1] + 1], np.add(items[:-1], 1)).sum() if items[1:] else 0
+        return sum(self._alone[item] for item in items) - int(saved)
 
 
 def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
@@ -76,9 +107,11 @@ def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
         previous = inputs
     subtree_end[path] = size
     pairs, repeats = np.unique(np.concatenate(labels), return_counts=True)
+    depth = torch.from_numpy(np.concatenate(positions))
     return Forest(
         input_ids=torch.from_numpy(np.concatenate(chains)).long(),
-        position_ids=torch.from_numpy(np.concatenate(positions)),
+        position_ids=depth,
+        depth=depth,
         subtree_end=torch.from_numpy(subtree_end[:size]),
         segments=tuple(len(chain) for chain in chains if len(chain)),
         sources=torch.from_numpy(pairs >> 32),
@@ -90,7 +123,13 @@ def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
 def _unlabelled_forest() -> Forest:
     """One token with a label of weight zero: every parameter takes part in it, as the engines require."""
     zero = torch.zeros(1, dtype=torch.long)
-    return Forest(zero, zero, zero + 1, (1,), zero, zero, torch.zeros(1))
+    return Forest(zero, zero, zero, zero + 1, (1,), zero, zero, torch.zeros(1))
+
+
+def _with_lone_token(forest: Forest, position: int) -> Forest:
+    added = {"input_ids": 0, "position_ids": position, "depth": 0, "subtree_end": forest.computed_tokens + 1}
+    longer: dict[str, Any] = {name: F.pad(getattr(forest, name), (0, 1), value=added[name]) for name in added}
+    return dataclasses.replace(forest, segments=(*forest.segments, 1), **longer)
 
 
 def _inputs(sequence: TokenSequence) -> Tokens:

@@ -1,16 +1,15 @@
-"""Cuts a batch into runs of even cost: first one per rank, then each of those into micro-batches."""
+"""Cuts a batch into parts of even cost: first one per rank, then each of those into micro-batches."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Protocol, Self
 
 import torch
 
+from llmfoundry.data.balancing import even_out
 from llmfoundry.data.steps import Example, TokenSequence
-
-RunCost = Callable[[int, int], int]
 
 
 class MicroBatch(Protocol):
@@ -20,11 +19,24 @@ class MicroBatch(Protocol):
     def to(self, device: torch.device) -> Self: ...
 
 
+class Costs(Protocol):
+    """The tokens that are computed for some of the arranged examples together."""
+
+    def of_run(self, start: int, stop: int) -> int: ...
+
+    def of(self, items: Sequence[int]) -> int:
+        """For one or more indices, in order."""
+
+
 class Layout(Protocol):
     """How sequences become tensors, and what that costs."""
 
-    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], RunCost]:
-        """The examples with cheap neighbours side by side, and the computed tokens of any `[start:stop]` of them."""
+    @property
+    def short_context(self) -> int | None:
+        """Sequences that are longer than this never share a micro-batch with those that are not."""
+
+    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
+        """The examples with cheap neighbours side by side."""
 
     def collate(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
         """No sequences give a micro-batch without labels, whose loss and gradient are zero."""
@@ -37,47 +49,53 @@ class MicroBatchLimit:
 
 
 def deal(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[Example]]:
-    """A share for each rank, such that the costliest is as cheap as it can be."""
+    """A share for each rank: runs of neighbours, which share the most, and then a few exchanges between them."""
     if ranks == 1:
         return [list(examples)]
-    ordered, cost = layout.arrange(examples)
-    shares = [ordered[start:stop] for start, stop in _even_runs(cost, len(ordered), ranks, len(ordered))]
+    ordered, costs = layout.arrange(examples)
+    runs = [list(range(*run)) for run in _even_runs(costs, len(ordered), ranks, len(ordered))]
+    shares = [[ordered[item] for item in items] for items in even_out(runs, costs.of)]
     return shares + [[] for _ in range(ranks - len(shares))]
 
 
 def cut(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[MicroBatch]:
-    runs = runs_within(examples, layout, limit)
-    return [layout.collate([sequence for example in run for sequence in example.sequences]) for run, _ in runs]
+    batches: list[MicroBatch] = []
+    for run, _ in runs_within(examples, layout, limit):
+        sides: dict[bool, list[TokenSequence]] = {}
+        for sequence in (sequence for example in run for sequence in example.sequences):
+            sides.setdefault(len(sequence.ids) > (layout.short_context or 0), []).append(sequence)
+        batches += map(layout.collate, sides.values())
+    return batches
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
     """The fewest micro-batches within `limit`, each with its cost. A sequence that is over it alone gets its own."""
     if not examples:
         return []
-    ordered, cost = layout.arrange(examples if limit.examples else one_per_sequence(examples))
+    ordered, costs = layout.arrange(examples if limit.examples else one_per_sequence(examples))
     count, most = len(ordered), limit.examples or len(ordered)
-    budget = limit.tokens or cost(0, count)
-    runs = _even_runs(cost, count, len(_fill(cost, count, budget, most)), most)
-    return [(ordered[start:stop], cost(start, stop)) for start, stop in runs]
+    budget = limit.tokens or costs.of_run(0, count)
+    runs = _even_runs(costs, count, len(_fill(costs, count, budget, most)), most)
+    return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
 
 
 def one_per_sequence(examples: Sequence[Example]) -> list[Example]:
     return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
 
 
-def _fill(cost: RunCost, count: int, budget: int, most: int, at_least: int = 0) -> list[tuple[int, int]]:
+def _fill(costs: Costs, count: int, budget: int, most: int, at_least: int = 0) -> list[tuple[int, int]]:
     """Fill each run as far as `budget` and `most` allow, leaving enough items to make `at_least` runs."""
     starts = [0]
     for item in range(1, count):
-        is_full = item - starts[-1] == most or cost(starts[-1], item + 1) > budget
+        is_full = item - starts[-1] == most or costs.of_run(starts[-1], item + 1) > budget
         if is_full or count - item <= at_least - len(starts):
             starts.append(item)
     return list(pairwise([*starts, count]))
 
 
-def _even_runs(cost: RunCost, count: int, runs: int, most: int) -> list[tuple[int, int]]:
+def _even_runs(costs: Costs, count: int, runs: int, most: int) -> list[tuple[int, int]]:
     if count == 0:
         return []
-    budgets = range(cost(0, count) + 1)
-    lowest = bisect_left(budgets, True, key=lambda budget: len(_fill(cost, count, budget, most)) <= runs)
-    return _fill(cost, count, lowest, most, at_least=runs)
+    budgets = range(costs.of_run(0, count) + 1)
+    lowest = bisect_left(budgets, True, key=lambda budget: len(_fill(costs, count, budget, most)) <= runs)
+    return _fill(costs, count, lowest, most, at_least=runs)

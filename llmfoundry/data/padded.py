@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import torch
 
-from llmfoundry.data.layout import RunCost
+from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, TokenSequence
 
 UNLABELLED = -100
@@ -28,12 +28,13 @@ class PaddedBatch:
         return PaddedBatch(*(tensor.to(device) for tensor in (self.input_ids, self.attention_mask, self.labels)))
 
 
+@dataclass(frozen=True)
 class PaddedLayout:
-    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], RunCost]:
+    short_context: int | None = None
+
+    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         ordered = sorted(examples, key=_width)
-        widths = [_width(example) for example in ordered]
-        rows = [0, *accumulate(len(example.sequences) for example in ordered)]
-        return ordered, lambda start, stop: (rows[stop] - rows[start]) * widths[stop - 1]
+        return ordered, _PaddedCosts(ordered)
 
     def collate(self, sequences: Sequence[TokenSequence]) -> PaddedBatch:
         shape = (max(len(sequences), 1), max((len(sequence.ids) for sequence in sequences), default=1))
@@ -48,6 +49,18 @@ class PaddedLayout:
             attention_mask[row, : len(ids)] = 1
             labels[row, : len(ids)] = ids.where(torch.tensor(sequence.labelled), UNLABELLED)
         return PaddedBatch(input_ids, attention_mask, labels)
+
+
+class _PaddedCosts:
+    def __init__(self, ordered: Sequence[Example]) -> None:
+        self._widths = [*map(_width, ordered)]
+        self._rows = [0, *accumulate(len(example.sequences) for example in ordered)]
+
+    def of_run(self, start: int, stop: int) -> int:
+        return (self._rows[stop] - self._rows[start]) * self._widths[stop - 1]
+
+    def of(self, items: Sequence[int]) -> int:
+        return sum(self._rows[item + 1] - self._rows[item] for item in items) * self._widths[items[-1]]
 
 
 def _width(example: Example) -> int:

@@ -34,6 +34,13 @@ class EngineChoice:
 
 
 def choose_engine(config: Config, world: World) -> EngineChoice:
+    choice = _engine_for(config, world)
+    if config.model.load_in_4bit and choice.is_sharded:
+        raise ConfigError("model.load_in_4bit", f"{choice.name} cannot shard 4-bit weights. Use one of the two.")
+    return choice
+
+
+def _engine_for(config: Config, world: World) -> EngineChoice:
     if deepspeed := config.deepspeed_config:
         _refuse_apple_gpu("deepspeed_config", world)
         if not importlib.util.find_spec("deepspeed"):

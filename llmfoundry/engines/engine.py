@@ -37,6 +37,8 @@ class Setup:
         return COMPUTE_DTYPES[self.precision] if self.config.model.peft_config else torch.float32
 
     def dtype_of(self, parameter: torch.nn.Parameter) -> torch.dtype:
+        if not parameter.is_floating_point():
+            return parameter.dtype
         return torch.float32 if parameter.requires_grad else self.frozen_dtype
 
 
@@ -81,6 +83,9 @@ class Engine(ABC):
 
     can_abandon_a_step = False
     """Whether clearing the gradient is enough to start again after a failure in the middle of backward."""
+
+    gathers_for_each_module = False
+    """Whether a weight is whole only during the call of the very module that owns it."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

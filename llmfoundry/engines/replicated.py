@@ -20,7 +20,7 @@ class SingleEngine(Engine):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         with self.world.together():
-            self.module = setup.task.load_module(setup.frozen_dtype)
+            self.module = setup.task.load_module(setup.frozen_dtype, self.world.device)
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(self.world.device, setup.dtype_of(parameter)).contiguous()
         self.wrapped = Autocast(self.module.to(self.world.device), setup)

@@ -111,6 +111,8 @@ class ZeroEngine(ShardedEngine):
 class Zero3Engine(ZeroEngine):
     """Each parameter is split evenly over the ranks, and gathered for the module that uses it."""
 
+    gathers_for_each_module = True
+
     def __init__(self, setup: Setup, config: Zero) -> None:
         # DeepSpeed replaces it with one that does not keep gathered weights for backward.
         self._stock_linear = torch.nn.functional.linear

@@ -9,6 +9,7 @@ import transformers
 from accelerate import init_empty_weights
 
 from llmfoundry.config import Config
+from llmfoundry.models import quantized
 from llmfoundry.models.hub import hub_arguments, reporting_unavailable
 from llmfoundry.models.lora import add_lora, draw_adapters
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
@@ -17,6 +18,7 @@ from llmfoundry.utils.seeds import derive_seed
 
 def build_empty_model(config: Config, architecture: Any) -> Any:
     """Every parameter has its shape and `requires_grad`, and no memory. Buffers are real."""
+    quantized.check_setting(config.model, architecture)
     with init_empty_weights(include_buffers=False), reporting_unavailable(config.model.pretrained_model_name_or_path):
         model = _from_architecture(config, architecture)
     model.tie_weights()
@@ -24,11 +26,11 @@ def build_empty_model(config: Config, architecture: Any) -> Any:
         return _choose_trained(model, config)
 
 
-def load_model(config: Config, architecture: Any, dtype: torch.dtype | None) -> Any:
-    """The model on the CPU. With no `dtype`, weights keep their stored type, and so stay memory-mapped."""
+def load_model(config: Config, architecture: Any, dtype: torch.dtype | None, device: torch.device | None) -> Any:
+    """With no `dtype`, weights keep their stored type, and so stay memory-mapped. Only 4-bit ones go to `device`."""
     torch.manual_seed(derive_seed(config.seed, "weights"))
     if config.model.pretrained:
-        model = _from_weights(config, architecture, dtype)
+        model = _from_weights(config, architecture, dtype, device)
     else:
         model = _from_architecture(config, architecture)
     model = _choose_trained(model, config)
@@ -43,7 +45,7 @@ def _from_architecture(config: Config, architecture: Any) -> Any:
     )
 
 
-def _from_weights(config: Config, architecture: Any, dtype: torch.dtype | None) -> Any:
+def _from_weights(config: Config, architecture: Any, dtype: torch.dtype | None, device: torch.device | None) -> Any:
     name = config.model.pretrained_model_name_or_path
     # A config can claim a narrower type than its file has. Reading in that type would round the weights.
     unclaimed = copy.deepcopy(architecture)
@@ -56,10 +58,12 @@ def _from_weights(config: Config, architecture: Any, dtype: torch.dtype | None) 
             use_safetensors=config.model.use_safetensors,
             output_loading_info=True,
             **hub_arguments(config.model),
+            **(quantized.loading_arguments(dtype, device) if config.model.load_in_4bit else {}),
         )
     if missing := sorted(report["missing_keys"]):
         reason = f"its files lack {len(missing)} of the weights, such as {missing[0]}, which would start out random."
         raise ModelUnavailableError(name, reason)
+    quantized.keep_trainable(model)
     return model
 
 

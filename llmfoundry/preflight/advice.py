@@ -11,6 +11,7 @@ from llmfoundry.config.model import TokenizerConfig
 from llmfoundry.config.problems import idle_evaluation_keys
 from llmfoundry.distributed.launchers import idle_launcher_options
 from llmfoundry.models import hub
+from llmfoundry.models.architectures import wants_router_loss
 from llmfoundry.preflight.data import count_rows
 from llmfoundry.preflight.findings import Findings, Notice
 
@@ -25,6 +26,12 @@ def advice(plan: Plan) -> Iterator[Notice]:
     if idle := [*config.idle_keys, *(() if plan.eval_loaders else idle_evaluation_keys(config))]:
         yield Notice("no_effect", "These settings have no effect here:\n" + "\n".join(f"  {key}" for key in idle))
     yield from (Notice("no_effect", option) for option in idle_launcher_options())
+    if config.compile is True and not plan.compiles:
+        yield Notice("no_effect", "compile has no effect on the stock path.")
+    if wants_router_loss(config):
+        yield Notice(
+            "router_loss", "The router's loss is per micro-batch, so the curve depends on their size and ranks."
+        )
     gpus = torch.cuda.device_count()
     if world.size == 1 and world.device.type == "cuda" and gpus > 1:
         yield Notice("unused_gpus", f"This uses 1 of {gpus} GPUs. `composer train.py CONFIG` uses them all.")

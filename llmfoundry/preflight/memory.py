@@ -10,6 +10,7 @@ import torch
 
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models.head import LABELS_PER_SLICE
+from llmfoundry.models.quantized import BYTES_PER_WEIGHT
 from llmfoundry.utils.exceptions import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def estimate_memory(plan: Plan) -> Memory:
     config, held, trained = plan.config, plan.engine.held, plan.trained_count
     width = COMPUTE_DTYPES[plan.precision].itemsize
     weights = 4 * trained + (width if config.model.peft_config else 4) * (plan.parameter_count - trained)
+    weights -= int((width - BYTES_PER_WEIGHT) * plan.quantized_count)
     return Memory(
         weights=int(held.weights * weights),
         gradients=int(held.gradients * 4 * trained),

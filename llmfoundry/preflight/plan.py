@@ -13,6 +13,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import EngineChoice, choose_engine
 from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
+from llmfoundry.models.quantized import quantized_count
 from llmfoundry.preflight.advice import advice
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
@@ -21,6 +22,9 @@ from llmfoundry.preflight.task import prepare_task
 from llmfoundry.preflight.work import Work, simulate_work
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.utils.exceptions import ConfigError
+
+# Parameters times tokens. It is a few minutes on a large GPU, and compiling takes about one.
+_WORTH_COMPILING = 1e16
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Plan:
     eval_loaders: dict[str, IndexedLoader]
     trained: dict[str, torch.nn.Parameter]  # shapes only
     parameter_count: int
+    quantized_count: int
 
     @property
     def trained_count(self) -> int:
@@ -48,6 +53,11 @@ class Plan:
         """`max_duration`, in steps where it counts epochs of a known number of them."""
         in_steps = self.config.max_duration.unit == "ep" and self.data.loader.is_counted
         return Duration(self.end.steps, "ba") if in_steps else self.config.max_duration
+
+    @property
+    def compiles(self) -> bool:
+        pays = self.world.device.type == "cuda" and self.parameter_count * self.end.tokens > _WORTH_COMPILING
+        return not self.task.why_not_fast and (pays if self.config.compile == "auto" else self.config.compile)
 
     @cached_property
     def work(self) -> Work:
@@ -78,7 +88,8 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
 
     task.is_templated = bool(data.templated_rows)
     count = sum(parameter.numel() for parameter in module.parameters())
-    plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), count)
+    counts = count, quantized_count(module.model) if config.model.load_in_4bit else 0
+    plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts)
     findings.warnings += advice(plan)
     return plan
 

@@ -22,6 +22,13 @@ class TaskModule(torch.nn.Module):
         """Those whose weights this forward reads itself, or that it calls a varying number of times."""
         return []
 
+    def fuse(self) -> None:
+        """Join operations. From here on a module may read its children's weights without calling them."""
+
+    def compile_kernels(self, device: torch.device, dtype: torch.dtype, with_layers: bool) -> list[str]:
+        """Returns a warning for each part that cannot be compiled on this machine."""
+        return []
+
 
 class Task(Protocol):
     @property
@@ -34,8 +41,8 @@ class Task(Protocol):
     def empty_module(self) -> TaskModule:
         """The module with parameters that take no memory."""
 
-    def load_module(self, dtype: torch.dtype | None) -> TaskModule:
-        """The module on the CPU; memory-mapped in the stored type if `dtype` is None."""
+    def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
+        """The module on the CPU, memory-mapped in the stored type if `dtype` is None; or quantized, on `device`."""
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """An evaluation's figures, from the mean of each of the module's sums."""

@@ -50,7 +50,7 @@ def run_job(config: Config) -> TrainResult:
 
 
 def _get_ready(engine: Engine, plan: Plan, checkpoint: Checkpoint | None) -> TrainState:
-    budget = rehearse(engine, plan.data.longest)
+    budget = rehearse(engine, plan.data.longest, plan.compiles)
     state = checkpoint.state if checkpoint else TrainState()
     if checkpoint:
         checkpoint.restore(engine)

@@ -11,6 +11,7 @@ from llmfoundry.data.layout import MicroBatch, cut
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
+from llmfoundry.training import tuning
 from llmfoundry.training.stepper import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.terminal import log
@@ -20,11 +21,12 @@ _USABLE_SHARE = 0.6
 _PROBE_TOKENS = 16
 
 
-def rehearse(engine: Engine, costliest: Example) -> int:
+def rehearse(engine: Engine, costliest: Example, compiles: bool) -> int:
     """Fail now if `costliest` does not fit. Returns the token budget of a micro-batch, the same on every rank."""
     config, layout = engine.setup.config, engine.setup.task.layout
     engine.set_training(True)
     engine.set_rate_factor(0)
+    tuning.fuse(engine)
     try:
         _empty_step(engine, layout.collate([]))
         batch = max(cut([costliest], layout, microbatch_limit(config, 1)), key=lambda each: each.computed_tokens)
@@ -40,6 +42,8 @@ def rehearse(engine: Engine, costliest: Example) -> int:
             kept = _bytes_per_token(engine, costliest.sequences)
             affordable = _affordable_tokens(engine, kept + 2 * bytes_per_token / layers)
         _empty_step(engine, batch)
+        if compiles:
+            tuning.compile_kernels(engine)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -52,11 +56,9 @@ def rehearse(engine: Engine, costliest: Example) -> int:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -27,6 +27,7 @@ _FIXED = (
     "train_loader.dataset.shuffle_seed",
     "model.config_overrides",
     "model.peft_config",
+    "model.load_in_4bit",
     "optimizer.name",
     "optimizer.amsgrad",
     "optimizer.disable_grad",

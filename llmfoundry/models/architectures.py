@@ -1,0 +1,55 @@
+"""Which models the fast path covers, and what it has to know of each."""
+
+from typing import Any
+
+from llmfoundry.config import Config
+
+# Types whose tokens meet only in attention, and that hand their window and soft-cap to the attention function. That
+# function gets no mask, so on another type it could be silently wrong. Each is tested against its stock forward.
+DENSE_TYPES = frozenset(
+    {"gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
+)
+# A micro-batch reaches only some of the parameters of these: some experts, or not the vision tower.
+SPARSE_TYPES = frozenset({"gemma3", "mixtral", "qwen3_moe"})
+FAST_TYPES = DENSE_TYPES | SPARSE_TYPES
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def why_not_fast(config: Config, architecture: Any) -> str | None:
+    text = architecture.get_text_config()
+    if not config.fast_path:
+        return "fast_path is false"
+    if wants_router_loss(config):
+        return "the router's auxiliary loss counts every token"
+    if others := sorted(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS):
+        return f"{architecture.model_type} also mixes tokens in {others[0]} layers"
+    if architecture.model_type not in FAST_TYPES:
+        return f"the fast path does not cover {architecture.model_type}"
+    if config.model.trust_remote_code and getattr(architecture, "auto_map", None):
+        return "the model brings its own code"
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    return None
+
+
+def wants_router_loss(config: Config) -> bool:
+    return bool(config.model.config_overrides.get("output_router_logits"))
+
+
+def short_context(architecture: Any) -> int | None:
+    """Under longrope, one sequence that is longer than this changes the frequencies of its whole micro-batch."""
+    rope = getattr(architecture.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def has_attention_dropout(architecture: Any) -> bool:
+    return any(getattr(architecture.get_text_config(), name, 0) for name in ("attention_dropout", "attn_pdrop"))
+
+
+def head_shape(architecture: Any) -> tuple[int, int, int]:
+    """The heads of the queries, those of the keys, and the size of each."""
+    text = architecture.get_text_config()
+    heads = text.num_attention_heads
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return heads, getattr(text, "num_key_value_heads", None) or heads, size

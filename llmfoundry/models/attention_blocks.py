@@ -1,0 +1,96 @@
+"""Forest attention on any device.
+
+The tokens are cut into consecutive blocks. Because they lie depth-first, whatever a block attends to outside
+itself is an ancestor of its first token. Each block is one SDPA call over those ancestors and itself.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from llmfoundry.data.forest import Forest, to_device
+
+# Short segments share a call up to this many tokens. That computes some masked scores, and saves calls and gathers.
+BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
+# Under a window every block needs a mask, which this keeps small.
+LONGEST_WINDOWED_BLOCK = 1024
+
+
+class BlockAttention:
+    def __init__(self, forest: Forest, window: int | None) -> None:
+        device, ends, depth = forest.input_ids.device, forest.subtree_end, forest.depth
+        segments = _cut(forest.segments, LONGEST_WINDOWED_BLOCK) if window else list(forest.segments)
+        blocks = _blocks(segments, BLOCK_TOKENS[device.type])
+        self._masks: list[Tensor | None] = []
+        all_keys, ancestors, start = [], torch.empty(0, dtype=torch.long), 0
+        for block in blocks:
+            queries = torch.arange(start, start + sum(block))
+            # A block's ancestors are among those of the block before it, and that block itself.
+            keys = ancestors = torch.cat([ancestors[ends[ancestors] > start], queries])
+            if window:
+                keys = keys[depth[keys] > depth[queries].min() - window]
+            if window or len(block) > 1:
+                mask = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+                mask &= depth[keys] > depth[queries, None] - window if window else True
+            self._masks.append(to_device(mask, device) if window or len(block) > 1 else None)
+            all_keys.append(keys)
+            start += len(queries)
+        self._query_counts, self._key_counts = [*map(sum, blocks)], [*map(len, all_keys)]
+        self._key_index = to_device(torch.cat(all_keys), device) if sum(self._key_counts) > start else None
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None, dropout: float
+    ) -> Tensor:
+        if self._key_index is not None:
+            key, value = key.index_select(2, self._key_index), value.index_select(2, self._key_index)
+        if (groups := query.shape[1] // key.shape[1]) > 1 and (cap or query.device.type != "cpu"):
+            # Off the CPU, grouped heads with a mask fall back to the kernel that stores every score.
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        # One split has one backward; a slice per block would each fill a gradient of the whole length.
+        blocks = query.split(self._query_counts, 2), key.split(self._key_counts, 2), value.split(self._key_counts, 2)
+        outputs = [
+            _capped(*block, scale, cap, dropout) if cap else _fused(*block, scale, dropout)
+            for block in zip(*blocks, self._masks, strict=True)
+        ]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, drop: float) -> Tensor:
+    """A block without a mask is one unbranched chain."""
+    return F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=causal_lower_right(query.shape[2], key.shape[2]) if mask is None else mask,
+        dropout_p=drop,
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+
+
+def _capped(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, cap: float, drop: float
+) -> Tensor:
+    """SDPA has no soft-cap, so the scores are written out."""
+    if mask is None:
+        mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+    scores = (query @ key.mT * ((scale or query.shape[-1] ** -0.5) / cap)).tanh() * cap
+    shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return F.dropout(shares, drop) @ value
+
+
+def _cut(segments: tuple[int, ...], most: int) -> list[int]:
+    return [min(most, length - start) for length in segments for start in range(0, length, most)]
+
+
+def _blocks(segments: list[int], most: int) -> list[list[int]]:
+    blocks: list[list[int]] = []
+    size = most
+    for length in segments:
+        if size + length > most:
+            blocks.append([])
+            size = 0
+        blocks[-1].append(length)
+        size += length
+    return blocks

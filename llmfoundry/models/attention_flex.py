@@ -1,0 +1,96 @@
+"""Forest attention in one FlexAttention call, for CUDA.
+
+Which tiles are empty, partial or full follows from each tile's least and greatest `subtree_end`, so no dense mask is
+made. Lengths are rounded up to a power of two, so that few kernels are compiled; a padding token sees only itself.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from llmfoundry.data.forest import Forest, build_forest, to_device
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.attention_blocks import BlockAttention
+
+TILE = 128
+SHORTEST_BUCKET = 1024
+
+
+class FlexAttention:
+    def __init__(self, forest: Forest, window: int | None) -> None:
+        self._mask = block_mask(forest, window)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None, dropout: float
+    ) -> Tensor:
+        assert not dropout, "FlexAttention has none"
+        count, length = query.shape[2], self._mask.seq_lengths[0]
+        # Contiguous, because a kernel is compiled for its inputs' strides.
+        padded = (F.pad(each, (0, 0, 0, length - count)).contiguous() for each in (query, key, value))
+        output = _compiled()(*padded, _soft_cap(cap) if cap else None, self._mask, scale, enable_gqa=True)
+        return output[:, :, :count].transpose(1, 2)
+
+
+def block_mask(forest: Forest, window: int | None) -> BlockMask:
+    count, device = len(forest.depth), forest.input_ids.device
+    length = max(SHORTEST_BUCKET, 1 << (count - 1).bit_length())
+    ends = torch.cat([forest.subtree_end, torch.arange(count, length) + 1])
+    depth = F.pad(forest.depth, (0, length - count))
+    out_of_reach = depth - (window or length)
+
+    # [query tile, key tile]
+    first = torch.arange(0, length, TILE)[:, None]
+    (least_end, most_end), (least_depth, most_depth) = (each.view(-1, TILE).aminmax(dim=1) for each in (ends, depth))
+    least_out, most_out = (each[:, None] for each in out_of_reach.view(-1, TILE).aminmax(dim=1))
+    is_full = (first > first.T) & (least_end >= first + TILE) & (least_depth > most_out)
+    is_partial = (first >= first.T) & (most_end > first) & (most_depth > least_out) & ~is_full
+
+    ends, depth, out_of_reach = (to_device(each.int(), device) for each in (ends, depth, out_of_reach))
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (depth[key] > out_of_reach[query])
+
+    tiles = (each for table in (is_partial, is_full, is_partial.T, is_full.T) for each in _listed(table))
+    return BlockMask((length, length), *(to_device(each, device) for each in tiles), (TILE, TILE), sees)  # type: ignore[arg-type, call-arg]
+
+
+def why_not_flex(heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Compiles it for this shape, and compares its output and gradient with the other kernel's."""
+    stem = list(range(2 * TILE + 9))
+    sequences = [np.array(ids, np.int32) for ids in ([*stem, *stem], [*stem, 5, 6, 7], stem[9:])]
+    forest = build_forest([TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences]).to(device)
+    shapes = ((1, each, forest.computed_tokens, size) for each in (heads, key_heads, key_heads))
+    query, key, value = inputs = [torch.randn(each, dtype=dtype, device=device, requires_grad=True) for each in shapes]
+
+    def outcome(kernel: BlockAttention | FlexAttention) -> Tensor:
+        output = kernel(query, key, value, size**-0.5, None, 0.0).float()
+        return torch.cat([each.flatten() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))])
+
+    try:
+        found, expected = outcome(FlexAttention(forest, None)), outcome(BlockAttention(forest, None))
+    except Exception as error:
+        # It needs Triton, a C compiler, and tiles that fit this GPU.
+        return repr(error)[:300]
+    return None if (found - expected).norm() < 0.03 * expected.norm() else "its results differ from SDPA's"
+
+
+def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
+    """How many tiles each row has, and a row of indices that starts with them."""
+    order = table.contiguous().int().argsort(dim=1, descending=True, stable=True)
+    return table.sum(1).int()[None, None], order.int()[None, None]
+
+
+@functools.cache
+def _compiled() -> Callable[..., Tensor]:
+    # One kernel for each bucket, in training and in evaluation.
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True, recompile_limit=64)  # type: ignore[call-overload]
+
+
+@functools.cache
+def _soft_cap(cap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: cap * torch.tanh(score / cap)

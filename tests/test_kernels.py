@@ -1,0 +1,105 @@
+"""Both attention kernels against the ancestor relation, and compiled layers against plain ones."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support import LORA, assert_same_curve, changed
+from test_forest import LABELS_IN_THE_SHARED_PREFIX, NESTED, forests
+from torch.nn.attention.flex_attention import create_mask, flex_attention
+
+import llmfoundry
+from llmfoundry.data.forest import build_forest
+from llmfoundry.models import attention_blocks, attention_flex
+
+WINDOWS = st.sampled_from([None, 1, 3, 10])
+
+
+def _ancestors(forest, window):
+    """[query, key], by walking up from each token: its parent is the last token before it that is one less deep."""
+    depths = forest.depth.tolist()
+    sees, path = torch.zeros(len(depths), len(depths), dtype=torch.bool), []
+    for token, depth in enumerate(depths):
+        path[depth:] = [token]
+        sees[token, path[-window:] if window else path] = True
+    return sees
+
+
+def _small_tiles():
+    return mock.patch.multiple(attention_flex, TILE=4, SHORTEST_BUCKET=8)
+
+
+def _tiles(counts, indices):
+    table = torch.zeros(indices.shape[2:], dtype=torch.bool)
+    for row, count in enumerate(counts[0, 0]):
+        table[row, indices[0, 0, row, :count]] = True
+    return table.repeat_interleave(4, 0).repeat_interleave(4, 1)
+
+
+@given(forests(), WINDOWS)
+def test_the_block_mask_is_the_ancestor_relation(sequences, window):
+    forest = build_forest(sequences)
+    with _small_tiles():
+        mask = attention_flex.block_mask(forest, window)
+    count, length = forest.computed_tokens, mask.seq_lengths[0]
+    assert (length.bit_count(), length < max(9, 2 * count)) == (1, True)
+    partial, full = _tiles(mask.kv_num_blocks, mask.kv_indices), _tiles(mask.full_kv_num_blocks, mask.full_kv_indices)
+    # The kernel asks the function in partial tiles only.
+    sees = full | partial & create_mask(mask.mask_mod, 1, 1, length, length, "cpu")[0, 0]
+    assert torch.equal(sees, torch.block_diag(_ancestors(forest, window), torch.eye(length - count, dtype=torch.bool)))
+    assert not (full & partial).any()
+    assert torch.equal(_tiles(mask.q_num_blocks, mask.q_indices), partial.T)
+    assert torch.equal(_tiles(mask.full_q_num_blocks, mask.full_q_indices), full.T)
+    if not window:
+        assert torch.equal(F.max_pool2d(sees[None].float(), 4), F.max_pool2d((full | partial)[None].float(), 4))
+
+
+def _inputs_and_expected(forest, window, cap):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, heads, forest.computed_tokens, 16) for heads in (4, 2, 2))
+    scores = query @ key.repeat_interleave(2, 1).mT * 0.3
+    shares = (cap * (scores / cap).tanh() if cap else scores).where(_ancestors(forest, window), -torch.inf).softmax(-1)
+    return (query, key, value, 0.3, cap, 0.0), (shares @ value.repeat_interleave(2, 1)).transpose(1, 2)
+
+
+@given(forests(), WINDOWS, st.sampled_from([None, 0.5]), st.sampled_from([1, 9, 128]))
+def test_blocks_attend_to_ancestors(sequences, window, cap, block):
+    forest = build_forest(sequences)
+    inputs, expected = _inputs_and_expected(forest, window, cap)
+    with mock.patch.multiple(attention_blocks, BLOCK_TOKENS={"cpu": block}, LONGEST_WINDOWED_BLOCK=5):
+        torch.testing.assert_close(attention_blocks.BlockAttention(forest, window)(*inputs), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (3, 0.5)])
+def test_flex_attends_to_ancestors(window, cap):
+    """Uncompiled and forward only, which is what a CPU can run."""
+    forest = build_forest([*NESTED, *LABELS_IN_THE_SHARED_PREFIX])
+    inputs, expected = _inputs_and_expected(forest, window, cap)
+    with _small_tiles(), mock.patch.object(attention_flex, "_compiled", return_value=flex_attention):
+        torch.testing.assert_close(attention_flex.FlexAttention(forest, window)(*inputs), expected)
+
+
+def test_a_device_that_cannot_run_flex_gets_the_reason():
+    with mock.patch.object(attention_flex, "_compiled", return_value=flex_attention):
+        assert "backward on CPU" in attention_flex.why_not_flex(4, 2, 16, torch.float32, torch.device("cpu"))
+
+
+def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batch(config, tmp_path):
+    config = changed(config, {"model.peft_config": LORA, "global_train_batch_size": 3})
+    plain = llmfoundry.train({**config, "fast_path": False, "save_folder": str(tmp_path / "plain")}).folder
+    graphs, compile = [], torch.compile
+
+    def traced(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    # Generating C++ would take a minute, and is not what can go wrong here.
+    with mock.patch.object(torch, "compile", lambda function, **options: compile(function, backend=traced, **options)):
+        assert_same_curve(llmfoundry.train({**config, "compile": True}).folder, plain)
+        count = len(graphs)
+        llmfoundry.train({**config, "compile": True, "seed": 5, "save_overwrite": True})
+    assert 2 < count == len(graphs)

@@ -1,0 +1,52 @@
+"""QLoRA, with the real bitsandbytes."""
+
+import peft
+import pytest
+import transformers
+from support import ENGINES, LORA, assert_same_curve, changed, evaluations_of, make_model, steps_of, stock_loss
+
+import llmfoundry
+from llmfoundry.utils.exceptions import CheckpointError, ConfigError
+
+
+@pytest.fixture
+def config(config, chats, tmp_path):
+    model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
+    settings = {"pretrained_model_name_or_path": model, "peft_config": LORA, "load_in_4bit": True}
+    return changed(config, {"model": settings, "eval_loader.dataset.path": chats, "eval_first": True})
+
+
+def test_the_fast_path_has_the_curve_of_its_twin_and_stock_libraries_agree(config, chats, tmp_path):
+    run = llmfoundry.train(config).folder
+    plain = {"fast_path": False, "activation_checkpointing": True, "save_folder": str(tmp_path / "plain")}
+    assert_same_curve(run, llmfoundry.train({**config, **plain}).folder)
+    whole = changed(config, {"model.load_in_4bit": False, "save_folder": str(tmp_path / "whole")})
+    assert steps_of(run)[0]["loss"] != pytest.approx(steps_of(llmfoundry.train(whole).folder)[0]["loss"], rel=1e-4)
+
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    folder = config["model"]["pretrained_model_name_or_path"]
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map="cpu")
+    stored = sum(parameter.nbytes for parameter in base.parameters())
+    loss = stock_loss(peft.PeftModel.from_pretrained(base, run / "final").train(), run / "final", chats)
+    assert loss.item() == pytest.approx(evaluations_of(run)[-1]["loss"], rel=1e-4)
+    plan = llmfoundry.validate(config)["plan"]
+    assert plan["memory_parts"]["weights"] == pytest.approx(stored + 4 * plan["trained_parameters"], rel=0.02)
+
+
+def test_it_resumes_and_runs_in_half_precision(config, tmp_path):
+    config |= {"scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"}, "autoresume": True}
+    unbroken = llmfoundry.train({**config, "save_folder": str(tmp_path / "unbroken")}).folder
+    llmfoundry.train({**config, "max_duration": "1ep"})
+    assert_same_curve(llmfoundry.train(config).folder, unbroken, rel=0)
+    with pytest.raises(CheckpointError, match="load_in_4bit"):
+        llmfoundry.train(changed(config, {"model.load_in_4bit": False, "max_duration": "3ep"}))
+    half = llmfoundry.train({**config, "precision": "bf16", "save_folder": str(tmp_path / "half")}).folder
+    assert [step["loss"] for step in steps_of(half)] == pytest.approx(
+        [step["loss"] for step in steps_of(unbroken)], rel=0.02
+    )
+
+
+@pytest.mark.parametrize("settings", [{"model.peft_config": None}, ENGINES["fsdp"]])
+def test_what_cannot_go_with_it_is_refused(config, settings):
+    with pytest.raises(ConfigError, match="load_in_4bit"):
+        llmfoundry.train(changed(config, settings))
