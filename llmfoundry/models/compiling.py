@@ -22,4 +22,4 @@ def compile_layers(model: Any) -> None:
     torch._dynamo.config.optimize_ddp = False
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.compile(dynamic=True)
+            layer.compile(dynamic=True, recompile_limit=64)
