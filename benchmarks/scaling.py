@@ -60,7 +60,10 @@ def main(data: Path) -> None:
 
     rows, file, limit = [], data / "orders.jsonl", MicroBatchLimit(AMPLE_TOKENS["cpu"])
     for size in (16, 160):
-        result, examples = measure(ours, Job(file, batch_size=size)), examples_of(file, size)
+        result, examples = (
+            measure(ours, Job(file, steps=5 if size == 16 else 2, batch_size=size)),
+            examples_of(file, size),
+        )
         forests = min(timed(lambda: cut(examples, LAYOUT, limit)) for _ in range(5))  # noqa: B023 - called at once
         seconds, tokens = (mean(result[key][1:]) for key in ("seconds", "tokens"))
         rows.append(

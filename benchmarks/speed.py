@@ -1,6 +1,5 @@
 """`make bench`: time per step and peak memory, beside TRL's defaults and its best settings."""
 
-import dataclasses
 import importlib.util
 import tempfile
 from collections.abc import Iterator
@@ -56,7 +55,7 @@ def _jobs(data: Path | None, scratch: Path, shape: str, tokenizer: str) -> list[
     documents = made_up.write_once(scratch / "documents.jsonl", texts, count=512)
     if not on_gpu:
         # A step of TRL's takes minutes on intents.
-        return [Job(orders), Job(math), Job(intents, steps=2), Job(math, is_full=True), Job(documents)]
+        return [Job(orders, steps=5), Job(math), Job(intents, steps=2), Job(math, is_full=True), Job(documents)]
     job = partial(Job, steps=7, batch_size=64, model=_random_model(scratch / shape, shape, tokenizer), on_gpu=True)
     return [*map(job, (orders, math, intents, documents)), *[job(math, True), job(documents, True)] * (shape == "1b")]
 
@@ -111,7 +110,7 @@ def _compare(job: Job, rate: float) -> None:
 
 def _add_one_at_a_time(job: Job) -> None:
     names = [name for name in OPTIMIZATIONS if name != ("allocator" if job.on_gpu else "compile")]
-    job, rows = dataclasses.replace(job, steps=max(job.steps, 5)), []
+    rows = []
     for count, label in enumerate(["the stock path, 4 at a time", *(f"+ {name}" for name in names)]):
         result = measure(ours, job, names[count:])
         rows.append([label, _per_step(job, result["seconds"]), result["peak_gb"], f"{result['loss'][-1]:.5f}"])

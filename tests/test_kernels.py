@@ -69,7 +69,7 @@ def _inputs_and_expected(forest, window, cap):
 def test_blocks_attend_to_ancestors(sequences, window, cap, block):
     forest = build_forest(sequences)
     inputs, expected = _inputs_and_expected(forest, window, cap)
-    with mock.patch.multiple(attention_blocks, BLOCK_TOKENS={"cpu": block}, LONGEST_WINDOWED_BLOCK=5):
+    with mock.patch.multiple(attention_blocks, BLOCK_TOKENS={"cpu": block}, LONGEST_MASKED_BLOCK=5):
         torch.testing.assert_close(attention_blocks.BlockAttention(forest, window)(*inputs), expected)
 
 

@@ -14,13 +14,13 @@ from llmfoundry.data.forest import Forest, to_device
 # Short segments share a call up to this many tokens. That computes some masked scores, and saves calls and gathers.
 BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
 # Under a window every block needs a mask, which this keeps small.
-LONGEST_WINDOWED_BLOCK = 1024
+LONGEST_MASKED_BLOCK = 1024
 
 
 class BlockAttention:
     def __init__(self, forest: Forest, window: int | None) -> None:
         device, ends, depth = forest.input_ids.device, forest.subtree_end, forest.depth
-        segments = _cut(forest.segments, LONGEST_WINDOWED_BLOCK) if window else list(forest.segments)
+        segments = [piece for length in forest.segments for piece in _cut(length, window, device)]
         blocks = _blocks(segments, BLOCK_TOKENS[device.type])
         self._masks: list[Tensor | None] = []
         all_keys, ancestors, start = [], torch.empty(0, dtype=torch.long), 0
@@ -30,10 +30,10 @@ class BlockAttention:
             keys = ancestors = torch.cat([ancestors[ends[ancestors] > start], queries])
             if window:
                 keys = keys[depth[keys] > depth[queries].min() - window]
-            if window or len(block) > 1:
+            if needs_mask := window or len(block) > 1:
                 mask = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
                 mask &= depth[keys] > depth[queries, None] - window if window else True
-            self._masks.append(to_device(mask, device) if window or len(block) > 1 else None)
+            self._masks.append(to_device(mask, device) if needs_mask else None)
             all_keys.append(keys)
             start += len(queries)
         self._query_counts, self._key_counts = [*map(sum, blocks)], [*map(len, all_keys)]
@@ -80,8 +80,12 @@ def _capped(
     return F.dropout(shares, drop) @ value
 
 
-def _cut(segments: tuple[int, ...], most: int) -> list[int]:
-    return [min(most, length - start) for length in segments for start in range(0, length, most)]
+def _cut(length: int, window: int | None, device: torch.device) -> list[int]:
+    count = -(-length // LONGEST_MASKED_BLOCK) if window else 1
+    if device.type == "cpu" and length <= LONGEST_MASKED_BLOCK:
+        # At this size the CPU's kernel computes the masked half of the scores too. In pieces, most of that is not.
+        count = min(4, -(-length // BLOCK_TOKENS["cpu"]))
+    return [(length + piece) // count for piece in range(count)]
 
 
 def _blocks(segments: list[int], most: int) -> list[list[int]]:
