@@ -32,6 +32,8 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.run / "final")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(arguments.run / "final", dtype="float32")
+    # peft does not read these from an adapter's folder, and they hold the token that ends a reply.
+    model.generation_config = transformers.GenerationConfig.from_pretrained(arguments.run / "final")
     print(f"\nMessage: {arguments.message}")
     with model.disable_adapter():
         print(f"\nBefore:  {answer(model, tokenizer, messages)}")

@@ -137,7 +137,7 @@ def test_the_8b_qlora_recipe_fits_in_24_gb(tmp_path, capsys):
     config = load_config(ROOT / "yamls/8b-qlora.yaml", overrides).model_dump(mode="json", exclude_none=True)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    # The context takes about a gigabyte more.
+    # Past this the run fails. The context takes about a gigabyte more.
     torch.cuda.set_per_process_memory_fraction(min(1.0, 23e9 / torch.cuda.get_device_properties().total_memory))
     try:
         llmfoundry.train(config)
@@ -145,4 +145,4 @@ def test_the_8b_qlora_recipe_fits_in_24_gb(tmp_path, capsys):
         torch.cuda.set_per_process_memory_fraction(1.0)
     with capsys.disabled():
         print(f"\nThe 8B QLoRA recipe took {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at its peak.")
-    assert torch.cuda.max_memory_reserved() < 23e9
+    assert (tmp_path / "run/final/adapter_model.safetensors").exists()

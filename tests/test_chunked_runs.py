@@ -31,7 +31,9 @@ from typer.testing import CliRunner
 
 import llmfoundry
 from llmfoundry.cli.main import app
+from llmfoundry.config import load_config
 from llmfoundry.data.chunked import writer
+from llmfoundry.training import checks
 from llmfoundry.utils.exceptions import BrokenLineError, CheckpointError, InputFileError
 
 DATASET = "train_loader.dataset"
@@ -40,7 +42,8 @@ DATASET = "train_loader.dataset"
 @pytest.fixture
 def root(tmp_path):
     write_chunks(tmp_path / "data/a", make_documents(24, most_words=150), [4, 1, 0, 2, 2])
-    write_jsonl(tmp_path / "data/a/a.val.jsonl", make_documents(3, seed=1))
+    write_jsonl(tmp_path / "data/a/a.val.jsonl", make_documents(2, seed=1))
+    (tmp_path / "data/a/more.val.jsonl.gz").write_bytes(gzip.compress(b'{"text": "the cat"}'))
     return tmp_path / "data"
 
 
@@ -153,6 +156,13 @@ def test_linguas_block_stands_in_for_the_loader(config, root, tmp_path, capsys):
     theirs = llmfoundry.train({**config, "data": data, "save_folder": str(tmp_path / "lingua")}).folder
     assert_same_curve(theirs, ours, rel=0)
     assert "data.prefetch_size" in capsys.readouterr().err
+
+    # Its batch counts for each rank, until a run has begun.
+    file = write_config(tmp_path / "lingua.yaml", {**config, "data": data, "save_folder": theirs})
+    on_one = len(steps_of(theirs))
+    for override, steps in (("save_overwrite=true", on_one / 2), ("autoresume=true", on_one)):
+        report, _ = checks.validate(load_config(file, [override]), ranks=2)
+        assert report["plan"]["steps"] == pytest.approx(steps, abs=1)
 
 
 def _chunk(*arguments):

@@ -38,6 +38,7 @@ RUNS = {
     "plain": {"fast_path": False, "device_train_microbatch_size": 2},
     "tied": {"model.pretrained_model_name_or_path": "gpt2"},
     "dora-on-the-head": {"model.peft_config": HEAD},
+    "new-tokens": {"model.peft_config": {**LORA, "trainable_token_indices": [2, 3]}},
     "lion": {"optimizer": LION, "algorithms.gradient_clipping": {"clipping_type": "value", "clipping_threshold": 0.01}},
     "experts": {"model.pretrained_model_name_or_path": "experts"},
 }

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 import llmfoundry
 from llmfoundry.cli.main import app
+from llmfoundry.training.signals import resume_command
 
 FAULTY, SCRIPT = ROOT / "tests/faulty.py", ROOT / "train.py"
 TORCHRUN = "-m", "torch.distributed.run"
@@ -79,6 +80,13 @@ def test_a_signal_to_one_rank_saves_all_and_prints_the_way_on(file, assert_unbro
     assert command[:4] == ["composer", "-n", str(ranks), str(FAULTY)]
     assert CliRunner().invoke(app, ["train", *command[4:]]).exit_code == 0
     assert_unbroken(tmp_path / "run")
+
+
+def test_the_way_on_names_the_node(monkeypatch):
+    for name, value in {"LOCAL_WORLD_SIZE": "8", "GROUP_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "9"}.items():
+        monkeypatch.setenv(name, value)
+    flags = "-n 8 --world_size 16 --node_rank 1 --master_addr a --master_port 9"
+    assert resume_command("c.yaml", 16) == f"composer {flags} -m llmfoundry train c.yaml autoresume=true"
 
 
 def test_two_nodes_train_as_one_process_does(file, assert_unbroken, tmp_path):

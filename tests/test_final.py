@@ -50,3 +50,11 @@ def test_another_architecture_takes_the_stock_path_and_says_so(config, chats, tm
     settings = {"model.pretrained_model_name_or_path": model, "eval_loader.dataset.path": chats}
     assert_stock_libraries_agree(llmfoundry.train(changed(config, settings)).folder, chats)
     assert "stock path" in capsys.readouterr().err
+
+
+def test_published_generation_settings_that_conflict_do_not_cost_the_model(config, tmp_path):
+    model = make_model(tmp_path / "model")
+    (tmp_path / "model/generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 0}')
+    final = llmfoundry.train(changed(config, {"model.pretrained_model_name_or_path": model})).folder / "final"
+    saved = transformers.GenerationConfig.from_pretrained(final)
+    assert (saved.temperature, saved.eos_token_id) == (0.6, [3, 0])

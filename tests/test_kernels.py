@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 import llmfoundry
 from llmfoundry.data.forest import build_forest
 from llmfoundry.models import attention_blocks, attention_flex
+from llmfoundry.models.head import SlicedHead
 
 WINDOWS = st.sampled_from([None, 1, 3, 10])
 
@@ -88,8 +89,18 @@ def test_a_device_that_cannot_run_flex_gets_the_reason():
         assert "backward on CPU" in attention_flex.why_not_flex(4, 2, 16, torch.float32, torch.device("cpu"))
 
 
-def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batch(config, tmp_path):
+def test_the_heads_gradient_does_not_overflow_in_fp16():
+    head, hidden = torch.nn.Linear(4, 8, bias=False), torch.full((400, 4), 300.0)
+    torch.nn.init.zeros_(head.weight)
+    with torch.autocast("cpu", torch.float16):
+        SlicedHead()(head, hidden, torch.zeros(400, dtype=torch.long), torch.ones(400))[0].backward()
+    assert head.weight.grad[0].tolist() == pytest.approx([-400 * 300 * 7 / 8] * 4, rel=1e-2)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batch(config, checkpointing, tmp_path):
     config = changed(config, {"model.peft_config": LORA, "global_train_batch_size": 3})
+    config["activation_checkpointing"] = checkpointing
     plain = llmfoundry.train({**config, "fast_path": False, "save_folder": str(tmp_path / "plain")}).folder
     graphs, compile = [], torch.compile
 
@@ -102,4 +113,5 @@ def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batc
         assert_same_curve(llmfoundry.train({**config, "compile": True}).folder, plain)
         count = len(graphs)
         llmfoundry.train({**config, "compile": True, "seed": 5, "save_overwrite": True})
-    assert 2 < count == len(graphs)
+    assert count == len(graphs)
+    assert any("silu" in graph.code for graph in graphs)

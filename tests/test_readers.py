@@ -177,6 +177,18 @@ def test_cells_that_are_not_text(saved):
     assert ("holds the error #N/A" in str(found[4]), "in plain form" in remarks) == (True, True)
 
 
+def test_a_failed_formula_in_an_unused_column_and_escapes(saved):
+    rows = [[*CELLS[0], "score"], ["a_x000D_b _xD83D__xDE00_", "_x0041_", "#DIV/0!"]]
+    found, _ = read(saved("a.xlsx", as_xlsx(rows=rows)), ignore_extra_keys=True)
+    assert found == {2: PromptResponse("a\rb \U0001f600", "_x0041_")}
+
+
+def test_a_preprocessing_function_gets_every_row_and_column(saved):
+    for file in saved("a.csv", ",q,a\n0,cat,\n"), saved("a.parquet", as_parquet([{"q": "cat", "a": None}])):
+        ((*_, row),) = open_examples(SourceConfig(path=str(file), preprocessing_fn="builtins:dict")).rows()
+        assert (row["q"], row["a"] or None) == ("cat", None)
+
+
 def test_two_sheets_of_examples_need_a_choice(saved):
     file = saved("a.xlsx", as_xlsx(train=CELLS, test=CELLS[:2]))
     with pytest.raises(InputFileError, match="'train', 'test' all hold examples"):

@@ -1,6 +1,7 @@
 """Overflow, memory and disk: what a single process mends, and where it stops."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,20 @@ def test_little_memory_turns_on_activation_checkpointing(config, reference, monk
     assert "Activation checkpointing is on" in capsys.readouterr().err
     assert read_state(run, 6)["microbatch_tokens"] < read_state(reference, 6)["microbatch_tokens"]
     assert_same_curve(run, reference)
+
+
+def test_activation_checkpointing_turns_on_when_the_estimate_was_too_low(config, reference, monkeypatch):
+    turned_on, turn_on = [], Engine.checkpoint_activations
+    monkeypatch.setattr(Engine, "checkpoint_activations", lambda self: turned_on.append(turn_on(self)))
+    _run_out_of_memory(monkeypatch, lambda batch: batch.computed_tokens > 30 and not turned_on)
+    assert_same_curve(llmfoundry.train(config).folder, reference)
+
+
+def test_an_evaluation_that_cannot_fit_fails_before_step_1(config, chats, monkeypatch, tmp_path):
+    monkeypatch.setattr(Engine, "evaluate", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(OutOfMemoryError, match="Lower device_eval_batch_size"):
+        llmfoundry.train(changed(config, {"eval_loader.dataset.path": chats}))
+    assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "16"])

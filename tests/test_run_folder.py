@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from filelock import FileLock
@@ -18,6 +19,7 @@ from support import (
 )
 
 import llmfoundry
+from llmfoundry.training.loop import Loop
 from llmfoundry.utils.exceptions import CheckpointError, RunFolderError
 
 EVERY_STEP = {"save_interval": "1ba", "save_num_checkpoints_to_keep": -1, "autoresume": True}
@@ -70,6 +72,16 @@ def test_a_longer_duration_extends_a_finished_run(config, tmp_path):
     )
 
 
+def test_an_extended_run_has_no_final_until_it_ends(config, tmp_path):
+    config = {**config, "autoresume": True}
+    run = llmfoundry.train({**config, "max_duration": "1ep"}).folder
+    with mock.patch.object(Loop, "run", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+        llmfoundry.train(config)
+    assert [path.name for path in run.glob("*final")] == ["previous-final"]
+    llmfoundry.train(config)
+    assert [path.name for path in run.glob("*final")] == ["final"]
+
+
 def test_changes_that_would_break_a_resume_are_named(config, tmp_path):
     config = {**config, "autoresume": True}
     llmfoundry.train(config)
@@ -108,6 +120,8 @@ def test_the_newest_two_and_the_best_checkpoint_are_kept(config, tmp_path):
     run = llmfoundry.train(changed(config, settings)).folder
     best = min(evaluations_of(run), key=lambda line: line["loss"])["step"]
     assert _checkpoints(run) == [f"step-{best}", "step-5", "step-6"]
+    rarely = changed(config, {**settings, "save_interval": "1dur", "save_overwrite": True})
+    assert {f"step-{best}", "step-6"} <= set(_checkpoints(llmfoundry.train(rarely).folder))
 
 
 def test_a_folder_with_a_run_is_refused_unless_it_may_be_replaced(config):

@@ -212,3 +212,18 @@ def test_the_plain_preview_marks_trained_and_cut_text_and_keeps_escapes_off_the_
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     assert "\x1b[32msat" in _run("preview", config, tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("bert", {}), ("gemma3_text", {"use_bidirectional_attention": True, "head_dim": 8})]
+)
+def test_a_model_that_sees_later_tokens_is_refused(config, model_type, settings, tmp_path):
+    model = make_model(tmp_path / "model", model_type, **settings)
+    (error,) = llmfoundry.validate(changed(config, {"model.pretrained_model_name_or_path": model}))["errors"]
+    assert "not a causal language model" in error["message"]
+
+
+def test_activation_checkpointing_on_a_model_without_it_is_refused(config, tmp_path):
+    settings = {"model.pretrained_model_name_or_path": make_model(tmp_path / "model", "openai-gpt")}
+    (error,) = llmfoundry.validate(changed(config, {**settings, "activation_checkpointing": True}))["errors"]
+    assert "does not support it" in error["message"]

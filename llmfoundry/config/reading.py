@@ -46,6 +46,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         _locate(found, file, overrides)
     raise_together(found)
     config.idle_keys.extend(problems.idle_keys(config, written))
+    if config.data and not written.get("global_train_batch_size"):
+        config._batch_size_per_rank = config.data.batch_size
     _anchor_paths(config, folder)
     return config
 

@@ -103,6 +103,7 @@ class Config(Section):
     metadata: dict[str, Any] | None = None
 
     _idle_keys: list[str] = PrivateAttr(default_factory=list)
+    _batch_size_per_rank: int | None = PrivateAttr(default=None)
 
     NO_EFFECT: ClassVar = {
         **dict.fromkeys(
@@ -147,6 +148,11 @@ class Config(Section):
         if self.train_loader.dataset.shuffle_seed is None:
             self.train_loader.dataset.shuffle_seed = self.seed
         return self
+
+    def size_batch_for(self, ranks: int, resumed: int | None) -> None:
+        """lingua's batch size counts for each rank. A resumed run keeps the global batch that it began with."""
+        if self._batch_size_per_rank:
+            self.global_train_batch_size = resumed or ranks * self._batch_size_per_rank
 
     @property
     def clipping(self) -> ClippingConfig | None:

@@ -21,6 +21,12 @@ class ShardedEngine(Engine):
         self.module = setup.task.empty_module()
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(setup.dtype_of(parameter))
+        # Other buffers, such as rotary frequencies, were computed on each rank.
+        self._stored_names = set(self.module.model.state_dict())
+        for name, buffer in self.module.model.named_buffers():
+            if buffer.is_meta:
+                torch.utils.swap_tensors(buffer, torch.zeros_like(buffer, device="cpu"))
+                self._stored_names.add(name)
 
     @abstractmethod
     def _gather(self, name: str) -> Tensor:
@@ -30,12 +36,10 @@ class ShardedEngine(Engine):
         """Each parameter with a whole tensor on the device, which has its values on the main rank alone."""
         model, device = self.module.model, self.world.device
         stored = self._stored_module()
-        weights = stored.model.state_dict() if stored else {}
-        # Buffers that no file holds, such as rotary frequencies, were computed on each rank.
-        persistent = model.state_dict().keys()
+        weights = dict(stored.model.named_buffers()) | stored.model.state_dict() if stored else {}
         for name, buffer in model.named_buffers():
             buffer.data = buffer.data.to(device)
-            if name in persistent:
+            if name in self._stored_names:
                 dist.broadcast(buffer.copy_(weights[name]) if stored else buffer, src=0)
         for name, parameter in list(model.named_parameters()):
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)

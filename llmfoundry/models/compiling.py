@@ -22,4 +22,6 @@ def compile_layers(model: Any) -> None:
     torch._dynamo.config.optimize_ddp = False
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.compile(dynamic=True, recompile_limit=64)
+            # Attention breaks the graph, and a break inside a checkpoint would leave all of the layer uncompiled.
+            for part in layer.children() if layer.gradient_checkpointing else [layer]:
+                part.compile(dynamic=True, recompile_limit=64)

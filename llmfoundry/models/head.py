@@ -71,7 +71,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if weight_grad is not None and dtype == torch.float32:
                 weight_grad.addmm_(logits_grad.T, inputs)
             elif weight_grad is not None:
-                weight_grad += logits_grad.T @ inputs
+                # Summed over the slice, the product could pass the largest fp16 number. No loss scale would mend that.
+                shrink = ((inputs.abs() * labels[1][:, None]).sum(0).amax() / 2**15).clamp_(min=1)
+                weight_grad.addcmul_(logits_grad.T @ (inputs / shrink), shrink)
             del logits_grad
         ctx.gradients = hidden_grad, weight_grad
         return loss

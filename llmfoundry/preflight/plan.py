@@ -76,6 +76,8 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     assert task
 
     module = findings.attempt(task.empty_module)
+    if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:
+        findings.errors.append(ConfigError("activation_checkpointing", "this type of model does not support it."))
     data, eval_loaders = build_loaders(config, opened, task, world, scans_all, findings)
     if module and data:
         used_ids = data.used_ids.union(

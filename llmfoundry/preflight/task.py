@@ -20,7 +20,8 @@ def prepare_task(config: Config, today: datetime.date, findings: Findings) -> Ca
     if tokenizer is None:
         return None
     _settle_lengths(config, hub.context_length(architecture), findings)
-    task = CausalLMTask(config, architecture, tokenizer)
+    if not (task := findings.attempt(CausalLMTask, config, architecture, tokenizer)):
+        return None
     for dataset in config.datasets.values():
         if dataset.apply_chat_template is None:
             dataset.apply_chat_template = task.has_own_template

@@ -92,6 +92,7 @@ class ForestCausalLM(TaskModule):
 
 class CausalLMTask:
     def __init__(self, config: Config, architecture: Any, tokenizer: Any) -> None:
+        architectures.check_causal(architecture)
         self._config = config
         self.architecture = architecture
         self.tokenizer = tokenizer
@@ -131,6 +132,8 @@ class CausalLMTask:
         known = generation.eos_token_id
         stops += known if isinstance(known, list) else [known]
         generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
+        # Published settings often conflict, and transformers refuses to save those once it sees any edit.
+        generation._original_object_hash = hash(generation)
         # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
         options = {"save_embedding_layers": False} if self._config.model.peft_config else {"max_shard_size": "5GB"}
         module.model.save_pretrained(folder, **options)

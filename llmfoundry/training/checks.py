@@ -75,6 +75,7 @@ def _check(
         resuming.inherit_pins(config, checkpoint)
     else:
         of_this_machine.attempt(folder.check_replaceable)
+    config.size_batch_for(world.size, checkpoint.settings["global_train_batch_size"] if checkpoint else None)
     plan = make_plan(config, world, today, findings, scans_all)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
     (findings if world.device.type == "cuda" else of_this_machine).attempt(check_memory, plan)

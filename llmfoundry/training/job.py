@@ -18,13 +18,16 @@ from llmfoundry.training.checkpoints import Checkpoint
 from llmfoundry.training.checks import check_on_all_ranks
 from llmfoundry.training.loop import Loop
 from llmfoundry.training.optimizers import build_optimizer
+from llmfoundry.training.out_of_memory import if_out_of_memory
 from llmfoundry.training.progress import summary
 from llmfoundry.training.rehearsal import rehearse
 from llmfoundry.training.result import TrainResult
 from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.state import TrainState
+from llmfoundry.training.stepper import Stepper
 from llmfoundry.utils import files
+from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.terminal import console, log, start_logging
 
 
@@ -39,7 +42,10 @@ def run_job(config: Config) -> TrainResult:
         run = check_on_all_ranks(config, world, folder)
         plan, checkpoint = run.plan, run.checkpoint
         setup = Setup(config, plan.task, world, plan.precision, partial(build_optimizer, config.optimizer))
-        with closing(plan.engine.build(setup)) as engine:
+        advice = "Set model.peft_config and model.load_in_4bit, or shard it with fsdp_config."
+        with if_out_of_memory(OutOfMemoryError(f"The model does not fit in the memory that is free. {advice}")):
+            engine = plan.engine.build(setup)
+        with closing(engine):
             state = _get_ready(engine, plan, checkpoint)
             folder.begin(checkpoint)
             with catching_stop_signals(is_alone=world.size == 1) as stop:
@@ -55,12 +61,15 @@ def _get_ready(engine: Engine, plan: Plan, checkpoint: Checkpoint | None) -> Tra
     if checkpoint:
         checkpoint.restore(engine)
     engine.resume_at(state.clock.steps)
-    return dataclasses.replace(
+    state = dataclasses.replace(
         state,
         # Dropout follows the micro-batches, so a resumed run keeps its budget if that still fits.
         microbatch_tokens=min(budget, state.microbatch_tokens or budget),
         loss_scale=(state.loss_scale or LossScale()) if plan.precision == "amp_fp16" else None,
     )
+    for loader in plan.eval_loaders.values():
+        Stepper(engine, state).rehearse_evaluation(loader)
+    return state
 
 
 def _write_final(engine: Engine, folder: RunFolder) -> None:
@@ -72,3 +81,5 @@ def _write_final(engine: Engine, folder: RunFolder) -> None:
             if module:
                 engine.setup.task.save(module, writer.staging)
                 files.remove(scratch)
+    if engine.world.is_main:
+        files.remove(folder.previous_final)

@@ -53,11 +53,13 @@ class Loop:
                 if should_evaluate:
                     self._evaluate()
                     evaluations.restart()
+                    should_save = should_save or (state.is_best and config.save_num_checkpoints_to_keep is None)
                 if should_save or signal_number:
                     self._check_weights(step)
                     state.loaders = self._world.gather(dict(step.state))
                 if signal_number and not is_last:
                     command = resume_command(str(self._folder.config_file), self._world.size)
+                    command += " save_num_checkpoints_to_keep=1" * (config.save_num_checkpoints_to_keep == 0)
                     raise TrainingInterruptedError(int(signal_number), state.clock.steps, str(self._save()), command)
                 if should_save and config.save_num_checkpoints_to_keep != 0:
                     self._save()

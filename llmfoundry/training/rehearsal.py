@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import psutil
 import torch
+from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.data.layout import MicroBatch, cut
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
 from llmfoundry.training import tuning
-from llmfoundry.training.stepper import is_out_of_memory
+from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.terminal import log
 
@@ -27,13 +28,19 @@ def rehearse(engine: Engine, costliest: Example, compiles: bool) -> int:
     engine.set_training(True)
     engine.set_rate_factor(0)
     tuning.fuse(engine)
-    try:
+    failure = OutOfMemoryError(
+        f"The model, its optimizer and this example of {costliest.tokens:,} tokens do not fit in memory. Lower "
+        "max_seq_len, or set activation_checkpointing: true, model.peft_config, fsdp_config or deepspeed_config."
+    )
+    with if_out_of_memory(failure.at(costliest.file, costliest.line)):
         _empty_step(engine, layout.collate([]))
         batch = max(cut([costliest], layout, microbatch_limit(config, 1)), key=lambda each: each.computed_tokens)
         bytes_per_token = _bytes_per_token(engine, costliest.sequences)
         affordable = _affordable_tokens(engine, bytes_per_token)
-        setting = config.activation_checkpointing
-        if setting is True or (setting == "auto" and affordable < batch.computed_tokens):
+        setting = engine.module.model.supports_gradient_checkpointing and config.activation_checkpointing
+        if setting is False:
+            _empty_step(engine, batch)
+        elif setting is True or affordable < batch.computed_tokens or not _fits(engine, batch):
             if setting == "auto":
                 log.info(f"Activation checkpointing is on, to fit an example of {batch.computed_tokens:,} tokens.")
             engine.checkpoint_activations()
@@ -41,16 +48,9 @@ def rehearse(engine: Engine, costliest: Example, compiles: bool) -> int:
             layers = getattr(engine.module.model.config.get_text_config(), "num_hidden_layers", 1)
             kept = _bytes_per_token(engine, costliest.sequences)
             affordable = _affordable_tokens(engine, kept + 2 * bytes_per_token / layers)
-        _empty_step(engine, batch)
+            _empty_step(engine, batch)
         if compiles:
             tuning.compile_kernels(engine)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise OutOfMemoryError(
-            f"The model, its optimizer and this example of {costliest.tokens:,} tokens do not fit in memory. Lower "
-            "max_seq_len, or set activation_checkpointing: true, model.peft_config, fsdp_config or deepspeed_config."
-        ).at(costliest.file, costliest.line) from None
     return max(batch.computed_tokens, min(affordable, ample_budget(engine.world, batch.computed_tokens)))
 
 
@@ -62,6 +62,19 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _fits(engine: Engine, batch: MicroBatch) -> bool:
+    """The estimate is linear in tokens, and misses attention that writes out its scores."""
+    try:
+        _empty_step(engine, batch)
+        return True
+    except (RuntimeError, MemoryError) as error:
+        if not (is_out_of_memory(error) and engine.can_abandon_a_step):
+            raise
+    engine.optimizer.zero_grad()
+    clear_device_cache(garbage_collection=True)
+    return False
 
 
 def _empty_step(engine: Engine, batch: MicroBatch) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llmfoundry.config import Config
+from llmfoundry.config.duration import Duration
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.plan import Plan
@@ -21,7 +22,8 @@ from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
 
 _CONFIG, _CHECKPOINTS, _FINAL = "config.yaml", "checkpoints", "final"
-_ENTRIES = (_CHECKPOINTS, _FINAL, METRICS, LEDGER, _CONFIG)
+_PREVIOUS_FINAL = "previous-final"
+_ENTRIES = (_CHECKPOINTS, _FINAL, _PREVIOUS_FINAL, METRICS, LEDGER, _CONFIG)
 _CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
 
 
@@ -37,6 +39,7 @@ class RunFolder:
         self.path = Path(config.save_folder).expanduser()
         config.run_name = config.run_name or self.path.resolve().name
         self.final, self.config_file = self.path / _FINAL, self.path / _CONFIG
+        self.previous_final = self.path / _PREVIOUS_FINAL
         self.checkpoints = Checkpoints(self.path / _CHECKPOINTS, config.save_num_checkpoints_to_keep)
         self._config, self._world = config, world
 
@@ -102,6 +105,10 @@ class RunFolder:
         if checkpoint:
             self.checkpoints.remove_after(checkpoint.state.clock.steps)
             rewind_records(self.path, checkpoint.state.clock.steps)
+            # `final/` says that a run has finished, so one that is extended sets it aside.
+            if self.final.exists() and not checkpoint.state.clock.has_reached(self._config.max_duration):
+                files.remove(self.previous_final)
+                self.final.rename(self.previous_final)
         else:
             for name in _ENTRIES[:-1]:
                 files.remove(self.path / name)
@@ -136,15 +143,19 @@ class RunFolder:
 
 def disk_needed(plan: Plan) -> int:
     """The checkpoints that are kept, the one being written, and final/."""
-    keep, interval = plan.config.save_num_checkpoints_to_keep, plan.config.save_interval
-    if interval.is_wall_time:
-        saves = NEWEST_KEPT + 1
-    else:
-        saves = math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
+    keep, saves = plan.config.save_num_checkpoints_to_keep, _times(plan, plan.config.save_interval)
+    if keep is None and plan.eval_loaders:
+        saves += _times(plan, plan.config.eval_interval) - 1
     kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
     # A sharded model passes through scratch files on its way to final/.
     final = 4 * plan.trained_count * (1 + plan.engine.is_sharded)
     return int(min(saves, plan.end.steps, kept + 1)) * _checkpoint_bytes(plan) + final
+
+
+def _times(plan: Plan, interval: Duration) -> int:
+    if interval.is_wall_time:
+        return NEWEST_KEPT + 1
+    return math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
 
 
 def _checkpoint_bytes(plan: Plan) -> int:

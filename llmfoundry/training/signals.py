@@ -39,7 +39,14 @@ def catching_stop_signals(is_alone: bool) -> Iterator[StopRequest]:
 
 def resume_command(config_file: str, ranks: int) -> str:
     """A command that continues the run from its own config.yaml, wherever its settings first came from."""
-    start = os.environ.get(LAUNCH_COMMAND) or (
-        "llmfoundry train" if ranks == 1 else f"composer -n {ranks} -m llmfoundry train"
-    )
+    start = os.environ.get(LAUNCH_COMMAND) or f"{_launcher(ranks)}llmfoundry train"
     return f"{start} {shlex.quote(config_file)} autoresume=true"
+
+
+def _launcher(ranks: int) -> str:
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    flags = {"-n": str(per_node)}
+    if per_node < ranks:
+        variables = {"--node_rank": "GROUP_RANK", "--master_addr": "MASTER_ADDR", "--master_port": "MASTER_PORT"}
+        flags |= {"--world_size": str(ranks), **{flag: os.environ.get(name, name) for flag, name in variables.items()}}
+    return "" if ranks == 1 else f"composer {shlex.join(word for pair in flags.items() for word in pair)} -m "

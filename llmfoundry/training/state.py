@@ -27,6 +27,9 @@ class TrainState:
     eval_loss: float | None = None
     """The first evaluation set's loss, if it was measured at this very step."""
 
+    best_eval_loss: float | None = None
+    """The lowest of those after a step."""
+
     def advance(self, clock: Clock, line: Mapping[str, Any]) -> None:
         """Take in a finished step and its line of metrics."""
         self.previous_clock, self.clock, self.eval_loss = self.clock, clock, None
@@ -37,4 +40,10 @@ class TrainState:
     def note_evaluation(self, label: str, figures: Mapping[str, float]) -> None:
         self.metrics.update({f"{label}/{name}": value for name, value in figures.items()})
         if self.eval_loss is None:
-            self.eval_loss = figures["loss"]
+            self.eval_loss = loss = figures["loss"]
+            if self.clock.steps and (self.best_eval_loss is None or loss < self.best_eval_loss):
+                self.best_eval_loss = loss
+
+    @property
+    def is_best(self) -> bool:
+        return self.eval_loss is not None and self.eval_loss == self.best_eval_loss

@@ -3,16 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut, one_per_sequence
 from llmfoundry.data.steps import Example
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import microbatch_limit
+from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
 from llmfoundry.training.state import TrainState
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
 from llmfoundry.utils.seeds import derive_seed
@@ -67,18 +68,24 @@ class Stepper:
 
     def evaluate(self, loader: IndexedLoader) -> dict[str, float]:
         """`examples` and the task's metrics. Each row counts once, at any world size."""
-        cap = self._config.device_eval_batch_size
-        limit = MicroBatchLimit(examples=cap) if cap else self._limit()
         sums: Counter[str] = Counter()
         labelled = 0
         self._engine.set_training(False)
-        for step in loader.one_epoch():
-            labelled += sum(example.labelled_tokens for example in step.examples)
-            for batch in self._microbatches(one_per_sequence(step.examples), limit):
-                sums.update({name: value.item() for name, value in self._engine.evaluate(batch).items()})
+        advice = "Lower device_eval_batch_size, or the evaluation data's max_seq_len."
+        with if_out_of_memory(OutOfMemoryError(f"Evaluation does not fit in memory. {advice}")):
+            for step in loader.one_epoch():
+                labelled += sum(example.labelled_tokens for example in step.examples)
+                for batch in self._microbatches(one_per_sequence(step.examples), self._limit_of_evaluation()):
+                    sums.update({name: value.item() for name, value in self._engine.evaluate(batch).items()})
         labelled_everywhere, *totals = self._world.sum([labelled, *sums.values()])
         means = {name: total / labelled_everywhere for name, total in zip(sums, totals, strict=True)}
         return {"examples": len(loader.examples), **self._task.metrics(means)}
+
+    def rehearse_evaluation(self, loader: IndexedLoader) -> None:
+        """Fail now if its longest rows do not fit."""
+        count = (self._limit_of_evaluation().examples or 1) * self._world.size
+        longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
+        self.evaluate(replace(loader, examples=longest, batch_size=len(longest)))
 
     def non_finite_error(self, step: int, examples: Sequence[Example]) -> NonFiniteLossError:
         places = [place for own in self._world.gather([each.place for each in examples]) for place in own]
@@ -106,6 +113,10 @@ class Stepper:
     def _limit(self) -> MicroBatchLimit:
         return microbatch_limit(self._config, self._state.microbatch_tokens)
 
+    def _limit_of_evaluation(self) -> MicroBatchLimit:
+        cap = self._config.device_eval_batch_size
+        return MicroBatchLimit(examples=cap) if cap else self._limit()
+
     def _microbatches(self, examples: Sequence[Example], limit: MicroBatchLimit) -> list[MicroBatch]:
         """As many on every rank, for the engines' collectives. Those added to make it so have no labels."""
         batches = cut(examples, self._task.layout, limit)
@@ -125,7 +136,3 @@ class Stepper:
         log.warning(f"{place} Repeating it in micro-batches of {self._state.microbatch_tokens:,} tokens.")
         self._engine.optimizer.zero_grad()
         clear_device_cache(garbage_collection=True)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)

@@ -14,7 +14,7 @@ def keep_freed_memory() -> None:
     """glibc hands each micro-batch's memory back to the system, and the next one faults it in again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**27)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def fuse(engine: Engine) -> None:

@@ -13,7 +13,7 @@ from typing import IO
 import xxhash
 
 from llmfoundry.config.data import DatasetConfig
-from llmfoundry.data.readers.rows import is_compressed
+from llmfoundry.data.readers.rows import format_suffix, is_compressed
 from llmfoundry.utils.exceptions import BaseContextualError, BrokenLineError, InputFileError, UserError, raise_together
 
 MAX_LINE_BYTES = 64 * 2**20
@@ -119,15 +119,15 @@ def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
         if compressed := [path for path in named if is_compressed(path.name) and ".chunk." in path.name.lower()]:
             reason = f"A compressed chunk cannot be read from the middle. For plain ones, {_MAKE_CHUNKS}"
             raise InputFileError(reason).at(str(compressed[0]))
-        plain = [path for path in named if path.suffix.lower() == ".jsonl"]
-        chunks = tuple(Chunk(str(path), path.stat().st_size) for path in plain if ".chunk." in path.name.lower())
+        jsonl = [path for path in named if format_suffix(path.name) == ".jsonl"]
+        chunks = tuple(Chunk(str(path), path.stat().st_size) for path in jsonl if ".chunk." in path.name.lower())
     except OSError as error:
         raise InputFileError(f"Cannot read the folder of chunks: {error.strerror}. {_MAKE_CHUNKS}").at(
             str(folder)
         ) from None
     if not chunks:
         raise InputFileError(f"The folder has no *.chunk.*.jsonl files. {_MAKE_CHUNKS}").at(str(folder))
-    validation = tuple(str(path) for path in plain if ".chunk." not in path.name.lower() and path.stat().st_size)
+    validation = tuple(str(path) for path in jsonl if ".chunk." not in path.name.lower() and path.stat().st_size)
     return ChunkedSource(name, weight, chunks, validation)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from llmfoundry.config.data import FormatConfig
@@ -44,10 +45,11 @@ def parse_row(written: object, config: FormatConfig) -> PromptResponse | Chat | 
     row = pick_columns(written, config.columns)
     # A table gives each row the columns of all the types in it.
     filled = {key for key, value in row.items() if key not in _KEYS or not (value is None or value == "")}
-    candidates = (
-        each for keys in (filled, row.keys()) for each in _FORMATS if all(key in keys for key in each.required)
-    )
-    found = next(candidates, None)
+    present = [each for each in _FORMATS if all(map(row.__contains__, each.required))]
+    # `text` comes last, so that an example with an empty reply is not taken for a document.
+    whole = (each for each in present if each is not _FORMATS[-1] and filled.issuperset(each.required))
+    begun = (each for each in present if filled.intersection(each.required))
+    found = next(chain(whole, begun, present), None)
     is_ambiguous = {"response", "completion"} <= filled
     if (
         not found
@@ -65,7 +67,9 @@ def document_of(written: object, columns: Mapping[Any, str] | None) -> Text | No
     """A chunk's record is a document if it has `text` or `content`, whatever else it has, unless that is an example."""
     row = pick_columns(written, columns) if columns else _respelled(as_mapping(written), _RECORD_KEYS)
     key = "content" if row.get("text") is None and "content" in row else "text"
-    is_example = len(row) > 1 and any(all(row.get(name) for name in each.required) for each in _FORMATS[:-1])
+    is_example = len(row) > 1 and any(
+        all(map(row.__contains__, each.required)) and any(map(row.get, each.required)) for each in _FORMATS[:-1]
+    )
     return Text.of(row[key]) if key in row and not is_example else None
 
 
@@ -132,8 +136,8 @@ def _message(written: object, ignore_extra_keys: bool) -> Message:
 
 
 def _chat(messages: list[Message], row: Row) -> Chat:
-    if system := row.get("system"):
-        messages = [{"role": "system", "content": system}, *messages]
+    if "system" in row and (system := {"role": "system", "content": row["system"]}) not in messages[:1]:
+        messages = [system, *messages]
     tools = _structured(row.get("tools"))
     if "functions" in row and not tools:
         tools = [{"type": "function", "function": function} for function in _items(row["functions"])]
@@ -164,9 +168,8 @@ def _from_sharegpt(row: Row, ignore_extra_keys: bool) -> Chat:
 def _from_pair(row: Row, ignore_extra_keys: bool) -> PromptResponse | Chat:
     prompt, response = row["prompt"], row.get("response", row.get("completion"))
     if not (isinstance(prompt, list) and isinstance(response, list)):
-        if len(row) > 2 and not ignore_extra_keys:
-            raise errors.UnknownExampleTypeError(row)
-        return parse_pair(row)
+        pair = parse_pair({"prompt": prompt, "response": response})
+        return pair if len(row) == 2 else _chat(_exchange(pair.prompt, pair.response), row)
     context, completion = ([_message(each, ignore_extra_keys) for each in _items(side)] for side in (prompt, response))
     if not completion:
         raise errors.InvalidConversationError("The completion is an empty list.")
@@ -179,18 +182,22 @@ def _from_alpaca(row: Row, ignore_extra_keys: bool) -> Chat:
     parts = [row["instruction"], row.get("input", "")]
     prompts = [parse_pair({"prompt": part, "response": row["output"]}).prompt for part in parts]
     request = "\n\n".join(part for part in prompts if part.strip())
-    return _chat([{"role": "user", "content": request}, {"role": "assistant", "content": row["output"]}], row)
+    return _chat(_exchange(request, row["output"]), row)
+
+
+def _exchange(request: str, reply: str) -> list[Message]:
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
 
 
 def _from_text(row: Row, ignore_extra_keys: bool) -> Text:
     return Text.of(row["text"])
 
 
-_CHAT_OPTIONS = ("tools", "chat_template_kwargs")
+_CHAT_OPTIONS = ("system", "tools", "chat_template_kwargs")
 _FORMATS = (
     # OpenAI's parallel_tool_calls only describes the calls that the messages hold.
     _Format(("messages",), (*_CHAT_OPTIONS, "functions", "parallel_tool_calls"), _from_messages),
-    _Format(("conversations",), (*_CHAT_OPTIONS, "system"), _from_sharegpt),
+    _Format(("conversations",), _CHAT_OPTIONS, _from_sharegpt),
     _Format(("prompt", "response"), _CHAT_OPTIONS, _from_pair),
     _Format(("prompt", "completion"), _CHAT_OPTIONS, _from_pair),
     # The original Alpaca data repeats the other keys in `text`.

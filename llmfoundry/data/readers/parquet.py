@@ -16,8 +16,12 @@ def read_parquet(file: str, options: ReadOptions) -> Rows:
         yield from enumerate(map(without_borrowed_nulls, rows), start=1)
 
 
-def without_borrowed_nulls(value: Any) -> Any:
-    """Arrow gives each mapping the keys of all others in its column."""
+def without_borrowed_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each mapping in a cell the keys of all others in its column. The columns themselves stay."""
+    return {column: _without_nulls(cell) for column, cell in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: without_borrowed_nulls(item) for key, item in value.items() if item is not None}
-    return [without_borrowed_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

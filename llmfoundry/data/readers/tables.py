@@ -13,12 +13,18 @@ Record = tuple[int, list[str] | UserError]
 HEADER_SEARCH_ROWS = 30
 
 
+class FailedFormula(str):
+    """A cell that holds a spreadsheet's error, such as #N/A."""
+
+
 def find_header(head: Sequence[Record], column_names: Collection[str]) -> tuple[int, int]:
     """How many of `column_names` the header has, and its index. Without any, it is the first of the widest rows."""
     wanted = set(map(plain_name, column_names))
-    filled = [[cell for cell in cells if cell.strip()] if isinstance(cells, list) else [] for _, cells in head]
-    known = [len(wanted.intersection(map(plain_name, cells))) for cells in filled]
-    scores = known if any(known) else [len(cells) for cells in filled]
+    rows = [cells if isinstance(cells, list) else [] for _, cells in head]
+    known = [len(wanted.intersection(map(plain_name, cells))) for cells in rows]
+    # To the last filled cell, because pandas leaves the first of a header empty.
+    widths = [max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0) for cells in rows]
+    scores = known if any(known) else widths
     return max(known, default=0), scores.index(max(scores)) if scores else 0
 
 
@@ -34,16 +40,20 @@ def keyed_rows(records: Iterable[Record], column_names: Collection[str]) -> Rows
     names = [cell.strip() for cell in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputFileError(f"The header has the column {repeated[0]!r} twice.").at(None, header_line)
+    wanted = set(map(plain_name, column_names))
+    used = [number for number, name in enumerate(names) if not wanted or plain_name(name) in wanted]
     if index:
         yield header_line, Remark(f"This is the header, and the {index} filled row(s) above it are left out.")
     for line, cells in chain(head[index + 1 :], filled):
         if cells == header:
             yield line, Remark("This repeats the header, and is left out.")
         else:
-            yield line, _keyed(names, cells) if isinstance(cells, list) else cells
+            yield line, _keyed(names, cells, used) if isinstance(cells, list) else cells
 
 
-def _keyed(names: Sequence[str], cells: Sequence[str]) -> RawRow:
+def _keyed(names: Sequence[str], cells: Sequence[str], used: Collection[int]) -> RawRow:
+    if failed := [cell for number, cell in enumerate(cells) if isinstance(cell, FailedFormula) and number in used]:
+        return BrokenLineError(f"A cell holds the error {failed[0]}.")
     if any(map(str.strip, cells[len(names) :])):
         return BrokenLineError(
             f"The row has more cells than the header's {len(names)}. Put quotes around text that holds the separator."

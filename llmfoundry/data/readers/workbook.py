@@ -1,6 +1,7 @@
 """Excel workbooks."""
 
 import datetime
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,10 +9,13 @@ from itertools import islice
 from typing import Any
 
 from llmfoundry.data.readers.rows import ReadOptions, Remark, Rows, open_bytes
-from llmfoundry.data.readers.tables import HEADER_SEARCH_ROWS, Record, find_header, keyed_rows
-from llmfoundry.utils.exceptions import BrokenLineError, InputFileError
+from llmfoundry.data.readers.tables import HEADER_SEARCH_ROWS, FailedFormula, Record, find_header, keyed_rows
+from llmfoundry.utils.exceptions import InputFileError
 
 MAX_UNPACKED_BYTES = 2**30
+
+# Control characters and surrogate pairs, which XML cannot hold. Any other _xHHHH_ is the user's own text.
+_ESCAPED = re.compile(r"_x(00[01][0-9A-F])_|_x(D[89AB][0-9A-F]{2})__x(D[C-F][0-9A-F]{2})_")
 
 
 def read_workbook(file: str, options: ReadOptions) -> Rows:
@@ -48,15 +52,10 @@ def _data_sheet(book: Any, options: ReadOptions) -> Any:
 
 
 def _records(sheet: Any, reworded: list[tuple[int, str]]) -> Iterator[Record]:
-    from openpyxl.utils.escape import unescape
-
     # Some programs store too small a size, and rows past it would be lost.
     sheet.reset_dimensions()
     for line, cells in enumerate(sheet.iter_rows(), start=1):
-        if failed := [cell.value for cell in cells if cell.data_type == "e"]:
-            yield line, BrokenLineError(f"A cell holds the error {failed[0]}.")
-            continue
-        texts = [unescape(cell.value) if isinstance(cell.value, str) else _as_text(cell.value) for cell in cells]
+        texts = [FailedFormula(cell.value) if cell.data_type == "e" else _as_text(cell.value) for cell in cells]
         for cell, text in zip(cells, texts, strict=True):
             if text and not isinstance(cell.value, str) and cell.number_format not in ("General", "@", "0"):
                 reworded.append((line, text))
@@ -64,6 +63,8 @@ def _records(sheet: Any, reworded: list[tuple[int, str]]) -> Iterator[Record]:
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return _ESCAPED.sub(lambda match: bytes.fromhex("".join(match.groups(""))).decode("utf-16-be"), value)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
