@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-# DeepSpeed runs on Linux alone.
-EXTRAS := dev,qlora$(if $(filter Linux,$(shell uname -s)),$(shell echo ,)deepspeed)
+# DeepSpeed runs on Linux alone, and training in ONNX Runtime on x86-64 Linux.
+EXTRAS_Linux := ,deepspeed
+EXTRAS_Linux_x86_64 := ,ort
+EXTRAS := dev,qlora$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
 .PHONY: demo install test lint bench gpu-check
 

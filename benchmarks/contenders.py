@@ -78,7 +78,7 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
     dtype = torch.bfloat16 if job.on_gpu and not job.is_full else torch.float32
     model: peft.PeftModel = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
     if not job.is_full:
-        model = add_lora(model, LoraConfig(), None)
+        model = add_lora(model, LoraConfig(task_type="CAUSAL_LM"), None)
         draw_adapters(model, LoraConfig(), _SEED)
     rows = datasets.Dataset.from_json(str(job.file)).take(job.steps * job.batch_size)
     figures: Figures = {"seconds": [], "loss": []}
@@ -139,6 +139,6 @@ def _patches() -> dict[str, Any]:
     return {
         "head on labels only": mock.patch.object(forest, "build_forest", with_every_token_in_the_head),
         "shared prefixes": mock.patch.object(forest, "MIN_SHARED_TOKENS", 2**31),
-        "fused LoRA": mock.patch("llmfoundry.tasks.causal_lm.fuse_adapters"),
+        "fused LoRA": mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"),
         "allocator": mock.patch("llmfoundry.training.tuning.keep_freed_memory"),
     }

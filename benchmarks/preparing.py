@@ -19,12 +19,12 @@ def ours(file: Path, cache: str) -> Figures:
     from llmfoundry.distributed.world import World
     from llmfoundry.preflight.findings import Findings
     from llmfoundry.preflight.loaders import build_loaders, open_data
-    from llmfoundry.preflight.task import prepare_task
+    from llmfoundry.preflight.task import prepare_parser, prepare_task
 
     os.environ["LLMFOUNDRY_CACHE"] = cache
     settings = {"model": {"pretrained_model_name_or_path": MODEL}, "train_loader": {"dataset": {"path": str(file)}}}
     config = load_config(settings)
-    task = prepare_task(config, datetime.date.today(), findings := Findings())
+    task = prepare_task(config, prepare_parser(config, {}, findings := Findings()), datetime.date.today(), findings)
     assert task
     started = time.perf_counter()
     data, _ = build_loaders(config, open_data(config, findings), task, World(), False, findings)

@@ -27,11 +27,11 @@ def stream(root: Path) -> Figures:
     from llmfoundry.distributed.world import World
     from llmfoundry.preflight.findings import Findings
     from llmfoundry.preflight.loaders import build_loaders, open_data
-    from llmfoundry.preflight.task import prepare_task
+    from llmfoundry.preflight.task import prepare_parser, prepare_task
 
     loader = {"name": "chunked", "dataset": {"root_dir": str(root), "sources": {"text": 1}}}
     config = load_config({"model": {"pretrained_model_name_or_path": MODEL}, "train_loader": loader})
-    task = prepare_task(config, datetime.date.today(), findings := Findings())
+    task = prepare_task(config, prepare_parser(config, {}, findings := Findings()), datetime.date.today(), findings)
     assert task
 
     started = time.perf_counter()

@@ -28,7 +28,7 @@ from llmfoundry.data.forest import build_forest
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.attention_blocks import BlockAttention
 from llmfoundry.models.attention_flex import FlexAttention
-from llmfoundry.tasks.causal_lm import ForestCausalLM
+from llmfoundry.tasks.causal_modules import ForestCausalLM
 
 TOLERANCES = {"fp32": 1e-4, "amp_fp16": 0.02, "amp_bf16": 0.05}
 TUNINGS = {"full": None, "lora": LORA}

@@ -10,7 +10,7 @@ import llmfoundry
 from llmfoundry.data.forest import ForestLayout
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models import architectures, attention_blocks, head
-from llmfoundry.tasks.causal_lm import ForestCausalLM
+from llmfoundry.tasks.causal_modules import ForestCausalLM
 
 MODEL = "model.pretrained_model_name_or_path"
 WIDTH = {"hidden_size": 32, "intermediate_size": 40}

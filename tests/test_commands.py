@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 import llmfoundry
 from llmfoundry.cli import composer
 from llmfoundry.cli.main import app
-from llmfoundry.tasks import causal_lm
+from llmfoundry.tasks import task
 from llmfoundry.utils.exceptions import LaunchError
 
 SCRIPT = ROOT / "train.py"
@@ -70,7 +70,7 @@ def _bad_inputs(folder):
 
 
 def test_bad_input_is_one_message_and_status_2_before_the_weights_load(config, tmp_path, monkeypatch):
-    monkeypatch.delattr(causal_lm, "load_model")
+    monkeypatch.delattr(task, "load_model")
     for name, (change, words) in _bad_inputs(tmp_path).items():
         result = CliRunner().invoke(app, ["train", write_config(tmp_path / "run.yaml", changed(config, change))])
         assert (result.exit_code, result.stderr.count("error: ")) == (2, 1), name

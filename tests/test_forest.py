@@ -15,7 +15,7 @@ from llmfoundry.data.layout import MicroBatchLimit, cut, deal
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.models import attention_blocks, head
-from llmfoundry.tasks.causal_lm import ForestCausalLM, PlainCausalLM
+from llmfoundry.tasks.causal_modules import ForestCausalLM, PlainCausalLM
 
 
 def sequence(ids, labelled):

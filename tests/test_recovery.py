@@ -9,7 +9,7 @@ from support import LORA, assert_each_example_once_per_epoch, assert_same_curve,
 
 import llmfoundry
 from llmfoundry.engines.engine import Engine
-from llmfoundry.tasks import causal_lm
+from llmfoundry.tasks import task
 from llmfoundry.training import rehearsal
 from llmfoundry.training.stepper import Stepper
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError, RunFolderError
@@ -104,6 +104,6 @@ def test_the_loss_scale_is_lowered_on_overflow_and_carried_over_a_resume(config,
 def test_too_little_disk_is_an_error_before_the_weights_load(config, monkeypatch):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100_000))
-    monkeypatch.delattr(causal_lm, "load_model")
+    monkeypatch.delattr(task, "load_model")
     with pytest.raises(RunFolderError, match="Free some space"):
         llmfoundry.train(config)

@@ -23,7 +23,7 @@ from llmfoundry.cli.main import app
 from llmfoundry.data import census
 from llmfoundry.data.finetuning import cache
 from llmfoundry.preflight import memory
-from llmfoundry.tasks import causal_lm
+from llmfoundry.tasks import task
 
 PATH = "train_loader.dataset.path"
 PAIR = {"prompt": "the cat", "response": "sat"}
@@ -90,7 +90,7 @@ def test_a_config_error_gets_a_report_too(config, tmp_path):
 def test_the_plan_is_what_the_run_does(config, settings, monkeypatch, tmp_path):
     config = changed(config, settings)
     with monkeypatch.context() as patch:
-        patch.delattr(causal_lm, "load_model")
+        patch.delattr(task, "load_model")
         plan = llmfoundry.validate(config)["plan"]
     assert not (tmp_path / "run").exists()
     # Training tokenizes nothing again.

@@ -65,7 +65,7 @@ def composer(
             os.environ[LAUNCH_COMMAND] = shlex.join(["composer", *sys.argv[1 : len(sys.argv) - len(arguments or ())]])
         if topology.nodes * topology.per_node == 1:
             _become(command, topology)
-        raise typer.Exit(_torchrun(command, topology))
+        raise typer.Exit(torchrun(command, topology))
     except (LaunchError, RankFailedError) as error:
         raise typer.Exit(report(error)) from None
 
@@ -111,7 +111,7 @@ def _become(command: list[str], topology: Topology) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *command], {**os.environ, **place, **master})
 
 
-def _torchrun(command: list[str], topology: Topology) -> int:
+def torchrun(command: list[str], topology: Topology) -> int:
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

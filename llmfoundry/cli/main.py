@@ -5,15 +5,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import llmfoundry
+from llmfoundry.cli.job import read_job, wording_for
+from llmfoundry.config import Config
+from llmfoundry.config.azureml import AzureJob
+from llmfoundry.config.reading import dump_config, load_config
 from llmfoundry.utils.exceptions import BaseContextualError, UserError
 from llmfoundry.utils.exits import report
 from llmfoundry.utils.reports import make_report, write_report
-from llmfoundry.utils.terminal import show, start_logging
+from llmfoundry.utils.terminal import reworded, show, start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -29,6 +33,17 @@ ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="The run's YAM
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's.")
 ]
+JobArguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="CONFIG [KEY=VALUE]...", help="The run's YAML file, and settings that replace its own."),
+]
+PrintConfig = Annotated[bool, typer.Option("--print-config", help="Print the run as YAML, and stop.")]
+
+_TAKES_FLAGS: dict[str, Any] = {
+    "context_settings": {"ignore_unknown_options": True},
+    "epilog": "In place of CONFIG, the inputs of Azure ML's ft_nlp_common_validation work as flags, each with a value: "
+    + ", ".join(f"--{name}" for name in AzureJob.model_fields),
+}
 
 
 @app.callback()
@@ -36,42 +51,53 @@ def main(version: Version = False) -> None:
     """Finetune language models from one YAML file."""
 
 
-@app.command()
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
+@app.command(**_TAKES_FLAGS)
+def train(arguments: JobArguments = None, print_config: PrintConfig = False) -> None:
     """Check a run, then train it."""
-    from llmfoundry.config import load_config
+    arguments = arguments or []
+    with reworded(wording_for(arguments)), _exiting_on_failure():
+        job = read_job(arguments)
+        if print_config:
+            _print(job.config)
+        if (ranks := job.ranks_to_start()) > 1:
+            from llmfoundry.cli.composer import Topology, torchrun
 
-    with _exiting_on_failure():
-        checked = load_config(config, overrides or ())
+            raise typer.Exit(torchrun(["-m", "llmfoundry", "train", *arguments], Topology(ranks)))
 
         from llmfoundry.training.job import run_job
 
-        run_job(checked)
+        run_job(job.config)
 
 
-@app.command()
+@app.command(**_TAKES_FLAGS)
 def validate(
-    config: ConfigFile,
-    overrides: Overrides = None,
+    arguments: JobArguments = None,
     validation_info: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the report there as JSON, on failure too.")
+        Path | None,
+        typer.Option(
+            "--validation-info", "--validation_info", metavar="FILE", help="Write the report there, on failure too."
+        ),
     ] = None,
     ranks: Annotated[int | None, typer.Option(min=1, help="Plan for this many; by default one per GPU.")] = None,
     scan: Annotated[bool, typer.Option("--scan", help="Read all of the chunks, not a sample.")] = False,
+    print_config: PrintConfig = False,
 ) -> None:
     """Report every problem of a run, and its plan. No weights are opened."""
-    from llmfoundry.config import load_config
-
-    with _exiting_on_failure():
+    with reworded(reword := wording_for(arguments or ())), _exiting_on_failure():
         failure: UserError | None
         try:
-            checked = load_config(config, overrides or ())
+            job = read_job(arguments or ())
         except UserError as error:
             found, failure = make_report(error), error
         else:
+            if print_config:
+                _print(job.config)
+
             from llmfoundry.training import checks
 
-            found, failure = checks.validate(checked, ranks, scan)
+            found, failure = checks.validate(job.config, ranks or (job.azure.ranks if job.azure else None), scan)
+        for each in (*found["errors"], *found["warnings"]):
+            each["message"] = reword(each["message"])
         if validation_info:
             write_report(found, validation_info)
         if failure:
@@ -87,8 +113,6 @@ def preview(
     as_json: Annotated[bool, typer.Option("--json", help="A line of ids and labels per sequence.")] = False,
 ) -> None:
     """Show the first rows as they will be trained."""
-    from llmfoundry.config import load_config
-
     with _exiting_on_failure():
         checked = load_config(config, overrides or ())
 
@@ -123,6 +147,11 @@ def chunk(
 def train_script() -> None:
     """`llmfoundry train`, for a script that a launcher starts."""
     app(["train", *sys.argv[1:]], prog_name="llmfoundry")
+
+
+def _print(config: Config) -> NoReturn:
+    print(dump_config(config), end="")
+    raise typer.Exit
 
 
 @contextmanager

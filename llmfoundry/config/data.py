@@ -8,13 +8,16 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share
 
+HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
+
 _NO_MDS = "MDS streams are not read; give files in dataset.path, or use the chunked loader"
 _NO_WORKERS = "tokens are prepared ahead, without workers"
-_INDEXED_KEYS = ("path", "hf_name", "parts", "split", "hf_kwargs", "encoding", "sheet", "preprocessing_fn", "holdout")
+_INDEXED_KEYS = ("path", "hf_name", "parts", "split", "hf_kwargs", "encoding", "sheet", "preprocessing_fn", "holdout", "carve")
 
 ExampleKey = Literal[
     "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",
-    "text", "tools",
+    "text", "tools", "text_pair", "label", "labels", "tokens", "tags", "question", "context", "answers", "document",
+    "summary", "source", "target",
 ]  # fmt: skip
 
 
@@ -87,6 +90,7 @@ class SourceConfig(FormatConfig):
 class DatasetConfig(SourceConfig):
     parts: Annotated[list[SourceConfig], Field(min_length=1)] | None = None
     holdout: Share = 0.0
+    carve: dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)]] = Field(default_factory=dict)
     shuffle: bool = True
     shuffle_seed: Seed | None = None
     decoder_only_format: Literal[True] = True
@@ -158,7 +162,7 @@ class LoaderConfig(Section):
         if self.name == "chunked" and self.drop_last:
             raise ValueError("the chunked loader has no drop_last")
         dataset.target_responses = dataset.target_responses or ("last" if as_llm_foundry else "all")
-        dataset.on_too_long = dataset.on_too_long or ("truncate" if as_llm_foundry else "drop")
+        dataset.on_too_long = dataset.on_too_long or ("truncate" if as_llm_foundry else None)
         if as_llm_foundry:
             dataset.apply_chat_template = bool(dataset.apply_chat_template)
             dataset.shuffle_seed = dataset.shuffle_seed or 0
@@ -166,6 +170,13 @@ class LoaderConfig(Section):
             for key in FormatConfig.model_fields.keys() - part.model_fields_set:
                 setattr(part, key, getattr(dataset, key))
         return self
+
+    def fill_for_task(self, columns: dict[str, str]) -> None:
+        """A task with columns of its own reads those, and a cut text still has its label."""
+        for dataset in (self.dataset, *(self.dataset.parts or ())):
+            dataset.on_too_long = dataset.on_too_long or ("truncate" if columns else "drop")
+            if columns:
+                dataset.columns = {**columns, **(dataset.columns or {})}  # type: ignore[dict-item]
 
     def sources(self, key: str) -> dict[str, SourceConfig]:
         """Its data sets by their keys in the file, given its own."""
@@ -175,3 +186,7 @@ class LoaderConfig(Section):
 
 class EvalLoaderConfig(LoaderConfig):
     label: Name = "eval"
+
+
+class TestLoaderConfig(EvalLoaderConfig):
+    label: Name = TEST_LABEL

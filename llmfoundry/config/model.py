@@ -8,11 +8,15 @@ from pydantic import Field, model_validator
 from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase
 
 
+NO_MODEL = "(none)"
+"""Stands for the model of a job that has none yet, and can only be validated."""
+
+
 class LoraConfig(Section):
     """Arguments of `peft.LoraConfig`."""
 
     peft_type: Annotated[Literal["LORA"], UpperCase] = "LORA"
-    task_type: Annotated[Literal["CAUSAL_LM"], UpperCase] = "CAUSAL_LM"
+    task_type: Annotated[Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"], UpperCase] | None = None
     r: Count = 16
     lora_alpha: Count | Positive = 32
     lora_dropout: Share = 0.0
@@ -40,7 +44,9 @@ class ModelConfig(Section):
     name: Literal["hf_causal_lm"] = "hf_causal_lm"
     pretrained_model_name_or_path: Name
     revision: Name | None = None
+    config_path: Name | None = None
     pretrained: bool = True
+    ignore_mismatched_sizes: bool = True
     config_overrides: dict[str, Any] = Field(default_factory=dict)
     trust_remote_code: bool = False
     use_safetensors: bool = True

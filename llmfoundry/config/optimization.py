@@ -5,30 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from llmfoundry.config.duration import Duration
-from llmfoundry.config.section import AnyCase, NonNegative, Positive, PositiveSpan, Regex, Section, Share, Span
-
-_REQUIRED = object()
-
-
-class NamedSection(Section):
-    """A section whose `name` decides which of its keys apply, and their defaults."""
-
-    KEYS: ClassVar[dict[str, dict[str, Any]]]
-    name: str
-
-    @model_validator(mode="after")
-    def _fill_defaults(self) -> Self:
-        own = self.KEYS[self.name]
-        foreign = self.model_fields_set & ({key for keys in self.KEYS.values() for key in keys} - set(own))
-        if foreign:
-            raise ValueError(f"{self.name} takes {', '.join(own)}, not {', '.join(sorted(foreign))}")
-        missing = [key for key in own if own[key] is _REQUIRED and getattr(self, key) is None]
-        if missing:
-            raise ValueError(f"{self.name} needs {' and '.join(missing)}")
-        for key, default in own.items():
-            if getattr(self, key) is None:
-                setattr(self, key, default)
-        return self
+from llmfoundry.config.section import REQUIRED, AnyCase, NamedSection, NonNegative, Positive, PositiveSpan, Regex, Section, Share, Span
 
 
 class ParamGroup(Section):
@@ -72,14 +49,14 @@ _WHOLE_RUN = Duration(1, "dur")
 class SchedulerConfig(NamedSection):
     KEYS: ClassVar = {
         "cosine": {"t_warmup": Duration(0.03, "dur"), "t_max": _WHOLE_RUN, "alpha_f": 0.1},
-        "cosine_with_warmup": {"t_warmup": _REQUIRED, "t_max": _WHOLE_RUN, "alpha_f": 0.0},
-        "linear_decay_with_warmup": {"t_warmup": _REQUIRED, "t_max": _WHOLE_RUN, "alpha_i": 1.0, "alpha_f": 0.0},
-        "constant_with_warmup": {"t_warmup": _REQUIRED, "t_max": _WHOLE_RUN, "alpha": 1.0},
+        "cosine_with_warmup": {"t_warmup": REQUIRED, "t_max": _WHOLE_RUN, "alpha_f": 0.0},
+        "linear_decay_with_warmup": {"t_warmup": REQUIRED, "t_max": _WHOLE_RUN, "alpha_i": 1.0, "alpha_f": 0.0},
+        "constant_with_warmup": {"t_warmup": REQUIRED, "t_max": _WHOLE_RUN, "alpha": 1.0},
         "inv_sqrt_with_warmup": {
-            "t_warmup": _REQUIRED,
+            "t_warmup": REQUIRED,
             "t_max": _WHOLE_RUN,
-            "t_scale": _REQUIRED,
-            "t_cooldown": _REQUIRED,
+            "t_scale": REQUIRED,
+            "t_cooldown": REQUIRED,
             "alpha_f_decay": 0.0,
             "alpha_f_cooldown": 0.0,
         },

@@ -8,8 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from llmfoundry.config.run import HOLDOUT_LABEL, Config
+from llmfoundry.config.data import HOLDOUT_LABEL
+from llmfoundry.config.run import Config
 from llmfoundry.config.section import Section
+from llmfoundry.config.task import COLUMNS
 from llmfoundry.utils.exceptions import ConfigError
 
 _EVALUATION_KEYS = ("eval_interval", "eval_first", "eval_subset_num_batches", "device_eval_batch_size")
@@ -50,7 +52,9 @@ def explain(error: ValidationError, written: Mapping[str, Any]) -> list[ConfigEr
 
 def conflicts(config: Config) -> Iterator[ConfigError]:
     """Settings that are each valid and cannot hold together."""
-    labels = [HOLDOUT_LABEL] if config.train_loader.dataset.holdout else []
+    train = config.train_loader.dataset
+    labels: list[str] = [*[HOLDOUT_LABEL] * bool(train.holdout), *train.carve]
+    yield from _task_conflicts(config)
     for key, loader in config.eval_loaders.items():
         if loader.label in labels:
             yield ConfigError(f"{key}.label", f"{loader.label!r} is taken; give each evaluation set its own label.")
@@ -59,14 +63,28 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
             yield ConfigError(
                 f"{key}.name", "evaluation reads each source's *.val.jsonl, or the files in dataset.path."
             )
-        if loader.dataset.holdout:
-            yield ConfigError(f"{key}.dataset.holdout", "belongs in train_loader.dataset.")
+        for name in (name for name in ("holdout", "carve") if getattr(loader.dataset, name)):
+            yield ConfigError(f"{key}.dataset.{name}", "belongs in train_loader.dataset.")
     if config.is_chunked and config.train_subset_num_batches > 0:
         yield ConfigError("train_subset_num_batches", "the chunked loader does not count an epoch. Set max_duration.")
     if config.autoresume and not (config.save_folder or config.run_name):
         yield ConfigError("autoresume", "needs save_folder, to know which run to continue.")
     if config.autoresume and config.save_num_checkpoints_to_keep == 0:
         yield ConfigError("autoresume", "needs checkpoints, and save_num_checkpoints_to_keep is 0.")
+
+
+def _task_conflicts(config: Config) -> Iterator[ConfigError]:
+    task, own = config.task, COLUMNS.get(config.task.name)
+    of_other_tasks = {key for keys in COLUMNS.values() for key in keys} - {"text"}
+    for key, dataset in config.datasets.items():
+        written = set(dataset.columns or ())
+        if foreign := sorted(written.difference(own) if own else written & of_other_tasks):
+            advice = f"It has {', '.join(own)}." if own else "Set task."
+            yield ConfigError(f"{key}.columns", f"{task.name} has no column {foreign[0]}. {advice}")
+    if own and config.is_chunked:
+        yield ConfigError("train_loader.name", f"chunks are for text generation, not for {task.name}.")
+    if own and config.model.load_in_4bit:
+        yield ConfigError("model.load_in_4bit", f"it is for text generation, not for {task.name}.")
 
 
 def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
@@ -79,8 +97,17 @@ def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}.drop_last (every evaluation row counts)"
         if loader.dataset.shuffle and "shuffle" in loader.dataset.model_fields_set:
             yield f"{key}.dataset.shuffle (evaluation reads rows in order)"
+    if not config.task.is_causal:
+        yield from (f"{key} (it is for text generation)" for key in _changed_for_generation(config))
     if config.data and "batch_size" in config.data.model_fields_set and written.get("global_train_batch_size"):
         yield "data.batch_size (global_train_batch_size is set)"
+
+
+def _changed_for_generation(config: Config) -> Iterator[str]:
+    yield from (f"tokenizer.{key}" for key in ("chat_template", "chat_template_kwargs") if getattr(config.tokenizer, key))
+    usual = {"apply_chat_template": False, "system_prompt": None, "target_prompts": "none"}
+    for key, dataset in config.datasets.items():
+        yield from (f"{key}.{name}" for name, value in usual.items() if getattr(dataset, name) not in (None, value))
 
 
 def idle_evaluation_keys(config: Config) -> Iterator[str]:
@@ -117,7 +144,7 @@ def _written_sections(
 def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield _join(prefix, name)
-        if (inner := _section_in(field.annotation)) and name not in ("data", "parts"):
+        if (inner := _section_in(field.annotation)) and name not in ("data", "parts", "test_loader"):
             yield from _schema_keys(inner, _join(prefix, name))
 
 

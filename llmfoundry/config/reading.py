@@ -54,14 +54,15 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 def dump_config(config: Config) -> str:
     """YAML that `load_config` reads back to the same settings."""
-    return OmegaConf.to_yaml(_escaped(config.model_dump(mode="json", exclude_none=True)))
+    return OmegaConf.to_yaml(escaped(config.model_dump(mode="json", exclude_none=True)))
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
+    """With each `${` made literal."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
-from llmfoundry.config.data import EvalLoaderConfig, LoaderConfig, SourceConfig
+from llmfoundry.config.data import TEST_LABEL, EvalLoaderConfig, LoaderConfig, SourceConfig, TestLoaderConfig
 from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
 from llmfoundry.config.fsdp import FsdpConfig
@@ -14,8 +14,7 @@ from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
 from llmfoundry.config.section import AnyCase, Count, Interval, Name, Positive, PositiveSpan, Section, Seed
-
-HOLDOUT_LABEL = "holdout"
+from llmfoundry.config.task import TaskConfig
 
 _PRECISION_ALIASES = {"16": "amp_fp16", "fp16": "amp_fp16", "bf16": "amp_bf16", "32": "fp32"}
 _NO_ICL = "in-context-learning evaluation is not offered; run an evaluation harness on final/"
@@ -39,7 +38,7 @@ def _absolute(duration: Duration) -> Duration:
 
 CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
 Precision = Annotated[
-    Literal["auto", "fp32", "amp_bf16", "amp_fp16"],
+    Literal["auto", "fp32", "amp", "amp_bf16", "amp_fp16"],
     BeforeValidator(lambda written: _PRECISION_ALIASES.get(str(written), written)),
     AnyCase,
 ]
@@ -57,10 +56,12 @@ class CallbacksConfig(Section):
 class Config(Section):
     """A whole run. docs/configuration.md explains each key."""
 
+    task: TaskConfig = Field(default_factory=TaskConfig)
     model: ModelConfig
     tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
     train_loader: LoaderConfig
     eval_loader: EvalLoaderConfig | list[EvalLoaderConfig] | None = None
+    test_loader: TestLoaderConfig | None = None
     data: LinguaData | None = Field(default=None, exclude=True)
     max_seq_len: Count | None = None
     code_paths: list[Name] = Field(default_factory=list)
@@ -81,6 +82,7 @@ class Config(Section):
     compile: bool | Annotated[Literal["auto"], AnyCase] = "auto"
     fsdp_config: FsdpConfig | None = None
     deepspeed_config: DeepSpeedConfig | None = None
+    ort: bool = False
     dist_timeout: Positive = 600.0
 
     eval_interval: Interval = Duration(1, "ep")
@@ -147,6 +149,8 @@ class Config(Section):
         self.optimizer.lr = self.optimizer.lr or (2e-4 if self.model.peft_config else 2e-5)
         if self.train_loader.dataset.shuffle_seed is None:
             self.train_loader.dataset.shuffle_seed = self.seed
+        for loader in self.loaders.values():
+            loader.fill_for_task(self.task.default_columns)
         return self
 
     def size_batch_for(self, ranks: int, resumed: int | None) -> None:
@@ -160,10 +164,18 @@ class Config(Section):
 
     @property
     def eval_loaders(self) -> dict[str, EvalLoaderConfig]:
-        """The evaluation loaders, by their key in the file."""
+        """The evaluation loaders and the test loader, by their key in the file."""
+        test = {"test_loader": self.test_loader} if self.test_loader else {}
         if isinstance(self.eval_loader, list):
-            return {f"eval_loader.{index}": loader for index, loader in enumerate(self.eval_loader)}
-        return {"eval_loader": self.eval_loader} if self.eval_loader else {}
+            return {f"eval_loader.{index}": loader for index, loader in enumerate(self.eval_loader)} | test
+        return ({"eval_loader": self.eval_loader} if self.eval_loader else {}) | test
+
+    @property
+    def test_label(self) -> str | None:
+        """Of the data that is evaluated once, at the end, and whose predictions are written."""
+        if self.test_loader:
+            return self.test_loader.label
+        return TEST_LABEL if TEST_LABEL in self.train_loader.dataset.carve else None
 
     @property
     def loaders(self) -> dict[str, LoaderConfig]:

@@ -1,7 +1,7 @@
 """What all sections of the schema share."""
 
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -31,6 +31,30 @@ class Section(BaseModel):
             and not (key in cls.REFUSED and not value)
             and not (key in cls.model_fields and value is None)
         }
+
+
+REQUIRED = object()
+
+
+class NamedSection(Section):
+    """A section whose `name` decides which of its keys apply, and their defaults."""
+
+    KEYS: ClassVar[dict[str, dict[str, Any]]]
+    name: str
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        own = self.KEYS[self.name]
+        foreign = self.model_fields_set & ({key for keys in self.KEYS.values() for key in keys} - set(own))
+        if foreign:
+            raise ValueError(f"{self.name} takes {', '.join(own) or 'no other key'}, not {', '.join(sorted(foreign))}")
+        missing = [key for key in own if own[key] is REQUIRED and getattr(self, key) is None]
+        if missing:
+            raise ValueError(f"{self.name} needs {' and '.join(missing)}")
+        for key, default in own.items():
+            if getattr(self, key) is None:
+                setattr(self, key, default)
+        return self
 
 
 def _not_boolean(value: object) -> object:

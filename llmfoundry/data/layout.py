@@ -59,13 +59,18 @@ def deal(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[E
 
 
 def cut(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[MicroBatch]:
-    batches: list[MicroBatch] = []
+    return [*map(layout.collate, group(examples, layout, limit))]
+
+
+def group(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[list[TokenSequence]]:
+    """The sequences of each micro-batch."""
+    groups: list[list[TokenSequence]] = []
     for run, _ in runs_within(examples, layout, limit):
         sides: dict[bool, list[TokenSequence]] = {}
         for sequence in (sequence for example in run for sequence in example.sequences):
             sides.setdefault(len(sequence.ids) > (layout.short_context or 0), []).append(sequence)
-        batches += map(layout.collate, sides.values())
-    return batches
+        groups += sides.values()
+    return groups
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:

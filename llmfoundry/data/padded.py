@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, TokenSequence
@@ -37,18 +40,19 @@ class PaddedLayout:
         return ordered, _PaddedCosts(ordered)
 
     def collate(self, sequences: Sequence[TokenSequence]) -> PaddedBatch:
-        shape = (max(len(sequences), 1), max((len(sequence.ids) for sequence in sequences), default=1))
+        sequences = sequences or [TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))]
         # Padding is masked by its position, so its id does not matter and a real EOS keeps its label.
-        input_ids = torch.zeros(shape, dtype=torch.long)
-        attention_mask = torch.zeros(shape, dtype=torch.long)
-        attention_mask[:, 0] = 1
-        labels = torch.full(shape, UNLABELLED)
-        for row, sequence in enumerate(sequences):
-            ids = torch.tensor(sequence.ids, dtype=torch.long)
-            input_ids[row, : len(ids)] = ids
-            attention_mask[row, : len(ids)] = 1
-            labels[row, : len(ids)] = ids.where(torch.tensor(sequence.labelled), UNLABELLED)
-        return PaddedBatch(input_ids, attention_mask, labels)
+        labels = pad([np.where(each.labelled, each.ids, UNLABELLED) for each in sequences], UNLABELLED)
+        ids = [each.ids for each in sequences]
+        return PaddedBatch(pad(ids, 0), pad([*map(np.ones_like, ids)], 0), labels)
+
+
+def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tensor:
+    """On the right, to the longest row or to `width`."""
+    table = np.full((len(rows), max(width, *map(len, rows))), filler, np.int64)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return torch.from_numpy(table)
 
 
 class _PaddedCosts:

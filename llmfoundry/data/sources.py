@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from llmfoundry.config.data import SourceConfig
+from llmfoundry.data import mltable
 from llmfoundry.data.readers import files
 from llmfoundry.data.readers.parquet import without_borrowed_nulls
 from llmfoundry.data.readers.rows import RawRow, ReadOptions, format_suffix
@@ -82,6 +83,8 @@ def open_source(config: SourceConfig, example_keys: Sequence[str]) -> Source:
     options = ReadOptions(
         list(config.columns.values()) if config.columns else example_keys, config.encoding, config.sheet
     )
+    if isinstance(config.path, str) and (Path(config.path) / mltable.FILE_NAME).is_file():
+        return mltable.open_table(Path(config.path), options)
     source = Files(files.find_files(config.paths), options) if config.path else _open_hf_dataset(config, options)
     suffixes = {format_suffix(file) for file in source.files} if isinstance(source, Files) else set()
     if config.sheet and not suffixes & {".xlsx", ".xlsm"}:

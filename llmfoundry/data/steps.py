@@ -1,7 +1,7 @@
 """What a loader hands to the training loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,13 +12,22 @@ from llmfoundry.config.duration import Clock, Duration
 Tokens = NDArray[np.int32]
 LoaderState = Mapping[str, Any]
 
+_NONE = np.empty(0, np.int32)
+
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """`labelled[i]` asks for `ids[i]` to be predicted from the tokens before it, so `labelled[0]` is false."""
+    """Each labelled position is one term of the loss.
+
+    For a causal model `labelled[i]` asks for `ids[i]` from the tokens before it, so `labelled[0]` is false.
+    """
 
     ids: Tokens
     labelled: NDArray[np.bool_]
+    targets: Tokens = field(default_factory=lambda: _NONE)
+    """What a head is to give, where that is not the tokens themselves."""
+
+    token_types: Tokens = field(default_factory=lambda: _NONE)
 
 
 @dataclass(frozen=True)

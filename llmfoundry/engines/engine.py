@@ -13,6 +13,7 @@ from torch import Tensor
 
 from llmfoundry.config import Config
 from llmfoundry.data.layout import MicroBatch
+from llmfoundry.data.steps import TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.precision import COMPUTE_DTYPES
@@ -58,6 +59,13 @@ class Piece:
         return f"{self.kind}/{self.parameter}"
 
 
+class Asked:
+    """The sequences to predict for, in an object that engines do not search for tensors."""
+
+    def __init__(self, sequences: Sequence[TokenSequence]) -> None:
+        self.sequences = sequences
+
+
 class Autocast(torch.nn.Module):
     """Sets the compute type inside whatever an engine wraps around it, so that it is the same under all of them."""
 
@@ -66,12 +74,13 @@ class Autocast(torch.nn.Module):
         self.inner = inner
         self._device, self._dtype = setup.world.device, COMPUTE_DTYPES[setup.precision]
 
-    def forward(self, batch: MicroBatch) -> Sums:
+    def forward(self, batch: MicroBatch, asked: Asked | None = None) -> Sums:
+        arguments = batch.to(self._device), asked.sequences if asked else None
         if self._dtype == torch.float32:
-            return self.inner(batch.to(self._device))
+            return self.inner(*arguments)
         # The cache would hold a second copy of every weight that sharding has just released.
         with torch.autocast(self._device.type, self._dtype, cache_enabled=False):
-            return self.inner(batch.to(self._device))
+            return self.inner(*arguments)
 
 
 class Engine(ABC):
@@ -110,8 +119,8 @@ class Engine(ABC):
         """The trained module, unsharded, on the main rank. It may be backed by files in `scratch`."""
 
     @torch.no_grad()
-    def evaluate(self, batch: MicroBatch) -> Sums:
-        return self.wrapped(batch)
+    def evaluate(self, batch: MicroBatch, asked: Sequence[TokenSequence] | None) -> Sums:
+        return self.wrapped(batch, None if asked is None else Asked(asked))
 
     def set_training(self, is_training: bool) -> None:
         self.wrapped.train(is_training)

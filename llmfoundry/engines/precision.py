@@ -16,6 +16,8 @@ STEPS_BEFORE_GROWTH = 2000
 def choose_precision(setting: str, device: torch.device) -> str:
     if setting == "auto":
         return "amp_bf16" if _has_bf16(device) else "fp32" if device.type == "cpu" else "amp_fp16"
+    if setting == "amp":
+        return "amp_bf16" if _has_bf16(device) else "amp_fp16"
     if setting == "amp_bf16" and device.type != "cpu" and not _has_bf16(device):
         raise ConfigError("precision", "this GPU has no bf16 instructions. Use amp_fp16 or auto.")
     return setting

@@ -23,6 +23,8 @@ def why_not_fast(config: Config, architecture: Any) -> str | None:
     text = architecture.get_text_config()
     if not config.fast_path:
         return "fast_path is false"
+    if config.ort:
+        return "ONNX Runtime runs the stock forward"
     if wants_router_loss(config):
         return "the router's auxiliary loss counts every token"
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS):

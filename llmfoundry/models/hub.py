@@ -15,6 +15,8 @@ from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, ModelUnavailableError, raise_together
 
 _WEIGHT_SAMPLES = 64
+# Their first position is the one after the padding id.
+_COUNT_FROM_PADDING = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta", "xlm-roberta-xl"}
 _SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -44,7 +46,7 @@ def load_architecture(model: ModelConfig) -> Any:
         if (Path(name) / "adapter_config.json").exists():
             raise ModelUnavailableError(name, "it holds an adapter. Merge it into its base model with peft first.")
     with reporting_unavailable(name):
-        architecture = transformers.AutoConfig.from_pretrained(name, **hub_arguments(model))
+        architecture = transformers.AutoConfig.from_pretrained(model.config_path or name, **hub_arguments(model))
         if not Path(name).is_dir():
             config_file = hub.cached_file(name, "config.json", revision=model.revision)
             model.revision = hub.extract_commit_hash(config_file, None)
@@ -70,7 +72,10 @@ def weights_identity(model: ModelConfig) -> str:
 
 
 def context_length(architecture: Any) -> int | None:
-    return getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    positions = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    if architecture.model_type in _COUNT_FROM_PADDING:
+        return architecture.max_position_embeddings - architecture.pad_token_id - 1
+    return positions if positions and positions > 0 else None
 
 
 def stop_tokens(model: ModelConfig, architecture: Any) -> list[int]:
@@ -85,7 +90,7 @@ def stop_tokens(model: ModelConfig, architecture: Any) -> list[int]:
     return stops if isinstance(stops, list) else [stops] if stops is not None else []
 
 
-def load_tokenizer(config: TokenizerConfig, model: ModelConfig) -> Any:
+def load_tokenizer(config: TokenizerConfig, model: ModelConfig, feeds_a_head: bool = False) -> Any:
     name = config.name or model.pretrained_model_name_or_path
     follows_model = name == model.pretrained_model_name_or_path
     arguments = hub_arguments(model) if follows_model else {"trust_remote_code": model.trust_remote_code}
@@ -93,8 +98,11 @@ def load_tokenizer(config: TokenizerConfig, model: ModelConfig) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **{**arguments, **config.kwargs})
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise ModelUnavailableError(name, "it has no tokenizer files. Set tokenizer.name.")
-    if tokenizer.eos_token is None:
+    if feeds_a_head and not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelUnavailableError(name, "this task needs a tokenizer that gives offsets, from a tokenizer.json.")
+    if tokenizer.eos_token is None and not (feeds_a_head and tokenizer.pad_token):
         raise ConfigError("tokenizer", "it has no EOS token to end replies with. Set tokenizer.kwargs.eos_token.")
+    tokenizer.truncation_side = "right"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if config.chat_template:

@@ -2,6 +2,9 @@
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,60 +19,131 @@ from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
 
 
-def build_empty_model(config: Config, architecture: Any) -> Any:
+@dataclass(frozen=True)
+class ModelKind:
+    name: str
+    """As in transformers' `AutoModelFor...`."""
+
+    peft_name: str
+
+    @property
+    def has_new_head(self) -> bool:
+        return not self.name.endswith("LM")
+
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, f"AutoModelFor{self.name}")
+
+    def is_stored_in(self, architecture: Any) -> bool:
+        return any(name.endswith(f"For{self.name}") for name in architecture.architectures or ())
+
+    def check(self, architecture: Any, task: str) -> bool:
+        is_known = type(architecture) in self.auto_class._model_mapping or getattr(architecture, "auto_map", None)
+        # transformers has a causal class for most encoders, which would see the tokens that it is to predict.
+        is_encoder = type(architecture) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_misfit = self.name == "CausalLM" and is_encoder and not getattr(architecture, "is_decoder", False)
+        if not is_known or is_misfit or bool(architecture.is_encoder_decoder) != (self.name == "Seq2SeqLM"):
+            needed = {"CausalLM": "a decoder", "Seq2SeqLM": "an encoder-decoder"}.get(self.name, "an encoder or a decoder")
+            raise ConfigError("task.name", f"a {architecture.model_type} model cannot do {task}, which needs {needed}.")
+        return True
+
+
+def build_empty_model(config: Config, architecture: Any, kind: ModelKind) -> Any:
     """Every parameter has its shape and `requires_grad`, and no memory. Buffers are real."""
     quantized.check_setting(config.model, architecture)
     with init_empty_weights(include_buffers=False), reporting_unavailable(config.model.pretrained_model_name_or_path):
-        model = _from_architecture(config, architecture)
+        model = _from_architecture(config, architecture, kind)
     model.tie_weights()
     with torch.device("meta"):
-        return _choose_trained(model, config)
+        return _choose_trained(model, config, kind)
 
 
-def load_model(config: Config, architecture: Any, dtype: torch.dtype | None, device: torch.device | None) -> Any:
+def load_model(
+    config: Config, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
+) -> Any:
     """With no `dtype`, weights keep their stored type, and so stay memory-mapped. Only 4-bit ones go to `device`."""
     torch.manual_seed(derive_seed(config.seed, "weights"))
     if config.model.pretrained:
-        model = _from_weights(config, architecture, dtype, device)
+        model = _from_weights(config, architecture, kind, dtype, device)
     else:
-        model = _from_architecture(config, architecture)
-    model = _choose_trained(model, config)
+        model = _from_architecture(config, architecture, kind)
+    model = _choose_trained(model, config, kind)
     if config.model.peft_config:
         draw_adapters(model, config.model.peft_config, config.seed)
     return model
 
 
-def _from_architecture(config: Config, architecture: Any) -> Any:
-    return transformers.AutoModelForCausalLM.from_config(
-        copy.deepcopy(architecture), dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
-    )
+def _from_architecture(config: Config, architecture: Any, kind: ModelKind) -> Any:
+    options = {"trust_remote_code": config.model.trust_remote_code, **_attention_for(config)}
+    return kind.auto_class.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
 
 
-def _from_weights(config: Config, architecture: Any, dtype: torch.dtype | None, device: torch.device | None) -> Any:
+def _from_weights(
+    config: Config, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
+) -> Any:
     name = config.model.pretrained_model_name_or_path
     # A config can claim a narrower type than its file has. Reading in that type would round the weights.
     unclaimed = copy.deepcopy(architecture)
     unclaimed.dtype = None
-    with reporting_unavailable(name):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    with reporting_unavailable(name), _without_load_report():
+        model, report = kind.auto_class.from_pretrained(
             name,
             config=unclaimed,
             dtype=dtype or "auto",
             use_safetensors=config.model.use_safetensors,
+            ignore_mismatched_sizes=True,
             output_loading_info=True,
             **hub_arguments(config.model),
+            **_attention_for(config),
             **(quantized.loading_arguments(dtype, device) if config.model.load_in_4bit else {}),
         )
-    if missing := sorted(report["missing_keys"]):
-        reason = f"its files lack {len(missing)} of the weights, such as {missing[0]}, which would start out random."
+    new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    heads = tuple(f"{head}." for head in _head_names(model, kind))
+    if missing := [key for key in new if not key.startswith(heads)]:
+        reason = f"its files lack {len(missing)} of the weights in the shape that its config gives, such as {missing[0]}."
         raise ModelUnavailableError(name, reason)
+    for key in new:
+        _draw(model.get_parameter(key), key, getattr(architecture, "initializer_range", 0.02), config.seed)
     quantized.keep_trainable(model)
     return model
 
 
-def _choose_trained(model: Any, config: Config) -> Any:
-    if config.model.peft_config:
-        model = add_lora(model, config.model.peft_config, config.model.revision)
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It would list a new head as a fault. What is one is raised here."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def _attention_for(config: Config) -> dict[str, str]:
+    return {"attn_implementation": "eager"} if config.ort else {}
+
+
+def _head_names(model: Any, kind: ModelKind) -> list[str]:
+    """The modules that a task adds to the base model, and the pooler, which pretraining often leaves out."""
+    names = [name for name, child in model.named_children() if child is not model.base_model]
+    names += [f"{model.base_model_prefix}.pooler"] * bool(getattr(model.base_model, "pooler", None))
+    return [name for name in names if kind.has_new_head and any(True for _ in model.get_submodule(name).parameters())]
+
+
+def _draw(parameter: torch.nn.Parameter, name: str, deviation: float, seed: int) -> None:
+    """In fp32 and from its name, so that it is the same whatever type and order an engine loads in."""
+    if parameter.dim() > 1:
+        generator = torch.Generator().manual_seed(derive_seed(seed, name))
+        parameter.data = deviation * torch.randn(parameter.shape, generator=generator)
+
+
+def _choose_trained(model: Any, config: Config, kind: ModelKind) -> Any:
+    if lora := config.model.peft_config:
+        if lora.task_type not in (None, kind.peft_name):
+            raise ConfigError("model.peft_config.task_type", f"for {config.task.name} it is {kind.peft_name}.")
+        saved = [*(lora.modules_to_save or ()), *_head_names(model, kind)]
+        lora = lora.model_copy(update={"task_type": kind.peft_name, "modules_to_save": saved or None})
+        model = add_lora(model, lora, config.model.revision)
     for pattern in config.optimizer.disable_grad:
         matched = [parameter for name, parameter in model.named_parameters() if re.search(pattern, f"model.{name}")]
         if not matched:

@@ -5,6 +5,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import LoraConfig
@@ -14,8 +15,11 @@ from llmfoundry.utils.seeds import derive_seed
 
 def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
     is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    arguments = config.model_dump()
+    if config.target_modules == "usual":
+        arguments["target_modules"] = USUAL_TARGETS.get(model.config.model_type, "all-linear")
     try:
-        settings = peft.LoraConfig(**config.model_dump(), fan_in_fan_out=is_transposed)
+        settings = peft.LoraConfig(**arguments, fan_in_fan_out=is_transposed)
         adapted = peft.get_peft_model(model, settings, revision=revision)
     except (TypeError, ValueError) as error:
         raise ConfigError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from llmfoundry.config import Config
 from llmfoundry.config.model import TokenizerConfig
 from llmfoundry.config.problems import idle_evaluation_keys
 from llmfoundry.distributed.launchers import idle_launcher_options
@@ -14,6 +15,7 @@ from llmfoundry.models import hub
 from llmfoundry.models.architectures import wants_router_loss
 from llmfoundry.preflight.data import count_rows
 from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.tasks.causal_lm import CausalLMTask
 
 if TYPE_CHECKING:
     from llmfoundry.preflight.plan import Plan
@@ -21,10 +23,14 @@ if TYPE_CHECKING:
 FEW_STEPS = 20
 
 
+def idle_settings(config: Config, evaluates: bool) -> Iterator[Notice]:
+    if idle := [*config.idle_keys, *(() if evaluates else idle_evaluation_keys(config))]:
+        yield Notice("no_effect", "These settings have no effect here:\n" + "\n".join(f"  {key}" for key in idle))
+
+
 def advice(plan: Plan) -> Iterator[Notice]:
     config, world = plan.config, plan.world
-    if idle := [*config.idle_keys, *(() if plan.eval_loaders else idle_evaluation_keys(config))]:
-        yield Notice("no_effect", "These settings have no effect here:\n" + "\n".join(f"  {key}" for key in idle))
+    yield from idle_settings(config, bool(plan.eval_loaders))
     yield from (Notice("no_effect", option) for option in idle_launcher_options())
     if config.compile is True and not plan.compiles:
         yield Notice("no_effect", "compile has no effect on the stock path.")
@@ -38,13 +44,14 @@ def advice(plan: Plan) -> Iterator[Notice]:
     if plan.end.steps < FEW_STEPS:
         fix = "For more, raise max_duration or lower global_train_batch_size."
         yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
-    yield from _about_templates(plan)
-    if config.model.peft_config:
+    if isinstance(plan.task, CausalLMTask):
+        yield from _about_templates(plan, plan.task)
+    if plan.task.saves_adapter:
         yield from _about_adapters(plan)
 
 
-def _about_templates(plan: Plan) -> Iterator[Notice]:
-    config, task, data = plan.config, plan.task, plan.data
+def _about_templates(plan: Plan, task: CausalLMTask) -> Iterator[Notice]:
+    config, data = plan.config, plan.data
     if data.templated_rows and not task.has_own_template:
         message = (
             "The tokenizer has no chat template. Chats are written as ChatML with turns ended by EOS; final/ has it."
@@ -84,7 +91,9 @@ def _untrained_special_tokens(plan: Plan) -> dict[int, str]:
     config, task, lora = plan.config, plan.task, plan.config.model.peft_config
     added = {number: text for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
     used = {number: added[number] for number in plan.data.used_ids.intersection(added)}
-    if not lora or not used or any("embed" in name or "wte" in name for name in lora.modules_to_save or ()):
+    if not isinstance(task, CausalLMTask) or not lora or not used:
+        return {}
+    if any("embed" in name or "wte" in name for name in lora.modules_to_save or ()):
         return {}
     is_replaced = config.tokenizer.name or config.tokenizer.chat_template or config.tokenizer.kwargs
     own = Findings().attempt(hub.load_tokenizer, TokenizerConfig(), config.model) if is_replaced else task.tokenizer

@@ -3,23 +3,44 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llmfoundry.config import Config
-from llmfoundry.config.data import FormatConfig
+from llmfoundry.config.data import HOLDOUT_LABEL, FormatConfig
 from llmfoundry.data.finetuning.cache import TokenizedRows, tokenize_once
-from llmfoundry.data.finetuning.encoding import Encoder, RowChecker
+from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, content_hash
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.sources import Source
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData, account_for, count_rows, some_places
 from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
 
 _BATCHES_SAMPLED = 8
+
+
+@dataclass(frozen=True)
+class RowChecker:
+    """An encoder for when there is no tokenizer. It finds the faults that need none, and gives each row one token."""
+
+    parser: RowParser
+    config: FormatConfig
+
+    def identity(self) -> list[Any]:
+        return [self.parser.settings.model_dump(), self.parser.labels, self.config.model_dump()]
+
+    def parse(self, row: object) -> Any:
+        return self.parser.parse(row, self.config)
+
+    def __call__(self, row: object) -> EncodedRow:
+        return EncodedRow([TokenSequence(np.zeros(1, np.int32), np.ones(1, bool))], content_hash(self.parse(row)))
 
 
 def read_rows(
@@ -27,7 +48,7 @@ def read_rows(
 ) -> TokenizedRows:
     rows = tokenize_once(source, encoder, tokenizer_digest)
     notes = account_for(rows.census, rows.files, config, findings, rows.census.errors(rows.files))
-    if not len(rows.table) and not isinstance(encoder, RowChecker):
+    if not len(rows.table):
         reason = " ".join(notes) or "it has no rows."
         raise errors.InvalidDatasetError(f"nothing is left to train or evaluate: {reason}").at(
             ", ".join(rows.files[:3])
@@ -35,13 +56,19 @@ def read_rows(
     return rows
 
 
-def split_off_holdout(config: Config, rows: ExampleSet) -> tuple[ExampleSet, ExampleSet | None]:
-    if not config.train_loader.dataset.holdout:
-        return rows, None
-    kept, held_out = rows.split_holdout(config.train_loader.dataset.holdout)
-    if not len(kept):
-        raise errors.ConfigError("train_loader.dataset.holdout", "it leaves no row to train on.")
-    return kept, held_out
+def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, ExampleSet]]:
+    """The rows to train, and those that `holdout` and `carve` take, by label."""
+    dataset, taken = config.train_loader.dataset, {}
+    if dataset.holdout:
+        rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout)
+    if dataset.carve:
+        shares = dict(sorted(dataset.carve.items(), reverse=True))
+        *carved, rows = rows.split_off([max(1, round(share * len(rows))) for share in shares.values()], config.seed)
+        taken |= zip(shares, carved, strict=True)
+    if not len(rows):
+        key = "train_loader.dataset." + ("carve" if dataset.carve else "holdout")
+        raise errors.ConfigError(key, "the rows that are set aside for evaluation leave none to train on.")
+    return rows, taken
 
 
 def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World, findings: Findings) -> TrainingData:
@@ -77,8 +104,8 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
     )
 
 
-def evaluation_loader(config: Config, rows: ExampleSet, layout: Layout, world: World) -> IndexedLoader:
-    if config.eval_subset_num_batches > 0:
+def evaluation_loader(config: Config, rows: ExampleSet, layout: Layout, world: World, is_test: bool) -> IndexedLoader:
+    if config.eval_subset_num_batches > 0 and not is_test:
         # It counts llm-foundry's evaluation batches, which are per device.
         microbatch = config.device_train_microbatch_size
         per_device = config.device_eval_batch_size or (1 if microbatch == "auto" else microbatch)
@@ -94,6 +121,11 @@ def leaks(train: ExampleSet, evaluated: dict[str, ExampleSet]) -> Iterator[Notic
 
 def _warnings(loader: IndexedLoader) -> Iterator[Notice]:
     rows = loader.examples
+    if loader.batch_size > len(rows):
+        size = f"global_train_batch_size makes a step of {loader.batch_size:,} rows"
+        yield Notice("large_batch", f"{size}, and there are only {len(rows):,}. Each step trains them all.")
+    if (idle := loader.world.size - min(loader.batch_size, len(rows))) > 0:
+        yield Notice("idle_ranks", f"A step has fewer rows than there are ranks, so {idle:,} of those will be idle.")
     left_out = len(rows) - loader.steps_per_epoch * loader.batch_size
     if left_out > 0:
         key = "train_subset_num_batches" if left_out >= loader.batch_size or not loader.drop_last else "drop_last"

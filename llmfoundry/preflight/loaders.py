@@ -1,15 +1,18 @@
 """Opens and checks every data set of a run, and builds its loaders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from llmfoundry.config import Config
-from llmfoundry.config.run import HOLDOUT_LABEL
+from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.chunked.chunks import ChunkedSource, find_sources
 from llmfoundry.data.finetuning.cache import TokenizedRows
-from llmfoundry.data.finetuning.encoding import RowChecker
+from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.finetuning.preprocessing import open_examples, run_code_file
+from llmfoundry.data.layout import Layout
+from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.readers.rows import ReadOptions
 from llmfoundry.data.sources import Files, Source
 from llmfoundry.distributed.world import World
@@ -19,6 +22,7 @@ from llmfoundry.preflight.chunked import chunked_data
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.tasks.causal_lm import CausalLMTask
+from llmfoundry.tasks.task import RowParser, Task
 
 
 @dataclass(frozen=True)
@@ -42,40 +46,53 @@ def open_data(config: Config, findings: Findings) -> OpenedData:
     return OpenedData(sources, chunked or ())
 
 
-def check_rows(config: Config, opened: OpenedData, findings: Findings) -> None:
+def check_rows(
+    config: Config, opened: OpenedData, parser: RowParser, world: World, findings: Findings
+) -> tuple[TrainingData | None, dict[str, ExampleSet]]:
     """As far as that can be done without a tokenizer."""
-    for key, source in opened.indexed.items():
-        dataset = config.datasets[key]
-        with findings.located(key):
-            findings.attempt(indexed.read_rows, dataset, source, RowChecker(dataset), "", findings)
+    return _read_indexed(config, opened, partial(indexed.RowChecker, parser), "", PaddedLayout(), world, findings)
 
 
 def build_loaders(
-    config: Config, opened: OpenedData, task: CausalLMTask, world: World, scans_all: bool, findings: Findings
+    config: Config, opened: OpenedData, task: Task, world: World, scans_all: bool, findings: Findings
 ) -> tuple[TrainingData | None, dict[str, IndexedLoader]]:
     """The training data unless it has errors, and the evaluation loaders by label."""
-    digest, rows = tokenizer_digest(task.tokenizer), {}
-    for key, source in opened.indexed.items():
-        dataset = config.datasets[key]
-        with findings.located(key):
-            rows[key] = findings.attempt(indexed.read_rows, dataset, source, task.encoder(dataset), digest, findings)
-    sets = {key: _joined([rows.get(name) for name in loader.sources(key)]) for key, loader in config.loaders.items()}
-    evaluated = {loader.label: found for key, loader in config.eval_loaders.items() if (found := sets[key])}
-
-    data = None
-    with findings.located("train_loader"):
-        if opened.chunked:
+    digest = tokenizer_digest(task.tokenizer)
+    data, evaluated = _read_indexed(config, opened, task.encoder, digest, task.layout, world, findings)
+    if opened.chunked and isinstance(task, CausalLMTask):
+        with findings.located("train_loader"):
             encoder = task.record_encoder(config.train_loader.dataset)
             data = chunked_data(config, opened.chunked, encoder, digest, world, scans_all, findings)
             evaluated = _validation_sets(config, opened.chunked, task, digest, findings) | evaluated
-        elif (whole := sets["train_loader"]) and (split := findings.attempt(indexed.split_off_holdout, config, whole)):
-            train, held_out = split
-            findings.warnings += indexed.leaks(train, evaluated)
-            data = findings.attempt(indexed.indexed_data, config, train, task.layout, world, findings)
-            evaluated = ({HOLDOUT_LABEL: held_out} if held_out else {}) | evaluated
-    return data, {
-        label: indexed.evaluation_loader(config, each, task.layout, world) for label, each in evaluated.items()
+    loaders = {
+        label: indexed.evaluation_loader(config, each, task.layout, world, is_test=label == config.test_label)
+        for label, each in sorted(evaluated.items(), key=lambda pair: pair[0] == config.test_label)
     }
+    return data, loaders
+
+
+def _read_indexed(
+    config: Config,
+    opened: OpenedData,
+    encoder_for: Callable[[FormatConfig], Encoder],
+    digest: str,
+    layout: Layout,
+    world: World,
+    findings: Findings,
+) -> tuple[TrainingData | None, dict[str, ExampleSet]]:
+    rows = {}
+    for key, source in opened.indexed.items():
+        dataset = config.datasets[key]
+        with findings.located(key):
+            rows[key] = findings.attempt(indexed.read_rows, dataset, source, encoder_for(dataset), digest, findings)
+    sets = {key: _joined([rows.get(name) for name in loader.sources(key)]) for key, loader in config.loaders.items()}
+    evaluated = {loader.label: found for key, loader in config.eval_loaders.items() if (found := sets[key])}
+    with findings.located("train_loader"):
+        if not ((whole := sets["train_loader"]) and (split := findings.attempt(indexed.set_aside, config, whole))):
+            return None, evaluated
+        train, evaluated = split[0], split[1] | evaluated
+        findings.warnings += indexed.leaks(train, evaluated)
+        return findings.attempt(indexed.indexed_data, config, train, layout, world, findings), evaluated
 
 
 def _joined(parts: Sequence[TokenizedRows | None]) -> ExampleSet | None:

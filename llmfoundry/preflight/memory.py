@@ -76,4 +76,4 @@ def _activations(plan: Plan, width: int) -> float:
     per_token = layer + layers * 4 * hidden if plan.config.activation_checkpointing is True else layers * layer
     rows = min(work.microbatch_labels, LABELS_PER_SLICE[plan.world.device.type])
     logits = 3 * work.microbatch_tokens if plan.task.why_not_fast else 2 * rows
-    return per_token * work.microbatch_tokens + 4 * logits * shape.vocab_size
+    return per_token * work.microbatch_tokens + 4 * logits * shape.vocab_size * (not plan.task.KIND.has_new_head)

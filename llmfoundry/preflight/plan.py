@@ -14,14 +14,16 @@ from llmfoundry.engines.choice import EngineChoice, choose_engine
 from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.quantized import quantized_count
-from llmfoundry.preflight.advice import advice
+from llmfoundry.preflight.advice import advice, idle_settings
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import build_loaders, check_rows, open_data
-from llmfoundry.preflight.task import prepare_task
+from llmfoundry.preflight.ort import check_ort
+from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.preflight.work import Work, simulate_work
 from llmfoundry.tasks.causal_lm import CausalLMTask
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.tasks.task import Task
+from llmfoundry.utils.exceptions import ConfigError, NoModelError
 
 # Parameters times tokens. It is a few minutes on a large GPU, and compiling takes about one.
 _WORTH_COMPILING = 1e16
@@ -31,7 +33,7 @@ _WORTH_COMPILING = 1e16
 class Plan:
     config: Config
     world: World
-    task: CausalLMTask
+    task: Task
     precision: str
     engine: EngineChoice
     data: TrainingData
@@ -66,14 +68,19 @@ class Plan:
 
 def make_plan(config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool = False) -> Plan:
     """Check the run, raising if there can be no plan. What was left open in `config` is filled in."""
-    precision = findings.attempt(choose_precision, config.precision, world.device)
     engine = findings.attempt(choose_engine, config, world)
     opened = open_data(config, findings)
-    task = prepare_task(config, today, findings)
+    parser = prepare_parser(config, opened.indexed, findings)
+    task = prepare_task(config, parser, today, findings)
+    if config.ort:
+        findings.attempt(check_ort, config, task and task.architecture, world)
+    precision = findings.attempt(choose_precision, config.precision, world.device)
     if not task:
-        check_rows(config, opened, findings)
+        data, evaluated = check_rows(config, opened, parser, world, findings)
         findings.raise_errors()
-    assert task
+        findings.warnings += idle_settings(config, bool(evaluated))
+        counts = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
+        raise NoModelError(counts | ({"labels": parser.labels} if parser.labels else {}))
 
     module = findings.attempt(task.empty_module)
     if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:
@@ -88,7 +95,8 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         findings.raise_errors()
     assert module and precision and engine and data  # noqa: PT018 - their errors have been raised
 
-    task.is_templated = bool(data.templated_rows)
+    if isinstance(task, CausalLMTask):
+        task.is_templated = bool(data.templated_rows)
     count = sum(parameter.numel() for parameter in module.parameters())
     counts = count, quantized_count(module.model) if config.model.load_in_4bit else 0
     plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts)

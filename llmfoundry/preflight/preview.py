@@ -14,7 +14,8 @@ from llmfoundry.data.sources import Files, Source
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import open_data
-from llmfoundry.preflight.task import prepare_task
+from llmfoundry.preflight.task import prepare_parser, prepare_task
+from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.utils.exceptions import InvalidDatasetError, UserError
 
 
@@ -40,15 +41,17 @@ class Preview:
     def __init__(self, config: Config) -> None:
         self._findings, self._config = Findings(), config
         opened = open_data(config, self._findings)
-        task = prepare_task(config, datetime.date.today(), self._findings)
+        task = prepare_task(config, prepare_parser(config, opened.indexed, self._findings), datetime.date.today(), self._findings)
         self._findings.raise_errors()
         assert task
         self._tokenizer = task.tokenizer
+        self._label_names = task.parser.labels and task.architecture.id2label
         self._special = {number for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
         dataset = config.train_loader.dataset
         self._sources: list[tuple[Source, Encoder, FormatConfig]] = [
             (Files([chunk.path for chunk in each.chunks], ReadOptions()), task.record_encoder(dataset), dataset)
             for each in opened.chunked
+            if isinstance(task, CausalLMTask)
         ] or [
             (opened.indexed[key], task.encoder(part), part)
             for key, part in config.train_loader.sources("train_loader").items()
@@ -91,10 +94,14 @@ class Preview:
             return PreviewRow(file, line, [], [note], [])
         if encoded.sequences and encoded.content_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES:
             return PreviewRow(file, line, [], ["held out for evaluation"], [])
-        return PreviewRow(file, line, encoded.sequences, sorted(encoded.shortfalls), encoded.cut_ids)
+        targets = [each for sequence in encoded.sequences for each in sequence.targets.tolist() if each >= 0]
+        names = [self._label_names[each] for each in targets] if self._label_names else [*map(str, targets)]
+        notes = [*sorted(encoded.shortfalls), *[f"targets: {' '.join(names)}"] * bool(names)]
+        return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids)
 
 
 def as_json(row: PreviewRow, sequence: TokenSequence) -> dict[str, Any]:
     ids = sequence.ids.tolist()
     labels = [token if is_trained else -100 for token, is_trained in zip(ids, sequence.labelled, strict=True)]
+    labels = sequence.targets.tolist() if len(sequence.token_types) else labels
     return {"file": row.file, "line": row.line, "input_ids": ids, "labels": labels}

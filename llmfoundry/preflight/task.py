@@ -1,42 +1,86 @@
 """The task, from the model's config and tokenizer, and the settings that follow from those."""
 
 import datetime
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
 
 from llmfoundry.config import Config
+from llmfoundry.config.model import NO_MODEL
+from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.sources import Source
 from llmfoundry.models import hub
-from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.causal_lm import CausalLMTask
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.tasks.choice import TASKS
+from llmfoundry.tasks.task import RowParser, Task
+from llmfoundry.utils.exceptions import ConfigError, UserError
 
 DEFAULT_MAX_SEQ_LEN = 8192
 DEFAULT_WINDOW = 2048
 
 
-def prepare_task(config: Config, today: datetime.date, findings: Findings) -> CausalLMTask | None:
+def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Findings) -> RowParser:
+    parser = TASKS[config.task.name].PARSER(config)
+
+    def training_examples() -> Iterator[Any]:
+        """What is wrong with a file or a row is reported when it is encoded."""
+        for key, dataset in config.train_loader.sources("train_loader").items():
+            with suppress(UserError):
+                for *_, row in sources[key].rows() if key in sources else ():
+                    with suppress(UserError):
+                        if isinstance(row, str | dict):
+                            yield parser.parse(parse_line(row) if isinstance(row, str) else row, dataset)
+
+    findings.attempt(parser.learn, training_examples())
+    return parser
+
+
+def prepare_task(config: Config, parser: RowParser, today: datetime.date, findings: Findings) -> Task | None:
     """What was left open in `config` is filled in."""
+    if config.model.pretrained_model_name_or_path == NO_MODEL:
+        return None
+    task_type = TASKS[config.task.name]
     config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or today
+    if config.task.name == "token-classification":
+        # Words are given one by one, and a byte-level tokenizer would join them.
+        config.tokenizer.kwargs.setdefault("add_prefix_space", True)
     architecture = findings.attempt(hub.load_architecture, config.model)
-    tokenizer = findings.attempt(hub.load_tokenizer, config.tokenizer, config.model) if architecture else None
+    if not architecture or not findings.attempt(task_type.KIND.check, architecture, config.task.name):
+        return None
+    tokenizer = findings.attempt(hub.load_tokenizer, config.tokenizer, config.model, task_type.KIND.has_new_head)
     if tokenizer is None:
         return None
-    _settle_lengths(config, hub.context_length(architecture), findings)
-    if not (task := findings.attempt(CausalLMTask, config, architecture, tokenizer)):
-        return None
+    _settle_lengths(config, architecture, tokenizer, findings)
+    head_size = architecture.num_labels if task_type.KIND.is_stored_in(architecture) else None
+    task = findings.attempt(task_type, config, architecture, tokenizer, parser)
+    if task_type.KIND.has_new_head and head_size not in (None, architecture.num_labels):
+        _about_head_size(config, f"the model's head has {head_size} labels, and the data {architecture.num_labels}", findings)
     for dataset in config.datasets.values():
-        if dataset.apply_chat_template is None:
+        if dataset.apply_chat_template is None and isinstance(task, CausalLMTask):
             dataset.apply_chat_template = task.has_own_template
     return task
 
 
-def _settle_lengths(config: Config, context: int | None, findings: Findings) -> None:
+def _about_head_size(config: Config, mismatch: str, findings: Findings) -> None:
+    if config.model.ignore_mismatched_sizes:
+        findings.warnings.append(Notice("new_head", f"The head starts afresh: {mismatch}."))
+    else:
+        findings.errors.append(ConfigError("model.ignore_mismatched_sizes", f"it is false, but {mismatch}."))
+
+
+def _settle_lengths(config: Config, architecture: Any, tokenizer: Any, findings: Findings) -> None:
+    context, default = hub.context_length(architecture), DEFAULT_WINDOW if config.is_chunked else DEFAULT_MAX_SEQ_LEN
+    shortest = 2 if config.is_chunked else 1
+    if not config.task.is_causal:
+        default, shortest = min(default, tokenizer.model_max_length), tokenizer.num_special_tokens_to_add(True) + 2
     written = {f"{key}.max_seq_len": each.max_seq_len for key, each in config.datasets.items()}
     for key, length in {"max_seq_len": config.max_seq_len, **written}.items():
         if length and context and length > context:
             findings.errors.append(ConfigError(key, f"{length} is more than the model's context of {context} tokens."))
-    default = DEFAULT_WINDOW if config.is_chunked else DEFAULT_MAX_SEQ_LEN
+        if length and length < shortest:
+            findings.errors.append(ConfigError(key, f"a sequence needs at least {shortest} tokens here."))
+            findings.raise_errors()
     config.max_seq_len = config.max_seq_len or min(context or default, default)
     for dataset in config.datasets.values():
         dataset.max_seq_len = dataset.max_seq_len or config.max_seq_len
-    if config.is_chunked and config.train_loader.dataset.max_seq_len == 1:
-        findings.errors.append(ConfigError("max_seq_len", "a window needs at least 2 tokens."))
-        findings.raise_errors()

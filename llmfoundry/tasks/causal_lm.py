@@ -1,108 +1,49 @@
-"""Next-token prediction on the labelled tokens: the fast path, and its plain twin."""
+"""Text generation and chat."""
 
 import copy
-import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
-import torch.nn.functional as F
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import DatasetConfig, FormatConfig
 from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.finetuning.encoding import RowEncoder
+from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.finetuning.template import ChatTemplate, default_template
-from llmfoundry.data.forest import Forest, ForestLayout
-from llmfoundry.data.layout import Layout
-from llmfoundry.data.padded import UNLABELLED, PaddedBatch, PaddedLayout
+from llmfoundry.data.forest import ForestLayout
+from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.models import architectures
-from llmfoundry.models.attention import FOREST_ATTENTION, AttentionPlan, MakeKernel
-from llmfoundry.models.attention_blocks import BlockAttention
-from llmfoundry.models.attention_flex import FlexAttention, why_not_flex
-from llmfoundry.models.compiling import compile_layers, why_not_compile
-from llmfoundry.models.fused_lora import fuse_adapters
-from llmfoundry.models.head import SlicedHead
-from llmfoundry.models.loading import build_empty_model, load_model
-from llmfoundry.tasks.task import Sums, TaskModule
+from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.loading import ModelKind
+from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
+from llmfoundry.tasks.overlap import exact_and_f1
+from llmfoundry.tasks.task import Prediction, RowParser, Task, TaskModule
 
 
-class PlainCausalLM(TaskModule):
-    """The stock padded forward with the model's own logits: the reference that the fast path must match."""
-
-    def __init__(self, model: Any, router_weight: float = 0.0) -> None:
-        super().__init__(model)
-        self._router_weight = router_weight
-
-    def forward(self, batch: PaddedBatch) -> Sums:
-        output = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
-        logits = output.logits.float().flatten(0, 1)
-        targets = F.pad(batch.labels[:, 1:], (0, 1), value=UNLABELLED).flatten()
-        loss = F.cross_entropy(logits, targets, ignore_index=UNLABELLED, reduction="sum")
-        if not self.training:
-            return {"loss": loss, "correct": (logits.argmax(-1) == targets).sum()}
-        if self._router_weight:
-            loss = loss + self._router_weight * output.aux_loss * (targets != UNLABELLED).sum()
-        return {"loss": loss}
+class ExampleParser(RowParser):
+    def parse(self, row: object, dataset: FormatConfig) -> Any:
+        return parse_row(row, dataset)
 
 
-class ForestCausalLM(TaskModule):
-    """Computes each shared prefix once, no padding, and the head only where there is a label."""
+class CausalLMTask(Task):
+    KIND = ModelKind("CausalLM", "CAUSAL_LM")
+    PARSER = ExampleParser
+    # Generating costs many times what the loss does.
+    predicts_in_validation = False
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        _without_adapter_wrapper(model).set_attn_implementation(FOREST_ATTENTION)
-        self._make_kernel: MakeKernel = BlockAttention
-        self._head = SlicedHead(getattr(model.config, "final_logit_softcapping", None))
-
-    def borrowed_modules(self) -> list[torch.nn.Module]:
-        return [self.model.get_output_embeddings()]
-
-    def forward(self, forest: Forest) -> Sums:
-        model = _without_adapter_wrapper(self.model)
-        hidden = model.get_decoder()(
-            input_ids=forest.input_ids[None],
-            position_ids=forest.position_ids[None],
-            attention_plan=AttentionPlan(forest, self._make_kernel),
-            use_cache=False,
-        ).last_hidden_state[0]
-        predictors = hidden.index_select(0, forest.sources)
-        loss, correct = self._head(model.get_output_embeddings(), predictors, forest.targets, forest.weights)
-        return {"loss": loss, "correct": correct}
-
-    def fuse(self) -> None:
-        fuse_adapters(self.model)
-
-    def compile_kernels(self, device: torch.device, dtype: torch.dtype, with_layers: bool) -> list[str]:
-        if reason := why_not_compile(device):
-            return [f"Nothing is compiled, because torch.compile does not work here: {reason}"]
-        self._head = dataclasses.replace(self._head, score=torch.compile(self._head.score, dynamic=True))
-        architecture = self.model.config
-        if with_layers and architecture.model_type in architectures.DENSE_TYPES:
-            compile_layers(self.model)
-        if device.type != "cuda" or architectures.has_attention_dropout(architecture):
-            return []
-        if reason := why_not_flex(*architectures.head_shape(architecture), dtype, device):
-            return [f"Attention runs in SDPA, because FlexAttention does not work here: {reason}"]
-        self._make_kernel = FlexAttention
-        return []
-
-
-class CausalLMTask:
-    def __init__(self, config: Config, architecture: Any, tokenizer: Any) -> None:
+    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         architectures.check_causal(architecture)
-        self._config = config
-        self.architecture = architecture
-        self.tokenizer = tokenizer
+        super().__init__(config, architecture, tokenizer, parser)
         self.has_own_template = bool(tokenizer.chat_template)
         self._default_template = default_template(tokenizer)
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
         self.why_not_fast = architectures.why_not_fast(config, architecture)
         layout_type = PaddedLayout if self.why_not_fast else ForestLayout
-        self.layout: Layout = layout_type(architectures.short_context(architecture))
+        self.layout = layout_type(architectures.short_context(architecture))
         self.uses_every_parameter = architecture.model_type in architectures.DENSE_TYPES
         self.is_templated = False
         """Set once it is known that some training row goes through the chat template."""
@@ -113,38 +54,40 @@ class CausalLMTask:
     def record_encoder(self, dataset: DatasetConfig) -> RecordEncoder:
         return RecordEncoder(self.tokenizer, self.encoder(dataset), dataset)
 
-    def empty_module(self) -> TaskModule:
-        return self._module(build_empty_model(self._config, self.architecture))
-
-    def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
-        return self._module(load_model(self._config, self.architecture, dtype, device))
-
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         perplexity = math.exp(min(means["loss"], 700))
         return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["correct"]}
 
+    def predict(self, example: Any, outputs: Sequence[tuple[list[int], list[int]]]) -> Prediction:
+        stops = self._stops()
+        kept = ([*itertools.takewhile(lambda token: token not in stops, ids)] for ids in outputs[-1])
+        prediction, reference = (self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in kept)
+        return {"prediction": prediction, "reference": reference}
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        return exact_and_f1(predictions, [[each] for each in references]) if any(references) else {}
+
     def save(self, module: TaskModule, folder: Path) -> None:
         tokenizer, generation = copy.copy(self.tokenizer), module.model.generation_config
-        stops = [tokenizer.eos_token_id]
         if self.is_templated:
             tokenizer.chat_template = tokenizer.chat_template or self._default_template
-            stops.insert(0, tokenizer.convert_tokens_to_ids(self.template.end_of_turn))
         known = generation.eos_token_id
-        stops += known if isinstance(known, list) else [known]
+        stops = [*self._stops(), *(known if isinstance(known, list) else [known])]
         generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
-        # Published settings often conflict, and transformers refuses to save those once it sees any edit.
-        generation._original_object_hash = hash(generation)
-        # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
-        options = {"save_embedding_layers": False} if self._config.model.peft_config else {"max_shard_size": "5GB"}
-        module.model.save_pretrained(folder, **options)
+        self._save_model(module.model, folder)
         generation.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
+    def _stops(self) -> list[int]:
+        end_of_turn = [self.tokenizer.convert_tokens_to_ids(self.template.end_of_turn)] if self.is_templated else []
+        return [*end_of_turn, self.tokenizer.eos_token_id]
+
     def _module(self, model: Any) -> TaskModule:
-        if architectures.wants_router_loss(self._config):
-            return PlainCausalLM(model, getattr(self.architecture, "router_aux_loss_coef", 0.0))
-        return PlainCausalLM(model) if self.why_not_fast else ForestCausalLM(model)
-
-
-def _without_adapter_wrapper(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+        module: CausalLM
+        if architectures.wants_router_loss(self.config):
+            module = PlainCausalLM(model, getattr(self.architecture, "router_aux_loss_coef", 0.0))
+        else:
+            module = PlainCausalLM(model) if self.why_not_fast else ForestCausalLM(model)
+        settings, ends = self.config.task, {"eos_token_id": self._stops(), "pad_token_id": self._stops()[0]}
+        module.decoding = Decoding(settings.max_new_tokens or 1, settings.num_beams or 1, ends)
+        return module

@@ -1,22 +1,39 @@
 """The seam between a task and the loop."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import torch
 
+from llmfoundry.config import Config
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.layout import Layout
+from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 
-Sums = dict[str, torch.Tensor]
+Sums = dict[str, Any]
+Prediction = dict[str, Any]
 
 
 class TaskModule(torch.nn.Module):
-    """What an engine wraps. Its forward takes a micro-batch and returns `Sums` over the labels, `loss` among them."""
+    """What an engine wraps. `forward(batch, asked=None)` returns `Sums` over a micro-batch's labels, with `loss`.
+
+    `asked` is the micro-batch's sequences. With it there is `outputs` too: plain data for each, to predict from.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.stand_in: Callable[..., torch.Tensor] | None = None
+        """Another runtime's `stock_logits`, for training."""
+
+    def logits(self, **inputs: torch.Tensor) -> torch.Tensor:
+        return (self.stand_in if self.stand_in and self.training else self.stock_logits)(**inputs).float()
+
+    def stock_logits(self, **inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**inputs).logits
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
         """Those whose weights this forward reads itself, or that it calls a varying number of times."""
@@ -30,22 +47,74 @@ class TaskModule(torch.nn.Module):
         return []
 
 
-class Task(Protocol):
-    @property
-    def layout(self) -> Layout: ...
+class RowParser(ABC):
+    """A task's rows, as far as they can be checked without a model."""
 
-    @property
-    def uses_every_parameter(self) -> bool:
-        """Whether each micro-batch is sure to reach all trained parameters."""
+    def __init__(self, config: Config) -> None:
+        self.settings = config.task
+        self.labels: list[str] | None = None
+        """Those of the training rows, once they are known."""
+
+    @abstractmethod
+    def parse(self, row: object, dataset: FormatConfig) -> Any:
+        """A dataclass, or a `UserError`."""
+
+    def learn(self, training_examples: Iterable[Any]) -> None:  # noqa: B027 - some tasks need nothing from them
+        """Called once, before any row is encoded. The examples are read only as they are asked for."""
+
+
+class Task(ABC):
+    KIND: ClassVar[ModelKind]
+    PARSER: ClassVar[type[RowParser]]
+
+    layout: Layout
+    why_not_fast: str | None = "the fast path is for causal language models"
+    uses_every_parameter = False
+    """Whether each micro-batch is sure to reach all trained parameters."""
+
+    predicts_in_validation = True
+
+    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
+        self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
+
+    @abstractmethod
+    def encoder(self, dataset: FormatConfig) -> Encoder: ...
+
+    @abstractmethod
+    def predict(self, example: Any, outputs: Sequence[Any]) -> Prediction:
+        """`prediction` and `reference`, from a parsed row and the outputs of its sequences."""
+
+    @abstractmethod
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def save(self, module: TaskModule, folder: Path) -> None:
+        """Write what stock libraries load."""
+
+    @abstractmethod
+    def _module(self, model: Any) -> TaskModule: ...
 
     def empty_module(self) -> TaskModule:
         """The module with parameters that take no memory."""
+        return self._module(build_empty_model(self.config, self.architecture, self.KIND))
 
     def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
         """The module on the CPU, memory-mapped in the stored type if `dtype` is None; or quantized, on `device`."""
+        return self._module(load_model(self.config, self.architecture, self.KIND, dtype, device))
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """An evaluation's figures, from the mean of each of the module's sums."""
+        return dict(means)
 
-    def save(self, module: TaskModule, folder: Path) -> None:
-        """Write what stock libraries load."""
+    @property
+    def saves_adapter(self) -> bool:
+        """An adapter has no place for the names of a head's labels, so there it is merged."""
+        return bool(self.config.model.peft_config) and not self.KIND.has_new_head
+
+    def _save_model(self, model: Any, folder: Path) -> None:
+        if self.config.model.peft_config:
+            # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
+            model.save_pretrained(folder if self.saves_adapter else folder / "adapter", save_embedding_layers=False)
+        if not self.saves_adapter:
+            whole = model.float().merge_and_unload() if self.config.model.peft_config else model
+            whole.save_pretrained(folder, max_shard_size="5GB")

@@ -15,7 +15,7 @@ from llmfoundry.training.checkpoints import Checkpoint
 from llmfoundry.training.optimizers import decay_warning, parameter_groups
 from llmfoundry.training.run_folder import RunFolder, disk_needed
 from llmfoundry.training.schedules import Schedule
-from llmfoundry.utils.exceptions import LaunchError, UserError
+from llmfoundry.utils.exceptions import LaunchError, NoModelError, UserError
 from llmfoundry.utils.reports import Report, make_report
 from llmfoundry.utils.terminal import log, start_logging
 
@@ -52,6 +52,11 @@ def validate(config: Config, ranks: int | None = None, scans_all: bool = False) 
         ]
         figures = _tell(run, findings, with_histogram=True)
         findings.raise_errors()
+    except NoModelError as error:
+        findings.warnings.append(Notice("no_model", "There is no model, so only what needs none has been checked."))
+        for warning in findings.warnings:
+            log.warning(str(warning))
+        figures = error.figures
     except UserError as error:
         failure = error
         for warning in () if figures else findings.warnings:

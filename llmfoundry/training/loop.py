@@ -51,7 +51,7 @@ class Loop:
                 due = [each.is_due(state.previous_clock, state.clock) or is_last for each in (evaluations, saves)]
                 should_evaluate, should_save, signal_number = self._world.max([*due, stop.signal_number])
                 if should_evaluate:
-                    self._evaluate()
+                    self._evaluate(with_test=is_last)
                     evaluations.restart()
                     should_save = should_save or (state.is_best and config.save_num_checkpoints_to_keep is None)
                 if should_save or signal_number:
@@ -99,9 +99,13 @@ class Loop:
         self._records.add_metrics(line)
         self._display.step(line)
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, with_test: bool = False) -> None:
         for label, loader in self._plan.eval_loaders.items():
-            figures = self._stepper.evaluate(loader)
+            if (is_test := label == self._config.test_label) and not with_test:
+                continue
+            figures, predictions = self._stepper.evaluate(loader, is_test or self._plan.task.predicts_in_validation)
+            if is_test:
+                self._records.set_predictions(predictions)
             self._state.note_evaluation(label, figures)
             self._records.add_metrics({"step": self._state.clock.steps, "eval": label, **figures})
             self._display.evaluation(label, figures)

@@ -12,6 +12,7 @@ from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
 
 METRICS = "metrics.jsonl"
+PREDICTIONS = "predictions.jsonl"
 LEDGER = "ledger"
 
 
@@ -29,6 +30,11 @@ class Records:
     def add_examples(self, step: int, examples: Sequence[Example]) -> None:
         started = (example for example in examples if not example.is_continuation)
         _append(self._ledger, ({"step": step, "file": each.file, **_place(each)} for each in started))
+
+    def set_predictions(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        if self._metrics:
+            files.remove(file := self._metrics.with_name(PREDICTIONS))
+            _append(file, lines)
 
     def flush_to_disk(self) -> None:
         for file in filter(None, (self._metrics, self._ledger)):

@@ -27,7 +27,7 @@ def rehearse(engine: Engine, costliest: Example, compiles: bool) -> int:
     config, layout = engine.setup.config, engine.setup.task.layout
     engine.set_training(True)
     engine.set_rate_factor(0)
-    tuning.fuse(engine)
+    tuning.choose_kernels(engine)
     failure = OutOfMemoryError(
         f"The model, its optimizer and this example of {costliest.tokens:,} tokens do not fit in memory. Lower "
         "max_seq_len, or set activation_checkpointing: true, model.peft_config, fsdp_config or deepspeed_config."

@@ -17,12 +17,14 @@ _DIGESTS = {
 }
 # A change in these would repeat or skip examples, or give the stored tensors another meaning.
 _FIXED = (
+    "task.name",
     "seed",
     "global_train_batch_size",
     "train_subset_num_batches",
     "train_loader.drop_last",
     "train_loader.dataset.sources",
     "train_loader.dataset.holdout",
+    "train_loader.dataset.carve",
     "train_loader.dataset.shuffle",
     "train_loader.dataset.shuffle_seed",
     "model.config_overrides",

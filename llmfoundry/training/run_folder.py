@@ -17,13 +17,13 @@ from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.checkpoints import NEWEST_KEPT, Checkpoint, Checkpoints
-from llmfoundry.training.records import LEDGER, METRICS, rewind_records
+from llmfoundry.training.records import LEDGER, METRICS, PREDICTIONS, rewind_records
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
 
 _CONFIG, _CHECKPOINTS, _FINAL = "config.yaml", "checkpoints", "final"
 _PREVIOUS_FINAL = "previous-final"
-_ENTRIES = (_CHECKPOINTS, _FINAL, _PREVIOUS_FINAL, METRICS, LEDGER, _CONFIG)
+_ENTRIES = (_CHECKPOINTS, _FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, _CONFIG)
 _CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
 
 
@@ -148,7 +148,8 @@ def disk_needed(plan: Plan) -> int:
         saves += _times(plan, plan.config.eval_interval) - 1
     kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
     # A sharded model passes through scratch files on its way to final/.
-    final = 4 * plan.trained_count * (1 + plan.engine.is_sharded)
+    is_merged = bool(plan.config.model.peft_config) and not plan.task.saves_adapter
+    final = 4 * plan.trained_count * (1 + plan.engine.is_sharded) + 4 * plan.parameter_count * is_merged
     return int(min(saves, plan.end.steps, kept + 1)) * _checkpoint_bytes(plan) + final
 
 

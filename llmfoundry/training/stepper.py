@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.data.finetuning.loader import IndexedLoader
-from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut, one_per_sequence
-from llmfoundry.data.steps import Example
+from llmfoundry.data.layout import MicroBatchLimit, cut, group, one_per_sequence
+from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
+from llmfoundry.tasks.task import Prediction
 from llmfoundry.training.state import TrainState
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
 from llmfoundry.utils.seeds import derive_seed
@@ -66,26 +68,45 @@ class Stepper:
             self._state.loss_scale.count_good_step()
         return outcome
 
-    def evaluate(self, loader: IndexedLoader) -> dict[str, float]:
-        """`examples` and the task's metrics. Each row counts once, at any world size."""
+    def evaluate(self, loader: IndexedLoader, predicts: bool) -> tuple[dict[str, float], list[Prediction]]:
+        """`examples` and the task's metrics, and each row's prediction. A row counts once, at any world size."""
         sums: Counter[str] = Counter()
-        labelled = 0
+        labelled, outputs = 0, {}
         self._engine.set_training(False)
-        advice = "Lower device_eval_batch_size, or the evaluation data's max_seq_len."
-        with if_out_of_memory(OutOfMemoryError(f"Evaluation does not fit in memory. {advice}")):
-            for step in loader.one_epoch():
-                labelled += sum(example.labelled_tokens for example in step.examples)
-                for batch in self._microbatches(one_per_sequence(step.examples), self._limit_of_evaluation()):
-                    sums.update({name: value.item() for name, value in self._engine.evaluate(batch).items()})
+        failure = OutOfMemoryError(
+            "Evaluation does not fit in memory. Lower device_eval_batch_size, or the evaluation data's max_seq_len."
+        )
+        for step in loader.one_epoch():
+            labelled += sum(example.labelled_tokens for example in step.examples)
+            by_sequence: dict[int, Any] = {}
+            for sequences in self._groups(one_per_sequence(step.examples), self._limit_of_evaluation()):
+                with if_out_of_memory(failure):
+                    found = self._engine.evaluate(self._task.layout.collate(sequences), sequences if predicts else None)
+                by_sequence.update(zip(map(id, sequences), found.pop("outputs", ()), strict=False))
+                sums.update({name: value.item() for name, value in found.items()})
+            for example in step.examples if predicts else ():
+                outputs[example.file, example.line] = [by_sequence[id(each)] for each in example.sequences]
         labelled_everywhere, *totals = self._world.sum([labelled, *sums.values()])
         means = {name: total / labelled_everywhere for name, total in zip(sums, totals, strict=True)}
-        return {"examples": len(loader.examples), **self._task.metrics(means)}
+        figures = {"examples": len(loader.examples), **self._task.metrics(means)}
+        if not predicts:
+            return figures, []
+        predictions = self._predictions(loader, outputs)
+        scores = self._task.score(*([each[key] for each in predictions] for key in ("prediction", "reference")))
+        return figures | {name: float(value) for name, value in scores.items()}, predictions
+
+    def _predictions(self, loader: IndexedLoader, outputs: Mapping[tuple[str, int | None], Any]) -> list[Prediction]:
+        with self._world.together():
+            examples = loader.examples.parsed()
+        own = {place: self._task.predict(examples[place], found) for place, found in outputs.items()}
+        of_all = {place: prediction for of_rank in self._world.gather(own) for place, prediction in of_rank.items()}
+        return [{"file": file, "line": line, **of_all[file, line]} for file, line in examples]
 
     def rehearse_evaluation(self, loader: IndexedLoader) -> None:
         """Fail now if its longest rows do not fit."""
         count = (self._limit_of_evaluation().examples or 1) * self._world.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
-        self.evaluate(replace(loader, examples=longest, batch_size=len(longest)))
+        self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts=False)
 
     def non_finite_error(self, step: int, examples: Sequence[Example]) -> NonFiniteLossError:
         places = [place for own in self._world.gather([each.place for each in examples]) for place in own]
@@ -100,7 +121,7 @@ class Stepper:
         loss_scale = self._state.loss_scale.value if self._state.loss_scale else 1.0
         # Engines average over ranks, and the loss is the mean over all of the global batch's labels.
         scale = loss_scale * self._world.size / size.labelled_tokens
-        batches, losses = self._microbatches(examples, self._limit()), []
+        batches, losses = [*map(self._task.layout.collate, self._groups(examples, self._limit()))], []
         self._engine.set_training(True)
         for number, batch in enumerate(batches):
             torch.manual_seed(derive_seed(self._config.seed, self._state.clock.steps + 1, self._world.rank, number))
@@ -117,11 +138,11 @@ class Stepper:
         cap = self._config.device_eval_batch_size
         return MicroBatchLimit(examples=cap) if cap else self._limit()
 
-    def _microbatches(self, examples: Sequence[Example], limit: MicroBatchLimit) -> list[MicroBatch]:
-        """As many on every rank, for the engines' collectives. Those added to make it so have no labels."""
-        batches = cut(examples, self._task.layout, limit)
-        (count,) = self._world.max([len(batches)])
-        return batches + [self._task.layout.collate([]) for _ in range(int(count) - len(batches))]
+    def _groups(self, examples: Sequence[Example], limit: MicroBatchLimit) -> list[list[TokenSequence]]:
+        """As many on every rank, for the engines' collectives. Those added to make it so are empty."""
+        groups = group(examples, self._task.layout, limit)
+        (count,) = self._world.max([len(groups)])
+        return groups + [[] for _ in range(int(count) - len(groups))]
 
     def _halve_budget(self, examples: Sequence[Example]) -> None:
         place = f"Rank {self._world.rank} ran out of memory at step {self._state.clock.steps + 1}."

@@ -17,9 +17,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
-def fuse(engine: Engine) -> None:
+def choose_kernels(engine: Engine) -> None:
     if engine.world.device.type == "cpu":
         keep_freed_memory()
+    if engine.setup.config.ort:
+        from llmfoundry.engines.ort import OrtLogits
+
+        engine.module.stand_in = OrtLogits(engine.module)
     if not engine.gathers_for_each_module:
         engine.module.fuse()
 

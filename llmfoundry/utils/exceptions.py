@@ -124,6 +124,16 @@ class ConfigError(UserError):
         super().__init__(f"{key}: {reason}" if key else reason, key=key, reason=reason)
 
 
+class NoModelError(ConfigError):
+    """All checks that need no model have passed. `figures` is as much of the plan as they give."""
+
+    figures: dict[str, Any]
+
+    def __init__(self, figures: Mapping[str, Any]) -> None:
+        super().__init__("model.pretrained_model_name_or_path", "training needs a model.")
+        self.figures = dict(figures)
+
+
 class LaunchError(UserError):
     """The processes were started in a way that cannot work."""
 
@@ -223,10 +233,22 @@ class UnableToProcessPromptResponseError(UserError):
 
 
 class MissingColumnError(UserError):
-    def __init__(self, column: str, example_keys: Iterable[Any]) -> None:
+    def __init__(self, column: str, example_keys: Iterable[Any], setting: str = "dataset.columns") -> None:
         found = _listed(example_keys)
-        message = f"dataset.columns names {column!r}, but the row has the keys {found}."
+        message = f"The row has the keys {found}, and no {column!r}. Name your columns in {setting}."
         super().__init__(message, column=column, example_keys=found)
+
+
+class InvalidCellError(UserError):
+    def __init__(self, column: str, rule: str, found: str = "") -> None:
+        kind = f"The row's {column} {rule}"
+        super().__init__(f"{kind}; found {found}." if found else f"{kind}.", column=column, kind=kind)
+
+
+class UnknownLabelError(UserError):
+    def __init__(self, label: str, known_labels: Sequence[str]) -> None:
+        some = _listed(known_labels[:_PLACES_SHOWN]) + ", ..." * (len(known_labels) > _PLACES_SHOWN)
+        super().__init__(f"The label {label[:80]!r} is in no training row. Those have {some}.", label=label)
 
 
 class InvalidExampleTypeError(UserError):

@@ -25,6 +25,9 @@ class RecordEncoder:
     def identity(self) -> list[Any]:
         return [*self._examples.identity(), self._before, self._after]
 
+    def parse(self, row: object) -> Any:
+        return document_of(row, self._columns) or self._examples.parse(row)
+
     def __call__(self, row: object) -> EncodedRow:
         if document := document_of(row, self._columns):
             return self._windows(encode_texts(self._tokenizer, [document.text])[0], document, content_hash(document))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -21,6 +21,7 @@ from pydantic import TypeAdapter
 import llmfoundry
 from llmfoundry.data.census import Census
 from llmfoundry.data.finetuning.encoding import Encoder, encode_raw
+from llmfoundry.data.jsonl import parse_line
 from llmfoundry.data.parallel import batched, map_in_workers
 from llmfoundry.data.readers.rows import RawRow, Remark
 from llmfoundry.data.sources import Source
@@ -30,39 +31,49 @@ from llmfoundry.utils.exceptions import InputFileError, UserError
 from llmfoundry.utils.terminal import counting
 
 # Raise this whenever the arrays, or the tokens that a row gives, change.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 _ROWS_PER_BATCH = 512
 _CHARACTERS_PER_BATCH = 2**21
 _ROW_FIELDS = "file", "line", "content_hash", "is_templated", "is_untemplated_pair"
 _SIZE_FIELDS = "sequences", "tokens", "labelled_tokens", "longest"
+_SEQUENCE_FIELDS = "ids", "labelled", "targets", "token_types"
 _DTYPES: dict[str, np.dtype[Any]] = {
     "rows": np.dtype([(name, np.int64) for name in (*_ROW_FIELDS, *_SIZE_FIELDS)]),
-    "lengths": np.dtype(np.int64),
-    "ids": np.dtype(np.int32),
-    "labelled": np.dtype(np.bool_),
+    "lengths": np.dtype([(name, np.int32) for name in _SEQUENCE_FIELDS]),
+    **{name: np.dtype(np.bool_ if name == "labelled" else np.int32) for name in _SEQUENCE_FIELDS},
 }
 
 
 class TokenizedRows:
     """The rows of a source that have something to train, and an account of all others."""
 
-    def __init__(self, folder: Path, names: Sequence[str]) -> None:
-        self.files = names
+    def __init__(self, folder: Path, source: Source, encoder: Encoder) -> None:
+        self.files, self._source, self._encoder = source.files, source, encoder
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in _DTYPES.items()}
         self.table = self._arrays["rows"]
         self._first_sequence = np.concatenate([[0], np.cumsum(self.table["sequences"])])
-        self._first_token = np.concatenate([[0], np.cumsum(self._arrays["lengths"])])
+        self._starts = {name: np.append(0, np.cumsum(self._arrays["lengths"][name])) for name in _SEQUENCE_FIELDS}
         summary = json.loads((folder / "summary.json").read_text())
         self.digest: str = summary["digest"]
         self.used_ids = set(summary["used_ids"])
         self.census = TypeAdapter(Census).validate_python(summary["census"])
 
     def example(self, row: int) -> Example:
-        bounds = self._first_token[self._first_sequence[row] : self._first_sequence[row + 1] + 1]
-        spans = map(slice, bounds[:-1], bounds[1:])
-        sequences = tuple(TokenSequence(self._arrays["ids"][span], self._arrays["labelled"][span]) for span in spans)
+        sequences = tuple(
+            TokenSequence(*(self._arrays[name][slice(*starts[number : number + 2])] for name, starts in self._starts.items()))
+            for number in range(*self._first_sequence[row : row + 2])
+        )
         return Example(self.files[self.table["file"][row]], int(self.table["line"][row]), sequences)
+
+    def parsed(self, places: Collection[tuple[str, int | None]]) -> dict[tuple[str, int | None], Any]:
+        """The examples at these files and lines, read again, for what their tokens do not hold."""
+        rows = (((self.files[file], line), row) for file, line, row in self._source.rows())
+        return {
+            place: self._encoder.parse(parse_line(row) if isinstance(row, str) else row)
+            for place, row in rows
+            if place in places and not isinstance(row, Remark)
+        }
 
 
 def tokenize_once(source: Source, encoder: Encoder, tokenizer_digest: str) -> TokenizedRows:
@@ -86,7 +97,7 @@ def tokenize_once(source: Source, encoder: Encoder, tokenizer_digest: str) -> To
     except OSError as error:
         message = f"Cannot write the token cache: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."
         raise InputFileError(message).at(str(folder.parent)) from None
-    return TokenizedRows(folder, source.files)
+    return TokenizedRows(folder, source, encoder)
 
 
 def cache_root() -> Path:
@@ -118,17 +129,19 @@ def _encode_batch(encoder: Encoder, batch: list[tuple[int, int, RawRow]]) -> tup
             sequences += encoded.sequences
     arrays = {
         "rows": np.array(rows, _DTYPES["rows"]),
-        "lengths": np.array([len(sequence.ids) for sequence in sequences], _DTYPES["lengths"]),
-        "ids": np.concatenate([np.empty(0, _DTYPES["ids"]), *(sequence.ids for sequence in sequences)]),
-        "labelled": np.concatenate([np.empty(0, bool), *(sequence.labelled for sequence in sequences)]),
+        "lengths": np.empty(len(sequences), _DTYPES["lengths"]),
     }
+    for name in _SEQUENCE_FIELDS:
+        values = [getattr(sequence, name) for sequence in sequences]
+        arrays[name] = np.concatenate([np.empty(0, _DTYPES[name]), *values])
+        arrays["lengths"][name] = [*map(len, values)]
     return arrays, census
 
 
 def _build(folder: Path, source: Source, encoder: Encoder) -> None:
     census, used_ids = Census(), set()
     # A stream per array, so that the digest does not depend on where batches end. Line numbers are not part of it.
-    digests = {name: hashlib.sha256() for name in ("lengths", "ids", "labelled")}
+    digests = {name: hashlib.sha256() for name in ("lengths", *_SEQUENCE_FIELDS)}
     batches = batched(source.rows(), _ROWS_PER_BATCH, _CHARACTERS_PER_BATCH, lambda row: len(str(row[2])))
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}

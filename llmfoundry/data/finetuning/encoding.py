@@ -56,6 +56,9 @@ class Encoder(Protocol):
     def identity(self) -> list[Any]:
         """All that decides the tokens, beside the rows and the tokenizer."""
 
+    def parse(self, row: object) -> Any:
+        """The example that a row holds."""
+
     def __call__(self, row: object) -> EncodedRow: ...
 
 
@@ -82,20 +85,6 @@ def encode_pair(pair: PromptResponse, tokenizer: Any) -> tuple[Any, list[int]]:
     return prompt, response
 
 
-@dataclass(frozen=True)
-class RowChecker:
-    """Finds the faults that need no tokenizer, for when there is none."""
-
-    config: FormatConfig
-
-    def identity(self) -> list[Any]:
-        return [self.config.model_dump(include=_SETTINGS)]
-
-    def __call__(self, row: object) -> EncodedRow:
-        parse_row(row, self.config)
-        return EncodedRow([])
-
-
 class RowEncoder:
     def __init__(self, tokenizer: Any, template: ChatTemplate, config: FormatConfig) -> None:
         self._tokenizer, self._template, self._config = tokenizer, template, config
@@ -109,8 +98,11 @@ class RowEncoder:
     def identity(self) -> list[Any]:
         return [self._config.model_dump(include=_SETTINGS), self._template.renderer.identity()]
 
+    def parse(self, row: object) -> PromptResponse | Chat | Text:
+        return parse_row(row, self._config)
+
     def __call__(self, row: object) -> EncodedRow:
-        example = parse_row(row, self._config)
+        example = self.parse(row)
         if isinstance(example, PromptResponse) and self._config.apply_chat_template:
             turn = [("user", example.prompt), ("assistant", example.response)]
             example = Chat([{"role": role, "content": text} for role, text in turn])
@@ -207,13 +199,13 @@ class RowEncoder:
         labelled = np.frombuffer(b"\0" + labels[1:], np.bool_)
         keep = self._config.max_seq_len or len(ids)
         loses_labels = any(labels[keep:])
-        if loses_labels and self._config.on_too_long == "drop":
+        if loses_labels and self._config.on_too_long != "truncate":
             reply_ends = np.cumsum([len(span.ids) for span in spans])[[span.is_reply for span in spans]]
             keep = int(reply_ends[reply_ends <= keep].max(initial=0))
         return TokenSequence(np.array(ids[:keep], np.int32), labelled[:keep]), ids[keep:] if loses_labels else []
 
 
-def content_hash(example: PromptResponse | Chat | Text) -> int:
+def content_hash(example: object) -> int:
     """Below `CONTENT_HASHES`, and the same for an example in whatever file format or shape it was written."""
     content = json.dumps(vars(example), sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:7], "big")

@@ -79,7 +79,7 @@ def pick_columns(written: object, columns: Mapping[Any, str] | None) -> Row:
         return _respelled(as_mapping(written), _KEYS)
     row = _respelled(as_mapping(written), frozenset(columns.values()))
     for key, column in columns.items():
-        if column not in row and key not in ("tools", "input", "system"):
+        if column not in row and key not in ("tools", "input", "system") and not key == column == "text_pair":
             raise errors.MissingColumnError(column, row)
     return {key: row.get(column) for key, column in columns.items()}
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,16 @@ class ExampleSet:
         return [
             self.parts[part].example(index - starts[part]) for part, index in zip(owners, self.indices, strict=True)
         ]
+
+    def parsed(self) -> dict[tuple[str, int | None], Any]:
+        """Each row's example as it was before tokenizing, by file and line."""
+        places = {(example.file, example.line) for example in self.examples()}
+        return {place: example for part in self.parts for place, example in part.parsed(places).items()}
+
+    def split_off(self, counts: Sequence[int], seed: int) -> list[ExampleSet]:
+        """Sets of these sizes and then the rest, drawn at random, each in the order of the files."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)).numpy()
+        return [self.take(np.sort(positions)) for positions in np.split(order, np.cumsum(counts))]
 
     def split_holdout(self, share: float) -> tuple[ExampleSet, ExampleSet]:
         """(kept, held out). A row's side follows its content, so duplicates stay together as the data grows."""

@@ -26,7 +26,7 @@ def read_delimited(file: str, options: ReadOptions) -> Rows:
         lines = (line.removeprefix("\ufeff") for line in bounded_lines(stream))
         head = list(islice(lines, HEADER_SEARCH_ROWS))
         separators = "\t,;|" if format_suffix(file) == ".tsv" else ",;\t|"
-        separator, is_padded = _dialect(head, separators, options.column_names)
+        separator, is_padded = _dialect(head, options.separator or separators, options.column_names)
         yield from keyed_rows(_records(chain(head, lines), separator, is_padded), options.column_names)
 
 

@@ -36,7 +36,7 @@ def find_files(patterns: Sequence[str]) -> list[str]:
 
 def read_rows(file: str, options: ReadOptions) -> Rows:
     with _reporting_unreadable(file):
-        yield from READERS.get(format_suffix(file), read_json)(file, options)
+        yield from READERS.get(options.suffix or format_suffix(file), read_json)(file, options)
 
 
 def fingerprint(file: str) -> str:

@@ -22,6 +22,9 @@ class ReadOptions:
 
     encoding: str | None = None
     sheet: str | None = None
+    separator: str | None = None
+    suffix: str | None = None
+    """Names the format, in place of the file's own."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,219 @@
+"""The inputs of Azure ML's `ft_nlp_common_validation` component, and the config that they stand for."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from llmfoundry.config.mlflow_folder import model_settings
+from llmfoundry.config.model import NO_MODEL
+from llmfoundry.config.section import AnyCase, Count, Positive, Share
+from llmfoundry.config.task import COLUMNS, TEXT_GENERATION, task_named
+from llmfoundry.utils.exceptions import ConfigError, UserError, raise_together
+
+_SPLITS = {"train": "train_loader", "validation": "eval_loader", "test": "test_loader"}
+_ONLY_FOR_AZURE = ("compute_finetune", "compute_model_import", "compute_data_preprocess", "system_properties")
+# Our keys, as the messages about them should name them.
+_FLAGS = {
+    "dataset.columns": "user_column_names",
+    "deepspeed_config": "apply_deepspeed",
+    "global_train_batch_size": "per_device_train_batch_size",
+    "max_duration": "num_train_epochs or --max_steps",
+    "max_seq_len": "max_seq_length",
+    "model.ignore_mismatched_sizes": "ignore_mismatched_sizes",
+    "model.peft_config": "apply_lora",
+    "model.pretrained_model_name_or_path": "mlflow_model_path",
+    "optimizer.lr": "learning_rate",
+    "ort": "apply_ort",
+    "task.name": "task_name",
+    "task.source_lang": "user_column_names",
+    "task.target_lang": "user_column_names",
+}
+_KEYS = re.compile(rf"(?<![\w./-])(?:\w+_loader\.)?({'|'.join(map(re.escape, _FLAGS))})(?![\w/]|\.\w)")
+
+
+def _without_forbidden_characters(text: str) -> str:
+    if "\\" in text or "'" in text:
+        raise ValueError("it must not contain \\ or '")
+    return text
+
+
+def _known_task(name: str) -> str:
+    if task_named(name) not in (TEXT_GENERATION, *COLUMNS):
+        raise ValueError(f"{name!r} is none of {', '.join((TEXT_GENERATION, 'chat-completion', *COLUMNS))}")
+    return name
+
+
+def _count_or_unset(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("expected a positive number, or -1")
+    return count
+
+
+Plain = Annotated[str, Field(min_length=1), AfterValidator(_without_forbidden_characters)]
+Switch = Annotated[Literal["true", "false"], AnyCase]
+CountOrUnset = Annotated[int, AfterValidator(_count_or_unset)]
+
+
+class AzureJob(BaseModel):
+    """Where the component has no default, the default is that of the pipelines that use it."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    mlflow_model_path: Plain | None = None
+    task_name: Annotated[str, AfterValidator(_known_task)] = "SingleLabelClassification"
+    compute_finetune: Plain = "serverless"
+    compute_model_import: Plain = "serverless"
+    compute_data_preprocess: Plain = "serverless"
+    num_nodes_finetune: Count = 1
+    number_of_gpu_to_use_finetuning: Count = 1
+    train_file_path: Plain | None = None
+    validation_file_path: Plain | None = None
+    test_file_path: Plain | None = None
+    train_mltable_path: Plain | None = None
+    validation_mltable_path: Plain | None = None
+    test_mltable_path: Plain | None = None
+    user_column_names: Annotated[str | None, BeforeValidator(lambda text: text or None)] = None
+    system_properties: str | None = None
+    num_train_epochs: Count = 1
+    max_steps: Annotated[int, Field(ge=-1)] = -1
+    per_device_train_batch_size: Count = 1
+    per_device_eval_batch_size: Count | None = None
+    auto_find_batch_size: Switch = "false"
+    learning_rate: Positive = 2e-5
+    adam_beta1: Share = 0.9
+    adam_beta2: Share = 0.999
+    adam_epsilon: Positive = 1e-8
+    precision: Literal["32", "16"] = "32"
+    apply_lora: Switch = "false"
+    apply_deepspeed: Switch = "false"
+    deepspeed_stage: Literal["2", "3"] = "2"
+    apply_ort: Switch = "false"
+    ignore_mismatched_sizes: Switch = "true"
+    max_seq_length: CountOrUnset = -1
+
+    @classmethod
+    def of(cls, flags: Mapping[str, str]) -> "AzureJob":
+        try:
+            return cls.model_validate(flags)
+        except ValidationError as error:
+            raise_together([ConfigError(f"--{each['loc'][0]}", _reason(each)) for each in error.errors()])
+            raise
+
+    @property
+    def ranks(self) -> int:
+        """A launcher's count stands in where the flags give none."""
+        is_given = self.model_fields_set & {"num_nodes_finetune", "number_of_gpu_to_use_finetuning"}
+        asked = self.num_nodes_finetune * self.number_of_gpu_to_use_finetuning
+        return asked if is_given else int(os.environ.get("WORLD_SIZE") or 1)
+
+    def settings(self) -> dict[str, Any]:
+        problems: list[UserError] = []
+        parts = []
+        for part in (self._model, self._task_and_data):
+            try:
+                parts.append(part())
+            except UserError as error:
+                problems.append(error)
+        raise_together(problems)
+        deepspeed = {"zero_optimization": {"stage": int(self.deepspeed_stage)}}
+        betas = [self.adam_beta1, self.adam_beta2]
+        return {
+            **parts[0],
+            **parts[1],
+            "max_seq_len": self.max_seq_length if self.max_seq_length > 0 else None,
+            "max_duration": f"{self.max_steps}ba" if self.max_steps > 0 else f"{self.num_train_epochs}ep",
+            "global_train_batch_size": self.per_device_train_batch_size * self.ranks,
+            "device_eval_batch_size": self.per_device_eval_batch_size,
+            "optimizer": {"lr": self.learning_rate, "betas": betas, "eps": self.adam_epsilon},
+            "scheduler": {"name": "linear_decay_with_warmup", "t_warmup": "0ba"},
+            "seed": 42,
+            "precision": "amp" if self.precision == "16" else "fp32",
+            "deepspeed_config": deepspeed if self.apply_deepspeed == "true" else None,
+            "ort": self.apply_ort == "true",
+        }
+
+    def idle_flags(self) -> Iterator[str]:
+        changed = self.model_dump(exclude_defaults=True)
+        yield from (f"--{name} (it is for Azure's scheduler)" for name in _ONLY_FOR_AZURE if name in changed)
+        if "deepspeed_stage" in changed and self.apply_deepspeed == "false":
+            yield "--deepspeed_stage (--apply_deepspeed is false)"
+        if "num_train_epochs" in changed and self.max_steps > 0:
+            yield "--num_train_epochs (--max_steps takes its place)"
+        if "auto_find_batch_size" in changed:
+            yield "--auto_find_batch_size (micro-batches are always cut to fit, and the batch keeps its size)"
+        for split in _SPLITS:
+            if {f"{split}_file_path", f"{split}_mltable_path"} <= changed.keys():
+                yield f"--{split}_file_path (--{split}_mltable_path takes its place)"
+
+    def _model(self) -> dict[str, Any]:
+        settings = model_settings(self.mlflow_model_path or NO_MODEL)
+        lora = {"r": 8, "lora_alpha": 128, "target_modules": "usual"}
+        settings["model"] |= {
+            "peft_config": lora if self.apply_lora == "true" else None,
+            "ignore_mismatched_sizes": self.ignore_mismatched_sizes == "true",
+        }
+        return settings
+
+    def _task_and_data(self) -> dict[str, Any]:
+        paths = {split: self._path_of(split) for split in _SPLITS}
+        if not paths["train"]:
+            raise ConfigError("--train_file_path", "give the training data there, or in --train_mltable_path.")
+        task, columns = {"name": task_named(self.task_name)}, self._columns()
+        dataset: dict[str, Any] = {"columns": columns}
+        if task["name"] == "translation" and columns:
+            task |= {"source_lang": columns["source"], "target_lang": columns["target"]}
+        if task["name"] == TEXT_GENERATION:
+            dataset |= {"ignore_extra_keys": True, "apply_chat_template": self._is_chat}
+        loaders: dict[str, Any] = {
+            _SPLITS[split]: {"dataset": {**dataset, "path": path}} for split, path in paths.items() if path
+        }
+        loaders.get("eval_loader", {})["label"] = "validation"
+        missing = [split for split, path in paths.items() if not path]
+        loaders["train_loader"]["dataset"]["carve"] = {split: 0.2 / len(missing) for split in missing}
+        return {"task": task, **loaders}
+
+    def _path_of(self, split: str) -> str | None:
+        table = getattr(self, f"{split}_mltable_path")
+        if table and not (Path(table) / "MLTable").is_file():
+            raise ConfigError(f"--{split}_mltable_path", f"{table} is no folder with a file named MLTable.")
+        return table or getattr(self, f"{split}_file_path")
+
+    @property
+    def _is_chat(self) -> bool:
+        return "chat" in self.task_name.lower()
+
+    def _columns(self) -> dict[str, str] | None:
+        """An optional column that is unset may keep its empty slot, or not."""
+        if not self.user_column_names:
+            return None
+        names = [name.strip() for name in self.user_column_names.split(",")]
+        keys = COLUMNS.get(task_named(self.task_name)) or (("messages",) if self._is_chat else ("prompt", "response"))
+        optional = next((key for key in keys if key in ("text_pair", "response")), None)
+        slots = keys if len(names) == len(keys) else [key for key in keys if key != optional]
+        columns = {key: name for key, name in zip(slots, names, strict=False) if name}
+        if len(names) != len(slots) or set(keys) - {optional, *columns} or len(set(columns.values())) < len(columns):
+            wanted = ", ".join(f"{key} (optional)" if key == optional else key for key in keys)
+            reason = f"{self.task_name} takes a different name for each of: {wanted}. Found {self.user_column_names!r}."
+            raise ConfigError("--user_column_names", reason)
+        # A chat's tools stand beside its messages, and would be left out.
+        if columns == {"messages": "messages"}:
+            return None
+        return {"text": columns["prompt"]} if list(columns) == ["prompt"] else columns
+
+
+def in_terms_of_flags(message: str) -> str:
+    return _KEYS.sub(lambda match: f"--{_FLAGS[match[1]]}", message)
+
+
+def _reason(detail: Any) -> str:
+    if detail["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(detail["loc"][0].replace("-", "_"), AzureJob.model_fields, 1, 0)[0]
+        return f"unknown flag. The nearest is --{nearest}."
+    if detail["type"] == "value_error":
+        return f"{detail['ctx']['error']}."
+    return f"expected {detail['msg'].removeprefix('Input should be ')}; found {detail['input'][:80]!r}."

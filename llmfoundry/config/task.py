@@ -1,0 +1,90 @@
+"""The `task` section: what is learned, and the columns that a row needs for it."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from llmfoundry.config.section import Count, Name, NamedSection
+
+TEXT_GENERATION = "text-generation"
+
+COLUMNS = {
+    "text-classification": ("text", "text_pair", "label"),
+    "multi-label-classification": ("text", "text_pair", "labels"),
+    "token-classification": ("tokens", "tags"),
+    "question-answering": ("question", "context", "answers"),
+    "summarization": ("document", "summary"),
+    "translation": ("source", "target"),
+}
+# Azure ML's, in letters alone.
+_OTHER_NAMES = {
+    "chatcompletion": TEXT_GENERATION,
+    "namedentityrecognition": "token-classification",
+    "singlelabelclassification": "text-classification",
+}
+_GENERATION = {"max_new_tokens": 256, "num_beams": 1}
+
+
+def _letters(name: str) -> str:
+    return re.sub("[^a-z]", "", name.lower())
+
+
+def task_named(written: Any) -> Any:
+    """Our name for a task in any of its spellings. Anything else is returned as it is."""
+    names = {**{_letters(name): name for name in (TEXT_GENERATION, *COLUMNS)}, **_OTHER_NAMES}
+    return names.get(_letters(written), written) if isinstance(written, str) else written
+
+
+class TaskConfig(NamedSection):
+    KEYS: ClassVar = {
+        TEXT_GENERATION: _GENERATION,
+        "text-classification": {},
+        "multi-label-classification": {},
+        "token-classification": {},
+        "question-answering": {
+            "doc_stride": 128,
+            "max_answer_length": 30,
+            "answer_start_key": "answer_start",
+            "answer_text_key": "text",
+        },
+        "summarization": {**_GENERATION, "prefix": None, "target_lang": None},
+        "translation": {**_GENERATION, "prefix": None, "source_lang": None, "target_lang": None},
+    }
+
+    name: Annotated[
+        Literal[
+            "text-generation",
+            "text-classification",
+            "multi-label-classification",
+            "token-classification",
+            "question-answering",
+            "summarization",
+            "translation",
+        ],
+        BeforeValidator(task_named),
+    ] = "text-generation"
+    max_new_tokens: Count | None = None
+    num_beams: Count | None = None
+    prefix: str | None = None
+    source_lang: Name | None = None
+    target_lang: Name | None = None
+    doc_stride: Annotated[int, Field(ge=0)] | None = None
+    max_answer_length: Count | None = None
+    answer_start_key: Name | None = None
+    answer_text_key: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_name_alone(cls, written: Any) -> Any:
+        return {"name": written} if isinstance(written, str) else written
+
+    @property
+    def is_causal(self) -> bool:
+        return self.name == TEXT_GENERATION
+
+    @property
+    def default_columns(self) -> dict[str, str]:
+        """A translation's columns are named after its languages."""
+        languages = {"source": self.source_lang, "target": self.target_lang}
+        return {key: languages.get(key) or key for key in COLUMNS.get(self.name, ())}

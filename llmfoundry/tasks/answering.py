@@ -1,0 +1,126 @@
+"""Extractive question answering. A long context is read in overlapping windows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.padded import UNLABELLED
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.loading import ModelKind
+from llmfoundry.tasks.cells import structured, text_in
+from llmfoundry.tasks.heads import HeadBatch, HeadTask, sequence_of
+from llmfoundry.tasks.overlap import exact_and_f1
+from llmfoundry.tasks.task import Prediction, RowParser, Sums, TaskModule
+from llmfoundry.utils.exceptions import InvalidCellError
+
+_FEWEST_CONTEXT_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Question:
+    question: str
+    context: str
+    answers: list[tuple[int, str]]
+
+
+class QuestionParser(RowParser):
+    has_unanswerable = False
+
+    def parse(self, row: object, dataset: FormatConfig) -> Question:
+        cells, keys = pick_columns(row, dataset.columns), (self.settings.answer_start_key, self.settings.answer_text_key)
+        question, context, answers = text_in(cells, "question"), text_in(cells, "context"), structured(cells["answers"])
+        starts, texts = (answers.get(key) if isinstance(answers, Mapping) else None for key in keys)
+        if not (_is_list_of(int, starts) and _is_list_of(str, texts) and len(starts) == len(texts)):
+            raise InvalidCellError("answers", f"must hold lists of equal length under {keys[0]!r} and {keys[1]!r}")
+        for start, text in zip(starts, texts, strict=True):
+            if start < 0 or not text.strip() or not context.startswith(text, start):
+                found = f"{context[max(start, 0) :][: len(text)][:40]!r} at {start}, not {text[:40]!r}"
+                raise InvalidCellError("answers", "must give the character at which the context has each", found)
+        return Question(question, context, list(zip(starts, texts, strict=True)))
+
+    def learn(self, training_examples: Iterable[Question]) -> None:
+        self.has_unanswerable = any(not example.answers for example in training_examples)
+
+
+class AnsweringModule(TaskModule):
+    def stock_logits(self, **inputs: torch.Tensor) -> torch.Tensor:
+        output = self.model(**inputs)
+        return torch.stack([output.start_logits, output.end_logits], dim=-1)
+
+    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        # Otherwise padding would take a share of the probability, and the loss would depend on the micro-batch.
+        logits = self.logits(**batch.inputs).masked_fill(batch.inputs["attention_mask"][..., None] == 0, -torch.inf)
+        loss = F.cross_entropy(logits, batch.targets[:, :2], ignore_index=UNLABELLED, reduction="sum") / 2
+        if asked is None:
+            return {"loss": loss}
+        return {"loss": loss, "outputs": [row[: len(each.ids)].tolist() for row, each in zip(logits, asked, strict=False)]}
+
+
+class AnsweringTask(HeadTask):
+    KIND = ModelKind("QuestionAnswering", "QUESTION_ANS")
+    PARSER = QuestionParser
+    parser: QuestionParser
+
+    def tokenize(self, example: Question, limit: int) -> tuple[list[TokenSequence], bool]:
+        """A window without the whole of the first answer points at its own first token."""
+        if not (example.question.strip() and example.context.strip()):
+            return [], False
+        sequences = []
+        for window in self._windows(example, limit):
+            span, offsets = [0, 0], _context_offsets(window)
+            for start, text in example.answers[:1] if offsets else ():
+                start, stop = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+                inside = [token for token, (left, right) in offsets.items() if left < stop and right > start]
+                if inside and offsets[inside[0]][0] <= start and offsets[inside[-1]][1] >= stop:
+                    span = [inside[0], inside[-1]]
+            sequences.append(sequence_of(window, [0], span))
+        return sequences, not sequences
+
+    def predict(self, example: Question, outputs: Sequence[list[list[float]]]) -> Prediction:
+        # The first window is full unless it is the only one, so its length gives the same windows again.
+        windows = self._windows(example, len(outputs[0]))
+        best, unanswered = (-torch.inf, ""), torch.inf
+        for window, logits in zip(windows, map(torch.tensor, outputs), strict=True):
+            unanswered = min(unanswered, logits[0].sum().item())
+            if not (offsets := _context_offsets(window)):
+                continue
+            tokens = list(offsets)
+            scores = logits[tokens, 0, None] + logits[None, tokens, 1]
+            allowed = torch.ones_like(scores).triu().tril((self.config.task.max_answer_length or 1) - 1).bool()
+            first, last = divmod(int(scores.where(allowed, -torch.inf).argmax()), len(tokens))
+            text = example.context[offsets[tokens[first]][0] : offsets[tokens[last]][1]].strip()
+            best = max(best, (scores[first, last].item(), text))
+        has_none = self.parser.has_unanswerable and unanswered > best[0]
+        return {"prediction": "" if has_none else best[1], "reference": [text for _, text in example.answers]}
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        return exact_and_f1(predictions, references)
+
+    def _windows(self, example: Question, limit: int) -> list[Any]:
+        """None, if the question leaves no room."""
+        texts = example.question.strip(), example.context
+        (whole,) = self.tokenizer(*texts, verbose=False).encodings
+        if len(whole) <= limit:
+            return [whole]
+        room = limit - (len(whole) - whole.sequence_ids.count(1))
+        if room < _FEWEST_CONTEXT_TOKENS:
+            return []
+        options = {"max_length": limit, "stride": min(self.config.task.doc_stride or 0, room // 2)}
+        return self.tokenizer(*texts, truncation="only_second", return_overflowing_tokens=True, **options).encodings
+
+    def _module(self, model: Any) -> TaskModule:
+        return AnsweringModule(model)
+
+
+def _context_offsets(window: Any) -> dict[int, tuple[int, int]]:
+    tokens = enumerate(zip(window.sequence_ids, window.offsets, strict=True))
+    return {token: offsets for token, (side, offsets) in tokens if side == 1}
+
+
+def _is_list_of(kind: type, value: Any) -> Any:
+    return isinstance(value, list) and all(type(item) is kind for item in value)

@@ -1,0 +1,128 @@
+"""Next-token loss on the labelled tokens: the fast path, and its plain twin."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from llmfoundry.data.forest import Forest
+from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad
+from llmfoundry.data.steps import Tokens, TokenSequence
+from llmfoundry.models import architectures
+from llmfoundry.models.attention import FOREST_ATTENTION, AttentionPlan, MakeKernel
+from llmfoundry.models.attention_blocks import BlockAttention
+from llmfoundry.models.attention_flex import FlexAttention, why_not_flex
+from llmfoundry.models.compiling import compile_layers, why_not_compile
+from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.fused_lora import fuse_adapters
+from llmfoundry.models.head import SlicedHead
+from llmfoundry.models.hub import context_length
+from llmfoundry.tasks.task import Sums, TaskModule
+
+
+class CausalLM(TaskModule):
+    decoding: Decoding
+
+    def forward(self, batch: Any, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        sums = self._sums(batch)
+        return sums if asked is None else {**sums, "outputs": self._replies(asked, batch.input_ids.device)}
+
+    def _sums(self, batch: Any) -> Sums:
+        raise NotImplementedError
+
+    def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
+        """What the model writes in place of each sequence's last reply, and that reply."""
+        prompts, replies = zip(*map(_last_reply, sequences), strict=True) if sequences else ([np.zeros(1)], [])
+        backwards = [prompt[::-1] for prompt in prompts]
+        ids, mask = (pad(rows, 0).flip(1).to(device) for rows in (backwards, [*map(np.ones_like, prompts)]))
+        context = context_length(self.model.config)
+        written = self.decoding(self.model, ids, mask, room=context and context - ids.shape[1])[:, ids.shape[1] :]
+        return [(row, reply.tolist()) for row, reply in zip(written.tolist(), replies, strict=False)]
+
+
+def _last_reply(sequence: TokenSequence) -> tuple[Tokens, Tokens]:
+    """A text that is trained whole has none, and is continued from its end."""
+    stop = np.flatnonzero(sequence.labelled)[-1] + 1
+    start = np.flatnonzero(~sequence.labelled[:stop])[-1] + 1
+    start = stop - 1 if start == 1 else start
+    return sequence.ids[:start], sequence.ids[start:stop]
+
+
+class PlainCausalLM(CausalLM):
+    """The stock padded forward with the model's own logits: the reference that the fast path must match."""
+
+    def __init__(self, model: Any, router_weight: float = 0.0) -> None:
+        super().__init__(model)
+        self._router_weight = router_weight
+        self._router_loss: Any = None
+
+    def stock_logits(self, **inputs: torch.Tensor) -> torch.Tensor:
+        output = self.model(**inputs, use_cache=False)
+        self._router_loss = output.aux_loss if self._router_weight else None
+        return output.logits
+
+    def _sums(self, batch: PaddedBatch) -> Sums:
+        logits = self.logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask).flatten(0, 1)
+        targets = F.pad(batch.labels[:, 1:], (0, 1), value=UNLABELLED).flatten()
+        loss = F.cross_entropy(logits, targets, ignore_index=UNLABELLED, reduction="sum")
+        if not self.training:
+            return {"loss": loss, "correct": (logits.argmax(-1) == targets).sum()}
+        if self._router_weight:
+            loss = loss + self._router_weight * self._router_loss * (targets != UNLABELLED).sum()
+        return {"loss": loss}
+
+
+class ForestCausalLM(CausalLM):
+    """Computes each shared prefix once, no padding, and the head only where there is a label."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._stock_attention = model.config._attn_implementation
+        _without_adapter_wrapper(model).set_attn_implementation(FOREST_ATTENTION)
+        self._make_kernel: MakeKernel = BlockAttention
+        self._head = SlicedHead(getattr(model.config, "final_logit_softcapping", None))
+
+    def borrowed_modules(self) -> list[torch.nn.Module]:
+        return [self.model.get_output_embeddings()]
+
+    def _sums(self, forest: Forest) -> Sums:
+        model = _without_adapter_wrapper(self.model)
+        hidden = model.get_decoder()(
+            input_ids=forest.input_ids[None],
+            position_ids=forest.position_ids[None],
+            attention_plan=AttentionPlan(forest, self._make_kernel),
+            use_cache=False,
+        ).last_hidden_state[0]
+        predictors = hidden.index_select(0, forest.sources)
+        loss, correct = self._head(model.get_output_embeddings(), predictors, forest.targets, forest.weights)
+        return {"loss": loss, "correct": correct}
+
+    def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
+        _without_adapter_wrapper(self.model).set_attn_implementation(self._stock_attention)
+        replies = super()._replies(sequences, device)
+        _without_adapter_wrapper(self.model).set_attn_implementation(FOREST_ATTENTION)
+        return replies
+
+    def fuse(self) -> None:
+        fuse_adapters(self.model)
+
+    def compile_kernels(self, device: torch.device, dtype: torch.dtype, with_layers: bool) -> list[str]:
+        if reason := why_not_compile(device):
+            return [f"Nothing is compiled, because torch.compile does not work here: {reason}"]
+        self._head = dataclasses.replace(self._head, score=torch.compile(self._head.score, dynamic=True))
+        architecture = self.model.config
+        if with_layers and architecture.model_type in architectures.DENSE_TYPES:
+            compile_layers(self.model)
+        if device.type != "cuda" or architectures.has_attention_dropout(architecture):
+            return []
+        if reason := why_not_flex(*architectures.head_shape(architecture), dtype, device):
+            return [f"Attention runs in SDPA, because FlexAttention does not work here: {reason}"]
+        self._make_kernel = FlexAttention
+        return []
+
+
+def _without_adapter_wrapper(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

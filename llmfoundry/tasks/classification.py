@@ -1,0 +1,101 @@
+"""One label, or any number of them, for a text or a pair of texts."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.padded import UNLABELLED
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.loading import ModelKind
+from llmfoundry.tasks.cells import label_of, list_in, text_in
+from llmfoundry.tasks.heads import HeadBatch, HeadTask, LabelParser, sequence_of
+from llmfoundry.tasks.task import Prediction, Sums, TaskModule
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    texts: tuple[str, ...]
+    labels: tuple[str, ...]
+
+
+class TextParser(LabelParser):
+    def parse(self, row: object, dataset: FormatConfig) -> LabelledText:
+        cells = pick_columns(row, dataset.columns)
+        texts = tuple(text_in(cells, key) for key in ("text", "text_pair") if key == "text" or cells.get(key))
+        if "label" in cells:
+            return LabelledText(texts, self._known([label_of(cells["label"], "label")]))
+        # A cell with separators and no brackets could be one label or several.
+        is_bare = not isinstance(cells["labels"], list) and not re.search(r"[][,;|]", str(cells["labels"]))
+        written = [cells["labels"]] * (cells["labels"] not in ("", None)) if is_bare else list_in(cells, "labels")
+        return LabelledText(texts, self._known(sorted({label_of(each, "labels") for each in written})))
+
+
+class SingleLabelModule(TaskModule):
+    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        logits = self.logits(**batch.inputs)
+        loss = F.cross_entropy(logits, batch.targets[:, 0], ignore_index=UNLABELLED, reduction="sum")
+        return {"loss": loss} if asked is None else {"loss": loss, "outputs": logits.softmax(-1).tolist()}
+
+
+class MultiLabelModule(TaskModule):
+    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        logits = self.logits(**batch.inputs)
+        wanted = (batch.targets[:, :, None] == torch.arange(logits.shape[1], device=logits.device)).any(1)
+        losses = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(1)
+        loss = (losses * batch.labelled[:, 0]).sum()
+        return {"loss": loss} if asked is None else {"loss": loss, "outputs": logits.sigmoid().tolist()}
+
+
+class SingleLabelTask(HeadTask):
+    KIND = ModelKind("SequenceClassification", "SEQ_CLS")
+    PARSER = TextParser
+
+    def tokenize(self, example: LabelledText, limit: int) -> tuple[list[TokenSequence], bool]:
+        if not "".join(example.texts).strip():
+            return [], False
+        (encoding,) = self.tokenizer(*example.texts, verbose=False).encodings
+        if is_cut := len(encoding) > limit:
+            (encoding,) = self.tokenizer(*example.texts, truncation=True, max_length=limit).encodings
+        return [sequence_of(encoding, [0], [self.label_ids[name] for name in example.labels])], is_cut
+
+    def predict(self, example: LabelledText, outputs: Sequence[list[float]]) -> Prediction:
+        probability, label = max(zip(outputs[0], self.labels, strict=True))
+        return {"prediction": label, "probability": probability, "reference": example.labels[0]}
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        from sklearn import metrics
+
+        *macro, _ = metrics.precision_recall_fscore_support(references, predictions, average="macro", zero_division=0)
+        has_variety = len({*references, *predictions}) > 1
+        return {
+            "accuracy": metrics.accuracy_score(references, predictions),
+            **dict(zip(("precision_macro", "recall_macro", "f1_macro"), macro, strict=True)),
+            "mcc": metrics.matthews_corrcoef(references, predictions) if has_variety else 0.0,
+        }
+
+    def _module(self, model: Any) -> TaskModule:
+        model.config.problem_type = "single_label_classification"
+        return SingleLabelModule(model)
+
+
+class MultiLabelTask(SingleLabelTask):
+    def predict(self, example: LabelledText, outputs: Sequence[list[float]]) -> Prediction:
+        chosen = [label for label, probability in zip(self.labels, outputs[0], strict=True) if probability > 0.5]
+        return {"prediction": sorted(chosen), "reference": list(example.labels)}
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        from sklearn import metrics, preprocessing
+
+        tables = [*map(preprocessing.MultiLabelBinarizer(classes=self.labels).fit_transform, (references, predictions))]
+        f1 = {f"f1_{how}": metrics.f1_score(*tables, average=how, zero_division=0) for how in ("micro", "macro")}
+        return {"accuracy": metrics.accuracy_score(*tables), **f1}
+
+    def _module(self, model: Any) -> TaskModule:
+        model.config.problem_type = "multi_label_classification"
+        return MultiLabelModule(model)

@@ -1,0 +1,104 @@
+"""Named entities: a BIO tag for each word, learned on the word's first token."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.padded import UNLABELLED
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.loading import ModelKind
+from llmfoundry.tasks.cells import list_in
+from llmfoundry.tasks.heads import HeadBatch, HeadTask, LabelParser, sequence_of
+from llmfoundry.tasks.task import Prediction, Sums, TaskModule
+from llmfoundry.utils.exceptions import InvalidCellError
+
+_OUTSIDE = "O"
+_TAG = re.compile(r"O|[BI]-.+")
+
+
+@dataclass(frozen=True)
+class TaggedWords:
+    words: list[str]
+    labels: tuple[str, ...]
+
+
+class TagParser(LabelParser):
+    def parse(self, row: object, dataset: FormatConfig) -> TaggedWords:
+        cells = pick_columns(row, dataset.columns)
+        words, tags = list_in(cells, "tokens"), list_in(cells, "tags")
+        if not all(isinstance(word, str) for word in words):
+            raise InvalidCellError("tokens", "must be a list of words")
+        if len(words) != len(tags):
+            raise InvalidCellError("tags", "must have a tag for each word", f"{len(tags)} for {len(words)} words")
+        if odd := [tag for tag in tags if not (isinstance(tag, str) and _TAG.fullmatch(tag))]:
+            raise InvalidCellError("tags", "must hold BIO tags, such as O, B-city and I-city", repr(odd[0])[:40])
+        return TaggedWords(words, self._known(tags))
+
+
+class EntityModule(TaskModule):
+    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        logits = self.logits(**batch.inputs)
+        loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), ignore_index=UNLABELLED, reduction="sum")
+        if asked is None:
+            return {"loss": loss}
+        rows = zip(logits.argmax(-1), batch.labelled, strict=True)
+        return {"loss": loss, "outputs": [chosen[labelled].tolist() for chosen, labelled in rows]}
+
+
+class EntityTask(HeadTask):
+    KIND = ModelKind("TokenClassification", "TOKEN_CLS")
+    PARSER = TagParser
+
+    def tokenize(self, example: TaggedWords, limit: int) -> tuple[list[TokenSequence], bool]:
+        encoding, first_tokens = self._encode(example.words, limit)
+        targets = [UNLABELLED] * len(encoding)
+        for word, token in first_tokens.items():
+            targets[token] = self.label_ids[example.labels[word]]
+        sequences = [sequence_of(encoding, [*first_tokens.values()], targets)] if first_tokens else []
+        return sequences, len(encoding) == limit and len(self._encode(example.words, None)[0]) > limit
+
+    def predict(self, example: TaggedWords, outputs: Sequence[list[int]]) -> Prediction:
+        """A word that was cut off, or that has no token, counts as outside."""
+        _, first_tokens = self._encode(example.words, None)
+        chosen = {word: self.labels[tag] for word, tag in zip(sorted(first_tokens), outputs[0], strict=False)}
+        tags = [chosen.get(word, _OUTSIDE) for word in range(len(example.words))]
+        return {"prediction": tags, "reference": list(example.labels)}
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        found, wanted = (
+            {(row, *entity) for row, tags in enumerate(rows) for entity in entities_in(tags)}
+            for rows in (predictions, references)
+        )
+        right = len(found & wanted)
+        pairs = [pair for row in zip(predictions, references, strict=True) for pair in zip(*row, strict=True)]
+        return {
+            "f1": 2 * right / max(len(found) + len(wanted), 1),
+            "precision": right / max(len(found), 1),
+            "recall": right / max(len(wanted), 1),
+            "accuracy": sum(tag == reference for tag, reference in pairs) / len(pairs),
+        }
+
+    def _encode(self, words: list[str], limit: int | None) -> tuple[Any, dict[int, int]]:
+        options = {"is_split_into_words": True, "truncation": bool(limit), "max_length": limit, "verbose": False}
+        (encoding,) = self.tokenizer([words], **options).encodings
+        backwards = reversed(list(enumerate(encoding.word_ids)))
+        return encoding, {word: token for token, word in backwards if word is not None}
+
+    def _module(self, model: Any) -> TaskModule:
+        return EntityModule(model)
+
+
+def entities_in(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Kind, first word and last word. As in CoNLL's scorer, an I tag that continues nothing begins an entity."""
+    entities: list[tuple[str, int, int]] = []
+    for word, tag in enumerate(tags):
+        if tag.startswith("I-") and word and tags[word - 1][2:] == tag[2:]:
+            entities[-1] = *entities[-1][:2], word
+        elif tag != _OUTSIDE:
+            entities.append((tag[2:], word, word))
+    return entities

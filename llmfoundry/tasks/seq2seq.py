@@ -1,0 +1,149 @@
+"""Summarization and translation, with a pretrained encoder-decoder. A sequence is its source and then its target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmfoundry.config import Config
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.encoding import Encoder
+from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.hub import context_length
+from llmfoundry.models.languages import prefix_for, set_languages
+from llmfoundry.models.loading import ModelKind
+from llmfoundry.tasks.cells import text_in
+from llmfoundry.tasks.heads import TaskEncoder
+from llmfoundry.tasks.task import Prediction, RowParser, Sums, Task, TaskModule
+
+_ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+
+
+@dataclass(frozen=True)
+class TextPair:
+    source: str
+    target: str
+
+
+class PairParser(RowParser):
+    def parse(self, row: object, dataset: FormatConfig) -> TextPair:
+        cells = pick_columns(row, dataset.columns)
+        return TextPair(*(text_in(cells, key) for key in self.settings.default_columns))
+
+
+@dataclass(frozen=True)
+class PairBatch:
+    input_ids: Tensor
+    attention_mask: Tensor
+    labels: Tensor
+    label_count: int
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.input_ids.numel() + self.labels.numel()
+
+    def to(self, device: torch.device) -> PairBatch:
+        tensors = self.input_ids.to(device), self.attention_mask.to(device), self.labels.to(device)
+        return PairBatch(*tensors, self.label_count)
+
+
+class PairLayout(PaddedLayout):
+    def collate(self, sequences: Sequence[TokenSequence]) -> PairBatch:  # type: ignore[override]
+        count = sum(int(each.labelled.sum()) for each in sequences)
+        # The model's own loss is a mean, which needs a label.
+        sequences = sequences or [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
+        sources = [each.ids[~each.labelled] for each in sequences]
+        labels = pad([each.ids[each.labelled] for each in sequences], UNLABELLED)
+        return PairBatch(pad(sources, 0), pad([*map(np.ones_like, sources)], 0), labels, count)
+
+
+class Seq2SeqModule(TaskModule):
+    def __init__(self, model: Any, decoding: Decoding) -> None:
+        super().__init__(model)
+        self._decoding = decoding
+
+    def forward(self, batch: PairBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+        loss = self.model(**inputs, labels=batch.labels, use_cache=False).loss.float() * batch.label_count
+        if asked is None:
+            return {"loss": loss}
+        context = context_length(self.model.config)
+        return {"loss": loss, "outputs": self._decoding(self.model, **inputs, room=context and context - 1).tolist()}
+
+
+class Seq2SeqTask(Task):
+    KIND = ModelKind("Seq2SeqLM", "SEQ_2_SEQ_LM")
+    PARSER = PairParser
+
+    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
+        super().__init__(config, architecture, tokenizer, parser)
+        self.layout = PairLayout()
+        self._prefix = config.task.prefix = prefix_for(config.task, architecture)
+        self._first_tokens = set_languages(config.task, tokenizer)
+
+    def identity(self) -> list[Any]:
+        return []
+
+    def encoder(self, dataset: FormatConfig) -> Encoder:
+        return TaskEncoder(self, dataset)
+
+    def tokenize(self, example: TextPair, limit: int) -> tuple[list[TokenSequence], bool]:
+        """Each side may have `limit` tokens."""
+        if not (example.source.strip() and example.target.strip()):
+            return [], False
+        texts = {"text": self._prefix + example.source, "text_target": example.target}
+        encoded = self.tokenizer(**texts, verbose=False)
+        if is_cut := max(len(encoded["input_ids"]), len(encoded["labels"])) > limit:
+            encoded = self.tokenizer(**texts, truncation=True, max_length=limit)
+        ids = np.array(encoded["input_ids"] + encoded["labels"], np.int32)
+        return [TokenSequence(ids, np.arange(len(ids)) >= len(encoded["input_ids"]))], is_cut
+
+    def predict(self, example: TextPair, outputs: Sequence[list[int]]) -> Prediction:
+        text = self.tokenizer.decode(outputs[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return {"prediction": text.strip(), "reference": example.target}
+
+    def save(self, module: TaskModule, folder: Path) -> None:
+        generation = module.model.generation_config
+        generation.update(**self._first_tokens, max_new_tokens=self.config.task.max_new_tokens)
+        self._save_model(module.model, folder)
+        generation.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def _module(self, model: Any) -> TaskModule:
+        settings = self.config.task
+        return Seq2SeqModule(model, Decoding(settings.max_new_tokens or 1, settings.num_beams or 1, self._first_tokens))
+
+
+class SummarizationTask(Seq2SeqTask):
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        scores = [*map(RougeScorer(_ROUGES, tokenizer=_Words()).score, references, predictions)]
+        return {name: 100 * mean(each[name].fmeasure for each in scores) for name in _ROUGES}
+
+
+class _Words:
+    """rouge-score's own tokenizer drops every letter outside a to z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return "".join(letter if letter.isalnum() else " " for letter in text.lower()).split()
+
+
+class TranslationTask(Seq2SeqTask):
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        import sacrebleu
+
+        # Chinese has no spaces to count words by.
+        words = "zh" if str(self.config.task.target_lang).startswith("zh") else "13a"
+        bleu = sacrebleu.corpus_bleu(predictions, [references], tokenize=words, force=True)
+        return {"bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(predictions, [references]).score}
