@@ -97,7 +97,10 @@ def trainer(run: Run, config: dict[str, Any]) -> Figures:
         part.save_pretrained(f"{folder}/model")
     # One step at a rate that changes nothing.
     still = {"max_duration": "1ba", "optimizer": {"lr": 1e-30}, "save_folder": f"{folder}/scored"}
-    return {**ours({**config, **still, "model": {"pretrained_model_name_or_path": f"{folder}/model"}}), "seconds": seconds}
+    return {
+        **ours({**config, **still, "model": {"pretrained_model_name_or_path": f"{folder}/model"}}),
+        "seconds": seconds,
+    }
 
 
 def _features(task: str, sequence: Any, label_count: int) -> dict[str, Any]:
@@ -129,7 +132,10 @@ def main(data: Path, only: Annotated[list[str] | None, typer.Option(help="A data
                 "llmfoundry": measure(ours, config_of(run, folder, f"{scratch}/ours")),
                 "Trainer": measure(trainer, run, config_of(run, folder, f"{scratch}/theirs")),
             }
-        rows = ([who, f"{each[f'test/{run.metric}']:.3f}", each["test/loss"], each["seconds"]] for who, each in results.items())
+        rows = (
+            [who, f"{each[f'test/{run.metric}']:.3f}", each["test/loss"], each["seconds"]]
+            for who, each in results.items()
+        )
         print_table(f"{name}, on {processor()}", ["trainer", run.metric, "test loss", "training (s)"], rows)
 
 

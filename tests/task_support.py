@@ -11,7 +11,13 @@ ANIMALS, COLOURS = ("cat", "dog", "bird"), ("red", "blue")
 _FILLERS = [word for word in WORDS if word not in (*ANIMALS, *COLOURS)]
 _NO_DROPOUT = {
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "intermediate_size": 64},
-    "distilbert": {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0, "qa_dropout": 0.0, "hidden_dim": 64},
+    "distilbert": {
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+        "seq_classif_dropout": 0.0,
+        "qa_dropout": 0.0,
+        "hidden_dim": 64,
+    },
     "t5": {"dropout_rate": 0.0, "d_kv": 16, "d_ff": 64, "decoder_start_token_id": 0, "num_decoder_layers": 2},
 }
 _NO_DROPOUT["roberta"] = _NO_DROPOUT["bert"]

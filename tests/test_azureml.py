@@ -22,7 +22,9 @@ SPLITS = ("train", "validation", "test")
 INPUTS = {
     "mlflow_model_path": ("mlflow", "tables", "Cannot load"),
     "task_name": ("text-classification", "Regression", "--task_name: 'Regression' is none of"),
-    **dict.fromkeys(("compute_finetune", "compute_model_import", "compute_data_preprocess"), ("a100", "it's", "must not contain")),
+    **dict.fromkeys(
+        ("compute_finetune", "compute_model_import", "compute_data_preprocess"), ("a100", "it's", "must not contain")
+    ),
     "num_nodes_finetune": ("2", "0", "--num_nodes_finetune: expected greater than 0"),
     "number_of_gpu_to_use_finetuning": ("8", "1.5", "--number_of_gpu_to_use_finetuning: expected a valid integer"),
     **{f"{split}_file_path": ("rows.csv", "absent.csv", "absent.csv: No such file") for split in SPLITS},
@@ -45,7 +47,11 @@ BAD_ROWS = {
     "SingleLabelClassification": ("text,label", {"label": "fish"}, "'fish' is in no training row"),
     "MultiLabelClassification": ("text,labels", {"labels": "cat, red"}, "labels must be a list"),
     "NamedEntityRecognition": ("tokens,tags", {"tags": '["O"]'}, "must have a tag for each word"),
-    "QuestionAnswering": ("question,context,answers", {"answers": {"text": ["cat"], "answer_start": [0]}}, "at 0, not 'cat'"),
+    "QuestionAnswering": (
+        "question,context,answers",
+        {"answers": {"text": ["cat"], "answer_start": [0]}},
+        "at 0, not 'cat'",
+    ),
     "Summarization": ("document,summary", {"summary": ["cat"]}, "summary must be text"),
     "TextGeneration": ("text,", {"text": 7}, "must be a string"),
     "ChatCompletion": ("messages", {"messages": []}, "at least two messages"),
@@ -62,7 +68,9 @@ def folder(tmp_path_factory):
     make_pretrained(folder / "t5", "t5")
     make_pretrained(folder / "five", auto_class=transformers.AutoModelForSequenceClassification, num_labels=5)
     _mlflow(folder / "mlflow", "transformers", {"model": "m*", "model/.": "config*", "components/tokenizer": "tok*"})
-    _mlflow(folder / "azure", "hftransformersv2", {"data/model": "m*", "data/config": "config*", "data/tokenizer": "tok*"})
+    _mlflow(
+        folder / "azure", "hftransformersv2", {"data/model": "m*", "data/config": "config*", "data/tokenizer": "tok*"}
+    )
     return folder
 
 
@@ -135,8 +143,14 @@ def test_rows_are_checked_without_a_model(task, tmp_path):
         ({"user_column_names": "text"}, "text, text_pair (optional), label"),
         ({"task_name": "Summarization"}, "--task_name: a bert model cannot do summarization"),
         ({"task_name": "TextGeneration"}, "which needs a decoder"),
-        ({"task_name": "Translation", "mlflow_model_path": "t5"}, "--user_column_names: T5 knows en, fr, de, ro, not text"),
-        ({"mlflow_model_path": "five", "ignore_mismatched_sizes": "false"}, "--ignore_mismatched_sizes: it is false, but"),
+        (
+            {"task_name": "Translation", "mlflow_model_path": "t5"},
+            "--user_column_names: T5 knows en, fr, de, ro, not text",
+        ),
+        (
+            {"mlflow_model_path": "five", "ignore_mismatched_sizes": "false"},
+            "--ignore_mismatched_sizes: it is false, but",
+        ),
         ({"apply_ort": "true", "apply_deepspeed": "true", "deepspeed_stage": 3}, "--apply_ort: ONNX Runtime"),
         ({"apply_lorra": "true"}, "The nearest is --apply_lora"),
     ],
@@ -148,10 +162,17 @@ def test_what_cannot_go_together(inputs, words, tmp_path):
 def test_what_azure_refuses_and_we_can_run_passes_with_warnings(tmp_path):
     switches = dict.fromkeys(("apply_lora", "apply_deepspeed", "auto_find_batch_size"), "true")
     sizes = {"num_nodes_finetune": 4, "number_of_gpu_to_use_finetuning": 8, "per_device_train_batch_size": 2}
-    report = _report(tmp_path, **switches, **sizes, deepspeed_stage=3, mlflow_model_path="five", train_mltable_path="tables/good")
+    report = _report(
+        tmp_path, **switches, **sizes, deepspeed_stage=3, mlflow_model_path="five", train_mltable_path="tables/good"
+    )
     assert (report["status"], report["plan"]["ranks"], report["plan"]["engine"]) == ("passed", 32, "DeepSpeed ZeRO-3")
     assert report["plan"]["eval_examples"] == {"validation": 3, "test": 3}
-    for words in ("a step of 64 rows", "8 of those will be idle", "head starts afresh", "--train_file_path (--train_mltable"):
+    for words in (
+        "a step of 64 rows",
+        "8 of those will be idle",
+        "head starts afresh",
+        "--train_file_path (--train_mltable",
+    ):
         assert words in _told(report, "warnings")
     assert _report(tmp_path, test_file_path="rows.csv")["plan"]["eval_examples"] == {"validation": 6, "test": 30}
 
@@ -176,7 +197,9 @@ def test_the_printed_config_is_the_job_and_flags_start_its_ranks(tmp_path):
     job = {"mlflow_model_path": "azure", "apply_lora": "true", "learning_rate": 0.01}
     flags = _flags(**job, number_of_gpu_to_use_finetuning=2, per_device_train_batch_size=4)
     (tmp_path / "job.yaml").write_text(CliRunner().invoke(app, ["train", *flags, "--print-config"]).stdout)
-    assert CliRunner().invoke(app, ["train", str(tmp_path / "job.yaml"), f"save_folder={tmp_path / 'one'}"]).exit_code == 0
+    assert (
+        CliRunner().invoke(app, ["train", str(tmp_path / "job.yaml"), f"save_folder={tmp_path / 'one'}"]).exit_code == 0
+    )
     done = run_command("train", *flags, f"save_folder={tmp_path / 'two'}")
     assert (done.returncode, "DDP on 2 ranks" in done.stderr) == (0, True), done.stderr
     assert_same_curve(tmp_path / "two", tmp_path / "one")
@@ -187,7 +210,10 @@ def test_the_printed_config_is_the_job_and_flags_start_its_ranks(tmp_path):
 
 
 def test_the_components_command_passes_every_input(tmp_path):
-    values = {name: good for name, (good, *_) in INPUTS.items()} | {"system_properties": '{"a": "${b}"}', "apply_ort": "false"}
+    values = {name: good for name, (good, *_) in INPUTS.items()} | {
+        "system_properties": '{"a": "${b}"}',
+        "apply_ort": "false",
+    }
     command = re.sub(r"\$\[\[(.*?)]]", r"\1", COMPONENT["command"])
     command = re.sub(r"\$\{\{inputs\.(\w+)}}", lambda match: values.pop(match[1]), command)
     python, _, module, *arguments = shlex.split(command.replace("${{outputs.validation_info}}", f"{tmp_path}/info"))

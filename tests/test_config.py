@@ -19,7 +19,9 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("file", sorted(set(ROOT.glob("yamls/**/*.yaml")) - set(ROOT.glob("yamls/azureml/*"))), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file", sorted(set(ROOT.glob("yamls/**/*.yaml")) - set(ROOT.glob("yamls/azureml/*"))), ids=lambda file: file.name
+)
 def test_every_shipped_yaml_loads_and_has_no_idle_key(file):
     assert load_config(file).idle_keys == []
 

@@ -21,7 +21,9 @@ DECODERS = sorted(ORT_TYPES - {model for model, _ in HEADS})
 
 def _with_head(config, model, task, folder):
     rows = write_jsonl(folder / "rows.jsonl", make_task_rows(11))
-    return changed(config, {MODEL: make_pretrained(folder / model, model), "task": task, "train_loader.dataset.path": rows})
+    return changed(
+        config, {MODEL: make_pretrained(folder / model, model), "task": task, "train_loader.dataset.path": rows}
+    )
 
 
 def _assert_same_as_pytorch(config, folder):
@@ -69,4 +71,6 @@ def test_what_it_cannot_do_is_refused_all_at_once(config, tmp_path):
     settings = {MODEL: make_model(tmp_path / "model", "gpt_neox"), "model.peft_config.use_dora": True}
     report = llmfoundry.validate(changed(config, {**settings, **ENGINES["zero3"], "ort": True, "precision": 16}))
     told = [each["message"] for each in report["errors"]]
-    assert [sum(words in each for each in told) for words in ("half-precision", "stage 3", "DoRA", "gpt_neox")] == [1] * 4
+    assert [sum(words in each for each in told) for words in ("half-precision", "stage 3", "DoRA", "gpt_neox")] == [
+        1
+    ] * 4

@@ -40,7 +40,11 @@ TASKS = {
 }
 ON_TWO_RANKS = [
     *((task, "ddp", None) for task in TASKS),
-    *((task, engine, None) for task in ("text-classification", "translation", "text-generation") for engine in ("fsdp", "zero3")),
+    *(
+        (task, engine, None)
+        for task in ("text-classification", "translation", "text-generation")
+        for engine in ("fsdp", "zero3")
+    ),
     *(("question-answering", engine, LORA) for engine in ("zero2", "zero3", "fsdp")),
     ("summarization", "zero3", LORA),
 ]
@@ -119,7 +123,9 @@ def test_two_ranks_give_the_loss_metrics_and_model_of_one(launched, configs, tas
         assert ours == pytest.approx(theirs, rel=1e-4)
     ours, theirs = ([each["prediction"] for each in read_jsonl(f / "predictions.jsonl")] for f in (run, alone))
     assert ours == theirs
-    assert sorted(file.name for file in (run / "final").iterdir()) == sorted(f.name for f in (alone / "final").iterdir())
+    assert sorted(file.name for file in (run / "final").iterdir()) == sorted(
+        f.name for f in (alone / "final").iterdir()
+    )
 
 
 @pytest.mark.parametrize("lora", [None, {**LORA, "target_modules": "usual"}])
@@ -133,7 +139,9 @@ def test_stock_transformers_gives_the_predictions_with_their_names(configs, mode
     classify = transformers.pipeline("text-classification", str(run / "final"), device="cpu")
     assert tuple(classify.model.config.id2label.values()) == tuple(sorted(ANIMALS))
     for row, ours in zip(make_task_rows(5, seed=5), read_jsonl(run / "predictions.jsonl"), strict=True):
-        assert classify(row["text"]) == [{"label": ours["prediction"], "score": pytest.approx(ours["probability"], abs=1e-5)}]
+        assert classify(row["text"]) == [
+            {"label": ours["prediction"], "score": pytest.approx(ours["probability"], abs=1e-5)}
+        ]
 
 
 def test_stock_transformers_has_the_losses_of_the_other_tasks(learned):
@@ -163,14 +171,18 @@ def test_a_tag_is_learned_on_a_words_first_token_and_an_answer_in_the_windows_th
     assert tagged["labels"] == [-100, 0, -100, 1, -100]
     first, second = previewed(changed(configs["question-answering"], settings), tmp_path)
     start, end = second["labels"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(configs["question-answering"]["model"]["pretrained_model_name_or_path"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        configs["question-answering"]["model"]["pretrained_model_name_or_path"]
+    )
     assert (first["labels"], tokenizer.decode(second["input_ids"][start : end + 1])) == ([0, 0], "dogs")
 
 
 def test_carved_splits_are_a_seeded_shuffle_and_share_no_row(configs, tmp_path):
     settings = {f"{DATASET}.carve": {"validation": 0.1, "test": 0.1}, "eval_loader": None, "test_loader": None}
     run = _train(configs["text-classification"], tmp_path, **settings, max_duration="1ep").folder
-    trained, tested = ({each["line"] for each in rows} for rows in (ledger_of(run), read_jsonl(run / "predictions.jsonl")))
+    trained, tested = (
+        {each["line"] for each in rows} for rows in (ledger_of(run), read_jsonl(run / "predictions.jsonl"))
+    )
     assert [(each["eval"], each["examples"]) for each in evaluations_of(run)] == [("validation", 24), ("test", 24)]
     assert (len(trained), trained & tested, min(tested) < 60, max(tested) > 180) == (193, set(), True, True)
 

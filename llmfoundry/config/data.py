@@ -12,7 +12,18 @@ HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
 
 _NO_MDS = "MDS streams are not read; give files in dataset.path, or use the chunked loader"
 _NO_WORKERS = "tokens are prepared ahead, without workers"
-_INDEXED_KEYS = ("path", "hf_name", "parts", "split", "hf_kwargs", "encoding", "sheet", "preprocessing_fn", "holdout", "carve")
+_INDEXED_KEYS = (
+    "path",
+    "hf_name",
+    "parts",
+    "split",
+    "hf_kwargs",
+    "encoding",
+    "sheet",
+    "preprocessing_fn",
+    "holdout",
+    "carve",
+)
 
 ExampleKey = Literal[
     "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",

@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 
 from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase
 
-
 NO_MODEL = "(none)"
 """Stands for the model of a job that has none yet, and can only be validated."""
 
@@ -16,7 +15,9 @@ class LoraConfig(Section):
     """Arguments of `peft.LoraConfig`."""
 
     peft_type: Annotated[Literal["LORA"], UpperCase] = "LORA"
-    task_type: Annotated[Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"], UpperCase] | None = None
+    task_type: (
+        Annotated[Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"], UpperCase] | None
+    ) = None
     r: Count = 16
     lora_alpha: Count | Positive = 32
     lora_dropout: Share = 0.0

@@ -1,11 +1,22 @@
 """The `optimizer`, `scheduler` and `algorithms` sections."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from llmfoundry.config.duration import Duration
-from llmfoundry.config.section import REQUIRED, AnyCase, NamedSection, NonNegative, Positive, PositiveSpan, Regex, Section, Share, Span
+from llmfoundry.config.section import (
+    REQUIRED,
+    AnyCase,
+    NamedSection,
+    NonNegative,
+    Positive,
+    PositiveSpan,
+    Regex,
+    Section,
+    Share,
+    Span,
+)
 
 
 class ParamGroup(Section):

@@ -104,7 +104,9 @@ def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _changed_for_generation(config: Config) -> Iterator[str]:
-    yield from (f"tokenizer.{key}" for key in ("chat_template", "chat_template_kwargs") if getattr(config.tokenizer, key))
+    yield from (
+        f"tokenizer.{key}" for key in ("chat_template", "chat_template_kwargs") if getattr(config.tokenizer, key)
+    )
     usual = {"apply_chat_template": False, "system_prompt": None, "target_prompts": "none"}
     for key, dataset in config.datasets.items():
         yield from (f"{key}.{name}" for name, value in usual.items() if getattr(dataset, name) not in (None, value))

@@ -59,7 +59,11 @@ class _Step(_Part):
 
 def _with_options(step: Any) -> Any:
     """A reader may stand alone, by its name."""
-    return {name: {} if options is None else options for name, options in step.items()} if isinstance(step, dict) else {str(step): {}}
+    return (
+        {name: {} if options is None else options for name, options in step.items()}
+        if isinstance(step, dict)
+        else {str(step): {}}
+    )
 
 
 class _Table(BaseModel):
@@ -106,7 +110,9 @@ def open_table(folder: Path, options: ReadOptions) -> MLTable:
         raise InputFileError(f"It cannot be read here ({'; '.join(reasons)}).").at(file) from None
     except (OSError, yaml.YAMLError) as error:
         raise InputFileError(f"Cannot read it as YAML: {' '.join(str(error).split())}.").at(file) from None
-    found = files.find_files([each if "://" in each else str(folder / each) for one in table.paths for each in one.values()])
+    found = files.find_files(
+        [each if "://" in each else str(folder / each) for one in table.paths for each in one.values()]
+    )
     formats = {"read_delimited": ".csv", "read_json_lines": ".jsonl", "read_parquet": ".parquet"}
     readers = ((formats[name], getattr(step, name)) for step in table.transformations for name in formats)
     suffix, reader = next((each for each in readers if each[1]), (None, _Reader()))

@@ -13,7 +13,9 @@ class Decoding:
     num_beams: int
     options: dict[str, Any] = field(default_factory=dict)
 
-    def __call__(self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, room: int | None) -> torch.Tensor:
+    def __call__(
+        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, room: int | None
+    ) -> torch.Tensor:
         """`room` is how many more tokens the model's context has."""
         with torch.compiler.set_stance("force_eager"):
             return model.generate(

@@ -43,7 +43,9 @@ class ModelKind:
         is_encoder = type(architecture) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_misfit = self.name == "CausalLM" and is_encoder and not getattr(architecture, "is_decoder", False)
         if not is_known or is_misfit or bool(architecture.is_encoder_decoder) != (self.name == "Seq2SeqLM"):
-            needed = {"CausalLM": "a decoder", "Seq2SeqLM": "an encoder-decoder"}.get(self.name, "an encoder or a decoder")
+            needed = {"CausalLM": "a decoder", "Seq2SeqLM": "an encoder-decoder"}.get(
+                self.name, "an encoder or a decoder"
+            )
             raise ConfigError("task.name", f"a {architecture.model_type} model cannot do {task}, which needs {needed}.")
         return True
 
@@ -100,7 +102,9 @@ def _from_weights(
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     heads = tuple(f"{head}." for head in _head_names(model, kind))
     if missing := [key for key in new if not key.startswith(heads)]:
-        reason = f"its files lack {len(missing)} of the weights in the shape that its config gives, such as {missing[0]}."
+        reason = (
+            f"its files lack {len(missing)} of the weights in the shape that its config gives, such as {missing[0]}."
+        )
         raise ModelUnavailableError(name, reason)
     for key in new:
         _draw(model.get_parameter(key), key, getattr(architecture, "initializer_range", 0.02), config.seed)

@@ -16,10 +16,10 @@ from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, content_has
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.sources import Source
+from llmfoundry.data.steps import TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData, account_for, count_rows, some_places
 from llmfoundry.preflight.findings import Findings, Notice
-from llmfoundry.data.steps import TokenSequence
 from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
 

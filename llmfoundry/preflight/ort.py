@@ -25,7 +25,8 @@ def check_ort(config: Config, architecture: Any | None, world: World) -> None:
         f"it is not installed. Run: pip install onnx {_PACKAGE}": not {"onnx", _PACKAGE} <= installed,
         f"plain onnxruntime overwrites {_PACKAGE}. Uninstall both, and install that one": "onnxruntime" in installed,
         "it trains on the CPU alone. To use that, set ACCELERATE_USE_CPU=true": world.device.type != "cpu",
-        "it has no half-precision kernels for the CPU, so precision must be 32": config.precision not in ("auto", "fp32"),
+        "it has no half-precision kernels for the CPU, so precision must be 32": config.precision
+        not in ("auto", "fp32"),
         "it needs all weights at once, so it cannot go with FSDP2 or DeepSpeed's stage 3": shards_weights,
         "it has no gradient for DoRA": lora and lora.use_dora,
         "it cannot train single embeddings (trainable_token_indices)": lora and lora.trainable_token_indices,

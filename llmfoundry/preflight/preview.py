@@ -41,7 +41,9 @@ class Preview:
     def __init__(self, config: Config) -> None:
         self._findings, self._config = Findings(), config
         opened = open_data(config, self._findings)
-        task = prepare_task(config, prepare_parser(config, opened.indexed, self._findings), datetime.date.today(), self._findings)
+        task = prepare_task(
+            config, prepare_parser(config, opened.indexed, self._findings), datetime.date.today(), self._findings
+        )
         self._findings.raise_errors()
         assert task
         self._tokenizer = task.tokenizer

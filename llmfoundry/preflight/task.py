@@ -55,7 +55,9 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     head_size = architecture.num_labels if task_type.KIND.is_stored_in(architecture) else None
     task = findings.attempt(task_type, config, architecture, tokenizer, parser)
     if task_type.KIND.has_new_head and head_size not in (None, architecture.num_labels):
-        _about_head_size(config, f"the model's head has {head_size} labels, and the data {architecture.num_labels}", findings)
+        _about_head_size(
+            config, f"the model's head has {head_size} labels, and the data {architecture.num_labels}", findings
+        )
     for dataset in config.datasets.values():
         if dataset.apply_chat_template is None and isinstance(task, CausalLMTask):
             dataset.apply_chat_template = task.has_own_template

@@ -32,7 +32,10 @@ class QuestionParser(RowParser):
     has_unanswerable = False
 
     def parse(self, row: object, dataset: FormatConfig) -> Question:
-        cells, keys = pick_columns(row, dataset.columns), (self.settings.answer_start_key, self.settings.answer_text_key)
+        cells, keys = (
+            pick_columns(row, dataset.columns),
+            (self.settings.answer_start_key, self.settings.answer_text_key),
+        )
         question, context, answers = text_in(cells, "question"), text_in(cells, "context"), structured(cells["answers"])
         starts, texts = (answers.get(key) if isinstance(answers, Mapping) else None for key in keys)
         if not (_is_list_of(int, starts) and _is_list_of(str, texts) and len(starts) == len(texts)):
@@ -58,7 +61,10 @@ class AnsweringModule(TaskModule):
         loss = F.cross_entropy(logits, batch.targets[:, :2], ignore_index=UNLABELLED, reduction="sum") / 2
         if asked is None:
             return {"loss": loss}
-        return {"loss": loss, "outputs": [row[: len(each.ids)].tolist() for row, each in zip(logits, asked, strict=False)]}
+        return {
+            "loss": loss,
+            "outputs": [row[: len(each.ids)].tolist() for row, each in zip(logits, asked, strict=False)],
+        }
 
 
 class AnsweringTask(HeadTask):

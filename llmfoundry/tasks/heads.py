@@ -82,7 +82,11 @@ class TaskEncoder:
 
     def identity(self) -> list[Any]:
         settings = self.dataset.model_dump(include={"columns", "max_seq_len", "on_too_long"})
-        return [self.task.config.task.model_dump(exclude={"max_new_tokens", "num_beams"}), settings, self.task.identity()]
+        return [
+            self.task.config.task.model_dump(exclude={"max_new_tokens", "num_beams"}),
+            settings,
+            self.task.identity(),
+        ]
 
     def parse(self, row: object) -> Any:
         return self.task.parser.parse(row, self.dataset)

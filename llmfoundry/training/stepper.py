@@ -14,8 +14,8 @@ from llmfoundry.data.layout import MicroBatchLimit, cut, group, one_per_sequence
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import microbatch_limit
-from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
 from llmfoundry.tasks.task import Prediction
+from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
 from llmfoundry.training.state import TrainState
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
 from llmfoundry.utils.seeds import derive_seed

@@ -61,7 +61,9 @@ class TokenizedRows:
 
     def example(self, row: int) -> Example:
         sequences = tuple(
-            TokenSequence(*(self._arrays[name][slice(*starts[number : number + 2])] for name, starts in self._starts.items()))
+            TokenSequence(
+                *(self._arrays[name][slice(*starts[number : number + 2])] for name, starts in self._starts.items())
+            )
             for number in range(*self._first_sequence[row : row + 2])
         )
         return Example(self.files[self.table["file"][row]], int(self.table["line"][row]), sequences)
