@@ -141,7 +141,7 @@ def test_rows_are_checked_without_a_model(task, tmp_path):
     [
         ({"train_file_path": None}, "--train_file_path: give the training data"),
         ({"user_column_names": "text"}, "text, text_pair (optional), label"),
-        ({"task_name": "Summarization"}, "--task_name: a bert model cannot do summarization"),
+        ({"task_name": "Summarization"}, "--task_name: this bert cannot do summarization"),
         ({"task_name": "TextGeneration"}, "which needs a decoder"),
         (
             {"task_name": "Translation", "mlflow_model_path": "t5"},

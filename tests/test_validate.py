@@ -220,7 +220,7 @@ def test_the_plain_preview_marks_trained_and_cut_text_and_keeps_escapes_off_the_
 def test_a_model_that_sees_later_tokens_is_refused(config, model_type, settings, tmp_path):
     model = make_model(tmp_path / "model", model_type, **settings)
     (error,) = llmfoundry.validate(changed(config, {"model.pretrained_model_name_or_path": model}))["errors"]
-    assert "not a causal language model" in error["message"]
+    assert "sees no later tokens" in error["message"]
 
 
 def test_activation_checkpointing_on_a_model_without_it_is_refused(config, tmp_path):

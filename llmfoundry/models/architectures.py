@@ -5,7 +5,6 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llmfoundry.config import Config
-from llmfoundry.utils.exceptions import ConfigError
 
 # Types whose tokens meet only in attention, and that hand their window and soft-cap to the attention function. That
 # function gets no mask, so on another type it could be silently wrong. Each is tested against its stock forward.
@@ -36,14 +35,12 @@ def why_not_fast(config: Config, architecture: Any) -> str | None:
     return None
 
 
-def check_causal(architecture: Any) -> None:
-    """A model that sees the next token would learn to copy it, with a loss that looks excellent."""
+def sees_later_tokens(architecture: Any) -> bool:
+    """transformers has a causal class for most such models. They would learn to copy, with a loss that looks fine."""
     text = architecture.get_text_config()
     is_encoder = text.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(text, "is_decoder", False)
-    sees_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    if is_encoder or sees_ahead or architecture.is_encoder_decoder or not getattr(text, "is_causal", True):
-        reason = f"this {architecture.model_type} attends to later tokens, so it is not a causal language model."
-        raise ConfigError("model.pretrained_model_name_or_path", reason)
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return is_encoder or is_bidirectional or not getattr(text, "is_causal", True)
 
 
 def wants_router_loss(config: Config) -> bool:

@@ -13,10 +13,13 @@ from accelerate import init_empty_weights
 
 from llmfoundry.config import Config
 from llmfoundry.models import quantized
+from llmfoundry.models.architectures import sees_later_tokens
 from llmfoundry.models.hub import hub_arguments, reporting_unavailable
 from llmfoundry.models.lora import add_lora, draw_adapters
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
+
+_NEEDS = {"CausalLM": "a decoder that sees no later tokens", "Seq2SeqLM": "an encoder-decoder"}
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,10 @@ class ModelKind:
 
     def check(self, architecture: Any, task: str) -> bool:
         is_known = type(architecture) in self.auto_class._model_mapping or getattr(architecture, "auto_map", None)
-        # transformers has a causal class for most encoders, which would see the tokens that it is to predict.
-        is_encoder = type(architecture) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        is_misfit = self.name == "CausalLM" and is_encoder and not getattr(architecture, "is_decoder", False)
+        is_misfit = self.name == "CausalLM" and sees_later_tokens(architecture)
         if not is_known or is_misfit or bool(architecture.is_encoder_decoder) != (self.name == "Seq2SeqLM"):
-            needed = {"CausalLM": "a decoder", "Seq2SeqLM": "an encoder-decoder"}.get(
-                self.name, "an encoder or a decoder"
-            )
-            raise ConfigError("task.name", f"a {architecture.model_type} model cannot do {task}, which needs {needed}.")
+            needed = _NEEDS.get(self.name, "an encoder or a decoder")
+            raise ConfigError("task.name", f"this {architecture.model_type} cannot do {task}, which needs {needed}.")
         return True
 
 

@@ -35,7 +35,6 @@ class CausalLMTask(Task):
     predicts_in_validation = False
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
-        architectures.check_causal(architecture)
         super().__init__(config, architecture, tokenizer, parser)
         self.has_own_template = bool(tokenizer.chat_template)
         self._default_template = default_template(tokenizer)
@@ -68,14 +67,11 @@ class CausalLMTask(Task):
         return exact_and_f1(predictions, [[each] for each in references]) if any(references) else {}
 
     def save(self, module: TaskModule, folder: Path) -> None:
-        tokenizer, generation = copy.copy(self.tokenizer), module.model.generation_config
+        tokenizer, known = copy.copy(self.tokenizer), module.model.generation_config.eos_token_id
         if self.is_templated:
             tokenizer.chat_template = tokenizer.chat_template or self._default_template
-        known = generation.eos_token_id
         stops = [*self._stops(), *(known if isinstance(known, list) else [known])]
-        generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
-        self._save_model(module.model, folder)
-        generation.save_pretrained(folder)
+        self._save_model(module.model, folder, eos_token_id=[each for each in dict.fromkeys(stops) if each is not None])
         tokenizer.save_pretrained(folder)
 
     def _stops(self) -> list[int]:

@@ -113,10 +113,7 @@ class Seq2SeqTask(Task):
         return {"prediction": text.strip(), "reference": example.target}
 
     def save(self, module: TaskModule, folder: Path) -> None:
-        generation = module.model.generation_config
-        generation.update(**self._first_tokens, max_new_tokens=self.config.task.max_new_tokens)
-        self._save_model(module.model, folder)
-        generation.save_pretrained(folder)
+        self._save_model(module.model, folder, **self._first_tokens, max_new_tokens=self.config.task.max_new_tokens)
         self.tokenizer.save_pretrained(folder)
 
     def _module(self, model: Any) -> TaskModule:

@@ -111,7 +111,13 @@ class Task(ABC):
         """An adapter has no place for the names of a head's labels, so there it is merged."""
         return bool(self.config.model.peft_config) and not self.KIND.has_new_head
 
-    def _save_model(self, model: Any, folder: Path) -> None:
+    def _save_model(self, model: Any, folder: Path, **generation_settings: Any) -> None:
+        if generation_settings:
+            generation = model.generation_config
+            vars(generation).update(generation_settings)
+            # Published settings often conflict, and transformers refuses to save those once it sees any edit.
+            generation._original_object_hash = hash(generation)
+            generation.save_pretrained(folder)
         if self.config.model.peft_config:
             # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
             model.save_pretrained(folder if self.saves_adapter else folder / "adapter", save_embedding_layers=False)
