@@ -27,7 +27,7 @@ INPUTS = {
     ),
     "num_nodes_finetune": ("2", "0", "--num_nodes_finetune: expected greater than 0"),
     "number_of_gpu_to_use_finetuning": ("8", "1.5", "--number_of_gpu_to_use_finetuning: expected a valid integer"),
-    **{f"{split}_file_path": ("rows.csv", "absent.csv", "absent.csv: No such file") for split in SPLITS},
+    **{f"{split}_file_path": ("rows.csv", "absent.csv", "absent.csv:None: No such file") for split in SPLITS},
     **{f"{split}_mltable_path": ("tables/good", "tables", "no folder with a file named MLTable") for split in SPLITS},
     "user_column_names": ("text,,label", "text,topic", "no 'topic'. Name your columns in --user_column_names"),
     "num_train_epochs": ("3", "0", "--num_train_epochs"),

@@ -136,6 +136,12 @@ def test_what_is_guessed_or_left_out_is_told(saved):
     )
 
 
+def test_plain_letters_at_the_start_mean_utf_8(saved):
+    rows = "prompt,response\n" + f"{'a +AGE- ' * 1000},b\n" * 140 + "é,c\n"
+    found, remarks = read(saved("a.csv", rows))
+    assert (found[2].response, found[142], remarks) == ("b", PromptResponse("é", "c"), "")
+
+
 def test_unicode_line_separators_stay_inside_their_row(saved):
     row = {"prompt": "a\u2028b\u2029c\x85d", "response": "e"}
     for file in saved("a.jsonl", json.dumps(row, ensure_ascii=False)), saved("a.csv", as_csv([row, row.values()])):

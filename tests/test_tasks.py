@@ -120,6 +120,7 @@ def test_two_ranks_give_the_loss_metrics_and_model_of_one(launched, configs, tas
     run, alone = launched / task / engine, _train(configs[task], tmp_path, **{"model.peft_config": lora}).folder
     assert_same_curve(run, alone)
     for ours, theirs in zip(evaluations_of(run), evaluations_of(alone), strict=True):
+        assert ours.pop("eval") == theirs.pop("eval")
         assert ours == pytest.approx(theirs, rel=1e-4)
     ours, theirs = ([each["prediction"] for each in read_jsonl(f / "predictions.jsonl")] for f in (run, alone))
     assert ours == theirs

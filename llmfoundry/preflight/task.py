@@ -13,6 +13,7 @@ from llmfoundry.models import hub
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.choice import TASKS
+from llmfoundry.tasks.heads import LabelParser
 from llmfoundry.tasks.task import RowParser, Task
 from llmfoundry.utils.exceptions import ConfigError, UserError
 
@@ -49,7 +50,8 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     if not architecture or not findings.attempt(task_type.KIND.check, architecture, config.task.name):
         return None
     tokenizer = findings.attempt(hub.load_tokenizer, config.tokenizer, config.model, task_type.KIND.has_new_head)
-    if tokenizer is None:
+    # Without labels there is no head, and the training rows will say why.
+    if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
         return None
     _settle_lengths(config, architecture, tokenizer, findings)
     head_size = architecture.num_labels if task_type.KIND.is_stored_in(architecture) else None

@@ -27,9 +27,10 @@ class LabelParser(RowParser):
     """Its examples have `labels`."""
 
     def learn(self, training_examples: Iterable[Any]) -> None:
-        found = in_order(label for example in training_examples for label in example.labels)
-        if len(found) == 1:
-            raise InvalidDatasetError(f"the training rows have only one label, {found[0]!r}.")
+        of_rows = {example.labels for example in training_examples}
+        found = in_order(label for labels in of_rows for label in labels)
+        if of_rows and len(found) < 2:
+            raise InvalidDatasetError(f"there must be two labels or more, and the training rows have {found}.")
         self.labels = found or None
 
     def _known(self, labels: Iterable[str]) -> tuple[str, ...]:

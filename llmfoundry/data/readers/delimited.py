@@ -31,7 +31,8 @@ def read_delimited(file: str, options: ReadOptions) -> Rows:
 
 
 def _detect(head: bytes) -> str:
-    return chardet.detect(head, max_bytes=len(head) + 1, exclude_encodings=["ascii", "utf-7"])["encoding"] or "utf-8"
+    found = chardet.detect(head, max_bytes=len(head) + 1, exclude_encodings=["utf-7"])["encoding"]
+    return "utf-8" if found in (None, "ascii") else found
 
 
 def _dialect(head: list[str], separators: str, column_names: Collection[str]) -> tuple[str, bool]:
