@@ -16,7 +16,7 @@ demo: .venv/.base
 install: .venv/.extras
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl. Without it, chats of those shapes are made up.
 bench: install

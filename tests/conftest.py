@@ -1,9 +1,14 @@
+import gc
 import os
+import socket
+import subprocess
+import sys
+import tempfile
 
 import pytest
 import torch
 from hypothesis import settings
-from support import make_chats, make_model, write_jsonl
+from support import ROOT, environment, make_chats, make_model, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +31,23 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def _own_token_cache(tmp_path_factory):
     os.environ["LLMFOUNDRY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_server(request):
+    # The libraries' own objects would otherwise be searched at each collection.
+    gc.freeze()
+    if request.config.getoption("cuda", False):
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        os.environ["WARM_SOCKET"] = f"{folder}/socket"
+        listener.bind(os.environ["WARM_SOCKET"])
+        listener.listen()
+        command = sys.executable, ROOT / "tests/warm_server.py", str(listener.fileno())
+        variables = environment(DS_ACCELERATOR="cpu")
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, pass_fds=[listener.fileno()]):
+            yield
 
 
 @pytest.fixture(scope="session")

@@ -206,12 +206,17 @@ def previewed(config, folder):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def start(*arguments, env=None, **options):
-    """Start `python ARGUMENTS` on this checkout's code, in a process group of its own."""
+def environment(**variables):
     path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
+
+
+def start(*arguments, env=None, is_cold=False, **options):
+    """Start `python ARGUMENTS` on this checkout's code, in a process group of its own."""
+    is_warm = "WARM_SOCKET" in os.environ and not is_cold
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **(env or {})},
+        [sys.executable, *[ROOT / "tests/warm_python.py"] * is_warm, *map(str, arguments)],
+        env=environment(**env or {}),
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True, **options},
     )
 
@@ -231,7 +236,7 @@ def run_command(*arguments, **options):
 
 
 def start_composer(*arguments, **options):
-    return start("-c", "from llmfoundry.cli.composer import app; app()", *arguments, **options)
+    return start(Path(sys.executable).with_name("composer"), *arguments, **options)
 
 
 def train_on_ranks(ranks, configs, folder):

@@ -95,7 +95,7 @@ def test_an_epoch_is_each_document_once_at_any_world_size(count, is_even, tmp_pa
 
 def test_few_steps_are_short_with_more_ranks_than_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "BLOCK_BYTES", 2**16)
-    write_chunks(tmp_path / "a", make_documents(40_000, most_words=40), [1] * 32)
+    write_chunks(tmp_path / "a", random.Random(0).sample(make_documents(40_000, most_words=40), 40_000), [1] * 32)
     sizes = [sum(each.tokens for each in examples_of([shares])) for shares in simulate(tmp_path, 48, batch_size=64)]
     assert sum(size < 0.9 * 64 * WINDOW for size in sizes) < 0.03 * len(sizes)
 

@@ -25,7 +25,7 @@ from llmfoundry.utils.exceptions import LaunchError
 
 SCRIPT = ROOT / "train.py"
 LAUNCHERS = {
-    "llmfoundry": lambda file: start("-m", "llmfoundry", "train", file),
+    "llmfoundry": lambda file: start("-m", "llmfoundry", "train", file, is_cold=True),
     "composer": lambda file: start_composer(SCRIPT, file),
     "torchrun": lambda file: start("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", SCRIPT, file),
     "accelerate": lambda file: start("-m", "accelerate.commands.launch", "--num_processes=1", SCRIPT, file),
@@ -94,7 +94,7 @@ def test_pickled_weights_are_refused_unless_asked_for(config, tmp_path):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", ROOT / "yamls/ift.yaml", "sede=1"]])
 def test_help_and_config_errors_do_not_wait_for_torch(arguments):
-    done = run_command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    done = run_command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}, is_cold=True)
     assert "Usage" in done.stdout or "nearest valid key is seed" in done.stderr
     assert " torch\n" not in done.stderr
 

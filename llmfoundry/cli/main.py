@@ -1,5 +1,6 @@
 """The `llmfoundry` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -64,7 +65,8 @@ def train(arguments: JobArguments = None, print_config: PrintConfig = False) -> 
 
             raise typer.Exit(torchrun(["-m", "llmfoundry", "train", *arguments], Topology(ranks)))
 
-        from llmfoundry.training.job import run_job
+        with _importing_libraries():
+            from llmfoundry.training.job import run_job
 
         run_job(job.config)
 
@@ -93,7 +95,8 @@ def validate(
             if print_config:
                 _print(job.config)
 
-            from llmfoundry.training import checks
+            with _importing_libraries():
+                from llmfoundry.training import checks
 
             found, failure = checks.validate(job.config, ranks or (job.azure.ranks if job.azure else None), scan)
         for each in (*found["errors"], *found["warnings"]):
@@ -116,7 +119,8 @@ def preview(
     with _exiting_on_failure():
         checked = load_config(config, overrides or ())
 
-        from llmfoundry.cli.preview import Preview, print_json, print_text
+        with _importing_libraries():
+            from llmfoundry.cli.preview import Preview, print_json, print_text
 
         if as_json:
             print_json(Preview(checked), rows)
@@ -152,6 +156,19 @@ def train_script() -> None:
 def _print(config: Config) -> NoReturn:
     print(dump_config(config), end="")
     raise typer.Exit
+
+
+@contextmanager
+def _importing_libraries() -> Iterator[None]:
+    """They make a million objects that never die. Searching those for cycles, now and at the exit, takes seconds."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 @contextmanager
