@@ -8,6 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
 from typing import Annotated, Any
 
 import typer
@@ -65,7 +66,8 @@ def ours(config: dict[str, Any]) -> Figures:
 
     result = llmfoundry.train(config)
     lines = map(json.loads, (result.folder / "metrics.jsonl").read_text().splitlines())
-    return {**result.metrics, "seconds": sum(line.get("seconds", 0) for line in lines)}
+    seconds = [line["seconds"] for line in lines if "seconds" in line]
+    return {**result.metrics, "seconds": sum(seconds), "step_seconds": seconds}
 
 
 def trainer(run: Run, config: dict[str, Any]) -> Figures:
@@ -122,9 +124,22 @@ def _slice_of_multi30k(source: Path, target: Path) -> Path:
     return target
 
 
-def main(data: Path, only: Annotated[list[str] | None, typer.Option(help="A data set's name.")] = None) -> None:
+def _compare_runtimes(data: Path) -> None:
+    """Fourteen steps on banking77, of which the first two warm up."""
+    rows = []
+    for name, is_on in (("PyTorch", False), ("ONNX Runtime", True)):
+        with tempfile.TemporaryDirectory() as scratch:
+            config = config_of(RUNS["banking77"], data / "banking77", scratch)
+            result = measure(ours, {**config, "test_loader": None, "max_duration": "14ba", "ort": is_on})
+        rows.append([name, mean(result["step_seconds"][2:]), result["peak_gb"]])
+    print_table(f"banking77, on {processor()}", ["runtime", "s/step", "peak (GB)"], rows)
+
+
+def main(data: Path, only: Annotated[list[str] | None, typer.Option(help="A data set's name, or ort.")] = None) -> None:
     """DATA has a folder for each data set."""
-    for name in only or RUNS:
+    if not only or "ort" in only:
+        _compare_runtimes(data)
+    for name in (each for each in only or RUNS if each != "ort"):
         run = RUNS[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder = _slice_of_multi30k(data / name, Path(scratch)) if name == "multi30k" else data / name

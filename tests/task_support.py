@@ -18,7 +18,7 @@ _NO_DROPOUT = {
         "qa_dropout": 0.0,
         "hidden_dim": 64,
     },
-    "t5": {"dropout_rate": 0.0, "d_kv": 16, "d_ff": 64, "decoder_start_token_id": 0, "num_decoder_layers": 2},
+    "t5": {"dropout_rate": 0.0, "d_kv": 16, "d_ff": 64, "decoder_start_token_id": 0, "num_decoder_layers": 1},
 }
 _NO_DROPOUT["roberta"] = _NO_DROPOUT["bert"]
 

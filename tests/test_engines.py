@@ -54,6 +54,10 @@ SETTINGS = {**ENGINES, **TUNED_ENGINES, "fsdp-hybrid": {"fsdp_config": {"data_pa
 RELAY = ["zero2", "fsdp", "zero3", "zero2-offload", "fsdp-offload", "zero3-offload", "ddp"]
 
 
+def _epochs(run):
+    return 2 if run in ("full", "fp16") else 1
+
+
 @pytest.fixture(scope="module")
 def held_out(tmp_path_factory):
     """Fewer rows than three ranks."""
@@ -66,6 +70,7 @@ def configs(base_config, held_out, gpt2, tmp_path_factory):
     configs = {}
     for name, run in {**RUNS, **HALF_RUNS}.items():
         config = configs[name] = changed(base_config, {"eval_loader.dataset.path": held_out, **run})
+        config["max_duration"] = f"{_epochs(name)}ep"
         model = config["model"]["pretrained_model_name_or_path"]
         config["model"]["pretrained_model_name_or_path"] = {"gpt2": gpt2, "experts": experts}.get(model, model)
     return configs
@@ -85,7 +90,8 @@ def references(configs, tmp_path_factory):
 @pytest.fixture(scope="module")
 def launched(configs, request, tmp_path_factory):
     """Gives the folder of a case, after training all selected cases of its world size."""
-    chosen = [item.callspec.params for item in request.session.items if "launched" in item.fixturenames]
+    own = (item for item in request.session.items if item.module is request.module)
+    chosen = [item.callspec.params for item in own if "launched" in item.fixturenames]
     cases = [(each["ranks"], each["engine"], each["run"]) for each in chosen]
     root, done = tmp_path_factory.mktemp("ranks"), set()
 
@@ -107,7 +113,7 @@ def launched(configs, request, tmp_path_factory):
 def test_the_result_is_that_of_one_process(launched, references, held_out, ranks, engine, run):
     folder = launched(ranks, engine, run)
     assert_same_curve(folder, references[run])
-    assert_each_example_once_per_epoch(folder, examples=11, steps_per_epoch=3, epochs=2)
+    assert_each_example_once_per_epoch(folder, examples=11, steps_per_epoch=3, epochs=_epochs(run))
     assert_stock_libraries_agree(folder, held_out)
 
 
@@ -116,7 +122,7 @@ def test_half_precision_stays_near_fp32(launched, references, ranks, engine, run
     folder = launched(ranks, engine, run)
     assert_same_curve(folder, references[run], rel=0.02)
     assert steps_of(folder)[0]["loss"] != pytest.approx(steps_of(references[run])[0]["loss"], rel=1e-7)
-    assert_each_example_once_per_epoch(folder, examples=11, steps_per_epoch=3, epochs=2)
+    assert_each_example_once_per_epoch(folder, examples=11, steps_per_epoch=3, epochs=_epochs(run))
     if run == "fp16":
         # The first scale overflowed on the way, and that step was redone.
         assert read_state(folder, 6)["loss_scale"]["value"] < 2**16

@@ -21,6 +21,8 @@ KINDS = sorted(_with_subclasses(BaseContextualError), key=lambda kind: kind.__na
 
 def _build(kind):
     def sample(parameter):
+        if parameter.annotation.startswith("Mapping"):
+            return {"examples": 7}
         is_many = parameter.annotation.startswith(("Iterable", "Sequence"))
         return 7 if parameter.annotation == "int" else ["a", "b"] if is_many else f"some {parameter.name}"
 

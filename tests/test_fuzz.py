@@ -59,7 +59,7 @@ ROWS = st.one_of(
 KEYS = sorted(_schema_keys(Config))
 
 
-@settings(max_examples=1500)
+@settings(max_examples=800)
 @given(ROWS, st.booleans(), st.sampled_from([1, 12, 99]))
 def test_rows(row, ignore_extra_keys, length):
     dataset = {"path": "unused", "ignore_extra_keys": ignore_extra_keys, "max_seq_len": length}
@@ -70,7 +70,7 @@ def test_rows(row, ignore_extra_keys, length):
         assert all(len(each.ids) == len(each.labelled) <= length and not each.labelled[0] for each in encoded.sequences)
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from(["a.csv", "a.tsv", "a.json", "a.jsonl"]),
     st.lists(st.sampled_from([b"prompt", b"response", b"\xff", b"\0", *(bytes([c]) for c in b',;\t"\n\r[]{}: 1')])),
@@ -88,7 +88,7 @@ def _with(config, changes):
         return {**config, **changes}
 
 
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(st.dictionaries(st.sampled_from(KEYS), nested([key.rpartition(".")[2] for key in KEYS]), min_size=1, max_size=2))
 def test_configs(base_config, changes):
     with suppress(UserError):

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import numpy as np
 import pytest
 from support import (
     assert_each_example_once_per_epoch,
@@ -18,6 +19,9 @@ from support import (
 
 import llmfoundry
 from llmfoundry.data.finetuning import cache
+from llmfoundry.data.layout import MicroBatchLimit, cut
+from llmfoundry.data.padded import PaddedLayout
+from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.utils import exceptions as errors
 
 PAIRS = [{"prompt": f"the cat {number}", "response": "sat on 2024-01-02"} for number in range(4)]
@@ -143,3 +147,10 @@ def test_changed_data_templates_and_tokenizers_are_not_served_from_the_cache(con
         tokenizer.save_pretrained(tmp_path / "tokenizer")
         seen.append(llmfoundry.train({**config, "tokenizer": {"name": str(tmp_path / "tokenizer")}}).metrics["tokens"])
     assert len(set(seen)) == 4
+
+
+def test_a_long_row_does_not_pad_many_short_ones():
+    lengths = [10] * 12 + [11, 70]
+    rows = [Example("a", 1, (TokenSequence(np.ones(n, np.int32), np.arange(n) > 0),)) for n in lengths]
+    batches = cut(rows, PaddedLayout(), MicroBatchLimit(tokens=1024))
+    assert [tuple(each.input_ids.shape) for each in batches] == [(13, 11), (1, 70)]

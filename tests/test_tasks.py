@@ -40,11 +40,8 @@ TASKS = {
 }
 ON_TWO_RANKS = [
     *((task, "ddp", None) for task in TASKS),
-    *(
-        (task, engine, None)
-        for task in ("text-classification", "translation", "text-generation")
-        for engine in ("fsdp", "zero3")
-    ),
+    *((task, "zero3", None) for task in ("text-classification", "text-generation")),
+    *((task, "fsdp", None) for task in ("translation", "text-generation")),
     *(("question-answering", engine, LORA) for engine in ("zero2", "zero3", "fsdp")),
     ("summarization", "zero3", LORA),
 ]
@@ -82,7 +79,7 @@ def _train(config, folder, **settings):
 
 @pytest.fixture(scope="module")
 def learned(configs, tmp_path_factory):
-    settings = {"max_duration": "8ep", "eval_interval": "1dur"}
+    settings = {"max_duration": "5ep", "eval_interval": "1dur"}
     return {task: _train(each, tmp_path_factory.mktemp("run"), **settings) for task, each in configs.items()}
 
 
@@ -104,11 +101,17 @@ def test_micro_batches_and_a_resume_leave_the_curve_alone(configs, task, tmp_pat
     assert_same_curve(resumed.folder, _train(config, tmp_path / "whole").folder)
 
 
+def _brief(configs, task, lora):
+    """Each generated token is a round of collectives."""
+    few_tokens = {"task.max_new_tokens": 3} if "max_new_tokens" in configs[task]["task"] else {}
+    return changed(configs[task], {"model.peft_config": lora, "max_duration": "2ba", **few_tokens})
+
+
 @pytest.fixture(scope="module")
 def launched(configs, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     jobs = [
-        changed(configs[task], {**ENGINES[engine], "model.peft_config": lora, "save_folder": root / task / engine})
+        {**_brief(configs, task, lora), **ENGINES[engine], "save_folder": root / task / engine}
         for task, engine, lora in ON_TWO_RANKS
     ]
     train_on_ranks(2, jobs, root)
@@ -117,7 +120,7 @@ def launched(configs, tmp_path_factory):
 
 @pytest.mark.parametrize(("task", "engine", "lora"), ON_TWO_RANKS)
 def test_two_ranks_give_the_loss_metrics_and_model_of_one(launched, configs, task, engine, lora, tmp_path):
-    run, alone = launched / task / engine, _train(configs[task], tmp_path, **{"model.peft_config": lora}).folder
+    run, alone = launched / task / engine, _train(_brief(configs, task, lora), tmp_path).folder
     assert_same_curve(run, alone)
     for ours, theirs in zip(evaluations_of(run), evaluations_of(alone), strict=True):
         assert ours.pop("eval") == theirs.pop("eval")

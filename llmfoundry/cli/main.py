@@ -154,7 +154,7 @@ def train_script() -> None:
 
 
 def _print(config: Config) -> NoReturn:
-    print(dump_config(config), end="")
+    typer.echo(dump_config(config).encode(), nl=False)
     raise typer.Exit
 
 

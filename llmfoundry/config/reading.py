@@ -75,7 +75,8 @@ def _parse_file(file: Path) -> DictConfig:
         raise InputFileError(f"Cannot read the config: {reason}.").at(str(file)) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise ConfigError("", f"Not valid YAML: {error.problem}.").at(str(file), line) from None
+        hint = " Indent with spaces, not tabs." * ("cannot start any token" in str(error.problem))
+        raise ConfigError("", f"Not valid YAML: {error.problem}.{hint}").at(str(file), line) from None
     except yaml.YAMLError as error:
         raise ConfigError("", f"Not valid YAML; save it as UTF-8 ({_first_line(error)}).").at(str(file)) from None
     except OmegaConfBaseException as error:

@@ -11,6 +11,9 @@ import torch
 from llmfoundry.data.balancing import even_out
 from llmfoundry.data.steps import Example, TokenSequence
 
+# What one more forward and backward costs whatever its size, as a share of a micro-batch's budget of tokens.
+_PRICE_OF_A_PASS = 0.08
+
 
 class MicroBatch(Protocol):
     @property
@@ -74,18 +77,30 @@ def group(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
-    """The fewest micro-batches within `limit`, each with its cost. A sequence that is over it alone gets its own."""
+    """Micro-batches within `limit`, each with its cost. A sequence that is over it alone gets its own."""
     if not examples:
         return []
     ordered, costs = layout.arrange(examples if limit.examples else one_per_sequence(examples))
     count, most = len(ordered), limit.examples or len(ordered)
     budget = limit.tokens or costs.of_run(0, count)
     runs = _even_runs(costs, count, len(_fill(costs, count, budget, most)), most)
+    if limit.tokens:
+        runs = [part for run in runs for part in _with_less_padding(costs, *run, _PRICE_OF_A_PASS * limit.tokens)]
     return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
 
 
 def one_per_sequence(examples: Sequence[Example]) -> list[Example]:
     return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
+
+
+def _with_less_padding(costs: Costs, start: int, stop: int, price: float) -> list[tuple[int, int]]:
+    """Cut a run in two, again and again, where that saves more tokens than `price`."""
+    whole = costs.of_run(start, stop)
+    savings = {cut: whole - costs.of_run(start, cut) - costs.of_run(cut, stop) for cut in range(start + 1, stop)}
+    if max(savings.values(), default=0) <= price:
+        return [(start, stop)]
+    best = max(savings, key=savings.__getitem__)
+    return _with_less_padding(costs, start, best, price) + _with_less_padding(costs, best, stop, price)
 
 
 def _fill(costs: Costs, count: int, budget: int, most: int, at_least: int = 0) -> list[tuple[int, int]]:
