@@ -187,7 +187,7 @@ class LoaderConfig(Section):
         for dataset in (self.dataset, *(self.dataset.parts or ())):
             dataset.on_too_long = dataset.on_too_long or ("truncate" if columns else "drop")
             if columns:
-                dataset.columns = {**columns, **(dataset.columns or {})}  # type: ignore[dict-item]
+                dataset.columns = {**columns, **(dataset.columns or {})}
 
     def sources(self, key: str) -> dict[str, SourceConfig]:
         """Its data sets by their keys in the file, given its own."""

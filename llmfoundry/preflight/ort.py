@@ -21,7 +21,7 @@ def check_ort(config: Config, architecture: Any | None, world: World) -> None:
     shards_weights = (zero and zero.zero_optimization.stage == 3) or (
         config.fsdp_config and config.fsdp_config.sharding_strategy != "NO_SHARD"
     )
-    reasons = {
+    reasons: dict[str, object] = {
         f"it is not installed. Run: pip install onnx {_PACKAGE}": not {"onnx", _PACKAGE} <= installed,
         f"plain onnxruntime overwrites {_PACKAGE}. Uninstall both, and install that one": "onnxruntime" in installed,
         "it trains on the CPU alone. To use that, set ACCELERATE_USE_CPU=true": world.device.type != "cpu",

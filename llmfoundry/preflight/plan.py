@@ -79,8 +79,8 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         data, evaluated = check_rows(config, opened, parser, world, findings)
         findings.raise_errors()
         findings.warnings += idle_settings(config, bool(evaluated))
-        counts = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
-        raise NoModelError(counts | ({"labels": parser.labels} if parser.labels else {}))
+        known = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
+        raise NoModelError(known | ({"labels": parser.labels} if parser.labels else {}))
 
     module = findings.attempt(task.empty_module)
     if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -32,10 +32,8 @@ class QuestionParser(RowParser):
     has_unanswerable = False
 
     def parse(self, row: object, dataset: FormatConfig) -> Question:
-        cells, keys = (
-            pick_columns(row, dataset.columns),
-            (self.settings.answer_start_key, self.settings.answer_text_key),
-        )
+        cells = pick_columns(row, dataset.columns)
+        keys = self.settings.answer_start_key, self.settings.answer_text_key
         question, context, answers = text_in(cells, "question"), text_in(cells, "context"), structured(cells["answers"])
         starts, texts = (answers.get(key) if isinstance(answers, Mapping) else None for key in keys)
         if not (_is_list_of(int, starts) and _is_list_of(str, texts) and len(starts) == len(texts)):
@@ -128,5 +126,5 @@ def _context_offsets(window: Any) -> dict[int, tuple[int, int]]:
     return {token: offsets for token, (side, offsets) in tokens if side == 1}
 
 
-def _is_list_of(kind: type, value: Any) -> Any:
+def _is_list_of(kind: type, value: Any) -> TypeGuard[list[Any]]:
     return isinstance(value, list) and all(type(item) is kind for item in value)
