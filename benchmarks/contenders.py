@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import tempfile
 import time
 from collections.abc import Collection
@@ -66,6 +67,8 @@ def ours(job: Job, without: Collection[str] = ()) -> Figures:
 
 
 def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
+    # transformers imports DeepSpeed, which would otherwise print its choice among the tables.
+    os.environ["DS_ACCELERATOR"] = "cuda" if job.on_gpu else "cpu"
     import datasets
     import peft
     import torch

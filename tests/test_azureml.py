@@ -85,10 +85,10 @@ def _table(folder, steps, pattern):
     return folder
 
 
-def _mlflow(folder, flavour, places):
+def _mlflow(folder, flavour, places, model="bert"):
     for place, pattern in places.items():
         (folder / place).mkdir(parents=True, exist_ok=True)
-        for file in (folder.parent / "bert").glob(pattern):
+        for file in (folder.parent / model).glob(pattern):
             shutil.copy(file, folder / place)
     (folder / "MLmodel").write_text(yaml.safe_dump({"flavors": {"python_function": {}, flavour: {}}}))
 
@@ -207,6 +207,20 @@ def test_the_printed_config_is_the_job_and_flags_start_its_ranks(tmp_path):
     assert "f1_macro" in evaluations_of(tmp_path / "two")[0]
     failed = CliRunner().invoke(app, ["train", *_flags(mlflow_model_path=None), f"save_folder={tmp_path / 'none'}"])
     assert (failed.exit_code, "--mlflow_model_path: training needs a model" in failed.stderr) == (2, True)
+
+
+def test_a_generating_model_whose_config_is_apart_from_its_weights(folder, tmp_path):
+    places = {"data/model": "m*", "data/config": "config*", "data/tokenizer": "tok*"}
+    _mlflow(folder / "azure-t5", "hftransformersv2", places, "t5")
+    flags = _flags(mlflow_model_path="azure-t5", task_name="Summarization", max_steps=1, apply_lora="true")
+    result = CliRunner().invoke(app, ["train", *flags, "task.max_new_tokens=2", f"save_folder={tmp_path}"])
+    assert result.exit_code == 0, result.stderr
+    assert transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "final").generation_config.max_new_tokens == 2
+
+
+def test_flags_that_disagree_with_the_launcher_are_refused():
+    result = CliRunner().invoke(app, ["train", *_flags(num_nodes_finetune=2)], env={"WORLD_SIZE": "1"})
+    assert (result.exit_code, "has started 1 ranks" in result.stderr) == (2, True)
 
 
 def test_the_components_command_passes_every_input(tmp_path):

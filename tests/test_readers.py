@@ -87,6 +87,7 @@ FILES = {
     "array.jsonl": (json.dumps(ROWS, indent=2).encode(), [2, 6, 10]),
     "indented.json": (json.dumps(ROWS, indent=1).encode("utf-8-sig"), [2, 6, 10]),
     "one-line.json": (json.dumps(ROWS).encode(), [1, 2, 3]),
+    "shared-line.json": (f"[\n{json.dumps(ROWS)[1:-1]}\n]".encode(), [1, 2, 3]),
     "jq.jsonl": ("\n".join(json.dumps(row, indent=2) for row in ROWS).encode(), [1, 5, 9]),
     "ROWS [1].JSONL.GZ": (gzip.compress(JSONL.encode()), [1, 2, 3]),
     "two-frames.jsonl.zst": (as_zstd(JSONL.encode()[:50]) + as_zstd(JSONL.encode()[50:]), [1, 2, 3]),

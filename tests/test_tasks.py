@@ -1,5 +1,7 @@
 """Each task learns, is the same on two ranks, and leaves a model that stock transformers loads."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -179,6 +181,46 @@ def test_a_tag_is_learned_on_a_words_first_token_and_an_answer_in_the_windows_th
         configs["question-answering"]["model"]["pretrained_model_name_or_path"]
     )
     assert (first["labels"], tokenizer.decode(second["input_ids"][start : end + 1])) == ([0, 0], "dogs")
+
+
+def test_windows_cover_a_long_context_whatever_head_the_model_had(configs, tmp_path):
+    context = "the mat " * 300 + "dog"
+    row = {"question": "the", "context": context, "answers": {"text": ["dog"], "answer_start": [2400]}}
+    model = make_pretrained(tmp_path / "model", "bert", transformers.AutoModelForSequenceClassification, num_labels=5)
+    settings = {MODEL: model, f"{DATASET}.path": write_jsonl(tmp_path / "a.jsonl", [row]), "max_seq_len": 64}
+    config = changed(configs["question-answering"], {**settings, "max_duration": "1ba"})
+    # 601 tokens, 60 to a window, and each window 30 after the last.
+    assert [each["labels"] for each in previewed(config, tmp_path)] == [[0, 0]] * 19 + [[33, 33]]
+    assert "test/f1" in _train(config, tmp_path / "run").metrics
+
+
+def test_a_decoder_with_another_padding_id_reads_its_own_last_token(configs, tmp_path):
+    config = changed(configs["text-classification"], {MODEL: make_model(tmp_path / "model", pad_token_id=9)})
+    alone = _train(config, tmp_path / "alone", device_train_microbatch_size=1)
+    assert_same_curve(_train(config, tmp_path / "padded").folder, alone.folder)
+
+
+def test_a_t5_with_its_own_head_is_sharded_and_layer_drop_is_refused_there(configs, tmp_path):
+    folder = make_pretrained(tmp_path / "t5", "t5", tie_word_embeddings=False)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(folder)
+    config = changed(_brief(configs, "translation", None), {MODEL: folder})
+    sharded = _train({**config, **ENGINES["fsdp"]}, tmp_path / "sharded")
+    assert_same_curve(sharded.folder, _train(config, tmp_path / "whole").folder)
+    settings = json.loads((tmp_path / "t5/config.json").read_text())
+    (tmp_path / "t5/config.json").write_text(json.dumps({**settings, "encoder_layerdrop": 0.1}))
+    (error,) = llmfoundry.validate({**config, **ENGINES["fsdp"]})["errors"]
+    assert "Set encoder_layerdrop to 0" in error["message"]
+
+
+def test_nothing_is_generated_for_a_text_that_is_trained_whole(configs, tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": "the cat"}, {"prompt": "the " * 400, "response": "dog"}])
+    config = {**configs["text-generation"], "test_loader": {"dataset": {"path": rows}}}
+    run = _train(config, tmp_path / "run", task={"max_new_tokens": 120})
+    whole, pair = read_jsonl(run.folder / "predictions.jsonl")
+    assert (whole["prediction"], whole["reference"], pair["reference"]) == ("", "", "dog")
+    assert run.metrics["test/exact"] == 100 * (pair["prediction"] == "dog")
 
 
 def test_carved_splits_are_a_seeded_shuffle_and_share_no_row(configs, tmp_path):

@@ -17,7 +17,12 @@ class Job:
 
     def ranks_to_start(self) -> int:
         """More than one only where the flags ask for ranks that no launcher has started."""
-        if not self.azure or "WORLD_SIZE" in os.environ:
+        if not self.azure:
+            return 1
+        if started := os.environ.get("WORLD_SIZE"):
+            if int(started) != self.azure.ranks:
+                asked = f"--num_nodes_finetune times --number_of_gpu_to_use_finetuning is {self.azure.ranks}"
+                raise LaunchError(f"{asked}, and the launcher has started {started} ranks. Make them agree.")
             return 1
         if self.azure.num_nodes_finetune > 1:
             raise LaunchError("--num_nodes_finetune: start this on each node with `composer -m llmfoundry train ...`.")

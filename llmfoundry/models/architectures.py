@@ -43,6 +43,15 @@ def sees_later_tokens(architecture: Any) -> bool:
     return is_encoder or is_bidirectional or not getattr(text, "is_causal", True)
 
 
+def has_own_head(architecture: Any) -> bool:
+    """The later T5s. Their config always says that the head is tied, and loading finds that it is not."""
+    return architecture.model_type in ("mt5", "umt5") or getattr(architecture, "scale_decoder_outputs", None) is False
+
+
+def layer_drop_settings(architecture: Any) -> list[str]:
+    return [name for name, share in vars(architecture).items() if name.endswith("layerdrop") and share]
+
+
 def wants_router_loss(config: Config) -> bool:
     return bool(config.model.config_overrides.get("output_router_logits"))
 

@@ -90,6 +90,16 @@ def stop_tokens(model: ModelConfig, architecture: Any) -> list[int]:
     return stops if isinstance(stops, list) else [stops] if stops is not None else []
 
 
+def generation_arguments(model: ModelConfig) -> dict[str, Any]:
+    """transformers looks for these settings beside the weights alone, and fails if there is not even a config."""
+    if not model.config_path:
+        return {}
+    folders = (model.pretrained_model_name_or_path, model.config_path)
+    own = [each for each in folders if (Path(each) / "generation_config.json").exists()]
+    options = {} if own else {"config_file_name": "config.json", "_from_model_config": True}
+    return {"generation_config": transformers.GenerationConfig.from_pretrained((*own, model.config_path)[0], **options)}
+
+
 def load_tokenizer(config: TokenizerConfig, model: ModelConfig, feeds_a_head: bool = False) -> Any:
     name = config.name or model.pretrained_model_name_or_path
     follows_model = name == model.pretrained_model_name_or_path

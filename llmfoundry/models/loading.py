@@ -13,8 +13,8 @@ from accelerate import init_empty_weights
 
 from llmfoundry.config import Config
 from llmfoundry.models import quantized
-from llmfoundry.models.architectures import sees_later_tokens
-from llmfoundry.models.hub import hub_arguments, reporting_unavailable
+from llmfoundry.models.architectures import has_own_head, sees_later_tokens
+from llmfoundry.models.hub import generation_arguments, hub_arguments, reporting_unavailable
 from llmfoundry.models.lora import add_lora, draw_adapters
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
@@ -55,6 +55,8 @@ def build_empty_model(config: Config, architecture: Any, kind: ModelKind) -> Any
     with init_empty_weights(include_buffers=False), reporting_unavailable(config.model.pretrained_model_name_or_path):
         model = _from_architecture(config, architecture, kind)
     model.tie_weights()
+    if config.model.pretrained and has_own_head(architecture) and not kind.has_new_head:
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
     with torch.device("meta"):
         return _choose_trained(model, config, kind)
 
@@ -95,6 +97,7 @@ def _from_weights(
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **hub_arguments(config.model),
+            **({} if kind.has_new_head else generation_arguments(config.model)),
             **_attention_for(config),
             **(quantized.loading_arguments(dtype, device) if config.model.load_in_4bit else {}),
         )

@@ -63,6 +63,9 @@ def _about_templates(plan: Plan, task: CausalLMTask) -> Iterator[Notice]:
             f"This is a chat model, and {count_rows(data.untemplated_pairs)} trained without its chat template. Set "
             "dataset.apply_chat_template: true, unless you will prompt it that way too.",
         )
+    tested = config.test_loader or config.train_loader
+    if config.test_label and tested.dataset.target_prompts != "none":
+        yield Notice("no_effect", "No reply is generated for a test row whose prompt is trained (target_prompts).")
     trained = config.train_loader.sources("train_loader").values()
     for setting in ("system_prompt", "apply_chat_template"):
         for key, dataset in config.datasets.items():

@@ -24,6 +24,7 @@ from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
 
 _BATCHES_SAMPLED = 8
+_ROWS_EVALUATED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def evaluation_loader(config: Config, rows: ExampleSet, layout: Layout, world: W
         microbatch = config.device_train_microbatch_size
         per_device = config.device_eval_batch_size or (1 if microbatch == "auto" else microbatch)
         rows = rows.take(slice(config.eval_subset_num_batches * per_device * world.size))
-    return IndexedLoader(rows, config.global_train_batch_size, layout, world)
+    return IndexedLoader(rows, (config.device_eval_batch_size or _ROWS_EVALUATED_AT_ONCE) * world.size, layout, world)
 
 
 def leaks(train: ExampleSet, evaluated: dict[str, ExampleSet]) -> Iterator[Notice]:

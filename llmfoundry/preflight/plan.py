@@ -13,6 +13,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import EngineChoice, choose_engine
 from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
+from llmfoundry.models.architectures import layer_drop_settings
 from llmfoundry.models.quantized import quantized_count
 from llmfoundry.preflight.advice import advice, idle_settings
 from llmfoundry.preflight.data import TrainingData
@@ -61,6 +62,9 @@ class Plan:
         pays = self.world.device.type == "cuda" and self.parameter_count * self.end.tokens > _WORTH_COMPILING
         return not self.task.why_not_fast and (pays if self.config.compile == "auto" else self.config.compile)
 
+    def predicts_for(self, evaluation: str) -> bool:
+        return evaluation == self.config.test_label or self.task.predicts_in_validation
+
     @cached_property
     def work(self) -> Work:
         return simulate_work(self.config, self.data, self.task.layout, self.world)
@@ -85,6 +89,9 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     module = findings.attempt(task.empty_module)
     if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:
         findings.errors.append(ConfigError("activation_checkpointing", "this type of model does not support it."))
+    if engine and engine.is_sharded and (names := layer_drop_settings(task.architecture)):
+        reason = f"ranks that shard a model must run the same layers. Set {' and '.join(names)} to 0 there."
+        findings.errors.append(ConfigError("model.config_overrides", reason))
     data, eval_loaders = build_loaders(config, opened, task, world, scans_all, findings)
     if module and data:
         used_ids = data.used_ids.union(

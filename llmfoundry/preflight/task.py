@@ -43,9 +43,6 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
         return None
     task_type = TASKS[config.task.name]
     config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or today
-    if config.task.name == "token-classification":
-        # Words are given one by one, and a byte-level tokenizer would join them.
-        config.tokenizer.kwargs.setdefault("add_prefix_space", True)
     architecture = findings.attempt(hub.load_architecture, config.model)
     if not architecture or not findings.attempt(task_type.KIND.check, architecture, config.task.name):
         return None

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 import torch
 import torch.nn.functional as F
 
+from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.formats import pick_columns
 from llmfoundry.data.padded import UNLABELLED
@@ -26,6 +27,14 @@ class Question:
     question: str
     context: str
     answers: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class Window:
+    ids: list[int]
+    type_ids: list[int]
+    offsets: dict[int, tuple[int, int]]
+    """The characters of the context that each of its tokens covers."""
 
 
 class QuestionParser(RowParser):
@@ -70,14 +79,19 @@ class AnsweringTask(HeadTask):
     PARSER = QuestionParser
     parser: QuestionParser
 
+    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
+        # A start and an end, whatever the model was trained for before.
+        architecture.num_labels = 2
+        super().__init__(config, architecture, tokenizer, parser)
+
     def tokenize(self, example: Question, limit: int) -> tuple[list[TokenSequence], bool]:
         """A window without the whole of the first answer points at its own first token."""
         if not (example.question.strip() and example.context.strip()):
             return [], False
         sequences = []
         for window in self._windows(example, limit):
-            span, offsets = [0, 0], _context_offsets(window)
-            for start, text in example.answers[:1] if offsets else ():
+            span, offsets = [0, 0], window.offsets
+            for start, text in example.answers[:1]:
                 start, stop = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
                 inside = [token for token, (left, right) in offsets.items() if left < stop and right > start]
                 if inside and offsets[inside[0]][0] <= start and offsets[inside[-1]][1] >= stop:
@@ -91,9 +105,7 @@ class AnsweringTask(HeadTask):
         best, unanswered = (-torch.inf, ""), torch.inf
         for window, logits in zip(windows, map(torch.tensor, outputs), strict=True):
             unanswered = min(unanswered, logits[0].sum().item())
-            if not (offsets := _context_offsets(window)):
-                continue
-            tokens = list(offsets)
+            offsets, tokens = window.offsets, list(window.offsets)
             scores = logits[tokens, 0, None] + logits[None, tokens, 1]
             allowed = torch.ones_like(scores).triu().tril((self.config.task.max_answer_length or 1) - 1).bool()
             first, last = divmod(int(scores.where(allowed, -torch.inf).argmax()), len(tokens))
@@ -105,25 +117,24 @@ class AnsweringTask(HeadTask):
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         return exact_and_f1(predictions, references)
 
-    def _windows(self, example: Question, limit: int) -> list[Any]:
+    def _windows(self, example: Question, limit: int) -> list[Window]:
         """None, if the question leaves no room."""
-        texts = example.question.strip(), example.context
-        (whole,) = self.tokenizer(*texts, verbose=False).encodings
-        if len(whole) <= limit:
-            return [whole]
-        room = limit - (len(whole) - whole.sequence_ids.count(1))
-        if room < _FEWEST_CONTEXT_TOKENS:
+        (whole,) = self.tokenizer(example.question.strip(), example.context, verbose=False).encodings
+        ids, types, offsets = whole.ids, whole.type_ids, whole.offsets
+        context = [token for token, side in enumerate(whole.sequence_ids) if side == 1]
+        room = limit - (len(ids) - len(context))
+        if not context or room < min(_FEWEST_CONTEXT_TOKENS, len(context)):
             return []
-        options = {"max_length": limit, "stride": min(self.config.task.doc_stride or 0, room // 2)}
-        return self.tokenizer(*texts, truncation="only_second", return_overflowing_tokens=True, **options).encodings
+        shared, windows = min(self.config.task.doc_stride or 0, room // 2), []
+        for start in range(0, max(len(context) - shared, 1), room - shared):
+            part = context[start : start + room]
+            kept = [*range(context[0]), *part, *range(context[-1] + 1, len(ids))]
+            own_offsets = {token - start: offsets[token] for token in part}
+            windows.append(Window([ids[token] for token in kept], [types[token] for token in kept], own_offsets))
+        return windows
 
     def _module(self, model: Any) -> TaskModule:
         return AnsweringModule(model)
-
-
-def _context_offsets(window: Any) -> dict[int, tuple[int, int]]:
-    tokens = enumerate(zip(window.sequence_ids, window.offsets, strict=True))
-    return {token: offsets for token, (side, offsets) in tokens if side == 1}
 
 
 def _is_list_of(kind: type, value: Any) -> TypeGuard[list[Any]]:

@@ -17,6 +17,7 @@ from llmfoundry.data.forest import ForestLayout
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.models import architectures
 from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
 from llmfoundry.tasks.overlap import exact_and_f1
@@ -64,7 +65,8 @@ class CausalLMTask(Task):
         return {"prediction": prediction, "reference": reference}
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        return exact_and_f1(predictions, [[each] for each in references]) if any(references) else {}
+        replied = [(ours, [theirs]) for ours, theirs in zip(predictions, references, strict=True) if theirs]
+        return exact_and_f1(*zip(*replied, strict=True)) if replied else {}
 
     def save(self, module: TaskModule, folder: Path) -> None:
         tokenizer, known = copy.copy(self.tokenizer), module.model.generation_config.eos_token_id
@@ -84,6 +86,7 @@ class CausalLMTask(Task):
             module = PlainCausalLM(model, getattr(self.architecture, "router_aux_loss_coef", 0.0))
         else:
             module = PlainCausalLM(model) if self.why_not_fast else ForestCausalLM(model)
-        settings, ends = self.config.task, {"eos_token_id": self._stops(), "pad_token_id": self._stops()[0]}
-        module.decoding = Decoding(settings.max_new_tokens or 1, settings.num_beams or 1, ends)
+        ends = {"eos_token_id": self._stops(), "pad_token_id": self._stops()[0]}
+        context = context_length(self.architecture)
+        module.decoding = Decoding.of(self.config.task, context and context // 2, ends)
         return module

@@ -35,20 +35,22 @@ class CausalLM(TaskModule):
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
         """What the model writes in place of each sequence's last reply, and that reply."""
-        prompts, replies = zip(*map(_last_reply, sequences), strict=True) if sequences else ([np.zeros(1)], [])
-        backwards = [prompt[::-1] for prompt in prompts]
-        ids, mask = (pad(rows, 0).flip(1).to(device) for rows in (backwards, [*map(np.ones_like, prompts)]))
+        pairs = {number: pair for number, each in enumerate(sequences) if (pair := _last_reply(each))}
+        decoding = self.decoding if pairs else dataclasses.replace(self.decoding, max_new_tokens=1)
+        # A prompt loses its start rather than shorten the replies of its micro-batch.
         context = context_length(self.model.config)
-        written = self.decoding(self.model, ids, mask, room=context and context - ids.shape[1])[:, ids.shape[1] :]
-        return [(row, reply.tolist()) for row, reply in zip(written.tolist(), replies, strict=False)]
+        kept = slice(context and context - decoding.max_new_tokens)
+        backwards = [prompt[::-1][kept] for prompt, _ in pairs.values()] or [np.zeros(1, np.int32)]
+        ids, mask = (pad(rows, 0).flip(1).to(device) for rows in (backwards, [*map(np.ones_like, backwards)]))
+        written = dict(zip(pairs, decoding(self.model, ids, mask)[:, ids.shape[1] :].tolist(), strict=False))
+        return [(written[n], pairs[n][1].tolist()) if n in pairs else ([], []) for n in range(len(sequences))]
 
 
-def _last_reply(sequence: TokenSequence) -> tuple[Tokens, Tokens]:
-    """A text that is trained whole has none, and is continued from its end."""
+def _last_reply(sequence: TokenSequence) -> tuple[Tokens, Tokens] | None:
+    """What comes before it, and the reply. A text that is trained whole has none."""
     stop = np.flatnonzero(sequence.labelled)[-1] + 1
     start = np.flatnonzero(~sequence.labelled[:stop])[-1] + 1
-    start = stop - 1 if start == 1 else start
-    return sequence.ids[:start], sequence.ids[start:stop]
+    return (sequence.ids[:start], sequence.ids[start:stop]) if start > 1 else None
 
 
 class PlainCausalLM(CausalLM):

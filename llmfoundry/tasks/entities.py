@@ -1,8 +1,10 @@
 """Named entities: a BIO tag for each word, learned on the word's first token."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch.nn.functional as F
@@ -84,10 +86,13 @@ class EntityTask(HeadTask):
         }
 
     def _encode(self, words: list[str], limit: int | None) -> tuple[Any, dict[int, int]]:
-        options = {"is_split_into_words": True, "truncation": bool(limit), "max_length": limit, "verbose": False}
-        (encoding,) = self.tokenizer([words], **options).encodings
-        backwards = reversed(list(enumerate(encoding.word_ids)))
-        return encoding, {word: token for token, word in backwards if word is not None}
+        """With each word's first token. The words are joined, so that the tokens are those of running text."""
+        (encoding,) = self.tokenizer(" ".join(words), truncation=bool(limit), max_length=limit, verbose=False).encodings
+        starts, first_tokens = [0, *accumulate(len(word) + 1 for word in words)], dict[int, int]()
+        for token, (side, (left, right)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
+            if side is not None and left < right:
+                first_tokens.setdefault(bisect_left(starts, right) - 1, token)
+        return encoding, first_tokens
 
     def _module(self, model: Any) -> TaskModule:
         return EntityModule(model)

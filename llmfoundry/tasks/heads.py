@@ -108,8 +108,7 @@ class HeadTask(Task):
         super().__init__(config, architecture, tokenizer, parser)
         self.layout = HeadLayout(None, tokenizer.pad_token_id, "token_type_ids" in tokenizer.model_input_names)
         # A decoder finds a row's last token by it.
-        if getattr(architecture, "pad_token_id", None) is None:
-            architecture.pad_token_id = tokenizer.pad_token_id
+        architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
         own = [name for _, name in sorted(architecture.id2label.items())]
         # A head that was trained on these very labels keeps their order.
         self.labels = own if not parser.labels or set(own) == set(parser.labels) else parser.labels
@@ -132,7 +131,7 @@ class HeadTask(Task):
 
 
 def sequence_of(encoding: Any, labelled_at: Sequence[int], targets: Sequence[int]) -> TokenSequence:
-    """From one of the tokenizer backend's encodings."""
+    """`encoding` has `ids` and `type_ids`."""
     labelled = np.zeros(len(encoding.ids), bool)
     labelled[list(labelled_at)] = True
     ids, own_targets, types = (np.array(each, np.int32) for each in (encoding.ids, targets, encoding.type_ids))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from llmfoundry.tasks.heads import TaskEncoder
 from llmfoundry.tasks.task import Prediction, RowParser, Sums, Task, TaskModule
 
 _ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,7 @@ class Seq2SeqModule(TaskModule):
         loss = self.model(**inputs, labels=batch.labels, use_cache=False).loss.float() * batch.label_count
         if asked is None:
             return {"loss": loss}
-        context = context_length(self.model.config)
-        return {"loss": loss, "outputs": self._decoding(self.model, **inputs, room=context and context - 1).tolist()}
+        return {"loss": loss, "outputs": self._decoding(self.model, **inputs).tolist()}
 
 
 class Seq2SeqTask(Task):
@@ -113,19 +114,22 @@ class Seq2SeqTask(Task):
         return {"prediction": text.strip(), "reference": example.target}
 
     def save(self, module: TaskModule, folder: Path) -> None:
-        self._save_model(module.model, folder, **self._first_tokens, max_new_tokens=self.config.task.max_new_tokens)
+        search = self.config.task.model_dump(include={"max_new_tokens", "num_beams"})
+        self._save_model(module.model, folder, **self._first_tokens, **search)
         self.tokenizer.save_pretrained(folder)
 
     def _module(self, model: Any) -> TaskModule:
-        settings = self.config.task
-        return Seq2SeqModule(model, Decoding(settings.max_new_tokens or 1, settings.num_beams or 1, self._first_tokens))
+        context = context_length(self.architecture)
+        return Seq2SeqModule(model, Decoding.of(self.config.task, context and context - 1, self._first_tokens))
 
 
 class SummarizationTask(Seq2SeqTask):
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         from rouge_score.rouge_scorer import RougeScorer
 
-        scores = [*map(RougeScorer(_ROUGES, tokenizer=_Words()).score, references, predictions)]
+        # rougeLsum takes a line for a sentence.
+        sides = ([_SENTENCE_END.sub("\n", text) for text in texts] for texts in (references, predictions))
+        scores = [*map(RougeScorer(_ROUGES, tokenizer=_Words()).score, *sides)]
         return {name: 100 * mean(each[name].fmeasure for each in scores) for name in _ROUGES}
 
 

@@ -108,8 +108,8 @@ class Task(ABC):
 
     @property
     def saves_adapter(self) -> bool:
-        """An adapter has no place for the names of a head's labels, so there it is merged."""
-        return bool(self.config.model.peft_config) and not self.KIND.has_new_head
+        """An adapter has no place for a head's labels or a translation's language, so for those it is merged."""
+        return bool(self.config.model.peft_config) and self.config.task.is_causal
 
     def _save_model(self, model: Any, folder: Path, **generation_settings: Any) -> None:
         if generation_settings:

@@ -67,8 +67,8 @@ def _get_ready(engine: Engine, plan: Plan, checkpoint: Checkpoint | None) -> Tra
         microbatch_tokens=min(budget, state.microbatch_tokens or budget),
         loss_scale=(state.loss_scale or LossScale()) if plan.precision == "amp_fp16" else None,
     )
-    for loader in plan.eval_loaders.values():
-        Stepper(engine, state).rehearse_evaluation(loader)
+    for label, loader in plan.eval_loaders.items():
+        Stepper(engine, state).rehearse_evaluation(loader, plan.predicts_for(label))
     return state
 
 

@@ -103,7 +103,7 @@ class Loop:
         for label, loader in self._plan.eval_loaders.items():
             if (is_test := label == self._config.test_label) and not with_test:
                 continue
-            figures, predictions = self._stepper.evaluate(loader, is_test or self._plan.task.predicts_in_validation)
+            figures, predictions = self._stepper.evaluate(loader, self._plan.predicts_for(label))
             if is_test:
                 self._records.set_predictions(predictions)
             self._state.note_evaluation(label, figures)

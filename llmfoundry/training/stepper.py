@@ -102,11 +102,11 @@ class Stepper:
         of_all = {place: prediction for of_rank in self._world.gather(own) for place, prediction in of_rank.items()}
         return [{"file": file, "line": line, **of_all[file, line]} for file, line in examples]
 
-    def rehearse_evaluation(self, loader: IndexedLoader) -> None:
+    def rehearse_evaluation(self, loader: IndexedLoader, predicts: bool) -> None:
         """Fail now if its longest rows do not fit."""
         count = (self._limit_of_evaluation().examples or 1) * self._world.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
-        self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts=False)
+        self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts)
 
     def non_finite_error(self, step: int, examples: Sequence[Example]) -> NonFiniteLossError:
         places = [place for own in self._world.gather([each.place for each in examples]) for place in own]

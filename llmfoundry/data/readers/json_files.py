@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO
 
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
@@ -10,6 +11,7 @@ from llmfoundry.data.readers.rows import ReadOptions, Rows, encoding_of, format_
 from llmfoundry.utils.exceptions import InputFileError
 
 _READ_CHARACTERS = 2**20
+_ROWS_COMPARED = 16
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 
@@ -20,11 +22,12 @@ def read_json(file: str, options: ReadOptions) -> Rows:
     with open_text(file, encoding, newline=None) as stream:
         if not _is_document(head, is_named_so=format_suffix(file) == ".json"):
             yield from read_lines(stream)
-        elif "\n" in head.strip():
-            yield from _read_document(stream)
-        else:
-            # All rows are on one line, so their numbers tell them apart.
-            yield from enumerate((row for _, row in _read_document(stream)), start=1)
+            return
+        rows = _read_document(stream)
+        first = list(islice(rows, _ROWS_COMPARED))
+        # Where rows share a line, their numbers tell them apart.
+        has_own_lines = len(dict(first)) == len(first)
+        yield from chain(first, rows) if has_own_lines else enumerate((row for _, row in chain(first, rows)), start=1)
 
 
 def read_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
