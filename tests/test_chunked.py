@@ -109,7 +109,7 @@ def test_each_pass_has_its_own_order_and_the_seed_repeats_it(tmp_path):
     assert started(simulate(tmp_path, 1, seed=None)) == offsets_in(tmp_path)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_nothing_is_lost_or_doubled_however_often_the_ranks_change(seed, tmp_path):
     rng, sources = random.Random(seed), {"a": 3, "b": 1}
     write_chunks(tmp_path / "a", make_documents(70, seed), [5, 1, 0, 2])

@@ -45,7 +45,9 @@ def test_each_launcher_gives_the_same_run_and_logs_to_standard_error(config, lau
 def test_a_terminal_gets_a_progress_bar(config, tmp_path):
     screen, terminal = pty.openpty()
     file = write_config(tmp_path / "run.yaml", config)
-    process = start("-m", "llmfoundry", "train", file, stderr=terminal, env={"TERM": "xterm", "COLUMNS": "120"})
+    process = start(
+        "-m", "llmfoundry", "train", file, stderr=terminal, env={"TERM": "xterm", "COLUMNS": "120"}, is_cold=True
+    )
     os.close(terminal)
     shown = b""
     with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 - that is how a terminal ends

@@ -45,7 +45,8 @@ RUNS = {
 HALF_RUNS = {"fp16": FP16, "bf16": {"precision": "amp_bf16"}}
 CASES = [
     *((ranks, engine, run) for ranks in (1, 2, 3) for engine in ENGINES for run in ("full", "lora")),
-    *((2, engine, run) for engine in ENGINES for run in list(RUNS)[2:]),
+    *((2, engine, run) for engine in ENGINES for run in ("one-at-a-time", "lora-checkpointed", "lion", "experts")),
+    *((2, engine, run) for engine in ("fsdp", "zero3") for run in ("plain", "tied", "dora-on-the-head", "new-tokens")),
     *((2, engine, run) for engine in TUNED_ENGINES for run in ("lora", "one-at-a-time")),
     (4, "fsdp-hybrid", "one-at-a-time"),
 ]

@@ -17,7 +17,7 @@ from contextlib import redirect_stdout, suppress
 
 import torch
 
-LIBRARIES = "deepspeed", "peft", "torch.distributed.fsdp", "torch.distributed.run", "transformers.models.llama"
+LIBRARIES = "deepspeed", "llmfoundry.training.job", "torch.distributed.run", "transformers.models.llama.modeling_llama"
 
 
 def next_request(listener):

@@ -7,7 +7,7 @@ from llmfoundry.utils.exceptions import BaseContextualError, TrainingInterrupted
 from llmfoundry.utils.terminal import show
 
 _WAIT_FOR_PRINT_SECONDS = 2
-_WAIT_FOR_LAUNCHER_SECONDS = 20
+_WAIT_FOR_LAUNCHER_SECONDS = 12
 
 
 def report(error: BaseContextualError) -> int:
