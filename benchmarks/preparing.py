@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -52,18 +53,19 @@ def theirs(file: Path, cache: str) -> Figures:
     }
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, trl_up_to: Annotated[int, typer.Option(help="The most chats for TRL.")] = COUNTS[-1]) -> None:
     """FOLDER gets the generated chats and both caches, and needs 12 GB."""
     rows = []
     for count in COUNTS:
         file = made_up.write_once(folder / f"chats-{count}.jsonl", made_up.chats, count=count)
         with tempfile.TemporaryDirectory(dir=folder) as cache:
-            first, second, peer = measure(ours, file, cache), measure(ours, file, cache), measure(theirs, file, cache)
-        ratio = f"{peer['seconds'] / first['seconds']:.1f}x"
-        sizes = f"{count:,}", f"{first['tokens']:,}", f"{peer['tokens']:,}"
-        rows.append([*sizes, first["seconds"], first["peak_gb"], second["seconds"], peer["seconds"], ratio])
+            first, second = measure(ours, file, cache), measure(ours, file, cache)
+            peer = measure(theirs, file, cache) if count <= trl_up_to else None
+        own = f"{count:,}", f"{first['tokens']:,}", first["seconds"], first["peak_gb"], second["seconds"]
+        other = peer and (f"{peer['tokens']:,}", peer["seconds"], f"{peer['seconds'] / first['seconds']:.1f}x")
+        rows.append([*own, *(other or ["not run"] * 3)])
         print(rows[-1], flush=True)
-    header = "chats, tokens, TRL's tokens, ours (s), peak (GB), second start (s), TRL (s), ratio"
+    header = "chats, tokens, ours (s), peak (GB), second start (s), TRL's tokens, TRL (s), ratio"
     print_table(f"On {processor()}", header.split(", "), rows)
 
 

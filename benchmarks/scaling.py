@@ -47,8 +47,7 @@ def balance(file: Path, ranks: int, seed: int) -> tuple[float, float, float]:
     return max(loads) / mean(loads) - 1, sum(loads) / sum(each.tokens for each in examples), seconds
 
 
-def main(data: Path) -> None:
-    """DATA has math.jsonl, orders.jsonl and intents.jsonl."""
+def simulate_ranks(data: Path) -> None:
     rows = []
     for name, ranks in itertools.product(WORKLOADS, (1, 8, 64, 1024)):
         excess, computed, seconds = zip(
@@ -58,6 +57,8 @@ def main(data: Path) -> None:
     header = ["workload", "ranks", "busiest over the mean, at worst", "tokens computed", "dealing (ms)"]
     print_table(f"Five simulated steps of {EXAMPLES_PER_RANK} examples a rank", header, rows)
 
+
+def grow_the_batch(data: Path) -> None:
     rows, file, limit = [], data / "orders.jsonl", MicroBatchLimit(AMPLE_TOKENS["cpu"])
     for size in (16, 160):
         result, examples = (
@@ -70,6 +71,12 @@ def main(data: Path) -> None:
             [str(size), f"{tokens:,.0f}", f"{seconds:.2f}", f"{result['peak_gb']:.2f}", f"{1000 * forests:.1f}"]
         )
     print_table(f"orders, on {processor()}", ["batch", "tokens", "s/step", "peak (GB)", "forests (ms)"], rows)
+
+
+def main(data: Path) -> None:
+    """DATA has math.jsonl, orders.jsonl and intents.jsonl."""
+    simulate_ranks(data)
+    grow_the_batch(data)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Every error crosses a process boundary with its type, message, attributes and location."""
 
 import inspect
+import os
 import pickle
 
 import datasets
@@ -56,7 +57,9 @@ def test_errors_survive_a_process_pool():
             _assert_whole(caught.value, kind)
 
 
-def test_errors_survive_a_parallel_dataset_map():
+def test_errors_survive_a_parallel_dataset_map(monkeypatch):
+    # `map` leaves a copy in its place, which later tests would change in vain.
+    monkeypatch.setattr(os, "environ", os.environ)
     rows = datasets.Dataset.from_dict({"number": [1, 2]})
     for kind in KINDS:
         with pytest.raises(kind) as caught:
