@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,13 +44,14 @@ class QuestionParser(RowParser):
         cells = pick_columns(row, dataset.columns)
         keys = self.settings.answer_start_key, self.settings.answer_text_key
         question, context, answers = text_in(cells, "question"), text_in(cells, "context"), structured(cells["answers"])
-        starts, texts = (answers.get(key) if isinstance(answers, Mapping) else None for key in keys)
+        found: list[Any] = [answers.get(key) if isinstance(answers, Mapping) else None for key in keys]
+        starts, texts = found
         if not (_is_list_of(int, starts) and _is_list_of(str, texts) and len(starts) == len(texts)):
             raise InvalidCellError("answers", f"must hold lists of equal length under {keys[0]!r} and {keys[1]!r}")
         for start, text in zip(starts, texts, strict=True):
             if start < 0 or not text.strip() or not context.startswith(text, start):
-                found = f"{context[max(start, 0) :][: len(text)][:40]!r} at {start}, not {text[:40]!r}"
-                raise InvalidCellError("answers", "must give the character at which the context has each", found)
+                miss = f"{context[max(start, 0) :][: len(text)][:40]!r} at {start}, not {text[:40]!r}"
+                raise InvalidCellError("answers", "must give the character at which the context has each", miss)
         return Question(question, context, list(zip(starts, texts, strict=True)))
 
     def learn(self, training_examples: Iterable[Question]) -> None:
@@ -137,5 +138,5 @@ class AnsweringTask(HeadTask):
         return AnsweringModule(model)
 
 
-def _is_list_of(kind: type, value: Any) -> TypeGuard[list[Any]]:
+def _is_list_of(kind: type, value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is kind for item in value)
