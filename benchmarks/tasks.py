@@ -27,13 +27,13 @@ class Run:
     model: str = ENCODER
     epochs: int = 1
     rate: float = 1e-4
-    batch_size: int = 32
+    batch_size: int = 16
     max_seq_len: int = 128
 
 
 RUNS = {
-    "banking77": Run("text-classification", "accuracy", "csv", {"label": "category"}, epochs=2, rate=1.5e-4),
-    "nlupp": Run("multi-label-classification", "f1_micro", columns={"labels": "intents"}, epochs=6, rate=3e-4),
+    "banking77": Run("text-classification", "accuracy", "csv", {"label": "category"}, rate=2e-4),
+    "nlupp": Run("multi-label-classification", "f1_micro", columns={"labels": "intents"}, epochs=4, rate=3e-4),
     "wnut17": Run("token-classification", "f1", columns={"tags": "ner_tags"}),
     "xquad": Run("question-answering", "f1", batch_size=8, max_seq_len=384),
     "multi30k": Run({"name": "translation", "source_lang": "en", "target_lang": "de"}, "bleu", model=T5, rate=3e-4),
