@@ -4,14 +4,13 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # DeepSpeed runs on Linux alone, and training in ONNX Runtime on x86-64 Linux.
 EXTRAS_Linux := ,deepspeed
 EXTRAS_Linux_x86_64 := ,ort
-EXTRAS := dev,qlora$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
+EXTRAS := dev,ctranslate2,mlflow,qlora,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
 .PHONY: demo install test lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/composer train.py yamls/ift.yaml
-	$(BIN)/python scripts/before_and_after.py runs/ift \
-		"I paid twice for order 58213 and my rent is due tomorrow. Please fix this today!"
+	$(BIN)/llmfoundry eval runs/ift --examples 2 --max-new-tokens 60
 
 install: .venv/.extras
 

@@ -54,7 +54,6 @@ def config_of(run: Run, folder: Path, save_folder: str) -> dict[str, Any]:
         "global_train_batch_size": run.batch_size,
         "optimizer": {"lr": run.rate},
         "scheduler": {"name": "linear_decay_with_warmup", "t_warmup": "0ba"},
-        "precision": "fp32",
         "save_folder": save_folder,
         "save_num_checkpoints_to_keep": 0,
         "console_log_interval": "0.25dur",
@@ -91,6 +90,7 @@ def trainer(run: Run, config: dict[str, Any]) -> Figures:
     collators = {"token-classification": "ForTokenClassification", "translation": "ForSeq2Seq"}
     collator = getattr(transformers, f"DataCollator{collators.get(name, 'WithPadding')}")(task.tokenizer)
     same = {"learning_rate": run.rate, "num_train_epochs": run.epochs, "per_device_train_batch_size": run.batch_size}
+    same["bf16"] = plan.precision == "amp_bf16"
     settings = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **same)
     started = time.perf_counter()
     transformers.Trainer(model, settings, collator, train_dataset=rows).train()
@@ -130,7 +130,9 @@ def _compare_runtimes(data: Path) -> None:
     for name, is_on in (("PyTorch", False), ("ONNX Runtime", True)):
         with tempfile.TemporaryDirectory() as scratch:
             config = config_of(RUNS["banking77"], data / "banking77", scratch)
-            result = measure(ours, {**config, "test_loader": None, "max_duration": "14ba", "ort": is_on})
+            result = measure(
+                ours, config | {"test_loader": None, "max_duration": "14ba", "precision": "fp32", "ort": is_on}
+            )
         rows.append([name, mean(result["step_seconds"][2:]), result["peak_gb"]])
     print_table(f"banking77, on {processor()}", ["runtime", "s/step", "peak (GB)"], rows)
 

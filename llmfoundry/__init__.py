@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from llmfoundry.config import ConfigSource
+    from collections.abc import Callable, Iterable, Mapping
+
+    from llmfoundry.config import Config, ConfigSource
     from llmfoundry.training.result import TrainResult
     from llmfoundry.utils.reports import Report
 
@@ -13,35 +15,51 @@ __all__ = ["train", "validate"]
 __version__ = "0.1.0"
 
 
-def train(config: ConfigSource) -> TrainResult:
+def train(
+    config: ConfigSource,
+    *,
+    data: Iterable[Mapping[str, Any]] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+) -> TrainResult:
     """Train as `config`, a YAML file's path or a mapping, describes.
+
+    `data`, a list of rows or a `datasets.Dataset`, takes the place of `train_loader.dataset.path`. `callback` is called
+    on the main rank with each line of metrics.jsonl, as a dict.
 
     Returns the run's `folder` and its last `metrics`. Whatever the user can fix is raised as a
     `llmfoundry.utils.exceptions.UserError`. Under a launcher, every rank makes this call.
     """
-    from llmfoundry.config import load_config
-
-    checked = load_config(config)
+    checked = _load(config, data)
 
     from llmfoundry.training.job import run_job
 
-    return run_job(checked)
+    return run_job(checked, callback)
 
 
-def validate(config: ConfigSource) -> Report:
+def validate(config: ConfigSource, *, data: Iterable[Mapping[str, Any]] | None = None) -> Report:
     """Make the checks that `train` starts with, and open no weights.
 
     Returns the report as a dict of `status` ("passed" or "failed"), `errors`, `warnings` and `plan`.
     """
-    from llmfoundry.config import load_config
     from llmfoundry.utils.exceptions import UserError
     from llmfoundry.utils.reports import make_report
 
     try:
-        checked = load_config(config)
+        checked = _load(config, data)
     except UserError as error:
         return make_report(error)
 
     from llmfoundry.training import checks
 
     return checks.validate(checked)[0]
+
+
+def _load(config: ConfigSource, data: Iterable[Mapping[str, Any]] | None) -> Config:
+    from llmfoundry.config import load_config
+
+    if data is None:
+        return load_config(config)
+
+    from llmfoundry.data.given import as_overrides
+
+    return load_config(config, as_overrides(data))

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ from llmfoundry.cli.main import Version
 from llmfoundry.training.signals import LAUNCH_COMMAND, STOP_SIGNALS
 from llmfoundry.utils.exceptions import LaunchError, RankFailedError
 from llmfoundry.utils.exits import report
+from llmfoundry.utils.terminal import show
 
 # torchrun's own 30 s between a signal and SIGKILL is too short for a large checkpoint.
 _SHUTDOWN_SECONDS = 1800
@@ -53,19 +55,39 @@ def composer(
         int | None, typer.Option("--master_port", envvar="MASTER_PORT", min=1, max=65535, help="A free port there.")
     ] = None,
     module_mode: Annotated[bool, typer.Option("-m", "--module_mode", help="SCRIPT is a module's name.")] = False,
+    command_mode: Annotated[bool, typer.Option("-c", "--command_mode", help="SCRIPT is a program.")] = False,
+    base_rank: Annotated[
+        int | None, typer.Option("--base_rank", envvar="BASE_RANK", min=0, help="This node's first rank.")
+    ] = None,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Say what is started.")] = False,
+    stdout: Annotated[str | None, typer.Option("--stdout", help="Has no effect.")] = None,
+    stderr: Annotated[str | None, typer.Option("--stderr", help="Has no effect.")] = None,
     version: Version = False,
 ) -> None:
     """Start SCRIPT once per GPU. Under Slurm, what is left out comes from the job."""
     try:
-        if not module_mode and not os.path.isfile(script):  # noqa: PTH113 - pathlib would slow the start
+        if module_mode and command_mode:
+            raise LaunchError("Give one of --module_mode and --command_mode.")
+        if command_mode and not shutil.which(script):
+            raise LaunchError(f"There is no program {script}.")
+        if not (module_mode or command_mode) and not os.path.isfile(script):  # noqa: PTH113 - pathlib would slow the start
             raise LaunchError(f"There is no script {script}. Without a clone, use: composer -m llmfoundry train CONFIG")
-        topology = find_topology(nproc or _gpu_count() or 1, world_size, node_rank, master_addr, master_port)
+        if stdout or stderr:
+            show("warning: --stdout and --stderr have no effect: one rank speaks for all, and errors are shown.")
+        per_node = nproc or _gpu_count() or 1
+        topology = find_topology(
+            per_node, world_size, _node_rank(node_rank, base_rank, per_node), master_addr, master_port
+        )
         command = [*["-m"] * module_mode, script, *(arguments or ())]
-        if not module_mode:
+        if verbose:
+            show(
+                f"Starting {shlex.join(command)} on {per_node} ranks, as node {topology.node_rank} of {topology.nodes}."
+            )
+        if not (module_mode or command_mode):
             os.environ[LAUNCH_COMMAND] = shlex.join(["composer", *sys.argv[1 : len(sys.argv) - len(arguments or ())]])
         if topology.nodes * topology.per_node == 1:
-            _become(command, topology)
-        raise typer.Exit(torchrun(command, topology))
+            _become(command if command_mode else [sys.executable, *command], topology)
+        raise typer.Exit(torchrun([*["--no-python"] * command_mode, *command], topology))
     except (LaunchError, RankFailedError) as error:
         raise typer.Exit(report(error)) from None
 
@@ -93,6 +115,14 @@ def find_topology(
     return Topology(per_node, nodes, node_rank, address, port)
 
 
+def _node_rank(given: int | None, base_rank: int | None, per_node: int) -> int | None:
+    if base_rank is None:
+        return given
+    if base_rank % per_node or given not in (None, base_rank // per_node):
+        raise LaunchError(f"--base_rank {base_rank} must be --node_rank times the {per_node} ranks per node (-n).")
+    return base_rank // per_node
+
+
 def _gpu_count() -> int:
     import torch
 
@@ -108,7 +138,7 @@ def _become(command: list[str], topology: Topology) -> NoReturn:
     """One rank needs no supervisor."""
     place = dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "0") | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     master = {"MASTER_ADDR": topology.address, "MASTER_PORT": str(topology.port or _free_port())}
-    os.execve(sys.executable, [sys.executable, *command], {**os.environ, **place, **master})
+    os.execvpe(command[0], command, {**os.environ, **place, **master})
 
 
 def torchrun(command: list[str], topology: Topology) -> int:

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from llmfoundry.config import Config, load_config
 from llmfoundry.config.azureml import AzureJob, in_terms_of_flags
-from llmfoundry.config.reading import escaped
+from llmfoundry.config.eole import Recipe
+from llmfoundry.config.from_eole import in_terms_of_eole
+from llmfoundry.config.reading import escaped, holds_a_recipe
 from llmfoundry.utils.exceptions import ConfigError, LaunchError
 
 
@@ -16,7 +19,9 @@ class Job:
     azure: AzureJob | None = None
 
     def ranks_to_start(self) -> int:
-        """More than one only where the flags ask for ranks that no launcher has started."""
+        """More than one only where the flags or a recipe ask for ranks that no launcher has started."""
+        if self.config.recipe:
+            return _ranks_for(self.config.recipe)
         if not self.azure:
             return 1
         if started := os.environ.get("WORLD_SIZE"):
@@ -27,6 +32,19 @@ class Job:
         if self.azure.num_nodes_finetune > 1:
             raise LaunchError("--num_nodes_finetune: start this on each node with `composer -m llmfoundry train ...`.")
         return self.azure.ranks
+
+
+def _ranks_for(recipe: Recipe) -> int:
+    """A step has the same batches on any number of ranks, so a launcher's number need not be the recipe's."""
+    training = recipe.training
+    if training.world_size == 1 or int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        return 1
+    from llmfoundry.preflight.pairs import check_gpus
+
+    check_gpus(recipe)
+    if 0 < len(training.gpu_ranks) < training.world_size:
+        raise LaunchError("training.gpu_ranks has only some of the ranks. Start `composer train.py ...` on each node.")
+    return training.world_size
 
 
 def read_job(arguments: Sequence[str]) -> Job:
@@ -45,7 +63,9 @@ def read_job(arguments: Sequence[str]) -> Job:
 
 def wording_for(arguments: Sequence[str]) -> Callable[[str], str]:
     """Messages name what the user wrote."""
-    return in_terms_of_flags if any(each.startswith("--") for each in arguments) else str
+    if any(each.startswith("--") for each in arguments):
+        return in_terms_of_flags
+    return in_terms_of_eole if arguments and holds_a_recipe(Path(arguments[0])) else str
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -1,22 +1,21 @@
 """The `llmfoundry` command."""
 
-import gc
-import os
+import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import llmfoundry
+from llmfoundry.cli import using
 from llmfoundry.cli.job import read_job, wording_for
+from llmfoundry.cli.process import exiting_on_failure, importing_libraries
 from llmfoundry.config import Config
 from llmfoundry.config.azureml import AzureJob
 from llmfoundry.config.reading import dump_config, load_config
-from llmfoundry.utils.exceptions import BaseContextualError, UserError
-from llmfoundry.utils.exits import report
+from llmfoundry.starter import write_starter
+from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.reports import make_report, write_report
 from llmfoundry.utils.terminal import reworded, show, start_logging
 
@@ -52,11 +51,19 @@ def main(version: Version = False) -> None:
     """Finetune language models from one YAML file."""
 
 
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="By default this one.")] = Path()) -> None:
+    """Write a starter YAML file, and data for it."""
+    with exiting_on_failure():
+        config = shlex.quote(str(write_starter(folder)))
+    show(f"Wrote {config} and its data. Next:\n  llmfoundry validate {config}\n  llmfoundry train {config}")
+
+
 @app.command(**_TAKES_FLAGS)
 def train(arguments: JobArguments = None, print_config: PrintConfig = False) -> None:
     """Check a run, then train it."""
     arguments = arguments or []
-    with reworded(wording_for(arguments)), _exiting_on_failure():
+    with reworded(wording_for(arguments)), exiting_on_failure():
         job = read_job(arguments)
         if print_config:
             _print(job.config)
@@ -65,7 +72,7 @@ def train(arguments: JobArguments = None, print_config: PrintConfig = False) -> 
 
             raise typer.Exit(torchrun(["-m", "llmfoundry", "train", *arguments], Topology(ranks)))
 
-        with _importing_libraries():
+        with importing_libraries():
             from llmfoundry.training.job import run_job
 
         run_job(job.config)
@@ -85,7 +92,7 @@ def validate(
     print_config: PrintConfig = False,
 ) -> None:
     """Report every problem of a run, and its plan. No weights are opened."""
-    with reworded(reword := wording_for(arguments or ())), _exiting_on_failure():
+    with reworded(reword := wording_for(arguments or ())), exiting_on_failure():
         failure: UserError | None
         try:
             job = read_job(arguments or ())
@@ -95,7 +102,7 @@ def validate(
             if print_config:
                 _print(job.config)
 
-            with _importing_libraries():
+            with importing_libraries():
                 from llmfoundry.training import checks
 
             found, failure = checks.validate(job.config, ranks or (job.azure.ranks if job.azure else None), scan)
@@ -116,10 +123,10 @@ def preview(
     as_json: Annotated[bool, typer.Option("--json", help="A line of ids and labels per sequence.")] = False,
 ) -> None:
     """Show the first rows as they will be trained."""
-    with _exiting_on_failure():
+    with exiting_on_failure():
         checked = load_config(config, overrides or ())
 
-        with _importing_libraries():
+        with importing_libraries():
             from llmfoundry.cli.preview import Preview, print_json, print_text
 
         if as_json:
@@ -144,8 +151,11 @@ def chunk(
     from llmfoundry.data.chunked.writer import ChunkJob, write_chunks
 
     start_logging(is_main=True)
-    with _exiting_on_failure():
+    with exiting_on_failure():
         write_chunks(ChunkJob(inputs, out, name, nchunks, seed, validation, skip_bad_rows, split, subset))
+
+
+app.add_typer(using.commands)
 
 
 def train_script() -> None:
@@ -156,28 +166,3 @@ def train_script() -> None:
 def _print(config: Config) -> NoReturn:
     typer.echo(dump_config(config).encode(), nl=False)
     raise typer.Exit
-
-
-@contextmanager
-def _importing_libraries() -> Iterator[None]:
-    """They make a million objects that never die. Searching those for cycles, now and at the exit, takes seconds."""
-    is_first = "torch" not in sys.modules
-    gc.disable()
-    try:
-        yield
-    finally:
-        if is_first:
-            gc.freeze()
-        gc.enable()
-
-
-@contextmanager
-def _exiting_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except BaseContextualError as error:
-        status = report(error)
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            # An orderly exit would wait for collectives that other ranks have left.
-            os._exit(status)
-        raise typer.Exit(status) from None

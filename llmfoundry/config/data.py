@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share
+from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share, refusing
 
 HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
 
@@ -59,6 +59,10 @@ class FormatConfig(Section):
     on_too_long: Annotated[Literal["drop", "truncate", "stop"], AnyCase] | None = None
     on_bad_rows: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
 
+    def trains_prompt_of(self, tokens: int) -> bool:
+        rule = self.target_prompts
+        return rule == "all" or (rule != "none" and tokens >= int(rule.removeprefix("length>=")))
+
 
 class SourceConfig(FormatConfig):
     """One data set."""
@@ -104,7 +108,7 @@ class DatasetConfig(SourceConfig):
     carve: dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)]] = Field(default_factory=dict)
     shuffle: bool = True
     shuffle_seed: Seed | None = None
-    decoder_only_format: Literal[True] = True
+    decoder_only_format: bool | None = None
 
     root_dir: Name | None = None
     sources: dict[Name, Positive] | None = None
@@ -150,7 +154,7 @@ class DatasetConfig(SourceConfig):
 
 
 class LoaderConfig(Section):
-    name: Annotated[Literal["examples", "finetuning", "chunked"], AnyCase] = "examples"
+    name: Annotated[Literal["examples", "finetuning", "chunked"], refusing(text=_NO_MDS), AnyCase] = "examples"
     dataset: DatasetConfig
     drop_last: bool = False
 

@@ -5,10 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase
+from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase, refusing
 
 NO_MODEL = "(none)"
 """Stands for the model of a job that has none yet, and can only be validated."""
+
+_NO_MPT = "MPT's own architecture is not offered. Use hf_causal_lm, with a model that transformers knows"
 
 
 class LoraConfig(Section):
@@ -42,7 +44,7 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    name: Literal["hf_causal_lm"] = "hf_causal_lm"
+    name: Annotated[Literal["hf_causal_lm", "hf_t5"], refusing(mpt_causal_lm=_NO_MPT)] = "hf_causal_lm"
     pretrained_model_name_or_path: Name
     revision: Name | None = None
     config_path: Name | None = None
@@ -52,7 +54,9 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     use_safetensors: bool = True
     peft_config: LoraConfig | None = None
+    pretrained_lora_id_or_path: Name | None = None
     load_in_4bit: bool = False
+    allow_embedding_resizing: bool = False
 
     NO_EFFECT: ClassVar = {
         "attn_implementation": "attention follows fast_path",
@@ -66,16 +70,18 @@ class ModelConfig(Section):
     REFUSED: ClassVar = {
         "additional_eval_metrics": "evaluation reports loss, perplexity and token accuracy",
         "additional_train_metrics": "training steps report the loss",
-        "allow_embedding_resizing": "resize the model with transformers, save it, and name that folder",
         "load_in_8bit": "use load_in_4bit",
-        "pretrained_lora_id_or_path": "merge the adapter with peft, save the model, and name that folder",
     }
 
     @model_validator(mode="after")
     def _can_be_quantized(self) -> Self:
-        if self.load_in_4bit and not (self.peft_config and self.pretrained):
+        if self.load_in_4bit and not (self.has_adapter and self.pretrained):
             raise ValueError("4-bit weights are not trained, so load_in_4bit needs peft_config and pretrained weights")
         return self
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.peft_config or self.pretrained_lora_id_or_path)
 
 
 class TokenizerConfig(Section):

@@ -16,6 +16,7 @@ from llmfoundry.config.section import (
     Section,
     Share,
     Span,
+    refusing,
 )
 
 
@@ -91,7 +92,7 @@ class SchedulerConfig(NamedSection):
 
 
 class ClippingConfig(Section):
-    clipping_type: Annotated[Literal["norm", "value"], AnyCase] = "norm"
+    clipping_type: Annotated[Literal["norm", "value"], refusing(adaptive="clip by norm or by value"), AnyCase] = "norm"
     clipping_threshold: Positive = 1.0
 
 

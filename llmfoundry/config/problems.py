@@ -32,19 +32,19 @@ _SYNONYMS = {
 }
 
 
-def explain(error: ValidationError, written: Mapping[str, Any]) -> list[ConfigError]:
+def explain(error: ValidationError, written: Mapping[str, Any], root: type[Section] = Config) -> list[ConfigError]:
     """One problem per key. A key that takes several forms fails each of them, and those complaints are merged."""
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key_of(detail, written), []).append(detail)
-    sections = {key: section for key, section, _ in _written_sections(Config, written)}
+    sections = {key: section for key, section, _ in _written_sections(root, written)}
     problems = []
     for key, details in by_key.items():
         if any(other.startswith(f"{key}.") for other in by_key):
             continue
         parent, _, name = key.rpartition(".")
         if details[0]["type"] == "extra_forbidden" and parent in sections:
-            problems.append(ConfigError(key, _unknown_key(sections[parent], parent, name)))
+            problems.append(ConfigError(key, _unknown_key(root, sections[parent], parent, name)))
         else:
             problems.append(ConfigError(key, _reason(details)))
     return problems
@@ -71,6 +71,8 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("autoresume", "needs save_folder, to know which run to continue.")
     if config.autoresume and config.save_num_checkpoints_to_keep == 0:
         yield ConfigError("autoresume", "needs checkpoints, and save_num_checkpoints_to_keep is 0.")
+    if config.keep_best and config.save_num_checkpoints_to_keep == 0:
+        yield ConfigError("keep_best", "needs checkpoints, and save_num_checkpoints_to_keep is 0.")
 
 
 def _task_conflicts(config: Config) -> Iterator[ConfigError]:
@@ -81,17 +83,27 @@ def _task_conflicts(config: Config) -> Iterator[ConfigError]:
         if foreign := sorted(written.difference(own) if own else written & of_other_tasks):
             advice = f"It has {', '.join(own)}." if own else "Set task."
             yield ConfigError(f"{key}.columns", f"{task.name} has no column {foreign[0]}. {advice}")
-    if own and config.is_chunked:
+    for key, loader in config.loaders.items():
+        if not own and loader.dataset.decoder_only_format not in (None, task.is_causal):
+            reason = "it is true for model.name: hf_causal_lm, and false for hf_t5."
+            yield ConfigError(f"{key}.dataset.decoder_only_format", reason)
+    if not task.is_causal and config.is_chunked:
         yield ConfigError("train_loader.name", f"chunks are for text generation, not for {task.name}.")
-    if own and config.model.load_in_4bit:
+    if not task.is_causal and config.model.load_in_4bit:
         yield ConfigError("model.load_in_4bit", f"it is for text generation, not for {task.name}.")
 
 
-def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
-    for prefix, section, mapping in _written_sections(Config, written):
+def always_idle_keys(root: type[Section], written: Mapping[str, Any]) -> Iterator[str]:
+    for prefix, section, mapping in _written_sections(root, written):
         for name in mapping:
             if name in section.NO_EFFECT:
                 yield f"{_join(prefix, name)} ({section.NO_EFFECT[name]})"
+
+
+def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
+    yield from always_idle_keys(Config, written)
+    if config.load_weights_only and not config.load_path:
+        yield "load_weights_only (there is no load_path)"
     for key, loader in config.eval_loaders.items():
         if loader.drop_last:
             yield f"{key}.drop_last (every evaluation row counts)"
@@ -123,10 +135,10 @@ def _join(prefix: str, name: object) -> str:
     return f"{prefix}.{name}" if prefix else str(name)
 
 
-def _section_in(annotation: Any) -> type[Section] | None:
+def section_in(annotation: Any) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def _written_sections(
@@ -139,14 +151,19 @@ def _written_sections(
     elif isinstance(written, Mapping):
         yield prefix, section, written
         for name, field in section.model_fields.items():
-            if inner := _section_in(field.annotation):
-                yield from _written_sections(inner, written.get(name), _join(prefix, name))
+            if not (inner := section_in(field.annotation)):
+                continue
+            value: Any = written.get(name)
+            key = _join(prefix, name)
+            is_by_name = typing.get_origin(field.annotation) is dict and isinstance(value, Mapping)
+            for place, item in ((_join(key, each), value[each]) for each in value) if is_by_name else [(key, value)]:
+                yield from _written_sections(inner, item, place)
 
 
 def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield _join(prefix, name)
-        if (inner := _section_in(field.annotation)) and name not in ("data", "parts", "test_loader"):
+        if (inner := section_in(field.annotation)) and name not in ("data", "parts", "test_loader"):
             yield from _schema_keys(inner, _join(prefix, name))
 
 
@@ -164,7 +181,7 @@ def _key_of(detail: ErrorDetails, written: Any) -> str:
     return ".".join(map(str, path))
 
 
-def _unknown_key(section: type[Section], parent: str, name: str) -> str:
+def _unknown_key(root: type[Section], section: type[Section], parent: str, name: str) -> str:
     if name in section.REFUSED:
         return f"not supported; {section.REFUSED[name]}."
     siblings = [_join(parent, sibling) for sibling in section.model_fields]
@@ -175,10 +192,11 @@ def _unknown_key(section: type[Section], parent: str, name: str) -> str:
         # A key from another section wins only when it is clearly the closer one.
         return ratio + 0.15 * (key in siblings) + 0.01 * key.startswith(parent)
 
-    candidates = [*siblings, *_schema_keys(Config)]
+    candidates = [*siblings, *_schema_keys(root)]
     nearest = spelled if spelled in candidates and "." in spelled else max(candidates, key=likeness)
     hint = "" if parent else " Values of your own go under `variables`."
-    return f"unknown key. The nearest valid key is {_SYNONYMS.get(spelled, nearest)}.{hint}"
+    meant = _SYNONYMS.get(spelled) if root is Config else None
+    return f"{root.UNKNOWN_KEY}. The nearest valid key is {meant or nearest}.{hint}"
 
 
 def _reason(details: Sequence[ErrorDetails]) -> str:

@@ -13,10 +13,11 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from llmfoundry.config import problems, restated
+from llmfoundry.config import from_eole, problems, restated
+from llmfoundry.config.eole import Recipe
 from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.run import Config
-from llmfoundry.utils.exceptions import ConfigError, InputFileError, raise_together
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, UserError, raise_together
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -28,33 +29,36 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     file = None if isinstance(source, Mapping) else Path(source)
     tree = _parse_file(file) if file else _parse_mapping(source)
     found = [problem for override in overrides if (problem := _apply_override(tree, override))]
+    if is_eole := from_eole.is_eole(dict.fromkeys(tree)):
+        tree = OmegaConf.create(from_eole.with_variables(OmegaConf.to_container(tree)))
     written = _resolve(tree, found)
     written.pop("variables", None)
     written.setdefault("run_name", os.environ.get("RUN_NAME") or os.environ.get("COMPOSER_RUN_NAME") or None)
     folder = file.parent if file else Path()
     if isinstance(written.get("deepspeed_config"), str):
         written["deepspeed_config"] = _read_deepspeed_file(_anchored(written["deepspeed_config"], folder), found)
-    complete = _with_lingua_data(written, found) if written.get("data") is not None else written
-    try:
-        config = Config.model_validate(restated.with_gaps_filled(complete, Config.model_validate(complete)))
-    except ValidationError as error:
-        reported = {problem.key for problem in found} | ({"train_loader"} if "data" in written else set())
-        found += [each for each in problems.explain(error, written) if each.key not in reported]
-    else:
-        found += [*problems.conflicts(config), *restated.disagreements(config)]
+    config = _checked_recipe(written, folder, found) if is_eole else _checked(written, found)
     if file:
         _locate(found, file, overrides)
     raise_together(found)
-    config.idle_keys.extend(problems.idle_keys(config, written))
-    if config.data and not written.get("global_train_batch_size"):
-        config._batch_size_per_rank = config.data.batch_size
+    assert config
     _anchor_paths(config, folder)
     return config
 
 
+def holds_a_recipe(file: Path) -> bool:
+    try:
+        return from_eole.is_eole(dict.fromkeys(_parse_file(file)))
+    except UserError:
+        return False
+
+
 def dump_config(config: Config) -> str:
     """YAML that `load_config` reads back to the same settings."""
-    return OmegaConf.to_yaml(escaped(config.model_dump(mode="json", exclude_none=True)))
+    settings = config.model_dump(mode="json", exclude_none=True)
+    if config.recipe:
+        settings = config.recipe.model_dump(mode="json", exclude_unset=True) | from_eole.split_keys(settings)[1]
+    return OmegaConf.to_yaml(escaped(settings))
 
 
 def escaped(value: Any) -> Any:
@@ -64,6 +68,37 @@ def escaped(value: Any) -> Any:
     if isinstance(value, list):
         return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _checked(written: dict[str, Any], found: list[ConfigError]) -> Config | None:
+    complete = _with_lingua_data(written, found) if written.get("data") is not None else written
+    try:
+        config = Config.model_validate(restated.with_gaps_filled(complete, Config.model_validate(complete)))
+    except ValidationError as error:
+        reported = {problem.key for problem in found} | ({"train_loader"} if "data" in written else set())
+        found += [each for each in problems.explain(error, written) if each.key not in reported]
+        return None
+    found += [*problems.conflicts(config), *restated.disagreements(config)]
+    config.idle_keys.extend(problems.idle_keys(config, written))
+    if config.data and not written.get("global_train_batch_size"):
+        config._batch_size_per_rank = config.data.batch_size
+    return config
+
+
+def _checked_recipe(written: dict[str, Any], folder: Path, found: list[ConfigError]) -> Config | None:
+    theirs, own = from_eole.split_keys(written)
+    try:
+        recipe = Recipe.model_validate(theirs)
+    except ValidationError as error:
+        reported = {problem.key for problem in found}
+        found += [each for each in problems.explain(error, theirs, Recipe) if each.key not in reported]
+        return None
+    from_eole.anchor_paths(recipe, lambda path: _anchored(path, folder))
+    found += from_eole.conflicts(recipe)
+    if config := _checked(from_eole.settings_for(recipe, own), found):
+        config._recipe = recipe
+        config.idle_keys.extend([*problems.always_idle_keys(Recipe, theirs), *from_eole.idle_keys(recipe)])
+    return config
 
 
 def _parse_file(file: Path) -> DictConfig:
@@ -176,6 +211,7 @@ def _anchor_paths(config: Config, config_folder: Path) -> None:
     if root := config.train_loader.dataset.root_dir:
         config.train_loader.dataset.root_dir = _anchored(root, config_folder)
     config.code_paths = [_anchored(path, config_folder) for path in config.code_paths]
+    config.load_path = config.load_path and _anchored(config.load_path, config_folder)
     template = config.tokenizer.chat_template
     if template and "{" not in template:
         config.tokenizer.chat_template = _anchored(template, config_folder)

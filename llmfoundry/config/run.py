@@ -9,19 +9,31 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_
 from llmfoundry.config.data import TEST_LABEL, EvalLoaderConfig, LoaderConfig, SourceConfig, TestLoaderConfig
 from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
+from llmfoundry.config.eole import Recipe
 from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
-from llmfoundry.config.section import AnyCase, Count, Interval, Name, Positive, PositiveSpan, Section, Seed
-from llmfoundry.config.task import TaskConfig
+from llmfoundry.config.outputs import CallbacksConfig, LoggersConfig
+from llmfoundry.config.section import (
+    AnyCase,
+    Count,
+    Interval,
+    Name,
+    Positive,
+    PositiveSpan,
+    Section,
+    Seed,
+    only,
+    refusing,
+)
+from llmfoundry.config.task import TEXT_TO_TEXT, TaskConfig
 
 _PRECISION_ALIASES = {"16": "amp_fp16", "fp16": "amp_fp16", "bf16": "amp_bf16", "32": "fp32"}
 _NO_ICL = "in-context-learning evaluation is not offered; run an evaluation harness on final/"
-_IN_METRICS = "metrics.jsonl and the progress line hold these figures"
 _OWN_LAYOUT = "checkpoints are checkpoints/step-N, and always whole"
+_MEAN_OF_TOKENS = "the loss is always the mean over the labelled tokens of the step"
 _ALLOCATOR = "set PYTORCH_ALLOC_CONF in the environment"
-_NO_LOAD_PATH = "name a model folder in model.pretrained_model_name_or_path, or continue a run with autoresume: true"
 
 
 def _count_or_all(count: int) -> int:
@@ -40,17 +52,9 @@ CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
 Precision = Annotated[
     Literal["auto", "fp32", "amp", "amp_bf16", "amp_fp16"],
     BeforeValidator(lambda written: _PRECISION_ALIASES.get(str(written), written)),
+    refusing(amp_fp8="use amp_bf16"),
     AnyCase,
 ]
-
-
-class CallbacksConfig(Section):
-    NO_EFFECT: ClassVar = {
-        **dict.fromkeys(("speed_monitor", "lr_monitor", "runtime_estimator"), _IN_METRICS),
-        "memory_monitor": "memory is not logged",
-        "scheduled_gc": "Python's own collector runs",
-    }
-    REFUSED: ClassVar = {"hf_checkpointer": "every run writes a Hugging Face model to final/ in save_folder"}
 
 
 class Config(Section):
@@ -73,7 +77,7 @@ class Config(Section):
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
     algorithms: AlgorithmsConfig | None = None
-    accumulate_train_batch_on_tokens: Literal[True] = True
+    accumulate_train_batch_on_tokens: Annotated[bool, only(True, reason=_MEAN_OF_TOKENS)] = True
     seed: Seed = 17
 
     precision: Precision = "auto"
@@ -89,6 +93,8 @@ class Config(Section):
     eval_first: bool = False
     eval_subset_num_batches: CountOrAll = -1
     device_eval_batch_size: Count | None = None
+    keep_best: bool = False
+    early_stopping_patience: Count | None = None
 
     run_name: Name | None = None
     save_folder: Name | None = None
@@ -96,16 +102,20 @@ class Config(Section):
     save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] | None = None
     save_overwrite: bool = False
     autoresume: bool = False
+    load_path: Name | None = None
+    load_weights_only: bool = False
     ledger: bool = False
 
     progress_bar: bool = True
     log_to_console: bool = True
     console_log_interval: Interval = Duration(1, "ba")
-    callbacks: CallbacksConfig | None = Field(default=None, exclude=True)
+    callbacks: CallbacksConfig | None = None
+    loggers: LoggersConfig | None = None
     metadata: dict[str, Any] | None = None
 
     _idle_keys: list[str] = PrivateAttr(default_factory=list)
     _batch_size_per_rank: int | None = PrivateAttr(default=None)
+    _recipe: Recipe | None = PrivateAttr(default=None)
 
     NO_EFFECT: ClassVar = {
         **dict.fromkeys(
@@ -113,7 +123,7 @@ class Config(Section):
         ),
         **dict.fromkeys(("expandable_segments", "max_split_size_mb"), _ALLOCATOR),
         **dict.fromkeys(
-            ("load_weights_only", "load_strict_model_weights", "load_ignore_keys"), "there is no load_path"
+            ("load_strict_model_weights", "load_ignore_keys"), "all is loaded, or with load_weights_only all weights"
         ),
         **dict.fromkeys(("icl_seq_len", "icl_subset_num_batches"), "there is no in-context-learning evaluation"),
         "compile_config": "compile: true or false decides that",
@@ -126,10 +136,8 @@ class Config(Section):
     REFUSED: ClassVar = {
         "eval_gauntlet": _NO_ICL,
         "icl_tasks": _NO_ICL,
-        "load_path": _NO_LOAD_PATH,
-        "loggers": "every run writes metrics.jsonl in save_folder",
         "only_composer_checkpoint": "Composer's checkpoints are not written",
-        "only_hf_checkpoint": "every run writes a Hugging Face model to final/ in save_folder",
+        "only_hf_checkpoint": "`llmfoundry export` writes a Hugging Face model from any checkpoint",
         "profiler": "profile with py-spy or nsys from outside",
         "tp_config": "tensor parallelism is not offered",
     }
@@ -144,9 +152,16 @@ class Config(Section):
         is_named = isinstance(optimizer, dict) and optimizer.get("name")
         return {**written, "algorithms": {} if is_named else {"gradient_clipping": {}}}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_task_from_the_model(cls, written: Any) -> Any:
+        model = written.get("model") if isinstance(written, dict) else None
+        is_t5 = isinstance(model, dict) and model.get("name") == "hf_t5"
+        return {**written, "task": written.get("task") or TEXT_TO_TEXT} if is_t5 else written
+
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        self.optimizer.lr = self.optimizer.lr or (2e-4 if self.model.peft_config else 2e-5)
+        self.optimizer.lr = self.optimizer.lr or (2e-4 if self.model.has_adapter else 2e-5)
         if self.train_loader.dataset.shuffle_seed is None:
             self.train_loader.dataset.shuffle_seed = self.seed
         for loader in self.loaders.values():
@@ -186,8 +201,31 @@ class Config(Section):
         return {name: each for key, loader in self.loaders.items() for name, each in loader.sources(key).items()}
 
     @property
+    def first_dataset(self) -> SourceConfig:
+        """Of those that are trained. Prompts are written in its way."""
+        return next(iter(self.datasets.values()))
+
+    @property
     def is_chunked(self) -> bool:
         return self.train_loader.name == "chunked"
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The eole YAML that these settings were made from."""
+        return self._recipe
+
+    @property
+    def averages_weights(self) -> bool:
+        return bool(self.recipe and self.recipe.training.average_decay)
+
+    @property
+    def moments(self) -> int:
+        """How many values the optimizer's state has for each trained one."""
+        return self.optimizer.moments + self.averages_weights
+
+    @property
+    def stays_on_cpu(self) -> bool:
+        return bool(self.recipe and not self.recipe.training.gpu_ranks)
 
     @property
     def idle_keys(self) -> list[str]:

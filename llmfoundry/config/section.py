@@ -19,6 +19,9 @@ class Section(BaseModel):
     REFUSED: ClassVar[dict[str, str]] = {}
     """llm-foundry's keys that are errors unless switched off, each with what to do instead."""
 
+    UNKNOWN_KEY: ClassVar[str] = "unknown key"
+    """What a file with this section at its top says of any other key."""
+
     @model_validator(mode="before")
     @classmethod
     def _leave_out_idle_keys(cls, written: Any) -> Any:
@@ -55,6 +58,26 @@ class NamedSection(Section):
             if getattr(self, key) is None:
                 setattr(self, key, default)
         return self
+
+
+def only(*allowed: object, reason: str) -> AfterValidator:
+    def check(value: object) -> object:
+        if value not in allowed:
+            raise ValueError(f"{value!r} is not supported; {reason}")
+        return value
+
+    return AfterValidator(check)
+
+
+def refusing(**reasons: str) -> BeforeValidator:
+    """For llm-foundry's values that cannot work here, each with what to do instead."""
+
+    def check(value: object) -> object:
+        if isinstance(value, str) and value in reasons:
+            raise ValueError(f"{value!r} is not supported; {reasons[value]}")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _not_boolean(value: object) -> object:

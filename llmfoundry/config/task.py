@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from llmfoundry.config.section import Count, Name, NamedSection
 
-TEXT_GENERATION = "text-generation"
+TEXT_GENERATION, TEXT_TO_TEXT = "text-generation", "text-to-text"
 
 COLUMNS = {
     "text-classification": ("text", "text_pair", "label"),
@@ -32,13 +32,14 @@ def _letters(name: str) -> str:
 
 def task_named(written: Any) -> Any:
     """Our name for a task in any of its spellings. Anything else is returned as it is."""
-    names = {**{_letters(name): name for name in (TEXT_GENERATION, *COLUMNS)}, **_OTHER_NAMES}
+    names = {**{_letters(name): name for name in (TEXT_GENERATION, TEXT_TO_TEXT, *COLUMNS)}, **_OTHER_NAMES}
     return names.get(_letters(written), written) if isinstance(written, str) else written
 
 
 class TaskConfig(NamedSection):
     KEYS: ClassVar = {
         TEXT_GENERATION: _GENERATION,
+        TEXT_TO_TEXT: {**_GENERATION, "prefix": ""},
         "text-classification": {},
         "multi-label-classification": {},
         "token-classification": {},
@@ -55,6 +56,7 @@ class TaskConfig(NamedSection):
     name: Annotated[
         Literal[
             "text-generation",
+            "text-to-text",
             "text-classification",
             "multi-label-classification",
             "token-classification",

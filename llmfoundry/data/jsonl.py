@@ -4,13 +4,20 @@ import json
 import re
 from typing import Any
 
-from llmfoundry.utils.exceptions import BrokenLineError
+from llmfoundry.utils.exceptions import BrokenLineError, UserError
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64
 
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def parsed(row: Any) -> Any:
+    """A row as a reader gives it: a line of JSON that is still text, a mapping, or the error that stands for it."""
+    if isinstance(row, UserError):
+        raise row
+    return parse_line(row) if isinstance(row, str) else row
 
 
 def parse_line(line: str) -> Any:

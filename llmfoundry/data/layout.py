@@ -10,6 +10,7 @@ import torch
 
 from llmfoundry.data.balancing import even_out
 from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.distributed.world import World
 
 # What one more forward and backward costs whatever its size, as a share of a micro-batch's budget of tokens.
 _PRICE_OF_A_PASS = 0.08
@@ -74,6 +75,12 @@ def group(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -
             sides.setdefault(len(sequence.ids) > (layout.short_context or 0), []).append(sequence)
         groups += sides.values()
     return groups
+
+
+def as_many_on_all_ranks(groups: list[list[TokenSequence]], world: World) -> list[list[TokenSequence]]:
+    """For the engines' collectives. The micro-batches that are added to make it so are empty."""
+    (count,) = world.max([len(groups)])
+    return groups + [[] for _ in range(int(count) - len(groups))]
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:

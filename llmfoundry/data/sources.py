@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import fsspec
+
 from llmfoundry.config.data import SourceConfig
 from llmfoundry.data import mltable
 from llmfoundry.data.readers import files
 from llmfoundry.data.readers.parquet import without_borrowed_nulls
 from llmfoundry.data.readers.rows import RawRow, ReadOptions, format_suffix
-from llmfoundry.utils.exceptions import ConfigError, MisconfiguredHfDatasetError
+from llmfoundry.utils.exceptions import ConfigError, FinetuningFileNotFoundError, MisconfiguredHfDatasetError
 
 SourceRows = Iterator[tuple[int, int, RawRow]]
+
+_SPLIT_SUFFIXES = ".csv", ".json", ".jsonl", ".parquet"
 
 
 class Source(Protocol):
@@ -69,6 +73,14 @@ class HubStream:
     def files(self) -> list[str]:
         return [f"{self.name}/{self.split}"]
 
+    def fingerprint(self) -> list[str]:
+        import datasets
+
+        with _reporting_misconfigured(self.name, self.split):
+            builder = datasets.load_dataset_builder(self.name, self.subset)
+        # The data files' entry has each one's revision, or for a folder its time of change.
+        return [*self.files, str(self.subset), datasets.fingerprint.Hasher.hash(builder.config.data_files)]
+
     def rows(self) -> SourceRows:
         import datasets
 
@@ -85,13 +97,24 @@ def open_source(config: SourceConfig, example_keys: Sequence[str]) -> Source:
     )
     if isinstance(config.path, str) and (Path(config.path) / mltable.FILE_NAME).is_file():
         return mltable.open_table(Path(config.path), options)
-    source = Files(files.find_files(config.paths), options) if config.path else _open_hf_dataset(config, options)
+    paths = [_split_file_at(str(config.hf_name), str(config.split))] if "://" in str(config.hf_name) else config.paths
+    source = Files(files.find_files(paths), options) if paths else _open_hf_dataset(config, options)
     suffixes = {format_suffix(file) for file in source.files} if isinstance(source, Files) else set()
     if config.sheet and not suffixes & {".xlsx", ".xlsm"}:
         raise ConfigError("dataset.sheet", f"{config.source} has no workbook.")
     if config.encoding and not suffixes - {".xlsx", ".xlsm", ".parquet"}:
         raise ConfigError("dataset.encoding", f"{config.source} has no text file.")
     return source
+
+
+def _split_file_at(url: str, split: str) -> str:
+    """To llm-foundry, a URL in `hf_name` is a folder with a file for each split."""
+    searched = [f"{url.rstrip('/')}/{split}{suffix}" for suffix in _SPLIT_SUFFIXES]
+    with files.reporting_unreadable(url):
+        found = next(filter(fsspec.url_to_fs(url)[0].isfile, searched), None)
+    if not found:
+        raise FinetuningFileNotFoundError(searched, list(_SPLIT_SUFFIXES))
+    return found
 
 
 def _open_hf_dataset(config: SourceConfig, options: ReadOptions) -> Source:

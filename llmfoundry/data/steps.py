@@ -68,6 +68,9 @@ class Step:
     is_dry: bool = False
     """This rank has nothing now, and will have nothing later."""
 
+    microbatches: list[list[TokenSequence]] | None = None
+    """Where the loader cuts them itself."""
+
 
 class Loader(Protocol):
     @property

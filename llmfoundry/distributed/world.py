@@ -79,10 +79,10 @@ class World:
         return tensor.tolist()
 
 
-def join_world(timeout_seconds: float) -> World:
+def join_world(timeout_seconds: float, stays_on_cpu: bool = False) -> World:
     """Join the job that the launcher's environment describes. The process stays in it for later runs."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-    device = _own_device(size)
+    device = _own_device(size, stays_on_cpu)
     if size == 1:
         return World(device=device)
     timeout = timedelta(seconds=timeout_seconds)
@@ -95,10 +95,10 @@ def join_world(timeout_seconds: float) -> World:
     return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
 
 
-def imagined_world(size: int | None) -> World:
+def imagined_world(size: int | None, stays_on_cpu: bool = False) -> World:
     """Rank 0 of a job that is only being planned: of `size` ranks, or of one for each GPU. It has no collectives."""
     size = size or int(os.environ.get("WORLD_SIZE") or torch.cuda.device_count() or 1)
-    return World(size=size, device=_own_device(size))
+    return World(size=size, device=_own_device(size, stays_on_cpu))
 
 
 def ensure_process_group(world: World) -> None:
@@ -125,8 +125,8 @@ def _leave_world() -> None:
         dist.destroy_process_group()
 
 
-def _own_device(world_size: int) -> torch.device:
-    device = _best_device(world_size)
+def _own_device(world_size: int, stays_on_cpu: bool) -> torch.device:
+    device = torch.device("cpu") if stays_on_cpu else _best_device(world_size)
     # DeepSpeed would pick a device of its own, and say so on standard output, even when transformers imports it.
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     return device

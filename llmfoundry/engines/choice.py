@@ -1,6 +1,5 @@
 """Which engine a config asks for, and whether it can run here. Each is imported only when it is built."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.extras import require
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,7 @@ def choose_engine(config: Config, world: World) -> EngineChoice:
 def _engine_for(config: Config, world: World) -> EngineChoice:
     if deepspeed := config.deepspeed_config:
         _refuse_apple_gpu("deepspeed_config", world)
-        if not importlib.util.find_spec("deepspeed"):
-            raise ConfigError("deepspeed_config", "DeepSpeed is not installed. Run: pip install deepspeed")
+        require("deepspeed", "deepspeed_config")
         _settle_accumulation(config, deepspeed, world)
         zero = deepspeed.zero_optimization
         weights, moments = (

@@ -134,6 +134,10 @@ class Engine(ABC):
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(steps)
+        self.use_written_weights()
+
+    def use_written_weights(self) -> None:  # noqa: B027 - a replica's pieces are its live weights
+        """After the pieces of the weights have been written to."""
 
     def checkpoint_activations(self) -> None:
         self.module.model.activation_checkpointing_enable({"use_reentrant": False})

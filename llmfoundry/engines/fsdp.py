@@ -51,6 +51,11 @@ class FSDPEngine(ShardedEngine):
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
                 yield Piece(name, kind, tuple(parameter.shape), *self._own_run(tensor), is_spare)
 
+    def use_written_weights(self) -> None:
+        for module in self.module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
     def _gather(self, name: str) -> Tensor:
         return cast(DTensor, self._sharded[name].detach().to(self.world.device)).full_tensor()
 

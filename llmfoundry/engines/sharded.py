@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llmfoundry.distributed.world import ensure_process_group
 from llmfoundry.engines.engine import Engine, Setup
+from llmfoundry.models.merging import spilled
 from llmfoundry.tasks.task import TaskModule
 from llmfoundry.utils.exceptions import ModelUnavailableError
 
@@ -52,10 +53,7 @@ class ShardedEngine(Engine):
                 continue
             whole = self._gather(name)
             if stored:
-                scratch.mkdir(exist_ok=True)
-                (scratch / name).write_bytes(whole.detach().cpu().contiguous().numpy().data)
-                mapped = torch.from_file(str(scratch / name), shared=False, size=whole.numel(), dtype=whole.dtype)
-                stored.model.get_parameter(name).data = mapped.view(whole.shape)
+                stored.model.get_parameter(name).data = spilled(whole, scratch / name)
         return stored
 
     def _stored_module(self) -> TaskModule | None:

@@ -70,9 +70,8 @@ class ZeroEngine(ShardedEngine):
                 # A run may end in padding.
                 yield Piece(name, kind, shape, start, values.detach()[: max(0, math.prod(shape) - start)])
 
-    def resume_at(self, steps: int) -> None:
-        super().resume_at(steps)
-        self._copy_to_live_parameters()
+    def use_written_weights(self) -> None:
+        self._zero.update_lp_params()
 
     def close(self) -> None:
         self.wrapped.destroy()
@@ -92,9 +91,6 @@ class ZeroEngine(ShardedEngine):
         if own is None:
             return 0, {}
         return own.lp_fragment_address.start, {WEIGHT: own.hp_fragment, **dict(moments(own.optim_fragment))}
-
-    def _copy_to_live_parameters(self) -> None:
-        self._zero.update_lp_params()
 
     def _gather(self, name: str) -> Tensor:
         return self.module.model.get_parameter(name)
@@ -147,7 +143,7 @@ class Zero3Engine(ZeroEngine):
         whole = ((WEIGHT, flat), *moments(self.optimizer.state[flat]))
         return self.world.rank * length, {kind: tensor[offset : offset + length] for kind, tensor in whole}
 
-    def _copy_to_live_parameters(self) -> None:
+    def use_written_weights(self) -> None:
         self.wrapped.empty_partition_cache()
         for group in range(len(self._zero.fp32_partitioned_groups_flat)):
             self._zero._reassign_or_swap_out_partitioned_parameters(group)

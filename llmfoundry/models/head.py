@@ -13,15 +13,21 @@ from torch.utils.checkpoint import checkpoint
 LABELS_PER_SLICE = {"cuda": 2048, "cpu": 512, "mps": 256}
 
 
-def loss_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
+def loss_and_gradient(
+    logits: Tensor, targets: Tensor, weights: Tensor, cap: float | None, smoothing: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """The summed loss, and its gradient for the logits. Works in their own memory where they are fp32."""
     values, targets, weights = logits.float(), targets[:, None], weights[:, None]
     if cap:
         slope = 1 - values.div_(cap).tanh_().square()
         values *= cap
     wanted = values.sub_(values.amax(1, keepdim=True)).gather(1, targets)
+    if smoothing:
+        wanted = wanted.lerp(values.mean(1, keepdim=True), smoothing)
     totals = values.exp_().sum(1, keepdim=True)
-    gradient = values.mul_(weights / totals).scatter_add_(1, targets, -weights)
+    gradient = values.mul_(weights / totals).scatter_add_(1, targets, (smoothing - 1) * weights)
+    if smoothing:
+        gradient -= smoothing / values.shape[1] * weights
     return ((totals.log() - wanted) * weights).sum(), (gradient.mul_(slope) if cap else gradient).to(logits.dtype)
 
 
@@ -30,6 +36,7 @@ class SlicedHead:
     cap: float | None = None
     """Soft-caps the logits."""
 
+    smoothing: float = 0.0
     score: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
 
     def __call__(
@@ -37,8 +44,9 @@ class SlicedHead:
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the labels' losses, and in evaluation that of the labels predicted right."""
         count = -(-len(hidden) // LABELS_PER_SLICE[hidden.device.type])
-        if head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear and head.bias is None:
-            return _LinearCrossEntropy.apply(hidden, head.weight, targets, weights, count, self), weights.new_zeros(())
+        if head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear:
+            loss = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, weights, count, self)
+            return loss, weights.new_zeros(())
         slices = zip(*(each.tensor_split(count) for each in (hidden, targets, weights)), strict=True)
         sums = sum(checkpoint(self._through_module, head, *each, use_reentrant=False) for each in slices)
         return sums[0], sums[1].detach()  # type: ignore[index]
@@ -46,7 +54,7 @@ class SlicedHead:
     def _through_module(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         logits = head(hidden).float()
         logits = (logits / self.cap).tanh() * self.cap if self.cap else logits
-        losses = F.cross_entropy(logits, targets, reduction="none")
+        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
         return (torch.stack([losses, logits.argmax(-1) == targets]) * weights).sum(1)
 
 
@@ -55,7 +63,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, count: int, head: SlicedHead
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        count: int,
+        head: SlicedHead,
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -63,10 +78,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         loss = weights.new_zeros(())
         hidden_grad = torch.empty_like(hidden, dtype=torch.float32)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
         slices = (each.tensor_split(count) for each in (hidden.to(dtype), hidden_grad, targets, weights))
         for inputs, inputs_grad, *labels in zip(*slices, strict=True):
-            slice_loss, logits_grad = head.score(inputs @ matrix.T, *labels, head.cap)
+            slice_loss, logits_grad = head.score(F.linear(inputs, matrix, bias), *labels, head.cap, head.smoothing)
             loss += slice_loss
+            if bias_grad is not None:
+                bias_grad += logits_grad.sum(0, dtype=torch.float32)
             inputs_grad.copy_(logits_grad @ matrix)
             if weight_grad is not None and dtype == torch.float32:
                 weight_grad.addmm_(logits_grad.T, inputs)
@@ -75,7 +93,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 shrink = ((inputs.abs() * labels[1][:, None]).sum(0).amax() / 2**15).clamp_(min=1)
                 weight_grad.addcmul_(logits_grad.T @ (inputs / shrink), shrink)
             del logits_grad
-        ctx.gradients = hidden_grad, weight_grad
+        ctx.gradients = hidden_grad, weight_grad, bias_grad
         return loss
 
     @staticmethod

@@ -44,7 +44,9 @@ def load_architecture(model: ModelConfig) -> Any:
     if Path(name).expanduser().is_dir():
         name = model.pretrained_model_name_or_path = str(Path(name).expanduser().resolve())
         if (Path(name) / "adapter_config.json").exists():
-            raise ModelUnavailableError(name, "it holds an adapter. Merge it into its base model with peft first.")
+            raise ModelUnavailableError(
+                name, "it holds an adapter. Name its base model, and this folder in model.pretrained_lora_id_or_path."
+            )
     with reporting_unavailable(name):
         architecture = transformers.AutoConfig.from_pretrained(model.config_path or name, **hub_arguments(model))
         if not Path(name).is_dir():

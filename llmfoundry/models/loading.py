@@ -14,8 +14,8 @@ from accelerate import init_empty_weights
 from llmfoundry.config import Config
 from llmfoundry.models import quantized
 from llmfoundry.models.architectures import has_own_head, sees_later_tokens
-from llmfoundry.models.hub import generation_arguments, hub_arguments, reporting_unavailable
-from llmfoundry.models.lora import add_lora, draw_adapters
+from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
+from llmfoundry.models.lora import add_lora, draw_adapters, read_adapter
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
 
@@ -73,6 +73,8 @@ def load_model(
     model = _choose_trained(model, config, kind)
     if config.model.peft_config:
         draw_adapters(model, config.model.peft_config, config.seed)
+    if adapter := config.model.pretrained_lora_id_or_path:
+        read_adapter(model, adapter)
     return model
 
 
@@ -88,6 +90,8 @@ def _from_weights(
     # A config can claim a narrower type than its file has. Reading in that type would round the weights.
     unclaimed = copy.deepcopy(architecture)
     unclaimed.dtype = None
+    if config.model.allow_embedding_resizing:
+        unclaimed.get_text_config().vocab_size = load_architecture(config.model).get_text_config().vocab_size
     with reporting_unavailable(name), _without_load_report():
         model, report = kind.auto_class.from_pretrained(
             name,
@@ -110,6 +114,8 @@ def _from_weights(
         raise ModelUnavailableError(name, reason)
     for key in new:
         _draw(model.get_parameter(key), key, getattr(architecture, "initializer_range", 0.02), config.seed)
+    if config.model.allow_embedding_resizing:
+        _add_rows(model, architecture.get_text_config().vocab_size, config.seed)
     quantized.keep_trainable(model)
     return model
 
@@ -141,6 +147,20 @@ def _draw(parameter: torch.nn.Parameter, name: str, deviation: float, seed: int)
     if parameter.dim() > 1:
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
         parameter.data = deviation * torch.randn(parameter.shape, generator=generator)
+
+
+@torch.no_grad()
+def _add_rows(model: Any, size: int, seed: int) -> None:
+    """A new token starts near the mean of the others, so that it takes little probability from them."""
+    known = model.config.get_text_config().vocab_size
+    if size <= known:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for name, table in {"input": model.get_input_embeddings(), "output": model.get_output_embeddings()}.items():
+        if table is not None:
+            generator = torch.Generator().manual_seed(derive_seed(seed, "rows", name))
+            noise = torch.randn(table.weight[known:].shape, generator=generator).to(table.weight.device)
+            table.weight[known:] = table.weight[:known].mean(0, dtype=torch.float32) + 1e-3 * noise
 
 
 def _choose_trained(model: Any, config: Config, kind: ModelKind) -> Any:

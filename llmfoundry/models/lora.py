@@ -6,11 +6,23 @@ from typing import Any
 import peft
 import torch
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import hub
 
-from llmfoundry.config.model import LoraConfig
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.config.model import LoraConfig, ModelConfig
+from llmfoundry.models.hub import reporting_unavailable
+from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
+
+_DERIVED = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "modules_to_tie",
+    "peft_version",
+    "revision",
+    "target_modules_to_tie",
+}
 
 
 def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
@@ -49,6 +61,33 @@ def draw_adapters(model: Any, config: LoraConfig, seed: int) -> None:
             parameter.uniform_(-bound, bound, generator=generator)
         elif ".lora_embedding_B." in name:
             parameter.normal_(generator=generator)
+
+
+def adopt_adapter(model: ModelConfig) -> None:
+    """An adapter that is trained further brings its settings. Those that are written too must be the same."""
+    name, key = str(model.pretrained_lora_id_or_path), "model.pretrained_lora_id_or_path"
+    with reporting_unavailable(name):
+        stored = peft.PeftConfig.from_pretrained(name).to_dict()
+    usual = peft.LoraConfig().to_dict()
+    unknown = set(stored).difference(LoraConfig.model_fields, LoraConfig.NO_EFFECT, _DERIVED)
+    if stored["peft_type"] != "LORA" or (unknown := {each for each in unknown if stored[each] != usual.get(each)}):
+        raise ConfigError(key, f"only plain LoRA adapters are trained further, and it has {sorted(unknown)}.")
+    with reporting_unavailable(name):
+        settings = {each: sorted(value) if isinstance(value, set) else value for each, value in stored.items()}
+        own = LoraConfig.model_validate({each: settings[each] for each in LoraConfig.model_fields})
+    written = model.peft_config.model_dump(exclude_unset=True, exclude={"target_modules"}) if model.peft_config else {}
+    for each, value in written.items():
+        if value is not None and value != getattr(own, each):
+            raise ConfigError(f"model.peft_config.{each}", f"it is {value}, and {name} has {getattr(own, each)}.")
+    model.peft_config = own
+
+
+def read_adapter(model: Any, name: str) -> None:
+    with reporting_unavailable(name):
+        weights = load_file(hub.cached_file(name, "adapter_model.safetensors"))
+        result = peft.set_peft_model_state_dict(model, weights)
+    if misfits := [*result.unexpected_keys, *(key for key in result.missing_keys if "lora_" in key)]:
+        raise ModelUnavailableError(name, f"it was made for another model; they differ in {misfits[0]}.")
 
 
 def _linear_names(model: Any) -> str:

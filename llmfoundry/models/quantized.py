@@ -1,6 +1,5 @@
 """QLoRA's base model: linear layers in NF4 with double quantization, each quantized as it is read."""
 
-import importlib.util
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import ModelConfig
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.extras import require
 
 # Four bits, a byte for the scale of each 64 values, and four bytes for that of each 256 scales.
 BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / (64 * 256)
@@ -18,8 +18,8 @@ def check_setting(model: ModelConfig, architecture: Any) -> None:
     if getattr(architecture, "quantization_config", None):
         reason = "its weights are stored quantized. Name the original model; model.load_in_4bit quantizes it."
         raise ConfigError("model.pretrained_model_name_or_path", reason)
-    if model.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
-        raise ConfigError("model.load_in_4bit", "bitsandbytes is not installed. Run: pip install bitsandbytes")
+    if model.load_in_4bit:
+        require("bitsandbytes", "model.load_in_4bit")
 
 
 def loading_arguments(dtype: torch.dtype | None, device: torch.device | None) -> dict[str, Any]:

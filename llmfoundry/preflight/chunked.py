@@ -57,6 +57,7 @@ def chunked_data(
         loader,
         identity={"tokens": hashlib.sha256(settings.encode()).hexdigest(), **chunks},
         examples=round(sum(survey.examples for survey in surveys.values())),
+        step_size=f"{config.global_train_batch_size * encoder.window:,} tokens",
         lengths=Counter({length: round(count) for length, count in lengths.items()}),
         longest=_full_window(whole.sample[0], encoder.window),
         first_batches=[_first_batch(whole.sample, config.global_train_batch_size * encoder.window)],

@@ -22,14 +22,15 @@ class TrainingData:
     """Digests that a resumed run must share with its checkpoint."""
 
     examples: int
+    step_size: str
     lengths: Counter[int]
     """How many examples, or windows, have each number of tokens in their longest sequence."""
 
     longest: Example
     first_batches: list[list[Example]]
-    used_ids: set[int]
-    templated_rows: int
-    untemplated_pairs: int
+    used_ids: set[int] = field(default_factory=set)
+    templated_rows: int = 0
+    untemplated_pairs: int = 0
     is_estimate: bool = False
     details: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)

@@ -43,7 +43,7 @@ def estimate_memory(plan: Plan) -> Memory:
     return Memory(
         weights=int(held.weights * weights),
         gradients=int(held.gradients * 4 * trained),
-        optimizer=int(held.moments * 4 * trained * config.optimizer.moments),
+        optimizer=int(held.moments * 4 * trained * config.moments),
         activations=int(_activations(plan, width)),
     )
 

@@ -14,6 +14,7 @@ from llmfoundry.data.sources import Files, Source
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import open_data
+from llmfoundry.preflight.pairs import open_translator
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.utils.exceptions import InvalidDatasetError, UserError
@@ -40,6 +41,25 @@ class Piece:
 class Preview:
     def __init__(self, config: Config) -> None:
         self._findings, self._config = Findings(), config
+        self._sources: list[tuple[Source, Encoder, FormatConfig]]
+        self._label_names: Any = None
+        self._special: set[int] = set()
+        if config.recipe:
+            self._open_corpora()
+        else:
+            self._open_data()
+
+    def _open_corpora(self) -> None:
+        task, corpora = open_translator(self._config, self._findings)
+        self._findings.raise_errors()
+        self._vocabularies = task.vocabularies
+        self._sources = [
+            (corpora[name], task.corpus_encoder(corpus), FormatConfig())
+            for name, corpus in task.recipe.training_corpora.items()
+        ]
+
+    def _open_data(self) -> None:
+        config = self._config
         opened = open_data(config, self._findings)
         task = prepare_task(
             config, prepare_parser(config, opened.indexed, self._findings), datetime.date.today(), self._findings
@@ -50,7 +70,7 @@ class Preview:
         self._label_names = task.parser.labels and task.architecture.id2label
         self._special = {number for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
         dataset = config.train_loader.dataset
-        self._sources: list[tuple[Source, Encoder, FormatConfig]] = [
+        self._sources = [
             (Files([chunk.path for chunk in each.chunks], ReadOptions()), task.record_encoder(dataset), dataset)
             for each in opened.chunked
             if isinstance(task, CausalLMTask)
@@ -79,6 +99,13 @@ class Preview:
         self._findings.raise_errors()
 
     def pieces(self, sequence: TokenSequence) -> Iterator[Piece]:
+        if self._config.recipe:
+            for vocabulary, is_target in zip(self._vocabularies, (False, True), strict=True):
+                ids = sequence.ids[sequence.labelled == is_target].tolist()
+                yield Piece(
+                    " ".join(vocabulary.tokens[each] for each in ids) + "\n" * (not is_target), is_target, False
+                )
+            return
         tokens = zip(sequence.ids.tolist(), sequence.labelled.tolist(), strict=True)
         before: list[int] = []
         for (is_trained, is_special), run in groupby(tokens, key=lambda pair: (pair[1], pair[0] in self._special)):

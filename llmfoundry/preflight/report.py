@@ -22,6 +22,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "epochs": plan.end.epochs,
         "is_estimate": plan.data.is_estimate,
         **plan.data.figures,
+        "templated_examples": plan.data.templated_rows,
         "eval_examples": {label: len(loader.examples) for label, loader in plan.eval_loaders.items()},
         **({"labels": plan.task.parser.labels} if plan.task.parser.labels else {}),
         "length_histogram": _histogram(plan.data.lengths),
@@ -44,15 +45,13 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
 def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) -> str:
     config, end, about = plan.config, plan.end, "about " * plan.data.is_estimate
     evaluation = "".join(f"; {label}: {count:,}" for label, count in figures["eval_examples"].items())
-    batch = config.global_train_batch_size
-    size = (
-        f"{batch * (config.train_loader.dataset.max_seq_len or 0):,} tokens"
-        if config.is_chunked
-        else f"{batch} examples"
-    )
     ranks = f" on {plan.world.size} ranks" * (plan.world.size > 1)
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
     parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items())
+    if plan.task.why_not_fast:
+        path = f"stock path ({plan.task.why_not_fast})"
+    if config.recipe:
+        path = "batches sorted by length"
     rows = {
         "model": [
             f"{config.model.pretrained_model_name_or_path}, training {plan.trained_count:,} of "
@@ -61,13 +60,10 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         "data": [f"{about}{plan.data.examples:,} examples{evaluation}", *plan.data.details],
         "lengths": list(_bars(figures["length_histogram"])) if with_histogram else [],
         "steps": [
-            f"{about}{end.steps:,} of {size}: {end.epochs:.3g} epochs, {end.tokens:,} tokens, "
+            f"{about}{end.steps:,} of {plan.data.step_size}: {end.epochs:.3g} epochs, {end.tokens:,} tokens, "
             f"{end.labelled_tokens:,} of them labelled"
         ],
-        "engine": [
-            f"{plan.engine.name}{ranks}, {plan.world.device.type}, {plan.precision}, "
-            + (f"stock path ({plan.task.why_not_fast})" if plan.task.why_not_fast else path)
-        ],
+        "engine": [f"{plan.engine.name}{ranks}, {plan.world.device.type}, {plan.precision}, {path}"],
         "memory": [f"about {_in_gigabytes(figures['memory_bytes'])} GB on each device ({parts})"],
         "disk": [f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/"],
     }

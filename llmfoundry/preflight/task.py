@@ -7,9 +7,10 @@ from typing import Any
 
 from llmfoundry.config import Config
 from llmfoundry.config.model import NO_MODEL
-from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.sources import Source
 from llmfoundry.models import hub
+from llmfoundry.models.lora import adopt_adapter
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.choice import TASKS
@@ -31,7 +32,7 @@ def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Find
                 for *_, row in sources[key].rows() if key in sources else ():
                     with suppress(UserError):
                         if isinstance(row, str | dict):
-                            yield parser.parse(parse_line(row) if isinstance(row, str) else row, dataset)
+                            yield parser.parse(parsed(row), dataset)
 
     findings.attempt(parser.learn, training_examples())
     return parser
@@ -50,6 +51,11 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     # Without labels there is no head, and the training rows will say why.
     if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
         return None
+    if config.model.pretrained_lora_id_or_path:
+        findings.attempt(adopt_adapter, config.model)
+    if config.model.allow_embedding_resizing:
+        shape = architecture.get_text_config()
+        shape.vocab_size = max(shape.vocab_size, len(tokenizer))
     _settle_lengths(config, architecture, tokenizer, findings)
     head_size = architecture.num_labels if task_type.KIND.is_stored_in(architecture) else None
     task = findings.attempt(task_type, config, architecture, tokenizer, parser)

@@ -35,6 +35,14 @@ def microbatch_limit(config: Config, budget: int | None) -> MicroBatchLimit:
     return MicroBatchLimit(tokens=budget) if cap == "auto" else MicroBatchLimit(examples=cap)
 
 
+def evaluation_limit(config: Config, budget: int | None) -> MicroBatchLimit:
+    cap = config.device_eval_batch_size
+    if cap and config.recipe and config.recipe.training.batch_type == "tokens":
+        # eole counts the longer side of a pair, and a layout both.
+        return MicroBatchLimit(tokens=2 * cap)
+    return MicroBatchLimit(examples=cap) if cap else microbatch_limit(config, budget)
+
+
 def simulate_work(config: Config, data: TrainingData, layout: Layout, world: World) -> Work:
     longest = max(data.lengths)
     limit = microbatch_limit(config, ample_budget(world, max(len(each.ids) for each in data.longest.sequences)))

@@ -2,15 +2,18 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import DatasetConfig, FormatConfig
 from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.finetuning.encoding import RowEncoder
+from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.finetuning.template import ChatTemplate, default_template
 from llmfoundry.data.forest import ForestLayout
@@ -21,7 +24,7 @@ from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
 from llmfoundry.tasks.overlap import exact_and_f1
-from llmfoundry.tasks.task import Prediction, RowParser, Task, TaskModule
+from llmfoundry.tasks.task import Prediction, RowParser, TaskModule, WritingTask, token_metrics
 
 
 class ExampleParser(RowParser):
@@ -29,7 +32,7 @@ class ExampleParser(RowParser):
         return parse_row(row, dataset)
 
 
-class CausalLMTask(Task):
+class CausalLMTask(WritingTask):
     KIND = ModelKind("CausalLM", "CAUSAL_LM")
     PARSER = ExampleParser
     # Generating costs many times what the loss does.
@@ -45,8 +48,6 @@ class CausalLMTask(Task):
         layout_type = PaddedLayout if self.why_not_fast else ForestLayout
         self.layout = layout_type(architectures.short_context(architecture))
         self.uses_every_parameter = architecture.model_type in architectures.DENSE_TYPES
-        self.is_templated = False
-        """Set once it is known that some training row goes through the chat template."""
 
     def encoder(self, dataset: FormatConfig) -> RowEncoder:
         return RowEncoder(self.tokenizer, self.template, dataset)
@@ -55,26 +56,41 @@ class CausalLMTask(Task):
         return RecordEncoder(self.tokenizer, self.encoder(dataset), dataset)
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        perplexity = math.exp(min(means["loss"], 700))
-        return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["correct"]}
+        return token_metrics(means)
+
+    def prompt(self, request: Chat | str) -> list[int]:
+        if isinstance(request, str) and self.is_templated:
+            request = Chat([{"role": "user", "content": request}])
+        return self._prompt_encoder.prompt(request)
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        stops = self._stops()
+        kept = [*itertools.takewhile(lambda token: token not in stops, ids)]
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def predict(self, example: Any, outputs: Sequence[tuple[list[int], list[int]]]) -> Prediction:
-        stops = self._stops()
-        kept = ([*itertools.takewhile(lambda token: token not in stops, ids)] for ids in outputs[-1])
-        prediction, reference = (self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in kept)
+        prediction, reference = map(self.text_of, outputs[-1])
         return {"prediction": prediction, "reference": reference}
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         replied = [(ours, [theirs]) for ours, theirs in zip(predictions, references, strict=True) if theirs]
         return exact_and_f1(*zip(*replied, strict=True)) if replied else {}
 
-    def save(self, module: TaskModule, folder: Path) -> None:
-        tokenizer, known = copy.copy(self.tokenizer), module.model.generation_config.eos_token_id
+    def generation_settings(self, model: Any) -> dict[str, Any]:
+        known = model.generation_config.eos_token_id
+        stops = [*self._stops(), *(known if isinstance(known, list) else [known])]
+        return {"eos_token_id": [each for each in dict.fromkeys(stops) if each is not None]}
+
+    def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
+        tokenizer = copy.copy(self.tokenizer)
         if self.is_templated:
             tokenizer.chat_template = tokenizer.chat_template or self._default_template
-        stops = [*self._stops(), *(known if isinstance(known, list) else [known])]
-        self._save_model(module.model, folder, eos_token_id=[each for each in dict.fromkeys(stops) if each is not None])
+        self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
         tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def _prompt_encoder(self) -> RowEncoder:
+        return self.encoder(self.config.first_dataset)
 
     def _stops(self) -> list[int]:
         end_of_turn = [self.tokenizer.convert_tokens_to_ids(self.template.end_of_turn)] if self.is_templated else []

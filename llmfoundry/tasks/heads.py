@@ -125,8 +125,8 @@ class HeadTask(Task):
     def encoder(self, dataset: FormatConfig) -> Encoder:
         return TaskEncoder(self, dataset)
 
-    def save(self, module: TaskModule, folder: Path) -> None:
-        self._save_model(module.model, folder)
+    def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
+        self._save_model(module.model, folder, dtype)
         self.tokenizer.save_pretrained(folder)
 
 

@@ -1,12 +1,10 @@
-"""Summarization and translation, with a pretrained encoder-decoder. A sequence is its source and then its target."""
+"""The tasks of a pretrained encoder-decoder. A sequence is its source and then its target."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,10 @@ from torch import Tensor
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder
-from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.finetuning.examples import Chat, PromptResponse
+from llmfoundry.data.finetuning.formats import parse_row, pick_columns
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
+from llmfoundry.data.pairs.encoding import TextPair
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.hub import context_length
@@ -25,22 +25,28 @@ from llmfoundry.models.languages import prefix_for, set_languages
 from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.cells import text_in
 from llmfoundry.tasks.heads import TaskEncoder
-from llmfoundry.tasks.task import Prediction, RowParser, Sums, Task, TaskModule
+from llmfoundry.tasks.overlap import bleu_and_chrf, exact_and_f1, rouge
+from llmfoundry.tasks.task import Prediction, RowParser, Sums, TaskModule, WritingTask
+from llmfoundry.utils.exceptions import InvalidConversationError
 
-_ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
-
-@dataclass(frozen=True)
-class TextPair:
-    source: str
-    target: str
+def as_source(request: Chat | str) -> str:
+    if isinstance(request, Chat):
+        raise InvalidConversationError("An encoder-decoder takes a text, not a chat.")
+    return request
 
 
 class PairParser(RowParser):
     def parse(self, row: object, dataset: FormatConfig) -> TextPair:
         cells = pick_columns(row, dataset.columns)
         return TextPair(*(text_in(cells, key) for key in self.settings.default_columns))
+
+
+class PromptParser(RowParser):
+    def parse(self, row: object, dataset: FormatConfig) -> TextPair:
+        if not isinstance(example := parse_row(row, dataset), PromptResponse):
+            raise InvalidConversationError("An encoder-decoder takes rows of a prompt and a response, both text.")
+        return TextPair(example.prompt, example.response)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ class Seq2SeqModule(TaskModule):
         return {"loss": loss, "outputs": self._decoding(self.model, **inputs).tolist()}
 
 
-class Seq2SeqTask(Task):
+class Seq2SeqTask(WritingTask):
     KIND = ModelKind("Seq2SeqLM", "SEQ_2_SEQ_LM")
     PARSER = PairParser
 
@@ -109,13 +115,20 @@ class Seq2SeqTask(Task):
         ids = np.array(encoded["input_ids"] + encoded["labels"], np.int32)
         return [TokenSequence(ids, np.arange(len(ids)) >= len(encoded["input_ids"]))], is_cut
 
-    def predict(self, example: TextPair, outputs: Sequence[list[int]]) -> Prediction:
-        text = self.tokenizer.decode(outputs[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return {"prediction": text.strip(), "reference": example.target}
+    def prompt(self, request: Chat | str) -> list[int]:
+        return self.tokenizer(self._prefix + as_source(request), verbose=False)["input_ids"]
 
-    def save(self, module: TaskModule, folder: Path) -> None:
-        search = self.config.task.model_dump(include={"max_new_tokens", "num_beams"})
-        self._save_model(module.model, folder, **self._first_tokens, **search)
+    def text_of(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+
+    def predict(self, example: TextPair, outputs: Sequence[list[int]]) -> Prediction:
+        return {"prediction": self.text_of(outputs[0]), "reference": example.target}
+
+    def generation_settings(self, model: Any) -> dict[str, Any]:
+        return self._first_tokens | self.config.task.model_dump(include={"max_new_tokens", "num_beams"})
+
+    def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
+        self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
         self.tokenizer.save_pretrained(folder)
 
     def _module(self, model: Any) -> TaskModule:
@@ -123,28 +136,20 @@ class Seq2SeqTask(Task):
         return Seq2SeqModule(model, Decoding.of(self.config.task, context and context - 1, self._first_tokens))
 
 
+class TextToTextTask(Seq2SeqTask):
+    """llm-foundry's `hf_t5`."""
+
+    PARSER = PromptParser
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        return exact_and_f1(predictions, [[each] for each in references])
+
+
 class SummarizationTask(Seq2SeqTask):
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        from rouge_score.rouge_scorer import RougeScorer
-
-        # rougeLsum takes a line for a sentence.
-        sides = ([_SENTENCE_END.sub("\n", text) for text in texts] for texts in (references, predictions))
-        scores = [*map(RougeScorer(_ROUGES, tokenizer=_Words()).score, *sides)]
-        return {name: 100 * mean(each[name].fmeasure for each in scores) for name in _ROUGES}
-
-
-class _Words:
-    """rouge-score's own tokenizer drops every letter outside a to z."""
-
-    def tokenize(self, text: str) -> list[str]:
-        return "".join(letter if letter.isalnum() else " " for letter in text.lower()).split()
+        return rouge(predictions, references)
 
 
 class TranslationTask(Seq2SeqTask):
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        import sacrebleu
-
-        # Chinese has no spaces to count words by.
-        words = "zh" if str(self.config.task.target_lang).startswith("zh") else "13a"
-        bleu = sacrebleu.corpus_bleu(predictions, [references], tokenize=words, force=True)
-        return {"bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(predictions, [references]).score}
+        return bleu_and_chrf(predictions, references, self.config.task.target_lang)

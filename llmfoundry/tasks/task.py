@@ -1,5 +1,8 @@
 """The seam between a task and the loop."""
 
+import copy
+import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +13,7 @@ import torch
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder
+from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.layout import Layout
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 
@@ -34,6 +38,9 @@ class TaskModule(torch.nn.Module):
 
     def stock_logits(self, **inputs: torch.Tensor) -> torch.Tensor:
         return self.model(**inputs).logits
+
+    def begin_step(self, step: int) -> None:
+        """For what follows a schedule. Steps count from 1."""
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
         """Those whose weights this forward reads itself, or that it calls a varying number of times."""
@@ -73,6 +80,8 @@ class Task(ABC):
     """Whether each micro-batch is sure to reach all trained parameters."""
 
     predicts_in_validation = True
+    is_templated = False
+    """Set once it is known that some training row goes through a chat template."""
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
@@ -88,7 +97,7 @@ class Task(ABC):
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]: ...
 
     @abstractmethod
-    def save(self, module: TaskModule, folder: Path) -> None:
+    def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Write what stock libraries load."""
 
     @abstractmethod
@@ -102,6 +111,13 @@ class Task(ABC):
         """The module on the CPU, memory-mapped in the stored type if `dtype` is None; or quantized, on `device`."""
         return self._module(load_model(self.config, self.architecture, self.KIND, dtype, device))
 
+    def loss_divisor(self, examples: int, labelled_tokens: int) -> int:
+        """Of a global batch's summed loss, for its gradient."""
+        return labelled_tokens
+
+    def prepare_folder(self, run_folder: Path) -> None:  # noqa: B027 - most tasks have a tokenizer elsewhere
+        """Store what its checkpoints cannot be used without."""
+
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """An evaluation's figures, from the mean of each of the module's sums."""
         return dict(means)
@@ -111,7 +127,8 @@ class Task(ABC):
         """An adapter has no place for a head's labels or a translation's language, so for those it is merged."""
         return bool(self.config.model.peft_config) and self.config.task.is_causal
 
-    def _save_model(self, model: Any, folder: Path, **generation_settings: Any) -> None:
+    def _save_model(self, model: Any, folder: Path, dtype: torch.dtype | None, **generation_settings: Any) -> None:
+        """The model stays as it is, so that training can go on."""
         if generation_settings:
             generation = model.generation_config
             vars(generation).update(generation_settings)
@@ -119,8 +136,45 @@ class Task(ABC):
             generation._original_object_hash = hash(generation)
             generation.save_pretrained(folder)
         if self.config.model.peft_config:
-            # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
-            model.save_pretrained(folder if self.saves_adapter else folder / "adapter", save_embedding_layers=False)
+            model.save_pretrained(
+                folder if self.saves_adapter else folder / "adapter",
+                state_dict=_weights_in(model, dtype),
+                # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
+                save_embedding_layers=self.config.model.allow_embedding_resizing,
+            )
         if not self.saves_adapter:
-            whole = model.float().merge_and_unload() if self.config.model.peft_config else model
-            whole.save_pretrained(folder, max_shard_size="5GB")
+            whole = copy.deepcopy(model).float().merge_and_unload() if self.config.model.peft_config else model
+            whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
+            if dtype:
+                architecture = copy.deepcopy(whole.config)
+                architecture.dtype = dtype
+                architecture.save_pretrained(folder)
+
+
+class WritingTask(Task):
+    """One whose model answers a text with a text."""
+
+    @abstractmethod
+    def prompt(self, request: Chat | str) -> list[int]:
+        """In the form that training gave it."""
+
+    @abstractmethod
+    def text_of(self, ids: Sequence[int]) -> str:
+        """Of what the model wrote, up to the token that ends it."""
+
+    @abstractmethod
+    def generation_settings(self, model: Any) -> dict[str, Any]:
+        """Those that the saved model has."""
+
+
+def token_metrics(means: Mapping[str, float]) -> dict[str, float]:
+    perplexity = math.exp(min(means["loss"], 700))
+    return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["correct"]}
+
+
+def _weights_in(model: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor] | None:
+    """Tied weights stay one tensor."""
+    if not dtype:
+        return None
+    cast = functools.cache(lambda tensor: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None))
+    return {name: cast(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}

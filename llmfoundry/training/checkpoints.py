@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
-from llmfoundry.engines.engine import Engine
+from llmfoundry.engines.engine import WEIGHT, Engine, Piece
 from llmfoundry.training import tensor_store
 from llmfoundry.training.atomic import write_folder
+from llmfoundry.training.averaging import AVERAGE
 from llmfoundry.training.state import TrainState
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
 
 FORMAT_VERSION = 1
 NEWEST_KEPT = 2
+FOLDER = "checkpoints"
 
 _STATE = "train_state_00000.json"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, SafetensorError)
@@ -43,12 +46,41 @@ class Checkpoint:
         with engine.world.together():
             tensor_store.read_pieces(self.folder, engine.pieces())
 
+    def restore_weights(self, engine: Engine) -> None:
+        """The rest of the engine's state stays as it is, but for an average, which starts from these."""
+        with engine.world.together():
+            self.read_weights(piece for piece in engine.pieces() if piece.kind in (WEIGHT, AVERAGE))
+        engine.use_written_weights()
+
+    def read_weights(self, pieces: Iterable[Piece]) -> None:
+        """The model that was evaluated: the average, where the run kept one."""
+        is_averaged = any(name.startswith(f"{AVERAGE}/") for name in tensor_store.read_index(self.folder))
+        tensor_store.read_pieces(
+            self.folder, (replace(each, kind=AVERAGE if is_averaged else WEIGHT) for each in pieces)
+        )
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        tensors = ((*name.split("/", 1), tensor) for name, tensor in tensor_store.read_index(self.folder).items())
+        return {name: tuple(tensor["shape"]) for kind, name, tensor in tensors if kind == WEIGHT}
+
+
+def find_checkpoint(path: Path) -> Checkpoint | None:
+    """`path` is a checkpoint, or a run folder that stands for its newest."""
+    if not (path / _STATE).exists():
+        return Checkpoints(path / FOLDER).newest([])
+    try:
+        tensor_store.check_files(path)
+        return Checkpoint.open(path)
+    except _DAMAGE as error:
+        raise CheckpointError(f"It is damaged ({error}).").at(str(path)) from None
+
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None) -> None:
+    def __init__(self, folder: Path, keep: int | None = None, keeps_best: bool = False) -> None:
         """`keep` is a count, -1 for all, or None for the newest two and the best."""
         self._folder = folder
         self._keep = keep
+        self.keeps_best = keeps_best or keep is None
 
     def steps(self) -> list[int]:
         names = (path.name for path in self._folder.glob("step-*"))
@@ -72,6 +104,10 @@ class Checkpoints:
         if damaged:
             raise CheckpointError(f"{' '.join(damaged)} Restore it from a copy, or remove it to start again.")
         return None
+
+    def best(self) -> Checkpoint | None:
+        scored = [(loss, step) for step in self.steps() if (loss := self._eval_loss(step)) is not None]
+        return Checkpoint.open(self.path(min(scored)[1])) if scored else None
 
     def save(self, engine: Engine, state: TrainState, settings: dict[str, Any]) -> Path:
         world, target = engine.world, self.path(state.clock.steps)
@@ -101,8 +137,8 @@ class Checkpoints:
             return
         steps = self.steps()
         kept = set(steps[-max(1, NEWEST_KEPT if self._keep is None else self._keep) :])
-        if self._keep is None and (scored := [(loss, step) for step in steps if (loss := self._eval_loss(step))]):
-            kept.add(min(scored)[1])
+        if self.keeps_best and (best := self.best()):
+            kept.add(best.state.clock.steps)
         for step in set(steps) - kept:
             files.remove(self.path(step))
 

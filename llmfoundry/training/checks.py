@@ -8,13 +8,15 @@ from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.memory import check_memory
+from llmfoundry.preflight.pairs import check_gpus
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.training import resuming
-from llmfoundry.training.checkpoints import Checkpoint
 from llmfoundry.training.optimizers import decay_warning, parameter_groups
 from llmfoundry.training.run_folder import RunFolder, disk_needed
-from llmfoundry.training.schedules import Schedule
+from llmfoundry.training.schedules import RecipeSchedule, Schedule, schedule_for
+from llmfoundry.training.start import Start
+from llmfoundry.training.trackers import check_trackers
 from llmfoundry.utils.exceptions import LaunchError, NoModelError, UserError
 from llmfoundry.utils.reports import Report, make_report
 from llmfoundry.utils.terminal import log, start_logging
@@ -23,27 +25,29 @@ from llmfoundry.utils.terminal import log, start_logging
 @dataclass(frozen=True)
 class CheckedRun:
     plan: Plan
-    schedule: Schedule
-    checkpoint: Checkpoint | None
+    schedule: Schedule | RecipeSchedule
+    start: Start
 
 
-def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> CheckedRun:
+def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple[CheckedRun, Report]:
     today, findings = world.from_main(datetime.date.today()), Findings()
     with world.together():
         run = _check(config, world, folder, today, findings, of_this_machine=findings)
         findings.raise_errors()
     if differing := resuming.differences(world.gather(resuming.settings_of(run.plan))):
         raise LaunchError(f"The ranks do not agree on {differing}. Each node needs the same config, model and data.")
-    _tell(run, findings, with_histogram=False)
-    return run
+    figures = _tell(run, findings, with_histogram=False)
+    return run, make_report(None, map(asdict, findings.warnings), figures)
 
 
 def validate(config: Config, ranks: int | None = None, scans_all: bool = False) -> tuple[Report, UserError | None]:
-    """Changes nothing but the token cache. The run may be meant for another machine, or be finished already."""
+    """Writes only the token cache and missing vocabularies. The run may be for another machine, or be finished."""
     start_logging(is_main=True)
     findings, of_this_machine, figures, failure = Findings(), Findings(), None, None
     try:
-        world = imagined_world(ranks)
+        world = imagined_world(
+            ranks or (config.recipe.training.world_size if config.recipe else None), config.stays_on_cpu
+        )
         run = _check(
             config, world, RunFolder(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
         )
@@ -75,26 +79,32 @@ def _check(
 ) -> CheckedRun:
     """Raises only if there can be no plan. Other errors are left in the findings."""
     passed_over: list[str] = []
-    checkpoint = findings.attempt(folder.checkpoints.newest, passed_over) if config.autoresume else None
-    if checkpoint:
-        resuming.inherit_pins(config, checkpoint)
-    else:
+    start = findings.attempt(Start.find, config, folder, passed_over) or Start()
+    if start.checkpoint:
+        resuming.inherit_pins(config, start.checkpoint)
+    if not start.is_own:
         of_this_machine.attempt(folder.check_replaceable)
-    config.size_batch_for(world.size, checkpoint.settings["global_train_batch_size"] if checkpoint else None)
+    if config.recipe:
+        of_this_machine.attempt(check_gpus, config.recipe)
+        # Its corpora can take an hour to read.
+        findings.raise_errors()
+    of_this_machine.attempt(check_trackers, config)
+    config.size_batch_for(world.size, start.continued.settings["global_train_batch_size"] if start.continued else None)
     plan = make_plan(config, world, today, findings, scans_all)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
     (findings if world.device.type == "cuda" else of_this_machine).attempt(check_memory, plan)
     if world.is_main:
-        findings.attempt(folder.check_room, plan, is_resuming=checkpoint is not None)
-    changes = findings.attempt(resuming.check_settings, checkpoint, resuming.settings_of(plan)) if checkpoint else None
+        findings.attempt(folder.check_room, plan, is_resuming=start.is_own)
+    changes = findings.attempt(start.check, plan)
     findings.warnings += [Notice("resume", text) for text in (*passed_over, *(changes or ()))]
-    schedule = findings.attempt(Schedule, config.scheduler, plan.length, plan.data.loader)
+    schedule = findings.attempt(schedule_for, config, plan.length, plan.data.loader)
     if not schedule:
         findings.raise_errors()
     assert schedule
-    if decay := decay_warning(config.optimizer, schedule.samples(plan.end.steps), plan.end.steps):
+    rate_factors = schedule.samples(plan.end.steps) if isinstance(schedule, Schedule) else []
+    if decay := decay_warning(config.optimizer, rate_factors, plan.end.steps):
         findings.warnings.append(Notice("weight_decay", decay))
-    return CheckedRun(plan, schedule, checkpoint)
+    return CheckedRun(plan, schedule, start)
 
 
 def _tell(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str, Any] | None:
@@ -104,6 +114,6 @@ def _tell(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str
     log.info(describe_plan(run.plan, figures, with_histogram))
     for warning in findings.warnings:
         log.warning(str(warning))
-    if run.checkpoint:
-        log.info(f"Resuming from {run.checkpoint.folder}")
+    if checkpoint := run.start.checkpoint:
+        log.info(f"{'Resuming' if run.start.continued else 'Taking the weights'} from {checkpoint.folder}")
     return figures

@@ -1,7 +1,7 @@
 """The one training loop, for every loader, task and engine."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -10,60 +10,79 @@ from llmfoundry.config.duration import Clock
 from llmfoundry.data.parallel import one_ahead
 from llmfoundry.data.steps import Step
 from llmfoundry.engines.engine import WEIGHT, Engine
-from llmfoundry.preflight.plan import Plan
+from llmfoundry.training.averaging import averaged_weights
+from llmfoundry.training.checks import CheckedRun
+from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import Every
+from llmfoundry.training.model_writer import write_hf_checkpoint, write_model
 from llmfoundry.training.progress import ProgressDisplay
 from llmfoundry.training.records import Records
 from llmfoundry.training.resuming import settings_of
 from llmfoundry.training.run_folder import RunFolder
-from llmfoundry.training.schedules import Schedule
 from llmfoundry.training.signals import StopRequest, resume_command
 from llmfoundry.training.state import TrainState
 from llmfoundry.training.stepper import BatchSize, Stepper
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
+from llmfoundry.utils.terminal import log
 
 
 class Loop:
-    def __init__(self, plan: Plan, engine: Engine, schedule: Schedule, folder: RunFolder, state: TrainState) -> None:
-        self._plan, self._engine, self._schedule, self._folder, self._state = plan, engine, schedule, folder, state
-        self._config, self._world = plan.config, plan.world
-        self._settings = settings_of(plan)
+    def __init__(self, run: CheckedRun, engine: Engine, folder: RunFolder, state: TrainState, records: Records) -> None:
+        self._plan, self._schedule, self._config, self._world = run.plan, run.schedule, run.plan.config, run.plan.world
+        self._engine, self._folder, self._state, self._records = engine, folder, state, records
+        self._settings = settings_of(run.plan)
         self._stepper = Stepper(engine, state)
-        self._records = Records(folder.path, plan.world, plan.config.ledger)
-        self._display = ProgressDisplay(plan, state)
+        self._display = ProgressDisplay(run.plan, state)
 
     def run(self, stop: StopRequest) -> None:
         config, state = self._config, self._state
-        evaluations, saves = (
-            Every(config.eval_interval, self._plan.length),
-            Every(config.save_interval, self._plan.length),
+        exporter = config.callbacks.hf_checkpointer if config.callbacks else None
+        intervals = (
+            config.eval_interval,
+            config.save_interval,
+            exporter.save_interval if exporter else config.max_duration,
         )
+        evaluations, saves, exports = timers = [Every(each, self._plan.length) for each in intervals]
+        validation = [label for label in self._plan.eval_loaders if label != config.test_label]
         with self._display, closing(one_ahead(self._plan.data.loader.steps(state.loaders))) as steps:
             if config.eval_first and state.clock.steps == 0:
-                self._evaluate()
-            while not state.clock.has_reached(config.max_duration):
+                self._evaluate(validation)
+            while not state.is_over(config):
                 started = time.perf_counter()
                 step, size = self._fetch(steps)
                 self._train(step, size, started)
 
                 # Wall clocks and signals differ between ranks, so the ranks agree on what comes next.
-                is_last = state.clock.has_reached(config.max_duration)
-                due = [each.is_due(state.previous_clock, state.clock) or is_last for each in (evaluations, saves)]
-                should_evaluate, should_save, signal_number = self._world.max([*due, stop.signal_number])
-                if should_evaluate:
-                    self._evaluate(with_test=is_last)
+                due = [each.is_due(state.previous_clock, state.clock) for each in timers]
+                should_evaluate, should_save, should_export, signal_number = self._world.max([*due, stop.signal_number])
+                if should_evaluate or state.is_over(config):
+                    self._evaluate(validation)
                     evaluations.restart()
-                    should_save = should_save or (state.is_best and config.save_num_checkpoints_to_keep is None)
+                is_last = state.is_over(config)
+                should_save = should_save or is_last or (state.is_best and self._folder.checkpoints.keeps_best)
                 if should_save or signal_number:
                     self._check_weights(step)
                     state.loaders = self._world.gather(dict(step.state))
+                if exporter and (should_export or is_last):
+                    write_hf_checkpoint(self._engine, exporter, state.clock)
+                    exports.restart()
                 if signal_number and not is_last:
-                    command = resume_command(str(self._folder.config_file), self._world.size)
-                    command += " save_num_checkpoints_to_keep=1" * (config.save_num_checkpoints_to_keep == 0)
-                    raise TrainingInterruptedError(int(signal_number), state.clock.steps, str(self._save()), command)
+                    raise self._interruption(int(signal_number))
                 if should_save and config.save_num_checkpoints_to_keep != 0:
                     self._save()
                     saves.restart()
+        self._finish()
+
+    def _finish(self) -> None:
+        if not self._state.clock.has_reached(self._config.max_duration):
+            log.info(f"Stopped early: {self._state.evaluations_since_best} evaluations have not lowered the loss.")
+        if self._config.keep_best and (best := self._folder.checkpoints.best()):
+            log.info(f"Keeping the weights of step {best.state.clock.steps}, whose validation loss is the lowest.")
+            best.restore_weights(self._engine)
+            self._state.metrics |= {name: value for name, value in best.state.metrics.items() if "/" in name}
+        if self._config.test_label:
+            self._evaluate([self._config.test_label])
+        write_model(self._engine, self._folder.final)
 
     def _fetch(self, steps: Iterator[Step]) -> tuple[Step, BatchSize]:
         """Ranks that stream may all be saving up for a long example, and that is no step."""
@@ -83,7 +102,7 @@ class Loop:
         after = Clock(before.steps + 1, done / per_epoch, *totals)
         rate_factor = self._schedule.factor(state.previous_clock, after)
         self._engine.set_rate_factor(rate_factor)
-        outcome = self._stepper.train(step.examples, size)
+        outcome = self._stepper.train(step, size)
 
         line = {
             "step": after.steps,
@@ -99,16 +118,24 @@ class Loop:
         self._records.add_metrics(line)
         self._display.step(line)
 
-    def _evaluate(self, with_test: bool = False) -> None:
-        for label, loader in self._plan.eval_loaders.items():
-            if (is_test := label == self._config.test_label) and not with_test:
-                continue
-            figures, predictions = self._stepper.evaluate(loader, self._plan.predicts_for(label))
-            if is_test:
+    def _evaluate(self, labels: Sequence[str]) -> None:
+        evaluator = Evaluator(self._engine, self._state.microbatch_tokens)
+        for label in labels:
+            with averaged_weights(self._engine):
+                figures, predictions = evaluator.evaluate(
+                    self._plan.eval_loaders[label], self._plan.predicts_for(label)
+                )
+            if is_test := label == self._config.test_label:
                 self._records.set_predictions(predictions)
-            self._state.note_evaluation(label, figures)
+            self._state.note_evaluation(label, figures, is_test)
             self._records.add_metrics({"step": self._state.clock.steps, "eval": label, **figures})
             self._display.evaluation(label, figures)
+
+    def _interruption(self, signal_number: int) -> TrainingInterruptedError:
+        command = resume_command(str(self._folder.config_file), self._world.size)
+        if self._config.save_num_checkpoints_to_keep == 0:
+            command += f" {'training.keep_checkpoint' if self._config.recipe else 'save_num_checkpoints_to_keep'}=1"
+        return TrainingInterruptedError(signal_number, self._state.clock.steps, str(self._save()), command)
 
     def _check_weights(self, step: Step) -> None:
         """An update can overflow although its gradient was finite, and that must not replace a good checkpoint."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,12 @@ METRICS = "metrics.jsonl"
 PREDICTIONS = "predictions.jsonl"
 LEDGER = "ledger"
 
+Listener = Callable[[dict[str, Any]], object]
+
 
 class Records:
-    def __init__(self, run_folder: Path, world: World, keeps_ledger: bool) -> None:
+    def __init__(self, run_folder: Path, world: World, keeps_ledger: bool, listeners: Sequence[Listener] = ()) -> None:
+        self._listeners = listeners
         self._metrics = run_folder / METRICS if world.is_main else None
         self._ledger = run_folder / LEDGER / f"rank{world.rank}.jsonl" if keeps_ledger else None
         for file in filter(None, (self._metrics, self._ledger)):
@@ -26,6 +29,8 @@ class Records:
 
     def add_metrics(self, line: Mapping[str, Any]) -> None:
         _append(self._metrics, [line])
+        for listener in self._listeners:
+            listener(dict(line))
 
     def add_examples(self, step: int, examples: Sequence[Example]) -> None:
         started = (example for example in examples if not example.is_continuation)
@@ -41,13 +46,24 @@ class Records:
             files.flush_to_disk(file)
 
 
-def rewind_records(run_folder: Path, step: int) -> None:
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    """Those that are whole, of a file that a run may be writing."""
+    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    return [json.loads(line) for line in lines if _whole(line)]
+
+
+def rewind_records(run_folder: Path, step: int, repeated_evaluation: str | None = None) -> None:
     """Drop every line after `step`, those of ranks that no longer exist included."""
     for file in (*run_folder.glob(METRICS), *run_folder.glob(f"{LEDGER}/rank*.jsonl")):
         kept = 0
         with file.open("rb") as stream:
             for line in stream:
-                if not _is_whole_up_to(line, step):
+                found = _whole(line)
+                if (
+                    not found
+                    or found["step"] > step
+                    or (found["step"], found.get("eval", "")) == (step, repeated_evaluation)
+                ):
                     break
                 kept += len(line)
         os.truncate(file, kept)
@@ -57,11 +73,11 @@ def _place(example: Example) -> dict[str, int | None]:
     return {"line": example.line} if example.offset is None else {"offset": example.offset}
 
 
-def _is_whole_up_to(line: bytes, step: int) -> bool:
+def _whole(line: bytes) -> dict[str, Any] | None:
     try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+        return json.loads(line) if line.endswith(b"\n") else None
     except ValueError:
-        return False
+        return None
 
 
 def _append(file: Path | None, lines: Iterable[Mapping[str, Any]]) -> None:

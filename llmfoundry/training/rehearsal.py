@@ -97,7 +97,8 @@ def _bytes_per_token(engine: Engine, sequences: Sequence[TokenSequence]) -> floa
     """From two short sequences, whose difference leaves the weights out."""
     longest = max((sequence.ids for sequence in sequences), key=len)
     lengths = 2, min(2 + _PROBE_TOKENS, len(longest))
-    probes = [TokenSequence(longest[:length], np.arange(length) > 0) for length in lengths]
+    # The lowest id is one that both sides of a translator have.
+    probes = [TokenSequence(np.full(length, longest.min()), np.arange(length) > 0) for length in lengths]
     short, long = (_empty_step(engine, engine.setup.task.layout.collate([probe])) for probe in probes)
     return max(long - short, 1) / max(lengths[1] - lengths[0], 1)
 

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llmfoundry.config import Config
@@ -16,9 +17,18 @@ _DIGESTS = {
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
 }
 # A change in these would repeat or skip examples, or give the stored tensors another meaning.
-_FIXED = (
-    "task.name",
+_PAIR_ORDER = (
+    "corpus_weights",
     "seed",
+    "training.batch_size",
+    "training.batch_size_multiple",
+    "training.batch_type",
+    "training.bucket_size",
+)
+_FIXED = (
+    *_PAIR_ORDER,
+    "eole_model",
+    "task.name",
     "global_train_batch_size",
     "train_subset_num_batches",
     "train_loader.drop_last",
@@ -34,8 +44,19 @@ _FIXED = (
     "optimizer.amsgrad",
     "optimizer.disable_grad",
 )
+_FREE_IN_A_RECIPE = (
+    "accum_count", "accum_steps", "attention_dropout", "average_decay", "average_every", "decay_method", "dropout",
+    "dropout_steps", "label_smoothing", "normalization", "warmup_steps", "world_size",
+)  # fmt: skip
 # A user may mean to change these. The curve then differs from the unbroken run's.
-_FREE = ("max_duration", "optimizer", "scheduler", "algorithms", "precision")
+_FREE = (
+    "max_duration",
+    "optimizer",
+    "scheduler",
+    "algorithms",
+    "precision",
+    *(f"training.{key}" for key in _FREE_IN_A_RECIPE),
+)
 # These tell which setting changed the tokens.
 _FORMATTING = (
     "max_seq_len",
@@ -51,6 +72,9 @@ _FORMATTING = (
 
 def settings_of(plan: Plan) -> dict[str, Any]:
     config = {**plan.config.model_dump(mode="json"), "precision": plan.precision}
+    if recipe := plan.config.recipe:
+        config |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
+        config["corpus_weights"] = " ".join(str(each.weight) for each in recipe.training_corpora.values())
     flat = dict(_flatten({key: value for key, value in config.items() if key != "metadata"}))
     return {**flat, _WEIGHTS: weights_identity(plan.config.model), **plan.data.identity}
 
@@ -84,9 +108,31 @@ def check_settings(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:
     for key in (key for key in changes if key.startswith(_CHUNK)):
         refused.append(f"{key} {'is new' if key not in then else 'is gone' if key not in now else 'has changed'}")
     if refused:
-        advice = "Undo that, or start a new run in another save_folder."
+        advice = (
+            "Undo that, or start a new run in another save_folder, from these weights with load_weights_only: true."
+        )
         raise CheckpointError(f"Cannot resume exactly: {'; '.join(refused)}. {advice}").at(str(checkpoint.folder))
     return [f"{change}, so the curve differs from here on." for key, change in changes.items() if _is_under(key, _FREE)]
+
+
+def with_new_corpora(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint | None:
+    """eole's `train_from` goes on with other pairs, from their top. None if they are the same."""
+    order = {key: now[key] for key in (_TOKENS, *_PAIR_ORDER)}
+    if order.items() <= checkpoint.settings.items():
+        return None
+    state = replace(checkpoint.state, loaders=[{"steps": checkpoint.state.clock.steps}])
+    return replace(checkpoint, state=state, settings=checkpoint.settings | order)
+
+
+def check_weights_fit(checkpoint: Checkpoint, plan: Plan) -> None:
+    stored, needed = checkpoint.weight_shapes(), {name: tuple(each.shape) for name, each in plan.trained.items()}
+    if misfits := sorted(stored.items() ^ needed.items()):
+        reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
+        raise CheckpointError(reason).at(str(checkpoint.folder))
+    is_partial = plan.trained_count < plan.parameter_count
+    if is_partial and checkpoint.settings[_WEIGHTS] != weights_identity(plan.config.model):
+        reason = f"It holds only what was trained, and {_DIGESTS[_WEIGHTS]} have changed."
+        raise CheckpointError(reason).at(str(checkpoint.folder))
 
 
 def differences(of_ranks: Sequence[Mapping[str, Any]]) -> str:

@@ -1,6 +1,7 @@
 """The run folder: who may use it, where a run starts in it, and whether it has room."""
 
 import datetime
+import json
 import math
 import shutil
 import socket
@@ -16,14 +17,18 @@ from llmfoundry.config.duration import Duration
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.plan import Plan
+from llmfoundry.tasks.task import Task
+from llmfoundry.training import checkpoints
 from llmfoundry.training.checkpoints import NEWEST_KEPT, Checkpoint, Checkpoints
 from llmfoundry.training.records import LEDGER, METRICS, PREDICTIONS, rewind_records
+from llmfoundry.training.trackers import TRACKED
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.reports import Report
 
-_CONFIG, _CHECKPOINTS, _FINAL = "config.yaml", "checkpoints", "final"
+CONFIG, FINAL, REPORT = "config.yaml", "final", "validation.json"
 _PREVIOUS_FINAL = "previous-final"
-_ENTRIES = (_CHECKPOINTS, _FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, _CONFIG)
+_ENTRIES = (checkpoints.FOLDER, FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, CONFIG)
 _CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
 
 
@@ -38,9 +43,11 @@ class RunFolder:
             raise RunFolderError("save_folder must be a local or mounted folder, not a URL.")
         self.path = Path(config.save_folder).expanduser()
         config.run_name = config.run_name or self.path.resolve().name
-        self.final, self.config_file = self.path / _FINAL, self.path / _CONFIG
+        self.final, self.config_file = self.path / FINAL, self.path / CONFIG
         self.previous_final = self.path / _PREVIOUS_FINAL
-        self.checkpoints = Checkpoints(self.path / _CHECKPOINTS, config.save_num_checkpoints_to_keep)
+        self.checkpoints = Checkpoints(
+            self.path / checkpoints.FOLDER, config.save_num_checkpoints_to_keep, config.keep_best
+        )
         self._config, self._world = config, world
 
     @contextmanager
@@ -57,16 +64,20 @@ class RunFolder:
         """Raises if starting afresh would destroy something."""
         config = self._config
         present = [name for name in _ENTRIES if (self.path / name).exists()]
-        if _CONFIG in present and not self.config_file.read_bytes().startswith(_CONFIG_HEADER[:23].encode()):
-            raise self._error(f"It has a {_CONFIG} that no run wrote. Choose another save_folder.")
-        died_before_saving = config.autoresume and _FINAL not in present and _CONFIG in present
+        if CONFIG in present and not self.config_file.read_bytes().startswith(_CONFIG_HEADER[:23].encode()):
+            raise self._error(f"It has a {CONFIG} that no run wrote. Choose another save_folder.")
+        died_before_saving = config.autoresume and FINAL not in present and CONFIG in present
         if present and not (config.save_overwrite or died_before_saving):
             resume = "" if config.autoresume else "autoresume: true to continue it, "
             raise self._error(
                 f"It already holds a run. Set {resume}save_overwrite: true to replace it, or another save_folder."
             )
+        start = config.recipe.training.train_from if config.recipe else config.load_path
+        if start and present and Path(start).resolve() == self.path.resolve():
+            start = str(self.path / present[0])
         inputs = [
             config.model.pretrained_model_name_or_path,
+            *filter(None, (config.model.pretrained_lora_id_or_path, start)),
             *(path for each in config.datasets.values() for path in each.paths),
         ]
         for path in inputs:
@@ -77,7 +88,7 @@ class RunFolder:
 
     def check_room(self, plan: Plan, is_resuming: bool) -> None:
         # What is there now is either replaced, or counts among the checkpoints kept.
-        own = [file for name in (_CHECKPOINTS, _FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
+        own = [file for name in (checkpoints.FOLDER, FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         free = shutil.disk_usage(nearest).free
         needed = max(
@@ -89,28 +100,31 @@ class RunFolder:
                 "Free some space, lower save_num_checkpoints_to_keep, or choose another save_folder."
             )
 
-    def begin(self, checkpoint: Checkpoint | None) -> None:
+    def begin(self, checkpoint: Checkpoint | None, task: Task, report: Report) -> None:
         """The first change to what the folder holds. By now every check has passed and the weights have loaded."""
         with self._world.together():
             try:
                 if self._world.is_main:
                     self._clear_past(checkpoint)
-                    staging = files.staging_path(self.config_file)
-                    staging.write_text(_CONFIG_HEADER + dump_config(self._config), encoding="utf-8")
-                    staging.replace(self.config_file)
+                    files.write_whole(self.config_file, (_CONFIG_HEADER + dump_config(self._config)).encode())
+                    # The config's relative paths start there.
+                    stored = {**report, "working_directory": str(Path.cwd())}
+                    files.write_whole(self.path / REPORT, json.dumps(stored, indent=2).encode())
+                    task.prepare_folder(self.path)
             except OSError as error:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 
     def _clear_past(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
             self.checkpoints.remove_after(checkpoint.state.clock.steps)
-            rewind_records(self.path, checkpoint.state.clock.steps)
+            is_over = checkpoint.state.is_over(self._config)
+            rewind_records(self.path, checkpoint.state.clock.steps, self._config.test_label if is_over else None)
             # `final/` says that a run has finished, so one that is extended sets it aside.
-            if self.final.exists() and not checkpoint.state.clock.has_reached(self._config.max_duration):
+            if self.final.exists() and not is_over:
                 files.remove(self.previous_final)
                 self.final.rename(self.previous_final)
         else:
-            for name in _ENTRIES[:-1]:
+            for name in (*_ENTRIES[:-1], TRACKED):
                 files.remove(self.path / name)
         files.remove_leftovers(self.path)
 
@@ -144,9 +158,10 @@ class RunFolder:
 def disk_needed(plan: Plan) -> int:
     """The checkpoints that are kept, the one being written, and final/."""
     keep, saves = plan.config.save_num_checkpoints_to_keep, _times(plan, plan.config.save_interval)
-    if keep is None and plan.eval_loaders:
+    if (keep is None or plan.config.keep_best) and plan.eval_loaders:
         saves += _times(plan, plan.config.eval_interval) - 1
     kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
+    kept += plan.config.keep_best and keep is not None
     # A sharded model passes through scratch files on its way to final/.
     is_merged = bool(plan.config.model.peft_config) and not plan.task.saves_adapter
     final = 4 * plan.trained_count * (1 + plan.engine.is_sharded) + 4 * plan.parameter_count * is_merged
@@ -160,4 +175,4 @@ def _times(plan: Plan, interval: Duration) -> int:
 
 
 def _checkpoint_bytes(plan: Plan) -> int:
-    return 4 * plan.trained_count * (1 + plan.config.optimizer.moments)
+    return 4 * plan.trained_count * (1 + plan.config.moments)

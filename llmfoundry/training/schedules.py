@@ -1,13 +1,34 @@
 """The share of the peak learning rate that each step gets."""
 
+from __future__ import annotations
+
 import math
 
+from llmfoundry.config import Config
 from llmfoundry.config.duration import Clock, Duration
+from llmfoundry.config.eole import Recipe
 from llmfoundry.config.optimization import SchedulerConfig
 from llmfoundry.data.steps import Loader
 from llmfoundry.utils.exceptions import ConfigError
 
 _SAMPLES = 1000
+
+
+def schedule_for(config: Config, length: Duration, loader: Loader) -> Schedule | RecipeSchedule:
+    return RecipeSchedule(config.recipe) if config.recipe else Schedule(config.scheduler, length, loader)
+
+
+class RecipeSchedule:
+    """eole's two."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._training, self._width = recipe.training, recipe.model.width
+
+    def factor(self, two_steps_back: Clock, after_step: Clock) -> float:
+        step = after_step.steps
+        if self._training.decay_method == "noam":
+            return self._width**-0.5 * min(step**-0.5, step * self._training.warmup_steps**-1.5)
+        return 0.5 ** max(0, (step - 40_000) // 10_000)
 
 
 class Schedule:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmfoundry.config import Config
 from llmfoundry.config.duration import Clock
 from llmfoundry.engines.precision import LossScale
 
@@ -30,6 +32,8 @@ class TrainState:
     best_eval_loss: float | None = None
     """The lowest of those after a step."""
 
+    evaluations_since_best: int = 0
+
     def advance(self, clock: Clock, line: Mapping[str, Any]) -> None:
         """Take in a finished step and its line of metrics."""
         self.previous_clock, self.clock, self.eval_loss = self.clock, clock, None
@@ -37,12 +41,18 @@ class TrainState:
         self.seconds += line["seconds"]
         self.metrics.update(line)
 
-    def note_evaluation(self, label: str, figures: Mapping[str, float]) -> None:
+    def note_evaluation(self, label: str, figures: Mapping[str, float], is_test: bool) -> None:
         self.metrics.update({f"{label}/{name}": value for name, value in figures.items()})
-        if self.eval_loss is None:
+        if self.eval_loss is None and not is_test:
             self.eval_loss = loss = figures["loss"]
             if self.clock.steps and (self.best_eval_loss is None or loss < self.best_eval_loss):
-                self.best_eval_loss = loss
+                self.best_eval_loss, self.evaluations_since_best = loss, 0
+            elif self.clock.steps:
+                self.evaluations_since_best += 1
+
+    def is_over(self, config: Config) -> bool:
+        patience = config.early_stopping_patience or math.inf
+        return self.clock.has_reached(config.max_duration) or self.evaluations_since_best >= patience
 
     @property
     def is_best(self) -> bool:

@@ -330,3 +330,54 @@ class ExampleTooLongError(UserError):
             "to drop or truncate.",
             max_seq_len=max_seq_len,
         )
+
+
+class FinetuningFileNotFoundError(UserError):
+    def __init__(self, files_searched: Sequence[str], supported_extensions: Sequence[str]) -> None:
+        message = f"None of these files exists: {', '.join(files_searched)}."
+        super().__init__(message, files_searched=files_searched, supported_extensions=supported_extensions)
+
+
+class OutputFolderNotEmptyError(UserError):
+    def __init__(self, output_folder: str) -> None:
+        super().__init__(f"{output_folder} is not empty. Name a new folder.", output_folder=output_folder)
+
+
+# Nothing here raises the rest. Programs written for llm-foundry import them.
+
+
+class InvalidPromptResponseKeysError(UserError):
+    def __init__(self, mapping: Mapping[str, str], example: Mapping[str, Any]) -> None:
+        super().__init__(f"The columns {mapping} are not a prompt and a response.", mapping=mapping, example=example)
+
+
+class MissingHuggingFaceURLSplitError(UserError):
+    def __init__(self) -> None:
+        super().__init__("A data set at a URL needs a split.")
+
+
+class InvalidFileExtensionError(UserError):
+    def __init__(self, dataset_name: str, valid_extensions: Sequence[str]) -> None:
+        message = f"{dataset_name} has a file that ends in none of {_listed(valid_extensions)}."
+        super().__init__(message, dataset_name=dataset_name, valid_extensions=valid_extensions)
+
+
+class DatasetTooSmallError(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The data set is too small: {reason}", reason=reason)
+
+
+class InputFolderMissingDataError(UserError):
+    def __init__(self, input_folder: str) -> None:
+        super().__init__(f"{input_folder} holds no data.", input_folder=input_folder)
+
+
+class InputFolderNotFound(UserError):
+    def __init__(self, folder_that_was_not_found: str) -> None:
+        message = f"There is no folder {folder_that_was_not_found}."
+        super().__init__(message, folder_that_was_not_found=folder_that_was_not_found)
+
+
+class CannotUnicodeDecodeFile(UserError):
+    def __init__(self, text_file: str) -> None:
+        super().__init__(f"{text_file} is not UTF-8.", text_file=text_file)

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -24,6 +26,21 @@ def publish(target: Path) -> None:
     remove(target)
     staging.rename(target)
     flush_to_disk(target.parent)
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    staging_path(target).write_bytes(content)
+    staging_path(target).replace(target)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Gives the folder to write in. It becomes `target` if the block ends well."""
+    try:
+        yield make_staging(target)
+        publish(target)
+    finally:
+        shutil.rmtree(staging_path(target), ignore_errors=True)
 
 
 def remove(path: Path) -> None:

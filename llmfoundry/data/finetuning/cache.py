@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import os
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -14,20 +12,18 @@ from typing import Any
 
 import numpy as np
 import transformers
-from filelock import FileLock
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-import llmfoundry
+from llmfoundry.data.cache import built_once, read_summary, write_summary
 from llmfoundry.data.census import Census
 from llmfoundry.data.finetuning.encoding import Encoder, encode_raw
-from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.parallel import batched, map_in_workers
 from llmfoundry.data.readers.rows import RawRow, Remark
 from llmfoundry.data.sources import Source
 from llmfoundry.data.steps import Example, TokenSequence
-from llmfoundry.utils import files
-from llmfoundry.utils.exceptions import InputFileError, UserError
+from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import counting
 
 # Raise this whenever the arrays, or the tokens that a row gives, change.
@@ -54,7 +50,7 @@ class TokenizedRows:
         self.table = self._arrays["rows"]
         self._first_sequence = np.concatenate([[0], np.cumsum(self.table["sequences"])])
         self._starts = {name: np.append(0, np.cumsum(self._arrays["lengths"][name])) for name in _SEQUENCE_FIELDS}
-        summary = json.loads((folder / "summary.json").read_text())
+        summary = read_summary(folder)
         self.digest: str = summary["digest"]
         self.used_ids = set(summary["used_ids"])
         self.census = TypeAdapter(Census).validate_python(summary["census"])
@@ -72,39 +68,15 @@ class TokenizedRows:
         """The examples at these files and lines, read again, for what their tokens do not hold."""
         rows = (((self.files[file], line), row) for file, line, row in self._source.rows())
         return {
-            place: self._encoder.parse(parse_line(row) if isinstance(row, str) else row)
+            place: self._encoder.parse(parsed(row))
             for place, row in rows
             if place in places and not isinstance(row, Remark)
         }
 
 
 def tokenize_once(source: Source, encoder: Encoder, tokenizer_digest: str) -> TokenizedRows:
-    """One process builds a missing entry while the others wait on a lock that dies with it."""
-    identity = [
-        CACHE_VERSION,
-        llmfoundry.__version__,
-        transformers.__version__,
-        source.fingerprint(),
-        tokenizer_digest,
-        encoder.identity(),
-    ]
-    folder = cache_root() / hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
-    try:
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    _build(files.make_staging(folder), source, encoder)
-                    files.publish(folder)
-    except OSError as error:
-        message = f"Cannot write the token cache: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."
-        raise InputFileError(message).at(str(folder.parent)) from None
-    return TokenizedRows(folder, source, encoder)
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmfoundry"
-    return Path(os.environ.get("LLMFOUNDRY_CACHE") or default) / "tokens"
+    identity = [CACHE_VERSION, transformers.__version__, source.fingerprint(), tokenizer_digest, encoder.identity()]
+    return TokenizedRows(built_once(identity, partial(_build, source, encoder)), source, encoder)
 
 
 def _map(file: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -140,7 +112,7 @@ def _encode_batch(encoder: Encoder, batch: list[tuple[int, int, RawRow]]) -> tup
     return arrays, census
 
 
-def _build(folder: Path, source: Source, encoder: Encoder) -> None:
+def _build(source: Source, encoder: Encoder, folder: Path) -> None:
     census, used_ids = Census(), set()
     # A stream per array, so that the digest does not depend on where batches end. Line numbers are not part of it.
     digests = {name: hashlib.sha256() for name in ("lengths", *_SEQUENCE_FIELDS)}
@@ -161,5 +133,4 @@ def _build(folder: Path, source: Source, encoder: Encoder) -> None:
         "used_ids": sorted(used_ids),
         "census": asdict(census),
     }
-    as_json = json.dumps(summary, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
-    (folder / "summary.json").write_text(as_json)
+    write_summary(folder, summary)

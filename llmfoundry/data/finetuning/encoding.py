@@ -13,10 +13,10 @@ import numpy as np
 
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse, Text
-from llmfoundry.data.finetuning.formats import parse_row
+from llmfoundry.data.finetuning.formats import exchange, parse_row
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.data.finetuning.tokenizing import ChatTokenizer
-from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.utils.exceptions import ExampleTooLongError, UserError
 
@@ -36,6 +36,10 @@ class Shortfall(StrEnum):
     LEFT_OUT = "trained without some of their text, which the chat template leaves out"
     OPEN_TAG = "missing the reasoning that the template's generation prompt opens; add it, or turn thinking off"
     UNKNOWN_TOKENS = "partly lost, because the tokenizer does not know some of their characters"
+    BLANK_SIDE = "dropped for a blank source or target"
+    LOW_SCORE = "dropped for a score under training.score_threshold"
+    FILTERED = "dropped as too long, by filtertoolong"
+    PAST_POSITIONS = "dropped as longer than the model's 5,000 positions"
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class _Span(NamedTuple):
 def encode_raw(encoder: Encoder, row: object) -> EncodedRow | UserError:
     """A row as a reader gives it. A bad one is no reason to stop looking, so its error is returned."""
     try:
-        return row if isinstance(row, UserError) else encoder(parse_line(row) if isinstance(row, str) else row)
+        return encoder(parsed(row))
     except UserError as error:
         return error
 
@@ -104,8 +108,7 @@ class RowEncoder:
     def __call__(self, row: object) -> EncodedRow:
         example = self.parse(row)
         if isinstance(example, PromptResponse) and self._config.apply_chat_template:
-            turn = [("user", example.prompt), ("assistant", example.response)]
-            example = Chat([{"role": role, "content": text} for role, text in turn])
+            example = Chat(exchange(example.prompt, example.response))
         shortfalls: set[Shortfall] = set()
         drafts = self._chat_spans(example, shortfalls) if isinstance(example, Chat) else self._plain_spans(example)
         fitted = [self._fit(spans) for spans in drafts]
@@ -123,27 +126,46 @@ class RowEncoder:
         is_chat, is_pair = isinstance(example, Chat), isinstance(example, PromptResponse)
         return EncodedRow(sequences, content_hash(example), is_chat, is_pair, shortfalls, cut_ids)
 
+    def prompt(self, request: Chat | str) -> list[int]:
+        """What training puts before a reply: to a chat that has none yet, or to a text without the template."""
+        if isinstance(request, str):
+            return self._plain_sides(PromptResponse(request, ""))[0]
+        chat, renderer = self._with_system_prompt(request), self._template.renderer
+        return self._chat_tokenizer.encode(renderer.render(chat, [*map(renderer.adapted, chat.messages)], True))
+
     def _plain_spans(self, example: PromptResponse | Text) -> list[list[_Span]]:
         if isinstance(example, Text):
             ids = self._ending_in_eos(self._tokenizer(example.text, verbose=False)["input_ids"])
             return [[_Span(ids, True, is_reply=True)]] if example.text.strip() else []
-        if self._config.system_prompt:
-            example = PromptResponse(f"{self._config.system_prompt}\n\n{example.prompt}", example.response)
-        encoded, response = encode_pair(example, self._tokenizer)
-        # T5's tokenizer ends every text, and a prompt is no end.
-        prompt = encoded["input_ids"][:-1] if self._appends_eos else encoded["input_ids"]
+        prompt, response = self._plain_sides(example)
         if not prompt or not example.response.strip():
             return []
-        return [[_Span(prompt, self._trains_prompt(prompt)), _Span(self._ending_in_eos(response), True, is_reply=True)]]
+        return [
+            [
+                _Span(prompt, self._config.trains_prompt_of(len(prompt))),
+                _Span(self._ending_in_eos(response), True, is_reply=True),
+            ]
+        ]
+
+    def _plain_sides(self, pair: PromptResponse) -> tuple[list[int], list[int]]:
+        if self._config.system_prompt:
+            pair = PromptResponse(f"{self._config.system_prompt}\n\n{pair.prompt}", pair.response)
+        encoded, response = encode_pair(pair, self._tokenizer)
+        # T5's tokenizer ends every text, and a prompt is no end.
+        return encoded["input_ids"][:-1] if self._appends_eos else encoded["input_ids"], response
+
+    def _with_system_prompt(self, chat: Chat) -> Chat:
+        if not self._config.system_prompt or chat.messages[0]["role"] == "system":
+            return chat
+        system = {"role": "system", "content": self._config.system_prompt}
+        return dataclasses.replace(chat, messages=[system, *chat.messages])
 
     def _ending_in_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
 
     def _chat_spans(self, chat: Chat, shortfalls: set[Shortfall]) -> list[list[_Span]]:
         """One sequence for as long as each reply's context continues the text so far, and then a new one."""
-        if self._config.system_prompt and chat.messages[0]["role"] != "system":
-            system = {"role": "system", "content": self._config.system_prompt}
-            chat = dataclasses.replace(chat, messages=[system, *chat.messages])
+        chat = self._with_system_prompt(chat)
         targets = self._target_replies(chat.messages, shortfalls)
         if any(_is_empty(chat.messages[index]) for index in targets) or _has_no_request(chat.messages):
             return []
@@ -163,7 +185,10 @@ class RowEncoder:
                 prompt = prompt[length:]
             text, after_turn = self._template.split_at_end_of_turn(reply.text)
             ids, is_trained = encode_after(reply.context, text), reply.index in targets
-            drafts[-1] += _Span(prompt, self._trains_prompt(prompt)), _Span(ids, is_trained, is_reply=True)
+            drafts[-1] += (
+                _Span(prompt, self._config.trains_prompt_of(len(prompt))),
+                _Span(ids, is_trained, is_reply=True),
+            )
             history, length = reply.context + text, length + len(prompt) + len(ids)
             if not reply.is_complete:
                 shortfalls.add(Shortfall.LEFT_OUT)
@@ -185,10 +210,6 @@ class RowEncoder:
         if targets != wanted:
             shortfalls.add(Shortfall.EARLIER_REPLIES)
         return targets
-
-    def _trains_prompt(self, prompt: list[int]) -> bool:
-        rule = self._config.target_prompts
-        return rule == "all" or (rule != "none" and len(prompt) >= int(rule.removeprefix("length>=")))
 
     def _fit(self, spans: list[_Span]) -> tuple[TokenSequence, list[int]]:
         """The sequence within `max_seq_len`, and the rest if there are labels in it."""

@@ -1,7 +1,7 @@
 """The shapes in which people keep their rows, each detected per row and turned into one of the example types."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -31,6 +31,7 @@ _SPEAKERS = {
 }
 _OPENAI_ROLES = {"developer": "system", "function": "tool"}
 _WRITTEN_MESSAGE_KEYS = frozenset({*MESSAGE_KEYS, "function_call", "thinking", "reasoning"})
+_REPLY_KEYS = "response", "completion", "output"
 _SHAREGPT_KEYS = frozenset({"from", "value", "weight"})
 
 
@@ -61,6 +62,25 @@ def parse_row(written: object, config: FormatConfig) -> PromptResponse | Chat | 
         raise errors.UnknownExampleTypeError(row)
     own = {key: row[key] for key in (*found.required, *filled.intersection(found.optional))}
     return found.convert(own, config.ignore_extra_keys)
+
+
+def parse_request(written: object, config: FormatConfig) -> Chat | str:
+    """What a row asks. It need not have a reply, and one that it has is left out."""
+    columns = {key: name for key, name in (config.columns or {}).items() if key not in _REPLY_KEYS}
+    row = {key: value for key, value in pick_columns(written, columns).items() if key not in _REPLY_KEYS}
+    settings, reply = FormatConfig(ignore_extra_keys=True), {"role": "assistant", "content": "-"}
+    if row.get("prompt"):
+        row["response"] = [reply] if isinstance(row["prompt"], list) else "-"
+    elif row.get("instruction"):
+        row["output"] = "-"
+    try:
+        example = parse_row(row, settings)
+    except (errors.InvalidLastChatMessageRoleError, errors.NotEnoughChatDataError):
+        key = "messages" if row.get("messages") else "conversations"
+        example = parse_row({**row, key: [*_items(row[key]), reply]}, settings)
+    if isinstance(example, Chat):
+        return replace(example, messages=example.messages[:-1])
+    return example.prompt if isinstance(example, PromptResponse) else example.text
 
 
 def document_of(written: object, columns: Mapping[Any, str] | None) -> Text | None:
@@ -169,7 +189,7 @@ def _from_pair(row: Row, ignore_extra_keys: bool) -> PromptResponse | Chat:
     prompt, response = row["prompt"], row.get("response", row.get("completion"))
     if not (isinstance(prompt, list) and isinstance(response, list)):
         pair = parse_pair({"prompt": prompt, "response": response})
-        return pair if len(row) == 2 else _chat(_exchange(pair.prompt, pair.response), row)
+        return pair if len(row) == 2 else _chat(exchange(pair.prompt, pair.response), row)
     context, completion = ([_message(each, ignore_extra_keys) for each in _items(side)] for side in (prompt, response))
     if not completion:
         raise errors.InvalidConversationError("The completion is an empty list.")
@@ -182,10 +202,10 @@ def _from_alpaca(row: Row, ignore_extra_keys: bool) -> Chat:
     parts = [row["instruction"], row.get("input", "")]
     prompts = [parse_pair({"prompt": part, "response": row["output"]}).prompt for part in parts]
     request = "\n\n".join(part for part in prompts if part.strip())
-    return _chat(_exchange(request, row["output"]), row)
+    return _chat(exchange(request, row["output"]), row)
 
 
-def _exchange(request: str, reply: str) -> list[Message]:
+def exchange(request: str, reply: str) -> list[Message]:
     return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
 
 

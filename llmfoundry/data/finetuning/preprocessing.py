@@ -13,7 +13,7 @@ import xxhash
 
 from llmfoundry.config.data import SourceConfig
 from llmfoundry.data.finetuning.formats import EXAMPLE_KEYS
-from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.readers.rows import RawRow
 from llmfoundry.data.sources import Source, SourceRows, open_source
 from llmfoundry.utils.exceptions import (
@@ -65,7 +65,7 @@ class Preprocessed:
 
     def _apply(self, row: str | dict[str, Any]) -> RawRow:
         try:
-            example = self.function(parse_line(row) if isinstance(row, str) else row)
+            example = self.function(parsed(row))
         except UserError as error:
             return error
         except Exception as error:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from llmfoundry.data.finetuning.collator import checked_targets, join_turns
 from llmfoundry.data.finetuning.encoding import encode_pair
 from llmfoundry.data.finetuning.examples import PromptResponse, parse_chat, parse_example
 from llmfoundry.data.finetuning.examples import example_type as _get_example_type
 from llmfoundry.data.finetuning.preprocessing import dataset_constructor
 from llmfoundry.data.finetuning.template import ChatTemplate, chatml
+from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.utils.exceptions import InvalidConversationError
 
-__all__ = ["_get_example_type", "dataset_constructor", "tokenize_formatted_example"]
+__all__ = ["_get_example_type", "dataset_constructor", "is_valid_ift_example", "tokenize_formatted_example"]
 
 
 def tokenize_formatted_example(example: Mapping[str, Any], tokenizer: Any) -> dict[str, list[dict[str, list[int]]]]:
@@ -31,6 +33,16 @@ def tokenize_formatted_example(example: Mapping[str, Any], tokenizer: Any) -> di
             for prompt, response in _slice_chat_formatted_example(example, tokenizer)
         ]
     }
+
+
+def is_valid_ift_example(
+    max_seq_len: int, target_prompts: str, target_responses: str, decoder_only_format: bool, example: Mapping[str, Any]
+) -> bool:
+    """Whether each turn of a tokenized example has a prompt and a response, and something to train fits."""
+    turns, targets = example["turns"], checked_targets(target_prompts, target_responses, decoder_only_format)
+    if not turns or not all(len(turn["input_ids"]) and len(turn["labels"]) for turn in turns):
+        return False
+    return not decoder_only_format or any(label != UNLABELLED for label in join_turns(turns, targets)[1][:max_seq_len])
 
 
 def _validate_chat_formatted_example(example: Mapping[str, Any]) -> None:

@@ -35,13 +35,13 @@ def find_files(patterns: Sequence[str]) -> list[str]:
 
 
 def read_rows(file: str, options: ReadOptions) -> Rows:
-    with _reporting_unreadable(file):
+    with reporting_unreadable(file):
         yield from READERS.get(options.suffix or format_suffix(file), read_json)(file, options)
 
 
 def fingerprint(file: str) -> str:
     """Changes whenever the file does. An object store has a digest already, which saves a download."""
-    with _reporting_unreadable(file):
+    with reporting_unreadable(file):
         if "://" in file:
             system, path = fsspec.url_to_fs(file)
             details = {key.lower(): value for key, value in system.info(path).items()}
@@ -55,7 +55,7 @@ def fingerprint(file: str) -> str:
 
 
 def _matching(pattern: str) -> list[str]:
-    with _reporting_unreadable(pattern):
+    with reporting_unreadable(pattern):
         is_folder, files = _list_remote(pattern) if "://" in pattern else _list_local(pattern)
     if is_folder:
         # Editors leave hidden copies, and Excel a lock file that starts with ~$.
@@ -88,7 +88,7 @@ def _list_remote(url: str) -> tuple[bool, list[str]]:
 
 
 @contextmanager
-def _reporting_unreadable(file: str) -> Iterator[None]:
+def reporting_unreadable(file: str) -> Iterator[None]:
     """Decompressors, file systems and format libraries each fail with types of their own."""
     try:
         yield

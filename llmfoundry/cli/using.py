@@ -1,0 +1,177 @@
+"""The commands that use a run."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from llmfoundry.cli.process import exiting_on_failure, importing_libraries
+from llmfoundry.utils.exceptions import ConfigError, InputFileError
+from llmfoundry.utils.terminal import printable, show, start_logging
+
+if TYPE_CHECKING:
+    from llmfoundry.runs.opening import Run
+    from llmfoundry.runs.writing import Writer
+
+commands = typer.Typer()
+
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's save_folder, or one of its checkpoints.")]
+MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="Of an output; by default 256.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Rows at a time.")]
+
+
+@commands.command("eval")
+def evaluate(
+    path: RunPath,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", resolve_path=True, help="In place of the held-out rows.")
+    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Only the first so many of each data set.")] = None,
+    examples: Annotated[int, typer.Option(min=0, help="How many to show side by side.")] = 3,
+    max_new_tokens: MaxNewTokens = None,
+    as_json: Annotated[bool, typer.Option("--json", help="A line for each data set, with all its rows.")] = False,
+) -> None:
+    """Compare the base and the tuned model on held-out data."""
+    with _using(path) as run:
+        from llmfoundry.cli.comparison import print_comparison
+        from llmfoundry.runs.comparing import compare
+
+        for comparison in compare(run, data, rows, max_new_tokens):
+            if as_json:
+                print(json.dumps(asdict(comparison)))
+            else:
+                print_comparison(comparison, examples)
+
+
+@commands.command()
+def generate(
+    path: RunPath,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--file", metavar="FILE", resolve_path=True, help="Answer its rows, or the lines of a .txt, in JSON lines."
+        ),
+    ] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**62, help="Of the sampling.")] = 0,
+    batch_size: BatchSize = 16,
+) -> None:
+    """Answer a prompt or a file, formatted as in training. With neither, chat."""
+    with _using(path) as run:
+        from llmfoundry.runs.requests import read_requests
+        from llmfoundry.runs.writing import Search, Writer
+
+        if file and prompt is not None:
+            raise ConfigError("--file", "give either that or --prompt.")
+        if prompt is not None and not prompt.strip():
+            raise ConfigError("--prompt", "it is empty.")
+        requests = read_requests(file, run.config()) if file else []
+        writer = Writer(run, Search(max_new_tokens, None, temperature, seed))
+        if file:
+            for (line, _), reply in zip(requests, writer.write_all(requests, batch_size), strict=True):
+                print(json.dumps({"line": line, "reply": reply}), flush=True)
+        elif prompt:
+            writer.stream(prompt, _put)
+            _put("\n")
+        else:
+            _chat(writer)
+
+
+@commands.command()
+def translate(
+    path: RunPath,
+    src: Annotated[Path, typer.Option(metavar="FILE", resolve_path=True, help="A sentence on each line.")],
+    ref: Annotated[Path | None, typer.Option(metavar="FILE", resolve_path=True, help="Score against this.")] = None,
+    beam_size: Annotated[int, typer.Option(min=1, help="1 is greedy.")] = 5,
+    batch_size: BatchSize = 32,
+    max_new_tokens: MaxNewTokens = None,
+) -> None:
+    """Write a line for each line of a file. Scores go to standard error."""
+    with _using(path) as run:
+        from llmfoundry.data.pairs.corpus import read_text_lines
+        from llmfoundry.runs.writing import Search, Writer
+        from llmfoundry.tasks.overlap import bleu_and_chrf
+
+        count, references = sum(1 for _ in read_text_lines(str(src))), list(read_text_lines(str(ref))) if ref else []
+        if ref and (len(references) != count or not count):
+            raise InputFileError(f"It has {len(references):,} lines, and {src} has {count:,}.").at(str(ref))
+        writer, kept = Writer(run, Search(max_new_tokens, beam_size)), []
+        for text in writer.write_all(enumerate(read_text_lines(str(src)), start=1), batch_size):
+            _put(" ".join(text.splitlines()) + "\n")
+            kept += [text] * bool(ref)
+        if ref:
+            scores = bleu_and_chrf(kept, references, writer.task.config.task.target_lang)
+            show(f"BLEU {scores['bleu']:.2f}  chrF {scores['chrf']:.2f}")
+
+
+@commands.command()
+def export(
+    path: RunPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", resolve_path=True, help="A new or empty folder.")],
+    kind: Annotated[Literal["merged", "mlflow", "ctranslate2"], typer.Option("--format")] = "merged",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16", "int8"] | None,
+        typer.Option("--dtype", "--quantization", help="By default the base model's after LoRA, or else float32."),
+    ] = None,
+) -> None:
+    """Write the model for other tools."""
+    with _using(path) as run:
+        from llmfoundry.runs import exporting
+
+        exporting.export(run, kind, out, dtype)
+    _put(f"{out}\n")
+
+
+@commands.command()
+def report(
+    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are drawn over each other.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", resolve_path=True, help="By default report.html in the first run.")
+    ] = None,
+) -> None:
+    """Write an HTML page of charts, warnings and loss spikes, and print its path."""
+    start_logging(is_main=True)
+    with exiting_on_failure():
+        with importing_libraries():
+            from llmfoundry.runs.report import write_page
+
+        _put(f"{write_page(paths, out)}\n")
+
+
+@contextmanager
+def _using(path: Path) -> Iterator["Run"]:
+    start_logging(is_main=True)
+    with importing_libraries():
+        import transformers
+
+        from llmfoundry.runs.opening import opened_run
+
+    transformers.logging.disable_progress_bar()
+    with exiting_on_failure(), opened_run(path) as run:
+        yield run
+
+
+def _chat(writer: "Writer") -> None:
+    from llmfoundry.data.finetuning.examples import Chat
+
+    remembers, messages = writer.task.is_templated, []
+    show(f"Type a message and Enter. {'An empty line starts a new chat. ' * remembers}Ctrl-D ends.")
+    for line in map(str.strip, sys.stdin):
+        if not line:
+            messages.clear()
+            continue
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": writer.stream(Chat(messages) if remembers else line, _put)})
+        _put("\n")
+
+
+def _put(text: str) -> None:
+    """In UTF-8, whatever the locale."""
+    typer.echo((printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace"), nl=False)

@@ -1,0 +1,21 @@
+"""Both return what `llmfoundry.train` does, in place of Composer's Trainer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llmfoundry
+from llmfoundry.config import load_config
+from llmfoundry.training.result import TrainResult
+
+
+def train(cfg: Mapping[str, Any]) -> TrainResult:
+    return llmfoundry.train(cfg)
+
+
+def train_from_yaml(yaml_path: str, args_list: Sequence[str] | None = None) -> TrainResult:
+    """`args_list` has overrides, as `key=value`."""
+    config = load_config(yaml_path, args_list or ())
+
+    from llmfoundry.training.job import run_job
+
+    return run_job(config)

@@ -1,0 +1,45 @@
+"""Rows that a program hands over. They are stored as a file, so that the run can be resumed and evaluated."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from llmfoundry.data.cache import cache_root
+from llmfoundry.data.readers.parquet import without_borrowed_nulls
+from llmfoundry.utils.exceptions import ConfigError, InputFileError
+
+_ANOTHER_SOURCE = "hf_name", "hf_kwargs", "split", "encoding", "sheet"
+
+
+def as_overrides(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Those that make a config read these rows. A row's line is its number, from 1."""
+    if isinstance(rows, str | Path | Mapping) or hasattr(rows, "iterrows"):
+        raise ConfigError("data", f"expected a list of rows or a datasets.Dataset; found {type(rows).__name__}.")
+    others = (f"train_loader.dataset.{key}=null" for key in _ANOTHER_SOURCE)
+    return [f"train_loader.dataset.path={json.dumps(str(_stored(rows)), ensure_ascii=False)}", *others]
+
+
+def _stored(rows: Iterable[Any]) -> Path:
+    folder, digest = cache_root().with_name("rows").absolute(), xxhash.xxh3_64()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            with (file := Path(scratch, "rows")).open("wb") as stream:
+                for row in rows:
+                    line = json.dumps(row if isinstance(rows, list) else without_borrowed_nulls(row), default=_plain)
+                    stream.write(encoded := f"{line}\n".encode())
+                    digest.update(encoded)
+            return file.replace(folder / f"{digest.hexdigest()}.jsonl")
+    except OSError as error:
+        message = f"Cannot store the rows: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."
+        raise InputFileError(message).at(str(folder)) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,1 @@
+"""Parallel text for translation: corpora, vocabularies, and token batches from length-sorted buckets."""

@@ -1,0 +1,99 @@
+"""A corpus as rows of `source`, `target` and `score`: from line-aligned files, or from columns of a hub data set."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from llmfoundry.config.eole import HUB, Corpus
+from llmfoundry.data.readers import files
+from llmfoundry.data.readers.rows import RawRow, ReadOptions, encoding_of, open_text
+from llmfoundry.data.sources import HubStream, Source, SourceRows
+from llmfoundry.utils.exceptions import BrokenLineError, InputFileError, InvalidCellError, MissingColumnError
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def open_corpus(corpus: Corpus) -> Source:
+    if not corpus.path_src.startswith(HUB):
+        return ParallelFiles([_one_file(path) for path in corpus.paths])
+    owner, name, *subset, _ = corpus.path_src.removeprefix(HUB).split("/")
+    columns = [path.rpartition("/")[2] for path in corpus.paths]
+    return HubColumns(HubStream(f"{owner}/{name}", next(iter(subset), None), "train"), columns)
+
+
+def read_lines(file: str) -> Iterator[str]:
+    """Only a line feed ends a line, so that no other separator in the text can shift one side against the other."""
+    with files.reporting_unreadable(file):
+        encoding = encoding_of(file, ReadOptions(), json.detect_encoding)
+        with open_text(file, encoding, newline="\n") as stream:
+            yield from (line.removesuffix("\n").removesuffix("\r") for line in stream)
+
+
+def read_text_lines(file: str) -> Iterator[str]:
+    """For a file in which any broken line is an error."""
+    for number, line in enumerate(read_lines(file), start=1):
+        if _UNDECODED.search(line):
+            raise InputFileError("The line is not UTF-8. Save the file as UTF-8.").at(file, number)
+        yield line
+
+
+@dataclass(frozen=True)
+class ParallelFiles:
+    files: Sequence[str]
+    """The sources, the targets, and perhaps the scores."""
+
+    def fingerprint(self) -> list[str]:
+        return [*map(files.fingerprint, self.files)]
+
+    def rows(self) -> SourceRows:
+        for number, lines in enumerate(zip_longest(*map(read_lines, self.files)), start=1):
+            if None not in lines:
+                broken = [index for index, line in enumerate(lines) if _UNDECODED.search(line)]
+                error = broken and BrokenLineError("The line is not UTF-8. Save the file as UTF-8.")
+                yield (broken[0], number, error) if error else (0, number, _row(*lines))
+            elif any(line and line.strip() for line in lines):
+                counts = (f"{file} has {sum(1 for _ in read_lines(file)):,} lines" for file in self.files)
+                raise InputFileError(f"The files of a corpus must match line by line, but {' and '.join(counts)}.")
+
+
+@dataclass(frozen=True)
+class HubColumns:
+    stream: HubStream
+    columns: Sequence[str]
+
+    @property
+    def files(self) -> list[str]:
+        return self.stream.files
+
+    def fingerprint(self) -> list[str]:
+        return [*self.stream.fingerprint(), *self.columns]
+
+    def rows(self) -> SourceRows:
+        for file, number, row in self.stream.rows():
+            assert isinstance(row, dict)
+            if missing := [column for column in self.columns if column not in row]:
+                raise MissingColumnError(missing[0], row, f"the {HUB} paths").at(self.files[0])
+            yield file, number, _row(*(row[column] for column in self.columns))
+
+
+def _one_file(path: str) -> str:
+    found = files.find_files([path])
+    if len(found) > 1:
+        raise InputFileError("It matches several files. Give each pair of files a corpus of its own.").at(path)
+    return found[0]
+
+
+def _row(source: Any, target: Any, score: Any = 1.0) -> RawRow:
+    if not all(isinstance(text, str | None) for text in (source, target)):
+        return InvalidCellError("source and target", "must be text")
+    try:
+        value = float(score)
+    except (TypeError, ValueError):
+        value = math.nan
+    if math.isnan(value):
+        return InvalidCellError("score", "must be a number", repr(score)[:40])
+    return {"source": (source or "").strip(), "target": (target or "").strip(), "score": value}

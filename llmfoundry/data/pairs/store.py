@@ -1,0 +1,108 @@
+"""A corpus tokenized once into files, from which any run of pairs is read. Memory does not grow with the corpus."""
+
+import hashlib
+from collections import Counter
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from llmfoundry.data.cache import built_once, read_summary, write_summary
+from llmfoundry.data.census import Census
+from llmfoundry.data.finetuning.encoding import Shortfall
+from llmfoundry.data.pairs.encoding import PairEncoder
+from llmfoundry.data.parallel import batched, map_in_workers
+from llmfoundry.data.readers.rows import RawRow
+from llmfoundry.data.sources import Source
+from llmfoundry.data.steps import Tokens
+from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.terminal import counting
+
+# Raise this whenever the files, or the tokens that a pair gives, change.
+STORE_VERSION = 1
+
+PAIR = np.dtype([("line", np.int64), ("start", np.int64), ("source", np.int32), ("target", np.int32)])
+"""`start` is its place among the ids. `source` and `target` are lengths, the target's with its end."""
+
+_ROWS_PER_BATCH = 4096
+_CHARACTERS_PER_BATCH = 2**21
+
+
+@dataclass(frozen=True)
+class PairStore:
+    folder: Path
+    file: str
+    count: int
+    digest: str
+    lengths: Counter[int]
+    """Of both sides together."""
+
+    widest: int
+    """The pair that has the longest side."""
+
+    census: Census
+
+    def pairs(self, start: int, stop: int) -> NDArray[np.void]:
+        return np.fromfile(self.folder / "pairs", PAIR, stop - start, offset=start * PAIR.itemsize)
+
+    def ids(self, pairs: NDArray[np.void]) -> Tokens:
+        """Of a run of pairs, one after the other."""
+        count = int(pairs["source"].sum() + pairs["target"].sum())
+        return np.fromfile(self.folder / "ids", np.int32, count, offset=4 * int(pairs["start"][0]))
+
+
+def width_of(pairs: NDArray[np.void]) -> NDArray[np.int32]:
+    """What a pair takes of a batch's budget in eole: its longer side, with the target's start."""
+    return np.maximum(pairs["source"], pairs["target"] + 1)
+
+
+def store_once(source: Source, encoder: PairEncoder) -> PairStore:
+    identity = ["pairs", STORE_VERSION, source.fingerprint(), encoder.vocabularies.digest(), encoder.identity()]
+    folder = built_once(identity, partial(_build, source, encoder))
+    return TypeAdapter(PairStore).validate_python({**read_summary(folder), "folder": folder, "file": source.files[0]})
+
+
+def _encode_batch(encoder: PairEncoder, batch: list[tuple[int, int, RawRow]]) -> tuple[Any, Tokens, Census]:
+    census, kept, sides = Census(), [], []
+    encoded = iter(encoder.encode_all([row for *_, row in batch if isinstance(row, dict)]))
+    for file, line, row in batch:
+        if isinstance(row, UserError):
+            census.note_bad_row(row, file, line)
+        elif isinstance(pair := next(encoded), Shortfall):
+            census.note_shortfall(pair.name, file, line)
+        else:
+            kept.append((line, 0, *map(len, pair)))
+            sides += pair
+    return np.array(kept, PAIR), np.fromiter(chain.from_iterable(sides), np.int32), census
+
+
+def _build(source: Source, encoder: PairEncoder, folder: Path) -> None:
+    census, lengths, digests = Census(), Counter[int](), (hashlib.sha256(), hashlib.sha256())
+    count, tokens, widest = 0, 0, (0, 0)
+    batches = batched(source.rows(), _ROWS_PER_BATCH, _CHARACTERS_PER_BATCH, lambda row: len(str(row[2])))
+    with (
+        (folder / "pairs").open("wb") as pairs_file,
+        (folder / "ids").open("wb") as ids_file,
+        counting("Tokenizing", "pairs") as advance,
+    ):
+        for pairs, ids, of_batch in map_in_workers(partial(_encode_batch, encoder), batches):
+            sizes, widths = pairs["source"] + pairs["target"], width_of(pairs)
+            pairs["start"] = tokens + np.cumsum(sizes) - sizes
+            pairs_file.write(pairs.tobytes())
+            ids_file.write(ids.tobytes())
+            digests[0].update(np.column_stack([pairs["source"], pairs["target"]]).tobytes())
+            digests[1].update(ids.tobytes())
+            census.add(of_batch)
+            lengths.update(sizes.tolist())
+            if len(pairs):
+                widest = max(widest, (int(widths.max()), count + int(widths.argmax())))
+            count, tokens = count + len(pairs), tokens + len(ids)
+            advance(len(pairs))
+    digest = hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()
+    summary = {"count": count, "digest": digest, "lengths": lengths, "widest": widest[1], "census": asdict(census)}
+    write_summary(folder, summary)

@@ -1,0 +1,115 @@
+"""eole's vocabularies: text is split by SentencePiece, and each piece is then looked up in a list of its own."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from sentencepiece import SentencePieceProcessor
+
+from llmfoundry.data.pairs.corpus import read_text_lines
+from llmfoundry.utils.exceptions import InputFileError
+
+UNKNOWN, PADDING, START, END = SPECIALS = "<unk>", "<blank>", "<s>", "</s>"
+SIDES = "src", "tgt"
+TOKENS_FILE = "vocab.json"
+
+_WITH_COUNT = re.compile(r"(.+?)[\t ]+[-+.e\d]+\s*")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: Sequence[str]
+    model: bytes | None = None
+    """SentencePiece's. Without one, text is split at spaces."""
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token: number for number, token in enumerate(self.tokens)}
+
+    @cached_property
+    def processor(self) -> SentencePieceProcessor | None:
+        return SentencePieceProcessor(model_proto=self.model) if self.model else None
+
+    def split(self, texts: list[str], is_split_already: bool = False) -> list[list[str]]:
+        if is_split_already or not self.processor:
+            return [[word for word in text.split(" ") if word] for text in texts]
+        return self.processor.encode(texts, out_type=str, num_threads=1) if texts else []
+
+    def encode(self, texts: list[str], is_split_already: bool = False) -> list[list[int]]:
+        find, unknown = self.ids.get, self.ids[UNKNOWN]
+        return [[find(piece, unknown) for piece in pieces] for pieces in self.split(texts, is_split_already)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """One line of text, whatever bytes the ids stand for."""
+        pieces = [self.tokens[number] for number in ids if self.tokens[number] not in SPECIALS[1:]]
+        text = self.processor.decode_pieces(pieces) if self.processor and pieces else " ".join(pieces)
+        return " ".join(text.splitlines())
+
+
+class Vocabularies(NamedTuple):
+    source: Vocabulary
+    target: Vocabulary
+
+    @classmethod
+    def load(cls, folder: Path) -> Vocabularies:
+        models = (folder / f"{side}.spm.model" for side in SIDES)
+        return cls(
+            *map(Vocabulary, stored_tokens(folder), (read_model(each) if each.exists() else None for each in models))
+        )
+
+    def save(self, folder: Path) -> None:
+        tokens = {side: each.tokens for side, each in zip(SIDES, self, strict=True)}
+        (folder / TOKENS_FILE).write_text(json.dumps(tokens))
+        self.save_models(folder)
+
+    def save_models(self, folder: Path, names: Sequence[str] = SIDES) -> None:
+        for name, vocabulary in zip(names, self, strict=False):
+            (folder / f"{name}.spm.model").unlink(missing_ok=True)
+            if vocabulary.model:
+                (folder / f"{name}.spm.model").write_bytes(vocabulary.model)
+
+    def digest(self) -> str:
+        parts = (part for each in self for part in (json.dumps(each.tokens).encode(), each.model or b""))
+        return hashlib.sha256(b"\0".join(parts)).hexdigest()
+
+
+def stored_tokens(folder: Path) -> list[list[str]]:
+    """Of both sides, from a folder that we or eole wrote."""
+    try:
+        stored = json.loads((folder / TOKENS_FILE).read_bytes())
+        return [stored[side] for side in SIDES]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputFileError(f"Cannot read the model's vocabulary: {error}.").at(str(folder / TOKENS_FILE)) from None
+
+
+def read_model(file: Path) -> bytes:
+    try:
+        SentencePieceProcessor().load_from_serialized_proto(model := file.read_bytes())
+    except (OSError, RuntimeError):
+        raise InputFileError("Cannot read it as a SentencePiece model.").at(str(file)) from None
+    return model
+
+
+def read_tokens(file: str) -> list[str]:
+    """Each line is a token, and has a count after it if the first one has."""
+    lines = [line for line in read_text_lines(file) if line.strip(" \t")]
+    if not lines:
+        raise InputFileError("The vocabulary is empty. Remove the file to have it made.").at(file)
+    if _WITH_COUNT.fullmatch(lines[0]):
+        lines = [found[1] if (found := _WITH_COUNT.fullmatch(line)) else line for line in lines]
+    return list(dict.fromkeys(line.strip(" \t") for line in lines))
+
+
+def sized(tokens: Sequence[str], most: int, multiple: int) -> list[str]:
+    """With the special tokens that it lacks in front, cut to `most`, and filled up to a multiple."""
+    kept = list(tokens[:most])
+    while absent := [special for special in SPECIALS if special not in kept]:
+        kept = [*absent, *kept][:most]
+    return kept + [f"averyunlikelytoken{number}" for number in range(-len(kept) % multiple)]

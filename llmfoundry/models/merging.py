@@ -1,0 +1,35 @@
+"""Merges an adapter into its base model, one layer at a time, so that memory does not grow with the model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+
+@torch.no_grad()
+def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
+    """Each sum is taken in fp32 and rounded once, to `dtype` or to the weight's own. It then lies in `scratch`."""
+    layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
+    for number, layer in enumerate(layers):
+        base = layer.get_base_layer()
+        kept = dtype or base.weight.dtype
+        # A copy, because a weight that is tied to this one is not adapted with it.
+        base.weight = torch.nn.Parameter(base.weight.to(torch.float32, copy=True), requires_grad=False)
+        layer.float().merge()
+        base.weight.data = spilled(base.to(kept).weight, scratch / str(number))
+    merged = model.unload()
+    table, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if merged.config.get_text_config().tie_word_embeddings:
+        if torch.equal(table.weight, head.weight.to(table.weight.dtype)):
+            head.weight = table.weight
+        else:
+            merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    return merged
+
+
+def spilled(tensor: torch.Tensor, file: Path) -> torch.Tensor:
+    """The same values, mapped from `file`."""
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return torch.from_file(str(file), shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)

@@ -1,0 +1,1 @@
+"""What one does with a run: evaluate, generate, translate, export, report."""

@@ -1,0 +1,117 @@
+"""Did it help? The base model and the tuned one on the same held-out rows."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from accelerate.utils.memory import clear_device_cache
+
+from llmfoundry.config import Config
+from llmfoundry.config.data import EvalLoaderConfig, FormatConfig
+from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.finetuning.loader import IndexedLoader
+from llmfoundry.distributed.world import imagined_world
+from llmfoundry.engines.engine import Setup
+from llmfoundry.engines.replicated import SingleEngine
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.plan import Plan, make_plan
+from llmfoundry.preflight.work import ample_budget
+from llmfoundry.runs.opening import Run
+from llmfoundry.tasks.overlap import rouge
+from llmfoundry.tasks.task import Prediction, Task, WritingTask
+from llmfoundry.training.evaluator import Evaluator
+from llmfoundry.training.optimizers import build_optimizer
+from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.terminal import log
+
+Results = dict[str, tuple[dict[str, float], list[Prediction]]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    label: str
+    base: dict[str, float]
+    tuned: dict[str, float]
+    rows: list[dict[str, Any]]
+    """Each has `file`, `line`, `prompt`, `reference`, `base` and `tuned`."""
+
+
+def compare(run: Run, data: Path | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:
+    plan = _plan_for_base(_config(run, max_new_tokens), data)
+    loaders = {
+        label: replace(loader, examples=loader.examples.take(slice(most_rows)))
+        for label, loader in plan.eval_loaders.items()
+        if not data or label == data.name
+    }
+    if not loaders:
+        raise ConfigError("--data", "the run held no rows out, so name a file of rows that it has not trained on.")
+    log.info("Evaluating the base model.")
+    base = _evaluate(plan, plan.task, loaders)
+    clear_device_cache(garbage_collection=True)
+    log.info("Evaluating the tuned model.")
+    tuned = _evaluate(plan, run.tuned_task(_config(run, max_new_tokens)), loaders, run)
+    return [
+        Comparison(label, base[label][0], tuned[label][0], _side_by_side(loader, base[label][1], tuned[label][1]))
+        for label, loader in loaders.items()
+    ]
+
+
+def _config(run: Run, max_new_tokens: int | None) -> Config:
+    config = run.config()
+    if config.recipe:
+        raise ConfigError("", "This model was trained from nothing. Score it with `llmfoundry translate --ref`.")
+    config.task.max_new_tokens = config.task.max_new_tokens and (max_new_tokens or config.task.max_new_tokens)
+    config.eval_subset_num_batches = -1
+    return config
+
+
+def _plan_for_base(config: Config, data: Path | None) -> Plan:
+    if config.model.peft_config and not config.model.pretrained_lora_id_or_path:
+        # An adapter that changes nothing.
+        config.model.peft_config.init_lora_weights = True
+    if data:
+        like_training = config.first_dataset.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn"})
+        dataset = {**like_training, "path": str(data)}
+        config.eval_loader = EvalLoaderConfig.model_validate({"label": data.name, "dataset": dataset})
+        config.test_loader = None
+    findings = Findings()
+    plan = make_plan(config, imagined_world(1), datetime.date.today(), findings)
+    findings.raise_errors()
+    for warning in findings.warnings:
+        if warning.type == "evaluation_overlap" or (data and warning.file == str(data)):
+            log.warning(str(warning))
+    return plan
+
+
+def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run: Run | None = None) -> Results:
+    optimizer = partial(build_optimizer, plan.config.optimizer.model_copy(update={"param_groups": []}))
+    engine = SingleEngine(Setup(task.config, task, plan.world, plan.precision, optimizer))
+    if run:
+        run.restore(engine.module)
+    evaluator = Evaluator(engine, ample_budget(plan.world, 0))
+    results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
+    for figures, predictions in results.values() if isinstance(task, WritingTask) else ():
+        if pairs := [
+            (each["prediction"].strip(), each["reference"].strip()) for each in predictions if each["reference"]
+        ]:
+            # The task's own forgives case and punctuation.
+            figures.pop("exact", None)
+            figures["exact_match"] = 100 * mean(ours == theirs for ours, theirs in pairs)
+            figures["rougeL"] = rouge(*zip(*pairs, strict=True))["rougeL"]
+    return results
+
+
+def _side_by_side(loader: IndexedLoader, base: list[Prediction], tuned: list[Prediction]) -> list[dict[str, Any]]:
+    return [
+        {"file": file, "line": line, "prompt": _prompt_of(example), "reference": after["reference"]}
+        | {"base": before["prediction"], "tuned": after["prediction"]}
+        for ((file, line), example), before, after in zip(loader.examples.parsed().items(), base, tuned, strict=True)
+    ]
+
+
+def _prompt_of(example: object) -> Any:
+    return example.messages[-2]["content"] if isinstance(example, Chat) else next(iter(vars(example).values()))

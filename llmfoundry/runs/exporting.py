@@ -1,0 +1,80 @@
+"""A run's model for other tools. The folder appears whole or not at all."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from llmfoundry.models.merging import merge_adapter
+from llmfoundry.runs.model_card import model_card
+from llmfoundry.runs.opening import Run
+from llmfoundry.runs.quickmt import write_quickmt
+from llmfoundry.tasks.translator import TranslatorTask
+from llmfoundry.utils import files
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, OutputFolderNotEmptyError
+from llmfoundry.utils.extras import require
+
+_PIPELINES = {
+    "text-generation": "text-generation",
+    "text-classification": "text-classification",
+    "multi-label-classification": "text-classification",
+    "token-classification": "token-classification",
+}
+
+
+def export(run: Run, kind: str, out: Path, dtype: str | None) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise OutputFolderNotEmptyError(str(out))
+    if dtype == "int8" and kind != "ctranslate2":
+        raise ConfigError("--dtype", "int8 is for --format ctranslate2.")
+    if kind != "merged":
+        require(kind, "--format")
+    write = {"merged": _write_merged, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}[kind]
+    try:
+        with files.new_folder(out) as folder:
+            write(run, folder, dtype)
+    except OSError as error:
+        raise InputFileError(f"Cannot write it: {error.strerror or error}.").at(str(out)) from None
+
+
+def _write_merged(run: Run, folder: Path, dtype: str | None) -> None:
+    config, stored = run.config(), getattr(torch, dtype) if dtype else None
+    # The adapter goes into the weights as they were published, not into their 4-bit copy.
+    config.model.load_in_4bit = False
+    has_adapter = config.model.has_adapter and config.task.is_causal
+    task, module = run.load(config, None if has_adapter else torch.float32)
+    if has_adapter:
+        module.model = merge_adapter(module.model, folder / "scratch", stored)
+        config.model.peft_config = None
+    task.save(module, folder, stored)
+    files.remove(folder / "scratch")
+    (folder / "README.md").write_text(model_card(run), encoding="utf-8")
+
+
+def _write_mlflow(run: Run, folder: Path, dtype: str | None) -> None:
+    import mlflow.transformers
+
+    config = run.config()
+    if config.task.name not in _PIPELINES:
+        reason = f"MLflow loads a transformers pipeline, and there is none for {config.task.name}. Use merged."
+        raise ConfigError("--format", reason)
+    with files.new_folder(merged := folder.with_name(f"{folder.name}.merged")) as staging:
+        _write_merged(run, staging, dtype)
+    try:
+        needed = [f"{name}=={version(name).partition('+')[0]}" for name in ("accelerate", "torch", "transformers")]
+        mlflow.transformers.save_model(
+            str(merged), str(folder), task=_PIPELINES[config.task.name], pip_requirements=needed
+        )
+    finally:
+        files.remove(merged)
+
+
+def _write_ctranslate2(run: Run, folder: Path, dtype: str | None) -> None:
+    config = run.config()
+    if not config.recipe:
+        reason = "ctranslate2 is for runs of an eole YAML. Export merged, and give that to ct2-transformers-converter."
+        raise ConfigError("--format", reason)
+    task, module = run.load(config, torch.float32)
+    assert isinstance(task, TranslatorTask)
+    write_quickmt(module.model, task.vocabularies, folder, dtype)
+    (folder / "README.md").write_text(model_card(run), encoding="utf-8")

@@ -1,0 +1,67 @@
+"""The README of an exported model: its settings and figures. It is meant to be published, so it has no paths."""
+
+import html
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import llmfoundry
+from llmfoundry.runs.opening import Run
+
+_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("task", "max_duration", "global_train_batch_size", "max_seq_len", "seed"), True),
+    **dict.fromkeys(("optimizer", "scheduler", "algorithms", "keep_best"), True),
+    "model": {"revision", "peft_config", "load_in_4bit", "config_overrides"},
+}
+_RECIPE_SETTINGS: dict[str, Any] = {"model": True, "seed": True, "training": True}
+
+
+def model_card(run: Run) -> str:
+    config = run.config()
+    base = config.model.pretrained_model_name_or_path
+    is_on_hub = config.model.pretrained and not Path(base).is_absolute()
+    about = {"tags": ["llmfoundry"], **({"base_model": base} if is_on_hub else {})}
+    settings = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
+    if config.recipe:
+        places = {"training": {"model_path", "train_from"}}
+        settings = config.recipe.model_dump(mode="json", include=_RECIPE_SETTINGS, exclude=places, exclude_unset=True)
+    elif prompt := config.first_dataset.system_prompt:
+        settings["system_prompt"] = prompt
+    origin = (
+        f"Finetuned from {_as_text(base if is_on_hub else Path(base).name)}" if config.model.pretrained else "Trained"
+    )
+    figures = (
+        f"| {_as_text(name)} | {value:,.{4 * isinstance(value, float)}f} |"
+        for name, value in _figures(run, config.keep_best).items()
+    )
+    code = ("    " + line for line in yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).splitlines())
+    return "\n".join([
+        f"---\n{yaml.safe_dump(about)}---\n",
+        f"# {_as_text(str(config.run_name))}\n",
+        f"{origin} with llmfoundry {llmfoundry.__version__}.\n",
+        "## Figures\n\n| figure | value |\n|---|---|", *figures,
+        "\n## Settings\n", *code, "",
+    ])  # fmt: skip
+
+
+def _figures(run: Run, keeps_best: bool) -> dict[str, float]:
+    """As of the weights that are exported."""
+    lines, last = run.metrics, run.checkpoint.state.clock.steps if run.checkpoint else None
+    evaluations = [line for line in lines if "eval" in line and line["step"]]
+    if keeps_best and not last and evaluations:
+        judged = (line for line in evaluations if line["eval"] == evaluations[0]["eval"])
+        last = min(judged, key=lambda line: line["loss"])["step"]
+    steps = [line for line in lines if "eval" not in line and line["step"] <= (last or line["step"])]
+    if not steps:
+        return {}
+    figures = {name: sum(line[name] for line in steps) for name in ("examples", "tokens", "labelled_tokens")}
+    figures = {"steps": steps[-1]["step"], **figures, "loss of the last step": steps[-1]["loss"]}
+    for line in (each for each in evaluations if each["step"] == steps[-1]["step"]):
+        figures |= {f"{line['eval']} {name}": value for name, value in line.items() if name not in ("step", "eval")}
+    return figures
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))

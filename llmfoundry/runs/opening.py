@@ -1,0 +1,125 @@
+"""A run folder as it is read afterwards, with `final/` or one of its checkpoints for the weights."""
+
+import datetime
+import json
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmfoundry.config import Config, load_config
+from llmfoundry.config.model import ModelConfig
+from llmfoundry.data.pairs.vocabulary import Vocabularies
+from llmfoundry.engines.engine import WEIGHT, Piece, trained_parameters
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.loaders import open_data
+from llmfoundry.preflight.task import prepare_parser, prepare_task
+from llmfoundry.tasks.choice import TASKS
+from llmfoundry.tasks.heads import LabelParser
+from llmfoundry.tasks.task import Task, TaskModule
+from llmfoundry.tasks.translator import VOCABULARY_FOLDER, TranslatorTask
+from llmfoundry.training import checkpoints
+from llmfoundry.training.checkpoints import Checkpoint, find_checkpoint
+from llmfoundry.training.records import METRICS, read_lines
+from llmfoundry.training.run_folder import CONFIG, FINAL, REPORT
+from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.terminal import log
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    named: Path
+    """The folder itself, its `final/`, or a checkpoint."""
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        """None stands for `final/`."""
+        if self.named in (self.folder, self.final) and self.final.is_dir():
+            return None
+        if not (found := find_checkpoint(self.named)):
+            raise RunFolderError("It has no final/ and no checkpoint yet.").at(str(self.named))
+        if self.named == self.folder:
+            log.warning(f"The run has not finished, so this uses {found.folder}.")
+        return found
+
+    @property
+    def final(self) -> Path:
+        return self.folder / FINAL
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """Of the checks at its last start. A folder need not have one."""
+        file = self.folder / REPORT
+        return {"warnings": [], "plan": {}, **(json.loads(file.read_bytes()) if file.exists() else {})}
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self.folder / METRICS)
+
+    def config(self) -> Config:
+        """Its settings, for one process on this machine."""
+        config = load_config(self.folder / CONFIG)
+        config.fsdp_config = config.deepspeed_config = None
+        config.ort, config.precision = False, "fp32" if config.precision == "fp32" else "auto"
+        return config
+
+    def tuned_task(self, config: Config) -> Task:
+        """Its `load_module`, and then `restore`, give the trained model. `config` is changed to that end."""
+        if config.recipe:
+            config.recipe.training.train_from = None if self.checkpoint else str(self.final)
+            return TranslatorTask(config, Vocabularies.load(self.folder / VOCABULARY_FOLDER))
+        if not self.checkpoint:
+            config.tokenizer.name, config.optimizer.disable_grad = str(self.final), []
+            if config.model.peft_config and config.task.is_causal:
+                config.model.peft_config, config.model.pretrained_lora_id_or_path = None, str(self.final)
+            else:
+                trusts = config.model.trust_remote_code
+                config.model = ModelConfig(pretrained_model_name_or_path=str(self.final), trust_remote_code=trusts)
+        findings, needs_labels = Findings(), issubclass(TASKS[config.task.name].PARSER, LabelParser)
+        labels = self.report["plan"].get("labels")
+        sources = open_data(config, findings).indexed if needs_labels and not labels else {}
+        parser = prepare_parser(config, sources, findings)
+        parser.labels = parser.labels or labels
+        task = prepare_task(config, parser, datetime.date.today(), findings)
+        findings.raise_errors()
+        assert task
+        task.is_templated = bool(self.report["plan"].get("templated_examples", task.tokenizer.chat_template))
+        return task
+
+    def restore(self, module: TaskModule) -> TaskModule:
+        if self.checkpoint:
+            trained = trained_parameters(module)
+            for parameter in trained.values():
+                parameter.data = parameter.data.contiguous()
+            self.checkpoint.read_weights(
+                Piece(name, WEIGHT, tuple(each.shape), 0, each.detach().view(-1)) for name, each in trained.items()
+            )
+        return module
+
+    def load(
+        self, config: Config, dtype: torch.dtype | None, device: torch.device | None = None
+    ) -> tuple[Task, TaskModule]:
+        """With the model's stock attention."""
+        config.fast_path = False
+        task = self.tuned_task(config)
+        return task, self.restore(task.load_module(dtype, device)).eval()
+
+
+@contextmanager
+def opened_run(path: Path) -> Iterator[Run]:
+    """In this block the working directory is the run's own, where its relative paths start."""
+    named = path.expanduser().resolve()
+    folder = named.parent.parent if named.parent.name == checkpoints.FOLDER else named
+    if named.name == FINAL and not (named / CONFIG).exists():
+        folder = named.parent
+    if not (named.is_dir() and (folder / CONFIG).is_file()):
+        raise RunFolderError("It is not a run's save_folder, nor its final/ or one of its checkpoints.").at(str(path))
+    run = Run(folder, named)
+    home = Path(run.report.get("working_directory", "."))
+    with chdir(home if home.is_dir() else Path()):
+        yield run

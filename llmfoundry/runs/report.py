@@ -1,0 +1,121 @@
+"""One HTML page for one run or several. It needs no network, and shows all data as text."""
+
+import html
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import plotly.graph_objects as go
+from plotly.colors import qualitative
+from plotly.offline import get_plotlyjs
+
+from llmfoundry.runs.opening import Run, opened_run
+from llmfoundry.runs.spikes import Spike, find_spikes
+from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.files import write_whole
+
+Line = Mapping[str, Any]
+
+_OF_STEPS: dict[str, Callable[[Line], float]] = {
+    "Learning rate": lambda line: line["lr"],
+    "Gradient norm": lambda line: line["grad_norm"],
+    "Throughput (tokens a second)": lambda line: line["tokens"] / line["seconds"],
+    "Work skipped (% of tokens)": lambda line: 100 * (1 - line["computed_tokens"] / line["tokens"]),
+}
+_DASHES = "solid", "dash", "dot", "dashdot"
+
+
+@dataclass(frozen=True)
+class _Shown:
+    name: str
+    colour: str
+    steps: list[Line]
+    evaluations: list[Line]
+    facts: dict[str, str]
+    warnings: list[dict[str, Any]]
+    spikes: list[Spike]
+
+
+def write_page(paths: Sequence[Path], out: Path | None) -> Path:
+    """Without `out` it goes in the first run's folder."""
+    runs = []
+    for number, path in enumerate(paths):
+        with opened_run(path) as run:
+            runs.append(_read(run, str(path), qualitative.D3[number % len(qualitative.D3)]))
+            out = out or run.folder / "report.html"
+    assert out
+    charts = [_as_html(title, traces) for title, traces in _charts(runs) if traces]
+    source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    page = (
+        jinja2.Environment(autoescape=True).from_string(source).render(runs=runs, charts=charts, library=get_plotlyjs())
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(out, page.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise InputFileError(f"Cannot write the report: {error.strerror}.").at(str(out)) from None
+    return out
+
+
+def _read(run: Run, name: str, colour: str) -> _Shown:
+    steps: list[Line] = [line for line in run.metrics if "eval" not in line]
+    evaluations: list[Line] = [line for line in run.metrics if "eval" in line]
+    totals = {key: sum(line[key] for line in steps) for key in ("examples", "tokens", "computed_tokens", "seconds")}
+    planned = run.report["plan"].get("steps")
+    facts = {
+        "model": run.config().model.pretrained_model_name_or_path,
+        "state": "finished" if run.final.exists() else "not finished",
+        "steps": f"{steps[-1]['step'] if steps else 0:,}" + (f" of {planned:,}" if planned else ""),
+        "examples": f"{totals['examples']:,}",
+        "tokens": f"{totals['tokens']:,}",
+        "work skipped": f"{max(0, 1 - totals['computed_tokens'] / totals['tokens']):.0%}" if steps else "",
+        "minutes": f"{totals['seconds'] / 60:,.1f}",
+        "last loss": f"{steps[-1]['loss']:.4f}" if steps else "",
+    }
+    return _Shown(name, colour, steps, evaluations, facts, run.report["warnings"], find_spikes(run, steps))
+
+
+def _charts(runs: Sequence[_Shown]) -> Iterator[tuple[str, list[go.Scatter]]]:
+    losses = [_trace(run, run.name, run.steps, lambda line: line["loss"]) for run in runs]
+    for run in (each for each in runs if each.spikes):
+        marks = _trace(run, "spike", [vars(each) for each in run.spikes], lambda line: line["loss"])
+        losses.append(marks.update(mode="markers", marker={"symbol": "circle-open", "size": 12}, showlegend=False))
+    yield "Loss", losses
+    names = dict.fromkeys(name for run in runs for line in run.evaluations for name in line)
+    for name in (each for each in names if each not in ("step", "eval", "examples", "perplexity")):
+        yield f"Evaluation: {name.replace('_', ' ')}", [trace for run in runs for trace in _evaluation(run, name)]
+    for title, value_of in _OF_STEPS.items():
+        yield title, [_trace(run, run.name, run.steps, value_of) for run in runs]
+
+
+def _evaluation(run: _Shown, name: str) -> Iterator[go.Scatter]:
+    for number, label in enumerate(dict.fromkeys(line["eval"] for line in run.evaluations)):
+        if lines := [line for line in run.evaluations if line["eval"] == label and name in line]:
+            trace = _trace(run, f"{run.name}: {label}", lines, lambda line: line[name])
+            yield trace.update(mode="lines+markers", line_dash=_DASHES[number % len(_DASHES)])
+
+
+def _trace(run: _Shown, name: str, lines: Sequence[Line], value_of: Callable[[Line], float]) -> go.Scatter:
+    steps, mode = [line["step"] for line in lines], "lines" if len(lines) > 1 else "markers"
+    # plotly takes some tags in a name for markup.
+    return go.Scatter(
+        x=steps, y=[*map(value_of, lines)], name=html.escape(name, quote=False), mode=mode, line_color=run.colour
+    )
+
+
+def _as_html(title: str, traces: list[go.Scatter]) -> tuple[str, str]:
+    layout = {
+        "template": "plotly_white",
+        "height": 270,
+        "margin": {"l": 50, "r": 10, "t": 10, "b": 40},
+        "showlegend": True,
+        "legend": {"orientation": "h", "y": -0.25},
+        "xaxis_title": {"text": "step", "standoff": 0},
+        "yaxis_exponentformat": "e",
+    }
+    return title, go.Figure(traces, layout).to_html(
+        include_plotlyjs=False, full_html=False, config={"displaylogo": False}
+    )

@@ -1,0 +1,111 @@
+"""Steps whose loss stands out, and the examples that they trained."""
+
+import datetime
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from llmfoundry.config import Config
+from llmfoundry.data.finetuning.loader import IndexedLoader
+from llmfoundry.data.jsonl import parsed
+from llmfoundry.data.pairs.corpus import open_corpus
+from llmfoundry.distributed.world import imagined_world
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.loaders import open_data
+from llmfoundry.preflight.plan import make_plan
+from llmfoundry.runs.opening import Run
+from llmfoundry.training.records import LEDGER
+from llmfoundry.utils.exceptions import UserError
+
+MOST_SPIKES, MOST_EXAMPLES, MOST_CHARACTERS = 5, 64, 2000
+_WINDOW, _LEAST_WINDOW = 20, 3
+_DEVIATIONS, _LEAST_RISE = 5, 0.2
+
+Place = tuple[str, str, int]
+"""A file, `line` or `offset`, and that number."""
+
+
+@dataclass(frozen=True)
+class Spike:
+    step: int
+    loss: float
+    usual: float
+    count: int
+    examples: list[tuple[str, str]]
+    """The places and texts of the first of them."""
+
+
+def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
+    found = sorted(_outliers(steps), key=lambda pair: pair[1] - pair[0]["loss"])[:MOST_SPIKES]
+    if not found:
+        return []
+    lines, config = {line["step"]: line for line, _ in found}, run.config()
+    places = _from_ledger(run.folder, lines) or _replayed(config, lines)
+    texts = _texts(config, {place for each in places.values() for place in each[:MOST_EXAMPLES]})
+    spikes = []
+    for line, usual in sorted(found, key=lambda pair: pair[0]["step"]):
+        shown = places.get(line["step"], [])[:MOST_EXAMPLES]
+        examples = [("{}, {} {}".format(*each), texts.get(each, "")[:MOST_CHARACTERS]) for each in shown]
+        spikes.append(Spike(line["step"], line["loss"], usual, line["examples"], examples))
+    return spikes
+
+
+def _outliers(steps: Sequence[Mapping[str, Any]]) -> Iterator[tuple[Mapping[str, Any], float]]:
+    """Each with the median of the steps before it, which it passes by a fifth and by five of their deviations."""
+    if len(steps) <= _LEAST_WINDOW:
+        return
+    losses = np.array([line["loss"] for line in steps])
+    before = sliding_window_view(np.append(np.full(_WINDOW, np.nan), losses), _WINDOW)[_LEAST_WINDOW:-1]
+    usual = np.nanmedian(before, axis=1)
+    rise = np.maximum(_DEVIATIONS * np.nanmedian(np.abs(before - usual[:, None]), axis=1), _LEAST_RISE * usual)
+    for number in np.flatnonzero(losses[_LEAST_WINDOW:] > usual + rise):
+        yield steps[number + _LEAST_WINDOW], float(usual[number])
+
+
+def _from_ledger(folder: Path, steps: Collection[int]) -> dict[int, list[Place]]:
+    places: dict[int, list[Place]] = {}
+    for file in sorted(folder.glob(f"{LEDGER}/rank*.jsonl")):
+        with file.open("rb") as stream:
+            for entry in (json.loads(line) for line in stream if line.endswith(b"\n")):
+                if entry["step"] in steps:
+                    unit = "line" if "line" in entry else "offset"
+                    places.setdefault(entry["step"], []).append((entry["file"], unit, entry[unit]))
+    return places
+
+
+def _replayed(config: Config, lines: Mapping[int, Mapping[str, Any]]) -> dict[int, list[Place]]:
+    """The indexed loader gives any step again, if the data is still as it was."""
+    places: dict[int, list[Place]] = {}
+    if config.recipe or config.is_chunked:
+        return places
+    with suppress(UserError):
+        loader = make_plan(config, imagined_world(1), datetime.date.today(), Findings()).data.loader
+        assert isinstance(loader, IndexedLoader)
+        for step, line in lines.items():
+            batch = next(loader.global_batches(step - 1))
+            if sum(each.tokens for each in batch) == line["tokens"]:
+                places[step] = [(each.file, "line", each.line or 0) for each in batch]
+    return places
+
+
+def _texts(config: Config, places: Collection[Place]) -> dict[Place, str]:
+    """Of those that can still be read."""
+    texts = {}
+    for place in (each for each in places if each[1] == "offset"):
+        with suppress(OSError), Path(place[0]).open("rb") as stream:
+            stream.seek(place[2])
+            texts[place] = stream.readline(4 * MOST_CHARACTERS).decode(errors="replace")
+    with suppress(UserError):
+        recipe, names = config.recipe, {file for file, *_ in places}
+        sources = map(open_corpus, recipe.data.values()) if recipe else open_data(config, Findings()).indexed.values()
+        for source in (each for each in sources if names.intersection(each.files)):
+            for file, line, row in source.rows():
+                if (place := (source.files[file], "line", line)) in places and isinstance(row, str | dict):
+                    texts[place] = json.dumps(parsed(row), ensure_ascii=False, default=str)
+    return texts

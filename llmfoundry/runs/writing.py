@@ -1,0 +1,128 @@
+"""A run's model writes replies or translations: one as it comes, or many in batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from transformers.generation import BaseStreamer
+
+from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.padded import pad
+from llmfoundry.data.pairs.encoding import MOST_POSITIONS
+from llmfoundry.data.parallel import batched
+from llmfoundry.distributed.world import imagined_world
+from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
+from llmfoundry.models.hub import context_length
+from llmfoundry.runs.opening import Run
+from llmfoundry.tasks.task import WritingTask
+from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.terminal import counting, log
+
+_BATCHES_SORTED = 32
+# A batch of long prompts has fewer of them.
+_TOKENS_PER_ROW = 512
+
+
+@dataclass(frozen=True)
+class Search:
+    max_new_tokens: int | None = None
+    beams: int | None = None
+    temperature: float = 0.0
+    seed: int = 0
+
+
+class Writer:
+    def __init__(self, run: Run, search: Search) -> None:
+        config, self._device = run.config(), imagined_world(1).device
+        # On a CPU, a token at a time is no faster in 16 bits.
+        precision = "fp32" if self._device.type == "cpu" else choose_precision(config.precision, self._device)
+        task, module = run.load(config, COMPUTE_DTYPES[precision], self._device)
+        if not isinstance(task, WritingTask):
+            raise ConfigError(
+                "task", f"a model for {config.task.name} writes no text. Load final/ in a transformers pipeline."
+            )
+        self.task, self._model = task, module.model.to(self._device)
+        self._is_causal, self._context = config.task.is_causal, context_length(task.architecture)
+        sampling = {"temperature": search.temperature, "top_k": 0, "top_p": 1.0} if search.temperature else {}
+        self._settings = {
+            **task.generation_settings(self._model),
+            "max_new_tokens": search.max_new_tokens or config.task.max_new_tokens,
+            "num_beams": search.beams or config.task.num_beams,
+            "do_sample": bool(sampling),
+            "use_cache": True,
+            **sampling,
+        }
+        if self._is_causal:
+            self._settings["pad_token_id"] = self._settings["eos_token_id"][0]
+        torch.manual_seed(search.seed)
+
+    def stream(self, request: Chat | str, show: Callable[[str], object]) -> str:
+        """`show` gets the reply piece by piece."""
+        streamer, prompt = _Streamer(self.task.text_of, show), self._prompt(request, "The prompt")
+        # Beams are not known until the end.
+        (reply,) = self._generate([prompt], streamer if self._settings["num_beams"] == 1 else None) if prompt else [""]
+        streamer.show_up_to(reply)
+        return reply
+
+    def write_all(self, requests: Iterable[tuple[int, Chat | str]], batch_size: int) -> Iterator[str]:
+        """Each request has its line. Replies come in the same order, and a blank request gets a blank one."""
+        with counting("Writing", "rows") as advance:
+            for window in batched(requests, _BATCHES_SORTED * batch_size, 1, lambda _: 0):
+                prompts, replies = [self._prompt(each, f"Line {line}") for line, each in window], [""] * len(window)
+                order = sorted(
+                    (each for each in range(len(window)) if prompts[each]), key=lambda each: len(prompts[each])
+                )
+                while order:
+                    count = min(batch_size, max(1, batch_size * _TOKENS_PER_ROW // len(prompts[order[-1]])))
+                    order, batch = order[:-count], order[-count:]
+                    for each, reply in zip(batch, self._generate([prompts[each] for each in batch]), strict=True):
+                        replies[each] = reply
+                    advance(len(batch))
+                yield from replies
+
+    def _prompt(self, request: Chat | str, name: str) -> list[int]:
+        if isinstance(request, str) and not request.strip():
+            return []
+        ids, room = self.task.prompt(request), self._context or MOST_POSITIONS
+        if self._is_causal:
+            room = (
+                self._context - min(self._settings["max_new_tokens"], self._context // 2) if self._context else len(ids)
+            )
+        if len(ids) > room:
+            log.warning(
+                f"{name} has {len(ids):,} tokens, and only the {'last' if self._is_causal else 'first'} {room:,} are read."
+            )
+        return ids[-room:] if self._is_causal else ids[:room]
+
+    def _generate(self, prompts: Sequence[list[int]], streamer: BaseStreamer | None = None) -> list[str]:
+        # A decoder's prompts are padded on the left.
+        rows = [np.array(each[::-1] if self._is_causal else each) for each in prompts]
+        ids, mask = (pad(each, 0).to(self._device) for each in (rows, [*map(np.ones_like, rows)]))
+        if self._is_causal:
+            ids, mask = ids.flip(1), mask.flip(1)
+        start, settings = ids.shape[1] if self._is_causal else 1, dict(self._settings)
+        if self._context:
+            settings["max_new_tokens"] = min(settings["max_new_tokens"], self._context - start)
+        written = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **settings)
+        return [self.task.text_of(each) for each in written[:, start:].tolist()]
+
+
+class _Streamer(BaseStreamer):
+    def __init__(self, text_of: Callable[[list[int]], str], show: Callable[[str], object]) -> None:
+        self._text_of, self._show, self._shown = text_of, show, 0
+        self._ids: list[int] | None = None
+
+    def put(self, ids: torch.Tensor) -> None:
+        # The first call has the prompt.
+        self._ids = [] if self._ids is None else self._ids + ids.tolist()
+        # A letter of several bytes is shown once it is whole.
+        self.show_up_to(self._text_of(self._ids).rstrip("\ufffd"))
+
+    def end(self) -> None:
+        pass
+
+    def show_up_to(self, text: str) -> None:
+        if len(text) > self._shown:
+            self._show(text[self._shown :])
+            self._shown = len(text)

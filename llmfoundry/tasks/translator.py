@@ -1,0 +1,142 @@
+"""Translation with a model that is trained from nothing, as an eole recipe describes it."""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmfoundry.config import Config
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.config.eole import VALIDATION, Corpus, Training
+from llmfoundry.config.from_eole import weights_folder
+from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.padded import UNLABELLED
+from llmfoundry.data.pairs.encoding import PairEncoder, TextPair
+from llmfoundry.data.pairs.vocabulary import Vocabularies
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models import translator_weights
+from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.head import SlicedHead
+from llmfoundry.tasks.overlap import bleu_and_chrf
+from llmfoundry.tasks.seq2seq import PairBatch, PairLayout, PairParser, Seq2SeqTask, as_source
+from llmfoundry.tasks.task import Prediction, Sums, TaskModule, WritingTask, token_metrics
+
+VOCABULARY_FOLDER = "vocabulary"
+
+
+class TranslatorModule(TaskModule):
+    def __init__(self, model: Any, training: Training, is_sliced: bool) -> None:
+        super().__init__(model)
+        self._training = training
+        self._head = SlicedHead(smoothing=training.label_smoothing) if is_sliced else None
+
+    def begin_step(self, step: int) -> None:
+        self.model.config.dropout, self.model.config.attention_dropout = self._training.dropouts_at(step)
+
+    def borrowed_modules(self) -> list[torch.nn.Module]:
+        return [self.model.generator] if self._head else []
+
+    def forward(self, batch: PairBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+        model, is_label = self.model, batch.labels != UNLABELLED
+        earlier = F.pad(batch.labels[:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
+        context = model.encoder(batch.input_ids, batch.attention_mask).last_hidden_state
+        hidden = model.decoder(earlier, context, batch.attention_mask)
+        loss, correct = self._sums(hidden, batch.labels, is_label)
+        # A micro-batch that only keeps this rank in step with the others counts for nothing.
+        sums = {"loss": loss * bool(batch.label_count), "correct": correct * bool(batch.label_count)}
+        return sums if asked is None else {**sums, "outputs": self._translations(batch, asked)}
+
+    def _sums(self, hidden: Tensor, labels: Tensor, is_label: Tensor) -> tuple[Tensor, Tensor]:
+        if self._head:
+            targets = labels[is_label]
+            return self._head(
+                self.model.generator, hidden[is_label], targets, torch.ones_like(targets, dtype=torch.float32)
+            )
+        logits, smoothing = self.model.generator(hidden).float().flatten(0, 1), self._training.label_smoothing
+        loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=smoothing)
+        return loss, (logits.argmax(-1) == labels.flatten()).sum()
+
+    def _translations(self, batch: PairBatch, asked: Sequence[TokenSequence]) -> list[list[int]]:
+        """Each pair has a limit of its own, so that its neighbours do not decide where a runaway is cut."""
+        limits = [2 * int(max(each.labelled.sum(), (~each.labelled).sum())) + 5 for each in asked]
+        written = Decoding(max(limits, default=1), {"min_new_tokens": 1})(
+            self.model, batch.input_ids, batch.attention_mask
+        )
+        return [ids[1 : limit + 1] for ids, limit in zip(written.tolist(), limits, strict=False)]
+
+
+class TranslatorTask(WritingTask):
+    KIND = Seq2SeqTask.KIND
+    PARSER = PairParser
+    why_not_fast = "pairs of one length are batched together"
+    uses_every_parameter = True
+
+    def __init__(self, config: Config, vocabularies: Vocabularies) -> None:
+        assert config.recipe
+        self.recipe, self.vocabularies, self.layout = config.recipe, vocabularies, PairLayout()
+        self.predicts_in_validation = bool(self.recipe.valid_metrics)
+        architecture = translator_weights.architecture_of(self.recipe.model, vocabularies)
+        super().__init__(config, architecture, None, PairParser(config))
+
+    def encoder(self, dataset: FormatConfig) -> PairEncoder:
+        return self.corpus_encoder(self.recipe.data[VALIDATION])
+
+    def corpus_encoder(self, corpus: Corpus) -> PairEncoder:
+        recipe = self.recipe
+        lengths = recipe.transforms_configs.filtertoolong if recipe.applies("filtertoolong", corpus) else None
+        lowest_score = recipe.training.score_threshold if corpus.path_sco else None
+        return PairEncoder(self.vocabularies, not recipe.applies("sentencepiece", corpus), lengths, lowest_score)
+
+    def loss_divisor(self, examples: int, labelled_tokens: int) -> int:
+        # eole leaves each target's end out of the count.
+        return labelled_tokens - examples if self.recipe.training.normalization == "tokens" else examples
+
+    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return token_metrics(means)
+
+    def prompt(self, request: Chat | str) -> list[int]:
+        return self.vocabularies.source.encode([as_source(request).strip()])[0]
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        kept = itertools.takewhile(lambda token: token != self.architecture.eos_token_id, ids)
+        return self.vocabularies.target.decode(kept)
+
+    def generation_settings(self, model: Any) -> dict[str, Any]:
+        return {"max_new_tokens": self.config.task.max_new_tokens, "min_new_tokens": 1}
+
+    def predict(self, example: TextPair, outputs: Sequence[list[int]]) -> Prediction:
+        return {"prediction": self.text_of(outputs[0]), "reference": example.target}
+
+    def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
+        return bleu_and_chrf(predictions, references)
+
+    def prepare_folder(self, run_folder: Path) -> None:
+        (run_folder / VOCABULARY_FOLDER).mkdir(exist_ok=True)
+        self.vocabularies.save(run_folder / VOCABULARY_FOLDER)
+
+    def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
+        type(module.model).register_for_auto_class("AutoModelForSeq2SeqLM")
+        type(self.architecture).register_for_auto_class()
+        self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
+        self.vocabularies.save(folder)
+
+    def empty_module(self) -> TaskModule:
+        return self._module(translator_weights.build_translator(copy.deepcopy(self.architecture), is_empty=True))
+
+    def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
+        model = translator_weights.build_translator(copy.deepcopy(self.architecture))
+        if folder := weights_folder(self.recipe):
+            translator_weights.read_weights(model, folder)
+        else:
+            translator_weights.draw_weights(model, self.recipe.training, self.config.seed)
+        return self._module(model)
+
+    def _module(self, model: Any) -> TaskModule:
+        module = TranslatorModule(model, self.recipe.training, self.config.fast_path)
+        module.begin_step(1)
+        return module

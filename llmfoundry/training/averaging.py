@@ -1,0 +1,48 @@
+"""A moving average of the weights. It lies in the optimizer's state, so every engine shards, saves and restores it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from llmfoundry.engines.engine import WEIGHT, Engine
+
+AVERAGE = "average"
+
+
+def keep_average(optimizer: torch.optim.Optimizer, decay: float, every: int) -> None:
+    """As in eole: the new weights count for `decay`, and for more early in the run."""
+
+    @torch.no_grad()
+    def update(*_: Any) -> None:
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        states = [optimizer.state[each] for each in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if AVERAGE not in state:
+                state[AVERAGE] = weight.detach().clone()
+        step = int(states[0]["step"])
+        if (step - 1) % every == 0:
+            share = 1.0 if step == 1 else max(decay, 9 / (step + 10))
+            torch._foreach_lerp_([state[AVERAGE] for state in states], weights, share)
+
+    optimizer.register_step_post_hook(update)
+
+
+@contextmanager
+def averaged_weights(engine: Engine) -> Iterator[None]:
+    """In this block the model has the average, if one is kept."""
+    _swap(engine)
+    yield
+    _swap(engine)
+
+
+def _swap(engine: Engine) -> None:
+    if not engine.setup.config.averages_weights:
+        return
+    pieces = {(piece.kind, piece.parameter): piece.values for piece in engine.pieces()}
+    for name in (name for kind, name in pieces if kind == AVERAGE):
+        raw = pieces[WEIGHT, name].clone()
+        pieces[WEIGHT, name].copy_(pieces[AVERAGE, name])
+        pieces[AVERAGE, name].copy_(raw)
+    engine.use_written_weights()

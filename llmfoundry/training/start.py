@@ -1,0 +1,83 @@
+"""Where a run starts: afresh, at its own newest checkpoint, or at the one that `load_path` names."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from llmfoundry.config import Config
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.training import resuming
+from llmfoundry.training.checkpoints import Checkpoint, find_checkpoint
+from llmfoundry.training.run_folder import RunFolder
+from llmfoundry.training.state import TrainState
+from llmfoundry.utils.exceptions import ConfigError
+
+
+@dataclass
+class Start:
+    checkpoint: Checkpoint | None = None
+    is_own: bool = False
+    """Whether it is in this run's folder, whose records then go on from it."""
+
+    takes_weights_only: bool = False
+
+    @classmethod
+    def find(cls, config: Config, folder: RunFolder, warnings: list[str]) -> Self:
+        if config.autoresume and (newest := folder.checkpoints.newest(warnings)):
+            return cls(newest, is_own=True)
+        if not config.load_path:
+            return cls()
+        checkpoint = _checkpoint_at(config.load_path)
+        step = checkpoint.state.clock.steps
+        is_own = not config.load_weights_only and checkpoint.folder.resolve() == folder.checkpoints.path(step).resolve()
+        if is_own and step < folder.checkpoints.steps()[-1] and not config.save_overwrite:
+            reason = (
+                f"going back to step {step} deletes this run's later checkpoints. Set save_overwrite: true for that."
+            )
+            raise ConfigError("load_path", reason)
+        return cls(checkpoint, is_own, config.load_weights_only)
+
+    @property
+    def continued(self) -> Checkpoint | None:
+        return None if self.takes_weights_only else self.checkpoint
+
+    @property
+    def state(self) -> TrainState:
+        if not self.continued:
+            return TrainState()
+        # Another folder's best checkpoint is not among this one's.
+        state = self.continued.state
+        return state if self.is_own else replace(state, best_eval_loss=None, evaluations_since_best=0)
+
+    def check(self, plan: Plan) -> list[str]:
+        """Raises if the run cannot start there, and returns warnings."""
+        if not self.checkpoint:
+            return []
+        if self.takes_weights_only:
+            resuming.check_weights_fit(self.checkpoint, plan)
+            return []
+        now, warnings = resuming.settings_of(plan), []
+        if plan.config.recipe and not self.is_own and (moved := resuming.with_new_corpora(self.checkpoint, now)):
+            self.checkpoint = moved
+            warnings.append("The pairs or their batches differ from the checkpoint's, so they are read from the top.")
+        warnings += resuming.check_settings(self.checkpoint, now)
+        if not self.is_own and self.state.is_over(plan.config):
+            reason = f"the run at load_path has reached it already, at step {self.state.clock.steps}."
+            raise ConfigError("max_duration", f"{reason} Raise it, or count anew with load_weights_only: true.")
+        return warnings
+
+
+def _checkpoint_at(path: str) -> Checkpoint:
+    if checkpoint := find_checkpoint(Path(path)):
+        return checkpoint
+    if path.endswith((".pt", ".distcp", ".symlink")):
+        raise ConfigError(
+            "load_path",
+            "Composer's checkpoints are pickles, and are not read. Convert it to a Hugging "
+            "Face model, and name that in model.pretrained_model_name_or_path.",
+        )
+    raise ConfigError(
+        "load_path",
+        f"{path} is neither a checkpoint nor a run folder that has one. A model goes in "
+        "model.pretrained_model_name_or_path, and an adapter in model.pretrained_lora_id_or_path.",
+    )

@@ -1,0 +1,186 @@
+"""TensorBoard, MLflow and Weights & Biases. Each has a thread, so that a slow or failing one never holds up a run."""
+
+import json
+import os
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmfoundry.config import Config
+from llmfoundry.config.outputs import MlflowConfig, TensorBoardConfig, WandbConfig
+from llmfoundry.training.records import Listener
+from llmfoundry.utils.extras import require
+from llmfoundry.utils.terminal import log
+
+TRACKED = "trackers"
+
+_SECONDS_TO_FINISH = 60
+_MOST_FAILURES_IN_A_ROW = 10
+_AS_IN_LLM_FOUNDRY = {
+    "loss": "LanguageCrossEntropy",
+    "perplexity": "LanguagePerplexity",
+    "token_accuracy": "TokenAccuracy",
+}
+
+Send = Callable[[dict[str, float], int], object]
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    config: Config
+    folder: Path
+    first_step: int
+    failed: threading.Event
+
+    def identity(self, tracker: str, make: Callable[[], str]) -> str:
+        """Stored, so that a resumed run goes on in the same place."""
+        file = self.folder / TRACKED / f"{tracker}.json"
+        if not file.exists():
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(json.dumps({"format_version": 1, "id": make()}))
+        return json.loads(file.read_text())["id"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Less those that may hold a password."""
+        secret = {
+            "loggers": True,
+            "tokenizer": {"kwargs"},
+            **dict.fromkeys(("train_loader", "eval_loader", "test_loader"), True),
+        }
+        return (self.config.recipe or self.config).model_dump(mode="json", exclude_none=True, exclude=secret)
+
+
+def check_trackers(config: Config) -> None:
+    for name, settings in config.loggers or ():
+        if settings:
+            require(name, f"loggers.{name}")
+
+
+@contextmanager
+def tracking(config: Config, folder: Path, first_step: int) -> Iterator[list[Listener]]:
+    run = TrackedRun(config, folder, first_step, threading.Event())
+    trackers = [_Tracker(name, _OPENERS[name](settings, run)) for name, settings in config.loggers or () if settings]
+    try:
+        yield [each.lines.put for each in trackers]
+    except BaseException:
+        run.failed.set()
+        raise
+    finally:
+        for each in trackers:
+            each.finish()
+
+
+def tracked_values(line: Mapping[str, Any]) -> dict[str, float]:
+    """A line of metrics.jsonl, under llm-foundry's names where it has them."""
+    values = {name: value for name, value in line.items() if name not in ("step", "eval")}
+    if label := line.get("eval"):
+        prefix = "metrics/eval" + f"/{label}" * (label != "eval")
+        return {f"{prefix}/{_AS_IN_LLM_FOUNDRY.get(name, name)}": value for name, value in values.items()}
+    speeds = {"samples": line["examples"], "tokens": line["tokens"], "batches": 1}
+    return {
+        "loss/train/total": values.pop("loss"),
+        **{f"throughput/{name}_per_sec": count / line["seconds"] for name, count in speeds.items()},
+        **{f"train/{name}": value for name, value in values.items()},
+    }
+
+
+class _Tracker:
+    def __init__(self, name: str, session: AbstractContextManager[Send]) -> None:
+        self._name, self._session = name, session
+        self.lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=f"llmfoundry-{name}", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        self.lines.put(None)
+        self._thread.join(_SECONDS_TO_FINISH)
+        if self._thread.is_alive():
+            log.warning(f"{self._name} is not answering, and may lack the last steps. metrics.jsonl has them all.")
+
+    def _run(self) -> None:
+        try:
+            with self._session as send:
+                self._send_all(send)
+        except Exception as error:
+            log.warning(f"{self._name} has failed, and the run goes on without it: {error!r}")
+
+    def _send_all(self, send: Send) -> None:
+        failures = 0
+        while line := self.lines.get():
+            try:
+                send(tracked_values(line), line["step"])
+                failures = 0
+            except Exception as error:
+                if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW:
+                    raise
+                if failures == 1:
+                    log.warning(f"{self._name} did not take step {line['step']}: {error!r}")
+
+
+@contextmanager
+def _tensorboard(settings: TensorBoardConfig, run: TrackedRun) -> Iterator[Send]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    folder = Path(settings.log_dir, str(run.config.run_name)).expanduser()
+    # It hides what an earlier start wrote past this one's checkpoint.
+    with SummaryWriter(str(folder), purge_step=run.first_step, flush_secs=5) as writer:
+        yield lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()]
+
+
+@contextmanager
+def _mlflow(settings: MlflowConfig, run: TrackedRun) -> Iterator[Send]:
+    import mlflow
+
+    client = mlflow.MlflowClient(settings.tracking_uri)
+
+    def create() -> str:
+        name = settings.experiment_name or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        known = client.get_experiment_by_name(name)
+        experiment = known.experiment_id if known else client.create_experiment(name)
+        new = client.create_run(experiment, tags=settings.tags, run_name=settings.run_name or run.config.run_name)
+        parameters = [mlflow.entities.Param(key, str(value)[:500]) for key, value in run.settings.items()]
+        client.log_batch(new.info.run_id, params=parameters)
+        return new.info.run_id
+
+    def send(values: dict[str, float], step: int) -> None:
+        now = int(1000 * time.time())
+        client.log_batch(run_id, [mlflow.entities.Metric(name, value, now, step) for name, value in values.items()])
+
+    run_id = run.identity("mlflow", create)
+    client.update_run(run_id, status="RUNNING")
+    yield send
+    client.update_run(run_id, status="FAILED" if run.failed.is_set() else "FINISHED")
+
+
+@contextmanager
+def _wandb(settings: WandbConfig, run: TrackedRun) -> Iterator[Send]:
+    import wandb
+
+    arguments = {
+        "id": run.identity("wandb", lambda: uuid.uuid4().hex[:12]),
+        "resume": "allow",
+        "name": run.config.run_name,
+        "config": run.settings,
+        "settings": {"console": "off"},
+        **settings.model_dump(exclude={"init_kwargs"}, exclude_none=True),
+        **settings.init_kwargs,
+    }
+    session = wandb.init(**arguments)
+    # Its own step cannot go back to a checkpoint.
+    session.define_metric("*", step_metric="step")
+    yield lambda values, step: session.log({**values, "step": step})
+    session.finish(exit_code=int(run.failed.is_set()))
+
+
+_OPENERS: dict[str, Callable[[Any, TrackedRun], AbstractContextManager[Send]]] = {
+    "tensorboard": _tensorboard,
+    "mlflow": _mlflow,
+    "wandb": _wandb,
+}
