@@ -15,6 +15,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from llmfoundry.cli.main import app
@@ -157,6 +158,11 @@ def read_state(run, step):
     return json.loads((Path(run) / f"checkpoints/step-{step}/train_state_00000.json").read_text())["state"]
 
 
+def stored_tensors(run, step):
+    """Flattened, of a checkpoint that one rank wrote."""
+    return load_file(Path(run) / f"checkpoints/step-{step}/tensors_00000_000.safetensors")
+
+
 def assert_same_curve(run, reference, rel=1e-4):
     for ours, theirs in zip(steps_of(run), steps_of(reference), strict=True):
         for key in ("step", "examples", "tokens", "labelled_tokens", "lr"):
@@ -200,9 +206,15 @@ def assert_stock_libraries_agree(run, chats, rel=1e-4):
     assert loss == pytest.approx(evaluations_of(run)[-1]["loss"], rel=rel)
 
 
+def invoke(*arguments, status=0, **options):
+    """Run `llmfoundry ARGUMENTS` in this process."""
+    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False, **options)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
 def previewed(config, folder):
-    result = CliRunner().invoke(app, ["preview", write_config(Path(folder) / "preview.yaml", config), "--json"])
-    assert result.exit_code == 0, result.stderr
+    result = invoke("preview", write_config(Path(folder) / "preview.yaml", config), "--json")
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 

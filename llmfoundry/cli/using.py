@@ -161,7 +161,7 @@ def _using(path: Path) -> Iterator["Run"]:
 def _chat(writer: "Writer") -> None:
     from llmfoundry.data.finetuning.examples import Chat
 
-    remembers, messages = writer.task.is_templated, []
+    remembers, messages = writer.task.is_templated, list[dict[str, str]]()
     show(f"Type a message and Enter. {'An empty line starts a new chat. ' * remembers}Ctrl-D ends.")
     for line in map(str.strip, sys.stdin):
         if not line:

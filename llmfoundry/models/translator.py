@@ -57,7 +57,14 @@ def sinusoids(start: int, stop: int, width: int, device: torch.device | None = N
 
 
 def _dropout(values: Tensor, module: Any) -> Tensor:
-    return F.dropout(values, module.config.dropout, module.training)
+    rate = module.config.dropout * module.training
+    if not rate or values.device.type != "cpu":
+        return F.dropout(values, rate)
+    # On a CPU, torch spends a seventh of a step on drawing 64 bits for each value. 16 are enough.
+    bits = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    dropped = min(round(rate * 2**16), 2**16 - 1)
+    is_kept = bits[: values.numel()].view(values.shape) >= dropped - 2**15
+    return values * is_kept.to(values.dtype).mul_(1 / (1 - dropped / 2**16))
 
 
 class Attention(nn.Module):

@@ -43,6 +43,7 @@ def advice(plan: Plan) -> Iterator[Notice]:
         yield Notice("unused_gpus", f"This uses 1 of {gpus} GPUs. `composer train.py CONFIG` uses them all.")
     if plan.end.steps < FEW_STEPS:
         fix = "For more, raise max_duration or lower global_train_batch_size."
+        fix = "For more, raise training.train_steps." if config.recipe else fix
         yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
     if isinstance(plan.task, CausalLMTask):
         yield from _about_templates(plan, plan.task)

@@ -64,7 +64,7 @@ def _outliers(steps: Sequence[Mapping[str, Any]]) -> Iterator[tuple[Mapping[str,
     before = sliding_window_view(np.append(np.full(_WINDOW, np.nan), losses), _WINDOW)[_LEAST_WINDOW:-1]
     usual = np.nanmedian(before, axis=1)
     rise = np.maximum(_DEVIATIONS * np.nanmedian(np.abs(before - usual[:, None]), axis=1), _LEAST_RISE * usual)
-    for number in np.flatnonzero(losses[_LEAST_WINDOW:] > usual + rise):
+    for number in np.flatnonzero(losses[_LEAST_WINDOW:] > usual + rise).tolist():
         yield steps[number + _LEAST_WINDOW], float(usual[number])
 
 

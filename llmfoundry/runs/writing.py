@@ -90,9 +90,8 @@ class Writer:
                 self._context - min(self._settings["max_new_tokens"], self._context // 2) if self._context else len(ids)
             )
         if len(ids) > room:
-            log.warning(
-                f"{name} has {len(ids):,} tokens, and only the {'last' if self._is_causal else 'first'} {room:,} are read."
-            )
+            part = "last" if self._is_causal else "first"
+            log.warning(f"{name} has {len(ids):,} tokens, and only the {part} {room:,} are read.")
         return ids[-room:] if self._is_causal else ids[:room]
 
     def _generate(self, prompts: Sequence[list[int]], streamer: BaseStreamer | None = None) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -90,7 +90,7 @@ class Seq2SeqModule(TaskModule):
 
 class Seq2SeqTask(WritingTask):
     KIND = ModelKind("Seq2SeqLM", "SEQ_2_SEQ_LM")
-    PARSER = PairParser
+    PARSER: ClassVar[type[RowParser]] = PairParser
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)

@@ -60,8 +60,8 @@ class Checkpoint:
         )
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        tensors = ((*name.split("/", 1), tensor) for name, tensor in tensor_store.read_index(self.folder).items())
-        return {name: tuple(tensor["shape"]) for kind, name, tensor in tensors if kind == WEIGHT}
+        tensors, prefix = tensor_store.read_index(self.folder), f"{WEIGHT}/"
+        return {name.removeprefix(prefix): tuple(tensors[name]["shape"]) for name in tensors if name.startswith(prefix)}
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:

@@ -28,6 +28,7 @@ _PAIR_ORDER = (
 _FIXED = (
     *_PAIR_ORDER,
     "eole_model",
+    "averages_weights",
     "task.name",
     "global_train_batch_size",
     "train_subset_num_batches",
@@ -74,6 +75,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
     config = {**plan.config.model_dump(mode="json"), "precision": plan.precision}
     if recipe := plan.config.recipe:
         config |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
+        config["averages_weights"] = plan.config.averages_weights
         config["corpus_weights"] = " ".join(str(each.weight) for each in recipe.training_corpora.values())
     flat = dict(_flatten({key: value for key, value in config.items() if key != "metadata"}))
     return {**flat, _WEIGHTS: weights_identity(plan.config.model), **plan.data.identity}
@@ -87,8 +89,8 @@ def inherit_pins(config: Config, checkpoint: Checkpoint) -> None:
     for key, dataset in config.datasets.items():
         if (revision := stored.get(f"{key}.hf_kwargs.revision")) and dataset.hf_name == stored[f"{key}.hf_name"]:
             dataset.hf_kwargs.setdefault("revision", revision)
-    date = datetime.date.fromisoformat(stored["tokenizer.chat_template_date"])
-    config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or date
+    if date := stored["tokenizer.chat_template_date"]:
+        config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or datetime.date.fromisoformat(date)
 
 
 def check_settings(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:

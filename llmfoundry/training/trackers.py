@@ -49,7 +49,7 @@ class TrackedRun:
     @property
     def settings(self) -> dict[str, Any]:
         """Less those that may hold a password."""
-        secret = {
+        secret: dict[str, Any] = {
             "loggers": True,
             "tokenizer": {"kwargs"},
             **dict.fromkeys(("train_loader", "eval_loader", "test_loader"), True),

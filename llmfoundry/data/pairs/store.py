@@ -68,7 +68,7 @@ def store_once(source: Source, encoder: PairEncoder) -> PairStore:
 
 
 def _encode_batch(encoder: PairEncoder, batch: list[tuple[int, int, RawRow]]) -> tuple[Any, Tokens, Census]:
-    census, kept, sides = Census(), [], []
+    census, kept, sides = Census(), [], list[list[int]]()
     encoded = iter(encoder.encode_all([row for *_, row in batch if isinstance(row, dict)]))
     for file, line, row in batch:
         if isinstance(row, UserError):
