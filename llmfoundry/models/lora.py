@@ -86,7 +86,9 @@ def read_adapter(model: Any, name: str) -> None:
     with reporting_unavailable(name):
         weights = load_file(hub.cached_file(name, "adapter_model.safetensors"))
         result = peft.set_peft_model_state_dict(model, weights)
-    if misfits := [*result.unexpected_keys, *(key for key in result.missing_keys if "lora_" in key)]:
+    # A head that is tied to trained tokens is stored with a second name for them.
+    unexpected = (key for key in result.unexpected_keys if "trainable_tokens" not in key)
+    if misfits := [*unexpected, *(key for key in result.missing_keys if "lora_" in key)]:
         raise ModelUnavailableError(name, f"it was made for another model; they differ in {misfits[0]}.")
 
 

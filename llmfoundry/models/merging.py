@@ -1,5 +1,6 @@
 """Merges an adapter into its base model, one layer at a time, so that memory does not grow with the model."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
         base.weight = torch.nn.Parameter(base.weight.to(torch.float32, copy=True), requires_grad=False)
         layer.float().merge()
         base.weight.data = spilled(base.to(kept).weight, scratch / str(number))
-    merged = model.unload()
+    # This puts modules that were trained whole in their places. It would say that the rest is merged already.
+    with warnings.catch_warnings(action="ignore"):
+        merged = model.merge_and_unload()
     table, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     if merged.config.get_text_config().tie_word_embeddings:
         if torch.equal(table.weight, head.weight.to(table.weight.dtype)):
