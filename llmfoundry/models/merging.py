@@ -11,6 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 @torch.no_grad()
 def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
     """Each sum is taken in fp32 and rounded once, to `dtype` or to the weight's own. It then lies in `scratch`."""
+    was_tied = bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
     layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
     for number, layer in enumerate(layers):
         base = layer.get_base_layer()
@@ -23,11 +24,10 @@ def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
     with warnings.catch_warnings(action="ignore"):
         merged = model.merge_and_unload()
     table, head = merged.get_input_embeddings(), merged.get_output_embeddings()
-    if merged.config.get_text_config().tie_word_embeddings:
-        if torch.equal(table.weight, head.weight.to(table.weight.dtype)):
-            head.weight = table.weight
-        else:
-            merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    is_tied = was_tied and torch.equal(table.weight, head.weight.to(table.weight.dtype))
+    if is_tied:
+        head.weight = table.weight
+    merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
     return merged
 
 
