@@ -94,7 +94,7 @@ def test_the_plan_is_what_the_run_does(config, settings, monkeypatch, tmp_path):
         plan = llmfoundry.validate(config)["plan"]
     assert not (tmp_path / "run").exists()
     # Training tokenizes nothing again.
-    monkeypatch.delattr(cache, "_build")
+    monkeypatch.delattr(cache, "_encode_batch")
     run = llmfoundry.train(config).folder
     steps = steps_of(run)
     assert plan["steps"] == len(steps)
