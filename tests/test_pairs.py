@@ -106,6 +106,14 @@ def test_a_corpus_saved_another_way_gives_the_same_pairs(recipe, tmp_path, encod
     assert previewed(other, tmp_path) == previewed(recipe, tmp_path)
 
 
+def test_a_line_that_is_not_utf8_is_named_or_skipped(recipe, tmp_path):
+    corpus = write_corpus(tmp_path, "mixed", ["The bus", "The ferry"], [])
+    Path(corpus["path_tgt"]).write_bytes("Der Bus\nDie Fähre\n".encode("cp1252"))
+    recipe = changed(recipe, {"data.train": corpus})
+    assert [(each["file"], each["line"]) for each in llmfoundry.validate(recipe)["errors"]] == [(corpus["path_tgt"], 2)]
+    assert llmfoundry.validate(recipe | {"on_bad_rows": "skip"})["plan"]["examples"] == 1
+
+
 def test_a_vocabulary_of_another_model_is_caught(recipe):
     assert "are unknown to" in _errors(changed(recipe, {"src_vocab": recipe["tgt_vocab"]}))
 

@@ -1,5 +1,7 @@
 """Starting from another run, stopping early, keeping the best, and writing models on the way."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,6 +12,7 @@ from support import (
     changed,
     evaluations_of,
     make_chats,
+    read_jsonl,
     steps_of,
     train_on_ranks,
     write_jsonl,
@@ -135,3 +138,17 @@ def test_a_load_path_that_cannot_work_loses_nothing(evaluated, tmp_path):
         with pytest.raises(kind, match=said):
             llmfoundry.train(evaluated | changes)
     assert (len(steps_of(run)), (run / "checkpoints/step-6").exists()) == (6, True)
+
+
+def test_a_folder_for_models_that_cannot_be_written_costs_no_run(config, tmp_path):
+    config |= {"callbacks": {"hf_checkpointer": {"save_folder": str(tmp_path / "out"), "save_interval": "2ba"}}}
+    assert llmfoundry.train(config, callback=lambda line: (tmp_path / "out").touch()).metrics["step"] == 6
+    with pytest.raises(ConfigError, match="nothing can be written"):
+        llmfoundry.train(config | {"save_overwrite": True})
+
+
+def test_files_of_the_user_in_save_folder_are_kept(config, chats, tmp_path):
+    own = shutil.copy(chats, tmp_path / "validation.json")
+    llmfoundry.train(changed(config, {"save_folder": str(tmp_path), "eval_loader.dataset.path": str(own)}))
+    assert read_jsonl(own) == read_jsonl(chats)
+    assert (tmp_path / "final/model.safetensors").stat().st_mode == (tmp_path / "final/config.json").stat().st_mode

@@ -57,7 +57,7 @@ def test_wandb_writes_its_offline_run(config, tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     settings = {"project": "trial", "init_kwargs": {"mode": "offline", "dir": str(tmp_path)}}
     run = llmfoundry.train(config | {"loggers": {"wandb": settings}}).folder
-    identity = json.loads((run / "trackers/wandb.json").read_text())["id"]
+    identity = json.loads((run / "run-info/wandb.json").read_text())["id"]
     stored = next(tmp_path.glob(f"wandb/offline-run-*/run-{identity}.wandb")).read_bytes()
     assert b"loss/train/total" in stored
     assert all(repr(line["loss"]).encode()[:12] in stored for line in steps_of(run))

@@ -155,6 +155,7 @@ def test_train_from_can_take_the_weights_alone(recipe, reference, tmp_path, star
         _in(tmp_path, recipe, {"training": recipe["training"] | changes | {"model_path": str(tmp_path)}})
     ).folder
     assert evaluations_of(run)[-1]["loss"] == pytest.approx(evaluations_of(reference)[-1]["loss"], rel=1e-6)
+    assert "heads is 2, not 13" in invoke("validate", run / "config.yaml", "model.heads=13", status=2).stderr
 
 
 def test_train_from_goes_on_with_other_pairs_but_not_another_model(recipe, reference, tmp_path):

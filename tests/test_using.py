@@ -85,7 +85,28 @@ def test_a_run_without_a_template_is_prompted_without_one(llama, tmp_path, monke
     run = llmfoundry.train(config).folder
     monkeypatch.chdir(run)
     assert invoke("generate", ".", "--prompt", "blue").stdout == ANSWERS["blue"] + "\n"
-    assert "exact match" in invoke("eval", ".", "--data", "../rows.jsonl", "--max-new-tokens", 9).stdout
+    shutil.rmtree(run / "run-info")
+    monkeypatch.chdir(tmp_path)
+    assert invoke("generate", run, "--prompt", "blue").stdout == ANSWERS["blue"] + "\n"
+    assert "exact match" in invoke("eval", run, "--data", "rows.jsonl", "--max-new-tokens", 9).stdout
+
+
+def as_question(row):
+    return {"prompt": f"{row['prompt']} cat", "response": row["response"]}
+
+
+def test_files_are_preprocessed_as_in_training_and_trained_prompts_are_still_answered(tmp_path):
+    base = make_model(tmp_path / "base")
+    transformers.GenerationConfig(repetition_penalty=50.0, eos_token_id=0).save_pretrained(base)
+    config = _memorising(base, tmp_path, preprocessing_fn="test_using:as_question", target_prompts="all")
+    run, rows = llmfoundry.train(config | {"max_duration": "120ba"}).folder, tmp_path / "rows.jsonl"
+    replies = [json.loads(line)["reply"] for line in invoke("generate", run, "--file", rows).stdout.splitlines()]
+    assert replies == list(ANSWERS.values())
+    assert (
+        json.loads(invoke("eval", run, "--data", rows, "--json", "--max-new-tokens", 9).stdout)["tuned"]["exact_match"]
+        == 100
+    )
+    assert "these prompts do not" in invoke("generate", run, "--prompt", "red").stderr
 
 
 def test_an_encoder_decoder_answers_too(tmp_path):
@@ -98,7 +119,7 @@ def test_a_final_folder_needs_no_base_model_and_no_report(tmp_path):
     base = make_model(tmp_path / "base")
     run = llmfoundry.train(_memorising(base, tmp_path)).folder
     shutil.rmtree(base)
-    (run / "validation.json").unlink()
+    shutil.rmtree(run / "run-info")
     assert invoke("generate", run, "--prompt", "red").stdout == ANSWERS["red"] + "\n"
 
 
@@ -112,8 +133,9 @@ def test_sampling_follows_its_seed(config):
 def test_what_is_no_run_is_named(tmp_path, chatty):
     assert "not a run's save_folder" in invoke("generate", tmp_path, "--prompt", "a", status=2).stderr
     assert "held no rows out" in invoke("eval", chatty, status=2).stderr
-    (tmp_path / "bad.jsonl").write_text('{"prompt": "red"}\n{"question": "blue"}\n')
-    assert "bad.jsonl:2" in invoke("generate", chatty, "--file", tmp_path / "bad.jsonl", status=2).stderr
+    (tmp_path / "bad.jsonl").write_text('{"prompt": "red"}\n{"question": "blue"}\n{"messages": []}\n{"prompt": ""}')
+    said = invoke("generate", chatty, "--file", tmp_path / "bad.jsonl", status=2).stderr
+    assert all(f"bad.jsonl:{line}" in said for line in (2, 3, 4))
 
 
 def test_eval_scores_generated_replies_and_warns_of_trained_rows(chatty, tmp_path):

@@ -12,7 +12,7 @@ import typer
 
 from llmfoundry.cli.process import exiting_on_failure, importing_libraries
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
-from llmfoundry.utils.terminal import printable, show, start_logging
+from llmfoundry.utils.terminal import log, printable, show, start_logging
 
 if TYPE_CHECKING:
     from llmfoundry.runs.opening import Run
@@ -72,6 +72,8 @@ def generate(
             raise ConfigError("--file", "give either that or --prompt.")
         if prompt is not None and not prompt.strip():
             raise ConfigError("--prompt", "it is empty.")
+        if run.config().first_dataset.preprocessing_fn and not (file and file.suffix.lower() != ".txt"):
+            log.warning("Training rows went through preprocessing_fn, and these prompts do not. Write them as it did.")
         requests = read_requests(file, run.config()) if file else []
         writer = Writer(run, Search(max_new_tokens, None, temperature, seed))
         if file:
@@ -95,7 +97,7 @@ def translate(
 ) -> None:
     """Write a line for each line of a file. Scores go to standard error."""
     with _using(path) as run:
-        from llmfoundry.data.pairs.corpus import read_text_lines
+        from llmfoundry.data.readers.lines import read_text_lines
         from llmfoundry.runs.writing import Search, Writer
         from llmfoundry.tasks.overlap import bleu_and_chrf
 
@@ -136,7 +138,7 @@ def report(
         Path | None, typer.Option(metavar="FILE", resolve_path=True, help="By default report.html in the first run.")
     ] = None,
 ) -> None:
-    """Write an HTML page of charts, warnings and loss spikes, and print its path."""
+    """Write an HTML page of charts, warnings and loss spikes."""
     start_logging(is_main=True)
     with exiting_on_failure():
         with importing_libraries():

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from llmfoundry.config.mlflow_folder import model_settings
 from llmfoundry.config.model import NO_MODEL
-from llmfoundry.config.section import AnyCase, Count, Positive, Share
+from llmfoundry.config.section import AnyCase, Count, CountOrAll, Positive, Share
 from llmfoundry.config.task import COLUMNS, TEXT_GENERATION, task_named
 from llmfoundry.utils.exceptions import ConfigError, UserError, raise_together
 
@@ -48,15 +48,8 @@ def _known_task(name: str) -> str:
     return name
 
 
-def _count_or_unset(count: int) -> int:
-    if count < 1 and count != -1:
-        raise ValueError("expected a positive number, or -1")
-    return count
-
-
 Plain = Annotated[str, Field(min_length=1), AfterValidator(_without_forbidden_characters)]
 Switch = Annotated[Literal["true", "false"], AnyCase]
-CountOrUnset = Annotated[int, AfterValidator(_count_or_unset)]
 
 
 class AzureJob(BaseModel):
@@ -94,7 +87,7 @@ class AzureJob(BaseModel):
     deepspeed_stage: Literal["2", "3"] = "2"
     apply_ort: Switch = "false"
     ignore_mismatched_sizes: Switch = "true"
-    max_seq_length: CountOrUnset = -1
+    max_seq_length: CountOrAll = -1
 
     @classmethod
     def of(cls, flags: Mapping[str, str]) -> "AzureJob":

@@ -200,6 +200,7 @@ class Recipe(Section):
     data: dict[Name, Corpus]
     transforms: Transforms = Field(default_factory=list)
     transforms_configs: TransformsConfigs = Field(default_factory=TransformsConfigs)
+    on_bad_rows: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
     training: Training
     model: Model = Field(default_factory=Model)
 

@@ -23,6 +23,7 @@ _IN_EOLE = {
     "device_train_microbatch_size": "training.batch_size",
     "load_path": "training.train_from",
     "load_weights_only: true": "training.reset_optim: all",
+    "loggers.tensorboard": "tensorboard",
     "max_duration": "training.train_steps",
     "max_seq_len": "training.batch_size",
     "optimizer.lr": "training.learning_rate",
@@ -46,11 +47,12 @@ def split_keys(written: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 def settings_for(recipe: Recipe, own: Mapping[str, Any]) -> dict[str, Any]:
     training = recipe.training
+    paths = [path for each in recipe.data.values() for path in each.paths]
     clipping = {"gradient_clipping": {"clipping_threshold": training.max_grad_norm}}
     settings = {
         "task": "translation",
         "model": {"pretrained_model_name_or_path": MODEL_NAME, "pretrained": False},
-        "train_loader": {"dataset": {"path": [path for each in recipe.data.values() for path in each.paths] or "-"}},
+        "train_loader": {"dataset": {"path": paths or "-", "on_bad_rows": recipe.on_bad_rows}},
         "seed": recipe.seed if recipe.seed >= 0 else None,
         "max_duration": f"{training.train_steps}ba",
         # The loader's batches are the micro-batches.
@@ -115,7 +117,9 @@ def idle_keys(recipe: Recipe) -> Iterator[str]:
     training, transforms = recipe.training, recipe.transforms_configs
     filters = any(recipe.applies("filtertoolong", corpus) for corpus in recipe.data.values())
     is_scored, is_xavier = any(each.path_sco for each in recipe.data.values()), training.param_init_method != "uniform"
+    is_other_size = recipe.share_vocab and recipe.tgt_vocab_size != recipe.src_vocab_size
     cases = [
+        (recipe, "", "tgt_vocab_size", is_other_size, "share_vocab is true"),
         (recipe, "", "tgt_vocab", recipe.share_vocab and recipe.tgt_vocab != recipe.src_vocab, "share_vocab is true"),
         (recipe, "", "valid_metrics", VALIDATION not in recipe.data, f"data has no {VALIDATION}"),
         (training, "training.", "valid_steps", VALIDATION not in recipe.data, f"data has no {VALIDATION}"),
@@ -125,6 +129,8 @@ def idle_keys(recipe: Recipe) -> Iterator[str]:
         (transforms, "transforms_configs.", "sentencepiece", not recipe.uses_sentencepiece, "it is not in transforms"),
         (transforms, "transforms_configs.", "filtertoolong", not filters, "it is not in transforms"),
     ]
+    if training.train_from:
+        yield "src_vocab, tgt_vocab and their sizes (training.train_from brings its own vocabularies)"
     for section, prefix, key, is_idle, reason in cases:
         if is_idle and key in section.model_fields_set:
             yield f"{prefix}{key} ({reason})"

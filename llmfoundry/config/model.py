@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from llmfoundry.config.section import Count, Name, Positive, Section, Share, UpperCase, refusing
+from llmfoundry.config.section import Count, EmptyIsUnset, Name, Positive, Section, Share, UpperCase, refusing
 
 NO_MODEL = "(none)"
 """Stands for the model of a job that has none yet, and can only be validated."""
@@ -54,7 +54,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     use_safetensors: bool = True
     peft_config: LoraConfig | None = None
-    pretrained_lora_id_or_path: Name | None = None
+    pretrained_lora_id_or_path: Annotated[Name | None, EmptyIsUnset] = None
     load_in_4bit: bool = False
     allow_embedding_resizing: bool = False
 

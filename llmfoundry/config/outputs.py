@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from llmfoundry.config.section import AnyCase, Interval, Name, Section
+from llmfoundry.config.section import AnyCase, EmptyIsUnset, Interval, Name, Section
 
 _IN_METRICS = "metrics.jsonl and the progress line hold these figures"
 _NO_REGISTRY = "write the model with `llmfoundry export --format mlflow`, and register that folder"
@@ -34,7 +34,7 @@ class HfCheckpointerConfig(Section):
 
 
 class CallbacksConfig(Section):
-    hf_checkpointer: HfCheckpointerConfig | None = None
+    hf_checkpointer: Annotated[HfCheckpointerConfig | None, EmptyIsUnset] = None
 
     NO_EFFECT: ClassVar = {
         **dict.fromkeys(("speed_monitor", "lr_monitor", "runtime_estimator"), _IN_METRICS),

@@ -18,6 +18,8 @@ from llmfoundry.config.outputs import CallbacksConfig, LoggersConfig
 from llmfoundry.config.section import (
     AnyCase,
     Count,
+    CountOrAll,
+    EmptyIsUnset,
     Interval,
     Name,
     Positive,
@@ -36,19 +38,12 @@ _MEAN_OF_TOKENS = "the loss is always the mean over the labelled tokens of the s
 _ALLOCATOR = "set PYTORCH_ALLOC_CONF in the environment"
 
 
-def _count_or_all(count: int) -> int:
-    if count < 1 and count != -1:
-        raise ValueError("expected a positive number, or -1 for all")
-    return count
-
-
 def _absolute(duration: Duration) -> Duration:
     if duration.unit == "dur":
         raise ValueError("cannot be a share of itself; use ba, ep, sp or tok")
     return duration
 
 
-CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
 Precision = Annotated[
     Literal["auto", "fp32", "amp", "amp_bf16", "amp_fp16"],
     BeforeValidator(lambda written: _PRECISION_ALIASES.get(str(written), written)),
@@ -102,7 +97,7 @@ class Config(Section):
     save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] | None = None
     save_overwrite: bool = False
     autoresume: bool = False
-    load_path: Name | None = None
+    load_path: Annotated[Name | None, EmptyIsUnset] = None
     load_weights_only: bool = False
     ledger: bool = False
 
@@ -110,7 +105,7 @@ class Config(Section):
     log_to_console: bool = True
     console_log_interval: Interval = Duration(1, "ba")
     callbacks: CallbacksConfig | None = None
-    loggers: LoggersConfig | None = None
+    loggers: Annotated[LoggersConfig | None, EmptyIsUnset] = None
     metadata: dict[str, Any] | None = None
 
     _idle_keys: list[str] = PrivateAttr(default_factory=list)

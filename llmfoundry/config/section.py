@@ -86,6 +86,12 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+def _count_or_all(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("expected a positive number, or -1 for all")
+    return count
+
+
 def _regex(pattern: str) -> str:
     try:
         re.compile(pattern)
@@ -107,8 +113,10 @@ def _not_wall_time(duration: Duration) -> Duration:
 
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+EmptyIsUnset = BeforeValidator(lambda value: value or None)
 UpperCase = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 Positive = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)]

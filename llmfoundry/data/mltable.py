@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,12 +13,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 from llmfoundry.data.finetuning.examples import as_mapping
 from llmfoundry.data.jsonl import parse_line
 from llmfoundry.data.readers import files
-from llmfoundry.data.readers.rows import RawRow, ReadOptions, Remark
+from llmfoundry.data.readers.rows import RawRow, ReadOptions, Remark, SourceRows
 from llmfoundry.utils.exceptions import InputFileError, MissingColumnError, UserError
 
 FILE_NAME = "MLTable"
 
-Located = Iterator[tuple[int, int, RawRow]]
 Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
 _ENCODINGS = {"utf8bom": "utf-8-sig", "iso88591": "latin1", "windows1252": "cp1252"}
@@ -83,13 +82,13 @@ class MLTable:
     def fingerprint(self) -> list[str]:
         return [*map(files.fingerprint, self.files), repr((self.options, self.reader, self.steps))]
 
-    def rows(self) -> Located:
+    def rows(self) -> SourceRows:
         rows = self._read()
         for step in self.steps:
             rows = _transformed(rows, step)
         return rows
 
-    def _read(self) -> Located:
+    def _read(self) -> SourceRows:
         for index, file in enumerate(self.files):
             for line, row in files.read_rows(file, self.options):
                 try:
@@ -123,7 +122,7 @@ def open_table(folder: Path, options: ReadOptions) -> MLTable:
     return MLTable(found, options, reader, table.transformations)
 
 
-def _transformed(rows: Located, step: _Step) -> Located:
+def _transformed(rows: SourceRows, step: _Step) -> SourceRows:
     if step.convert_column_types:
         yield 0, 1, Remark("convert_column_types has no effect: text stays as it is written.")
     numbers, sample = itertools.count(), step.take_random_sample

@@ -55,6 +55,13 @@ def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tens
     return torch.from_numpy(table)
 
 
+def pad_prompts(prompts: Sequence[NDArray[Any]], is_left: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and their mask. A decoder writes on from the last column, so its prompts are padded on the left."""
+    rows = [each[::-1] if is_left else each for each in prompts]
+    ids, mask = pad(rows, 0), pad([*map(np.ones_like, rows)], 0)
+    return (ids.flip(1), mask.flip(1)) if is_left else (ids, mask)
+
+
 class _PaddedCosts:
     def __init__(self, ordered: Sequence[Example]) -> None:
         self._widths = [*map(_width, ordered)]

@@ -14,10 +14,8 @@ from llmfoundry.config.data import SourceConfig
 from llmfoundry.data import mltable
 from llmfoundry.data.readers import files
 from llmfoundry.data.readers.parquet import without_borrowed_nulls
-from llmfoundry.data.readers.rows import RawRow, ReadOptions, format_suffix
+from llmfoundry.data.readers.rows import ReadOptions, SourceRows, format_suffix
 from llmfoundry.utils.exceptions import ConfigError, FinetuningFileNotFoundError, MisconfiguredHfDatasetError
-
-SourceRows = Iterator[tuple[int, int, RawRow]]
 
 _SPLIT_SUFFIXES = ".csv", ".json", ".jsonl", ".parquet"
 
@@ -97,7 +95,10 @@ def open_source(config: SourceConfig, example_keys: Sequence[str]) -> Source:
     )
     if isinstance(config.path, str) and (Path(config.path) / mltable.FILE_NAME).is_file():
         return mltable.open_table(Path(config.path), options)
-    paths = [_split_file_at(str(config.hf_name), str(config.split))] if "://" in str(config.hf_name) else config.paths
+    is_folder_url = "://" in str(config.hf_name) and not str(config.hf_name).startswith("hf://")
+    if is_folder_url and config.hf_kwargs:
+        raise ConfigError("dataset.hf_kwargs", "a URL in hf_name is a folder of files, which takes none.")
+    paths = [_split_file_at(str(config.hf_name), str(config.split))] if is_folder_url else config.paths
     source = Files(files.find_files(paths), options) if paths else _open_hf_dataset(config, options)
     suffixes = {format_suffix(file) for file in source.files} if isinstance(source, Files) else set()
     if config.sheet and not suffixes & {".xlsx", ".xlsm"}:

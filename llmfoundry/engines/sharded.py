@@ -10,9 +10,9 @@ from torch import Tensor
 
 from llmfoundry.distributed.world import ensure_process_group
 from llmfoundry.engines.engine import Engine, Setup
-from llmfoundry.models.merging import spilled
 from llmfoundry.tasks.task import TaskModule
 from llmfoundry.utils.exceptions import ModelUnavailableError
+from llmfoundry.utils.spilling import spilled
 
 
 class ShardedEngine(Engine):

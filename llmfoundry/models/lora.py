@@ -76,6 +76,8 @@ def adopt_adapter(model: ModelConfig) -> None:
         settings = {each: sorted(value) if isinstance(value, set) else value for each, value in stored.items()}
         own = LoraConfig.model_validate({each: settings[each] for each in LoraConfig.model_fields})
     written = model.peft_config.model_dump(exclude_unset=True, exclude={"target_modules"}) if model.peft_config else {}
+    if model.peft_config and isinstance(model.peft_config.target_modules, list):
+        written["target_modules"] = sorted(model.peft_config.target_modules)
     for each, value in written.items():
         if value is not None and value != getattr(own, each):
             raise ConfigError(f"model.peft_config.{each}", f"it is {value}, and {name} has {getattr(own, each)}.")

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from llmfoundry.utils.spilling import spilled
+
 
 @torch.no_grad()
 def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
@@ -29,10 +31,3 @@ def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
         head.weight = table.weight
     merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
     return merged
-
-
-def spilled(tensor: torch.Tensor, file: Path) -> torch.Tensor:
-    """The same values, mapped from `file`."""
-    file.parent.mkdir(exist_ok=True)
-    file.write_bytes(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return torch.from_file(str(file), shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)

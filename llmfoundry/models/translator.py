@@ -63,8 +63,8 @@ def _dropout(values: Tensor, module: Any) -> Tensor:
     # On a CPU, torch spends a seventh of a step on drawing 64 bits for each value. 16 are enough.
     bits = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
     dropped = min(round(rate * 2**16), 2**16 - 1)
-    is_kept = bits[: values.numel()].view(values.shape) >= dropped - 2**15
-    return values * is_kept.to(values.dtype).mul_(1 / (1 - dropped / 2**16))
+    kept = torch.ge(bits[: values.numel()].view(values.shape), dropped - 2**15, out=torch.empty_like(values))
+    return values * kept.mul_(1 / (1 - dropped / 2**16))
 
 
 class Attention(nn.Module):

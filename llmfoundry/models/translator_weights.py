@@ -1,5 +1,6 @@
 """A recipe's model: its shape, and its first weights, drawn or read."""
 
+import json
 import math
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from llmfoundry.config.eole import Model, Training
 from llmfoundry.data.pairs.vocabulary import END, PADDING, START, Vocabularies
+from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.translator import Translator, TranslatorConfig
 from llmfoundry.utils.exceptions import ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
@@ -19,6 +21,7 @@ _IN_EOLE = {
     "encoder.embeddings.weight": "src_emb.embeddings.weight",
     "decoder.embeddings.weight": "tgt_emb.embeddings.weight",
 }
+_IN_NO_SHAPE = "mlp_activation_fn", "share_embeddings", "share_decoder_embeddings"
 _STACK_KEYS = {"layers": "layers", "heads": "attention_heads", "transformer_ff": "ffn_dim"}
 
 
@@ -62,7 +65,8 @@ def draw_weights(model: Translator, training: Training, seed: int) -> None:
 
 
 def check_weights(model: Translator, folder: Path) -> None:
-    """From the files' headers alone."""
+    """From its config and the files' headers alone."""
+    _check_settings(model.config, folder)
     try:
         opened = [safe_open(file, "pt") for file in folder.glob("model*.safetensors")]
     except (OSError, SafetensorError) as error:
@@ -72,7 +76,8 @@ def check_weights(model: Translator, folder: Path) -> None:
         if stored.get(name, stored.get(_IN_EOLE.get(name, name))) != parameter.shape:
             reason = f"it has no {name} of shape {tuple(parameter.shape)}. The model's keys must be those it had."
             raise ModelUnavailableError(str(folder), reason)
-    known = {*model.state_dict(), *_IN_EOLE.values()}
+    # eole stores a factor for each layer, which is 1 in these models.
+    known = {*model.state_dict(), *_IN_EOLE.values(), *(name for name in stored if name.endswith(".layer_scalar"))}
     if extra := [
         name for name in stored if name not in known and name.startswith(("encoder.", "decoder.", "generator."))
     ]:
@@ -87,3 +92,16 @@ def read_weights(model: Translator, folder: Path) -> None:
         stored |= load_file(file)
     for name, parameter in model.named_parameters():
         parameter.copy_(stored[name] if name in stored else stored[_IN_EOLE[name]])
+
+
+def _check_settings(architecture: TranslatorConfig, folder: Path) -> None:
+    with reporting_unavailable(str(folder)):
+        stored = json.loads((folder / "config.json").read_bytes())
+        # eole stores the keys that were set, under `model`.
+        theirs = Model().model_dump() | stored.get("model", stored)
+        for stack in ("encoder", "decoder"):
+            theirs.setdefault(f"{stack}_attention_heads", theirs[stack].get("heads") or theirs["heads"])
+    for key in (*_IN_NO_SHAPE, "encoder_attention_heads", "decoder_attention_heads"):
+        if theirs[key] != getattr(architecture, key):
+            reason = f"its {key} is {theirs[key]}, not {getattr(architecture, key)}. The model's keys must be its own."
+            raise ModelUnavailableError(str(folder), reason)

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from llmfoundry.config import Config
-from llmfoundry.config.data import FormatConfig
 from llmfoundry.config.eole import VALIDATION, Recipe
 from llmfoundry.config.from_eole import weights_folder
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
@@ -34,7 +33,8 @@ from llmfoundry.models.translator_weights import check_weights
 from llmfoundry.preflight import indexed
 from llmfoundry.preflight.data import TrainingData, account_for
 from llmfoundry.preflight.findings import Findings, Notice
-from llmfoundry.tasks.translator import VOCABULARY_FOLDER, TranslatorTask
+from llmfoundry.tasks.task import RUN_INFO
+from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import ConfigError, InvalidDatasetError
 
 _PAIRS_SAMPLED = 5000
@@ -89,7 +89,7 @@ def check_gpus(recipe: Recipe) -> None:
 def _vocabularies(recipe: Recipe, corpora: Mapping[str, Source], findings: Findings) -> Vocabularies:
     """A model that is trained further keeps the tokens that it has."""
     start = Path(recipe.training.train_from or "")
-    homes = start, start / VOCABULARY_FOLDER, start.parent.parent / VOCABULARY_FOLDER
+    homes = start, start / RUN_INFO, start.parent.parent / RUN_INFO
     home = next((each for each in homes if recipe.training.train_from and (each / TOKENS_FILE).exists()), None)
     if home and (home / "src.spm.model").exists():
         return Vocabularies.load(home)
@@ -129,7 +129,9 @@ def _check_coverage(
 
 def _store(task: TranslatorTask, name: str, source: Source, findings: Findings) -> PairStore:
     store = store_once(source, task.corpus_encoder(task.recipe.data[name]))
-    notes = account_for(store.census, source.files, FormatConfig(), findings, store.census.errors(source.files))
+    notes = account_for(
+        store.census, source.files, task.config.first_dataset, findings, store.census.errors(source.files)
+    )
     if not store.count:
         raise InvalidDatasetError(f"nothing is left to train: {' '.join(notes) or 'it has no lines.'}").at(store.file)
     return store
@@ -146,7 +148,7 @@ def _training_data(task: TranslatorTask, stores: Mapping[str, PairStore], world:
     )
     return TrainingData(
         loader,
-        identity={"tokens": " ".join(store.digest for store in stores.values())},
+        identity={"tokens": " ".join([task.vocabularies.digest(), *(store.digest for store in stores.values())])},
         examples=sum(store.count for store in stores.values()),
         step_size=f"{counts} x {training.batch_size:,} {'tokens' if training.batch_type == 'tokens' else 'pairs'}",
         lengths=sum((store.lengths for store in stores.values()), Counter()),

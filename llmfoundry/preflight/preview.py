@@ -54,7 +54,7 @@ class Preview:
         self._findings.raise_errors()
         self._vocabularies = task.vocabularies
         self._sources = [
-            (corpora[name], task.corpus_encoder(corpus), FormatConfig())
+            (corpora[name], task.corpus_encoder(corpus), self._config.first_dataset)
             for name, corpus in task.recipe.training_corpora.items()
         ]
 

@@ -11,7 +11,7 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.config import Config
-from llmfoundry.config.data import EvalLoaderConfig, FormatConfig
+from llmfoundry.config.data import EvalLoaderConfig
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import imagined_world
@@ -21,6 +21,7 @@ from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.work import ample_budget
 from llmfoundry.runs.opening import Run
+from llmfoundry.runs.requests import like_training
 from llmfoundry.tasks.overlap import rouge
 from llmfoundry.tasks.task import Prediction, Task, WritingTask
 from llmfoundry.training.evaluator import Evaluator
@@ -74,10 +75,12 @@ def _plan_for_base(config: Config, data: Path | None) -> Plan:
         # An adapter that changes nothing.
         config.model.peft_config.init_lora_weights = True
     if data:
-        like_training = config.first_dataset.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn"})
-        dataset = {**like_training, "path": str(data)}
-        config.eval_loader = EvalLoaderConfig.model_validate({"label": data.name, "dataset": dataset})
+        config.eval_loader = EvalLoaderConfig(label=data.name, dataset=like_training(config, data))
         config.test_loader = None
+    for dataset in config.datasets.values():
+        # A reply is told from its prompt by the labels. But `carve` must find the very rows that training had.
+        if not config.train_loader.dataset.carve:
+            dataset.target_prompts = "none"
     findings = Findings()
     plan = make_plan(config, imagined_world(1), datetime.date.today(), findings)
     findings.raise_errors()
@@ -95,6 +98,8 @@ def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run:
     evaluator = Evaluator(engine, ample_budget(plan.world, 0))
     results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
     for figures, predictions in results.values() if isinstance(task, WritingTask) else ():
+        if run and (blank := sum(not each["reference"] for each in predictions)):
+            log.warning(f"Nothing is generated for {blank:,} rows, in which all tokens but the first are trained.")
         if pairs := [
             (each["prediction"].strip(), each["reference"].strip()) for each in predictions if each["reference"]
         ]:

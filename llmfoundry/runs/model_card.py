@@ -36,7 +36,10 @@ def model_card(run: Run) -> str:
         f"| {_as_text(name)} | {value:,.{4 * isinstance(value, float)}f} |"
         for name, value in _figures(run, config.keep_best).items()
     )
-    code = ("    " + line for line in yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).splitlines())
+    code = (
+        "    " + line
+        for line in yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True).splitlines()
+    )
     return "\n".join([
         f"---\n{yaml.safe_dump(about)}---\n",
         f"# {_as_text(str(config.run_name))}\n",

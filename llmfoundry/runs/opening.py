@@ -3,9 +3,10 @@
 import datetime
 import json
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ import torch
 
 from llmfoundry.config import Config, load_config
 from llmfoundry.config.model import ModelConfig
+from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.finetuning.formats import parse_row
+from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.pairs.vocabulary import Vocabularies
 from llmfoundry.engines.engine import WEIGHT, Piece, trained_parameters
 from llmfoundry.preflight.findings import Findings
@@ -20,14 +24,16 @@ from llmfoundry.preflight.loaders import open_data
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.heads import LabelParser
-from llmfoundry.tasks.task import Task, TaskModule
-from llmfoundry.tasks.translator import VOCABULARY_FOLDER, TranslatorTask
+from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
+from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.training import checkpoints
 from llmfoundry.training.checkpoints import Checkpoint, find_checkpoint
 from llmfoundry.training.records import METRICS, read_lines
 from llmfoundry.training.run_folder import CONFIG, FINAL, REPORT
-from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.exceptions import RunFolderError, UserError
 from llmfoundry.utils.terminal import log
+
+_ROWS_SAMPLED = 100
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Run:
         """Its `load_module`, and then `restore`, give the trained model. `config` is changed to that end."""
         if config.recipe:
             config.recipe.training.train_from = None if self.checkpoint else str(self.final)
-            return TranslatorTask(config, Vocabularies.load(self.folder / VOCABULARY_FOLDER))
+            return TranslatorTask(config, Vocabularies.load(self.folder / RUN_INFO))
         if not self.checkpoint:
             config.tokenizer.name, config.optimizer.disable_grad = str(self.final), []
             if config.model.peft_config and config.task.is_causal:
@@ -88,7 +94,8 @@ class Run:
         task = prepare_task(config, parser, datetime.date.today(), findings)
         findings.raise_errors()
         assert task
-        task.is_templated = bool(self.report["plan"].get("templated_examples", task.tokenizer.chat_template))
+        counted = self.report["plan"].get("templated_examples")
+        task.is_templated = _starts_with_chats(config) if counted is None else bool(counted)
         return task
 
     def restore(self, module: TaskModule) -> TaskModule:
@@ -108,6 +115,17 @@ class Run:
         config.fast_path = False
         task = self.tuned_task(config)
         return task, self.restore(task.load_module(dtype, device)).eval()
+
+
+def _starts_with_chats(config: Config) -> bool:
+    dataset = config.first_dataset
+    if dataset.apply_chat_template or config.is_chunked or not config.task.is_causal:
+        return bool(dataset.apply_chat_template)
+    with suppress(UserError):
+        for source in open_data(config, Findings()).indexed.values():
+            rows = (row for *_, row in islice(source.rows(), _ROWS_SAMPLED) if isinstance(row, str | dict))
+            return any(isinstance(parse_row(parsed(row), dataset), Chat) for row in rows)
+    return False
 
 
 @contextmanager

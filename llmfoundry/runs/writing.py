@@ -8,7 +8,7 @@ import torch
 from transformers.generation import BaseStreamer
 
 from llmfoundry.data.finetuning.examples import Chat
-from llmfoundry.data.padded import pad
+from llmfoundry.data.padded import pad_prompts
 from llmfoundry.data.pairs.encoding import MOST_POSITIONS
 from llmfoundry.data.parallel import batched
 from llmfoundry.distributed.world import imagined_world
@@ -54,7 +54,7 @@ class Writer:
             **sampling,
         }
         if self._is_causal:
-            self._settings["pad_token_id"] = self._settings["eos_token_id"][0]
+            self._settings |= {"pad_token_id": self._settings["eos_token_id"][0], "repetition_penalty": 1.0}
         torch.manual_seed(search.seed)
 
     def stream(self, request: Chat | str, show: Callable[[str], object]) -> str:
@@ -95,11 +95,7 @@ class Writer:
         return ids[-room:] if self._is_causal else ids[:room]
 
     def _generate(self, prompts: Sequence[list[int]], streamer: BaseStreamer | None = None) -> list[str]:
-        # A decoder's prompts are padded on the left.
-        rows = [np.array(each[::-1] if self._is_causal else each) for each in prompts]
-        ids, mask = (pad(each, 0).to(self._device) for each in (rows, [*map(np.ones_like, rows)]))
-        if self._is_causal:
-            ids, mask = ids.flip(1), mask.flip(1)
+        ids, mask = (each.to(self._device) for each in pad_prompts([*map(np.array, prompts)], self._is_causal))
         start, settings = ids.shape[1] if self._is_causal else 1, dict(self._settings)
         if self._context:
             settings["max_new_tokens"] = min(settings["max_new_tokens"], self._context - start)

@@ -102,7 +102,7 @@ class CausalLMTask(WritingTask):
             module = PlainCausalLM(model, getattr(self.architecture, "router_aux_loss_coef", 0.0))
         else:
             module = PlainCausalLM(model) if self.why_not_fast else ForestCausalLM(model)
-        ends = {"eos_token_id": self._stops(), "pad_token_id": self._stops()[0]}
+        ends = {"eos_token_id": self._stops(), "pad_token_id": self._stops()[0], "repetition_penalty": 1.0}
         context = context_length(self.architecture)
         module.decoding = Decoding.of(self.config.task, context and context // 2, ends)
         return module

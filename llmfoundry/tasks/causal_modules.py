@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from llmfoundry.data.forest import Forest
-from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad
+from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad_prompts
 from llmfoundry.data.steps import Tokens, TokenSequence
 from llmfoundry.models import architectures
 from llmfoundry.models.attention import FOREST_ATTENTION, AttentionPlan, MakeKernel
@@ -39,9 +39,9 @@ class CausalLM(TaskModule):
         decoding = self.decoding if pairs else dataclasses.replace(self.decoding, max_new_tokens=1)
         # A prompt loses its start rather than shorten the replies of its micro-batch.
         context = context_length(self.model.config)
-        kept = slice(context and context - decoding.max_new_tokens)
-        backwards = [prompt[::-1][kept] for prompt, _ in pairs.values()] or [np.zeros(1, np.int32)]
-        ids, mask = (pad(rows, 0).flip(1).to(device) for rows in (backwards, [*map(np.ones_like, backwards)]))
+        kept = slice(context and decoding.max_new_tokens - context, None)
+        prompts = [prompt[kept] for prompt, _ in pairs.values()] or [np.zeros(1, np.int32)]
+        ids, mask = (each.to(device) for each in pad_prompts(prompts, is_left=True))
         written = dict(zip(pairs, decoding(self.model, ids, mask)[:, ids.shape[1] :].tolist(), strict=False))
         return [(written[n], pairs[n][1].tolist()) if n in pairs else ([], []) for n in range(len(sequences))]
 

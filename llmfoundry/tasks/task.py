@@ -20,6 +20,9 @@ from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 Sums = dict[str, Any]
 Prediction = dict[str, Any]
 
+RUN_INFO = "run-info"
+"""In a run folder, for what using the run needs beside its weights."""
+
 
 class TaskModule(torch.nn.Module):
     """What an engine wraps. `forward(batch, asked=None)` returns `Sums` over a micro-batch's labels, with `loss`.
@@ -115,7 +118,7 @@ class Task(ABC):
         """Of a global batch's summed loss, for its gradient."""
         return labelled_tokens
 
-    def prepare_folder(self, run_folder: Path) -> None:  # noqa: B027 - most tasks have a tokenizer elsewhere
+    def store_info(self, folder: Path) -> None:  # noqa: B027 - most tasks have a tokenizer elsewhere
         """Store what its checkpoints cannot be used without."""
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:

@@ -26,8 +26,6 @@ from llmfoundry.tasks.overlap import bleu_and_chrf
 from llmfoundry.tasks.seq2seq import PairBatch, PairLayout, PairParser, Seq2SeqTask, as_source
 from llmfoundry.tasks.task import Prediction, Sums, TaskModule, WritingTask, token_metrics
 
-VOCABULARY_FOLDER = "vocabulary"
-
 
 class TranslatorModule(TaskModule):
     def __init__(self, model: Any, training: Training, is_sliced: bool) -> None:
@@ -115,9 +113,8 @@ class TranslatorTask(WritingTask):
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         return bleu_and_chrf(predictions, references)
 
-    def prepare_folder(self, run_folder: Path) -> None:
-        (run_folder / VOCABULARY_FOLDER).mkdir(exist_ok=True)
-        self.vocabularies.save(run_folder / VOCABULARY_FOLDER)
+    def store_info(self, folder: Path) -> None:
+        self.vocabularies.save(folder)
 
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         type(module.model).register_for_auto_class("AutoModelForSeq2SeqLM")

@@ -109,7 +109,7 @@ class Checkpoints:
         scored = [(loss, step) for step in self.steps() if (loss := self._eval_loss(step)) is not None]
         return Checkpoint.open(self.path(min(scored)[1])) if scored else None
 
-    def save(self, engine: Engine, state: TrainState, settings: dict[str, Any]) -> Path:
+    def save(self, engine: Engine, state: TrainState, settings: dict[str, Any]) -> None:
         world, target = engine.world, self.path(state.clock.steps)
         with write_folder(target, world) as writer:
             with writer.together():
@@ -124,7 +124,6 @@ class Checkpoints:
                     (writer.staging / _STATE).write_text(json.dumps(stored, indent=2))
         if world.is_main:
             self._prune()
-        return target
 
     def remove_after(self, step: int) -> None:
         """Clear what a killed or damaged save left behind."""

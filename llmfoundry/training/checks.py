@@ -12,6 +12,7 @@ from llmfoundry.preflight.pairs import check_gpus
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.training import resuming
+from llmfoundry.training.model_writer import check_hf_checkpointer
 from llmfoundry.training.optimizers import decay_warning, parameter_groups
 from llmfoundry.training.run_folder import RunFolder, disk_needed
 from llmfoundry.training.schedules import RecipeSchedule, Schedule, schedule_for
@@ -89,6 +90,7 @@ def _check(
         # Its corpora can take an hour to read.
         findings.raise_errors()
     of_this_machine.attempt(check_trackers, config)
+    of_this_machine.attempt(check_hf_checkpointer, config)
     config.size_batch_for(world.size, start.continued.settings["global_train_batch_size"] if start.continued else None)
     plan = make_plan(config, world, today, findings, scans_all)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)

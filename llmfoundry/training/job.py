@@ -53,7 +53,7 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
             folder.begin(start.checkpoint if start.is_own else None, plan.task, report)
             listeners = []
             if world.is_main:
-                trackers = stack.enter_context(tracking(config, folder.path, state.clock.steps + 1))
+                trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
                 listeners = [*trackers, *filter(None, [callback])]
             with catching_stop_signals(is_alone=world.size == 1) as stop:
                 Loop(run, engine, folder, state, Records(folder.path, world, config.ledger, listeners)).run(stop)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 
 from llmfoundry.config.duration import Clock
 from llmfoundry.data.parallel import one_ahead
@@ -14,7 +13,7 @@ from llmfoundry.training.averaging import averaged_weights
 from llmfoundry.training.checks import CheckedRun
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import Every
-from llmfoundry.training.model_writer import write_hf_checkpoint, write_model
+from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
 from llmfoundry.training.progress import ProgressDisplay
 from llmfoundry.training.records import Records
 from llmfoundry.training.resuming import settings_of
@@ -63,14 +62,15 @@ class Loop:
                 if should_save or signal_number:
                     self._check_weights(step)
                     state.loaders = self._world.gather(dict(step.state))
+                is_stopped = bool(signal_number) and not is_last
+                if is_stopped or (should_save and config.save_num_checkpoints_to_keep != 0):
+                    self._save()
+                    saves.restart()
                 if exporter and (should_export or is_last):
                     write_hf_checkpoint(self._engine, exporter, state.clock)
                     exports.restart()
-                if signal_number and not is_last:
+                if is_stopped:
                     raise self._interruption(int(signal_number))
-                if should_save and config.save_num_checkpoints_to_keep != 0:
-                    self._save()
-                    saves.restart()
         self._finish()
 
     def _finish(self) -> None:
@@ -82,7 +82,7 @@ class Loop:
             self._state.metrics |= {name: value for name, value in best.state.metrics.items() if "/" in name}
         if self._config.test_label:
             self._evaluate([self._config.test_label])
-        write_model(self._engine, self._folder.final)
+        write_final(self._engine, self._folder.final)
 
     def _fetch(self, steps: Iterator[Step]) -> tuple[Step, BatchSize]:
         """Ranks that stream may all be saving up for a long example, and that is no step."""
@@ -135,7 +135,8 @@ class Loop:
         command = resume_command(str(self._folder.config_file), self._world.size)
         if self._config.save_num_checkpoints_to_keep == 0:
             command += f" {'training.keep_checkpoint' if self._config.recipe else 'save_num_checkpoints_to_keep'}=1"
-        return TrainingInterruptedError(signal_number, self._state.clock.steps, str(self._save()), command)
+        step = self._state.clock.steps
+        return TrainingInterruptedError(signal_number, step, str(self._folder.checkpoints.path(step)), command)
 
     def _check_weights(self, step: Step) -> None:
         """An update can overflow although its gradient was finite, and that must not replace a good checkpoint."""
@@ -143,6 +144,6 @@ class Loop:
         if self._world.max([not is_finite])[0]:
             raise self._stepper.non_finite_error(self._state.clock.steps, step.examples)
 
-    def _save(self) -> Path:
+    def _save(self) -> None:
         self._records.flush_to_disk()
-        return self._folder.checkpoints.save(self._engine, self._state, self._settings)
+        self._folder.checkpoints.save(self._engine, self._state, self._settings)

@@ -131,6 +131,10 @@ def check_weights_fit(checkpoint: Checkpoint, plan: Plan) -> None:
     if misfits := sorted(stored.items() ^ needed.items()):
         reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
         raise CheckpointError(reason).at(str(checkpoint.folder))
+    for key, value in settings_of(plan).items():
+        if _is_under(key, ("eole_model",)) and checkpoint.settings.get(key) != value:
+            reason = f"Its {key.removeprefix('eole_')} is {checkpoint.settings.get(key)}, not {value}."
+            raise CheckpointError(reason).at(str(checkpoint.folder))
     is_partial = plan.trained_count < plan.parameter_count
     if is_partial and checkpoint.settings[_WEIGHTS] != weights_identity(plan.config.model):
         reason = f"It holds only what was trained, and {_DIGESTS[_WEIGHTS]} have changed."

@@ -17,18 +17,17 @@ from llmfoundry.config.duration import Duration
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.tasks.task import Task
+from llmfoundry.tasks.task import RUN_INFO, Task
 from llmfoundry.training import checkpoints
 from llmfoundry.training.checkpoints import NEWEST_KEPT, Checkpoint, Checkpoints
 from llmfoundry.training.records import LEDGER, METRICS, PREDICTIONS, rewind_records
-from llmfoundry.training.trackers import TRACKED
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.reports import Report
 
-CONFIG, FINAL, REPORT = "config.yaml", "final", "validation.json"
+CONFIG, FINAL, REPORT = "config.yaml", "final", f"{RUN_INFO}/validation.json"
 _PREVIOUS_FINAL = "previous-final"
-_ENTRIES = (checkpoints.FOLDER, FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, CONFIG)
+_ENTRIES = (checkpoints.FOLDER, FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, RUN_INFO, CONFIG)
 _CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
 
 
@@ -44,7 +43,7 @@ class RunFolder:
         self.path = Path(config.save_folder).expanduser()
         config.run_name = config.run_name or self.path.resolve().name
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG
-        self.previous_final = self.path / _PREVIOUS_FINAL
+        self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
         self.checkpoints = Checkpoints(
             self.path / checkpoints.FOLDER, config.save_num_checkpoints_to_keep, config.keep_best
         )
@@ -107,10 +106,11 @@ class RunFolder:
                 if self._world.is_main:
                     self._clear_past(checkpoint)
                     files.write_whole(self.config_file, (_CONFIG_HEADER + dump_config(self._config)).encode())
+                    self.info.mkdir(exist_ok=True)
                     # The config's relative paths start there.
                     stored = {**report, "working_directory": str(Path.cwd())}
                     files.write_whole(self.path / REPORT, json.dumps(stored, indent=2).encode())
-                    task.prepare_folder(self.path)
+                    task.store_info(self.info)
             except OSError as error:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 
@@ -124,7 +124,7 @@ class RunFolder:
                 files.remove(self.previous_final)
                 self.final.rename(self.previous_final)
         else:
-            for name in (*_ENTRIES[:-1], TRACKED):
+            for name in _ENTRIES[:-1]:
                 files.remove(self.path / name)
         files.remove_leftovers(self.path)
 

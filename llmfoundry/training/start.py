@@ -27,7 +27,7 @@ class Start:
             return cls(newest, is_own=True)
         if not config.load_path:
             return cls()
-        checkpoint = _checkpoint_at(config.load_path)
+        checkpoint = _checkpoint_at(config.load_path, config)
         step = checkpoint.state.clock.steps
         is_own = not config.load_weights_only and checkpoint.folder.resolve() == folder.checkpoints.path(step).resolve()
         if is_own and step < folder.checkpoints.steps()[-1] and not config.save_overwrite:
@@ -67,9 +67,11 @@ class Start:
         return warnings
 
 
-def _checkpoint_at(path: str) -> Checkpoint:
+def _checkpoint_at(path: str, config: Config) -> Checkpoint:
     if checkpoint := find_checkpoint(Path(path)):
         return checkpoint
+    if config.recipe:
+        raise ConfigError("training.train_from", f"{path} is no run folder, checkpoint or final/, here or of eole's.")
     if path.endswith((".pt", ".distcp", ".symlink")):
         raise ConfigError(
             "load_path",

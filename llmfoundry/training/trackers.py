@@ -18,8 +18,6 @@ from llmfoundry.training.records import Listener
 from llmfoundry.utils.extras import require
 from llmfoundry.utils.terminal import log
 
-TRACKED = "trackers"
-
 _SECONDS_TO_FINISH = 60
 _MOST_FAILURES_IN_A_ROW = 10
 _AS_IN_LLM_FOUNDRY = {
@@ -40,9 +38,8 @@ class TrackedRun:
 
     def identity(self, tracker: str, make: Callable[[], str]) -> str:
         """Stored, so that a resumed run goes on in the same place."""
-        file = self.folder / TRACKED / f"{tracker}.json"
+        file = self.folder / f"{tracker}.json"
         if not file.exists():
-            file.parent.mkdir(exist_ok=True)
             file.write_text(json.dumps({"format_version": 1, "id": make()}))
         return json.loads(file.read_text())["id"]
 
@@ -52,7 +49,7 @@ class TrackedRun:
         secret: dict[str, Any] = {
             "loggers": True,
             "tokenizer": {"kwargs"},
-            **dict.fromkeys(("train_loader", "eval_loader", "test_loader"), True),
+            **dict.fromkeys(("data", "train_loader", "eval_loader", "test_loader"), True),
         }
         return (self.config.recipe or self.config).model_dump(mode="json", exclude_none=True, exclude=secret)
 

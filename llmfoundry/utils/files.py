@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -21,6 +21,10 @@ def make_staging(target: Path) -> Path:
 
 def publish(target: Path) -> None:
     staging = staging_path(target)
+    # safetensors makes files that only their owner can read, and a server may run as someone else.
+    for file in staging.rglob("*.safetensors"):
+        with suppress(OSError):
+            file.chmod(staging.stat().st_mode & 0o666)
     for path in (*staging.iterdir(), staging):
         flush_to_disk(path)
     remove(target)

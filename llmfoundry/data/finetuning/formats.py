@@ -69,6 +69,8 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
     columns = {key: name for key, name in (config.columns or {}).items() if key not in _REPLY_KEYS}
     row = {key: value for key, value in pick_columns(written, columns).items() if key not in _REPLY_KEYS}
     settings, reply = FormatConfig(ignore_extra_keys=True), {"role": "assistant", "content": "-"}
+    if row.keys() & {"prompt", "instruction"} and not any(row.get(each.required[0]) for each in _FORMATS):
+        raise errors.InvalidCellError("prompt", "must not be empty")
     if row.get("prompt"):
         row["response"] = [reply] if isinstance(row["prompt"], list) else "-"
     elif row.get("instruction"):
@@ -76,7 +78,7 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
     try:
         example = parse_row(row, settings)
     except (errors.InvalidLastChatMessageRoleError, errors.NotEnoughChatDataError):
-        key = "messages" if row.get("messages") else "conversations"
+        key = "conversations" if row.get("conversations") or "messages" not in row else "messages"
         example = parse_row({**row, key: [*_items(row[key]), reply]}, settings)
     if isinstance(example, Chat):
         return replace(example, messages=example.messages[:-1])

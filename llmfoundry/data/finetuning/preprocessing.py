@@ -14,8 +14,8 @@ import xxhash
 from llmfoundry.config.data import SourceConfig
 from llmfoundry.data.finetuning.formats import EXAMPLE_KEYS
 from llmfoundry.data.jsonl import parsed
-from llmfoundry.data.readers.rows import RawRow
-from llmfoundry.data.sources import Source, SourceRows, open_source
+from llmfoundry.data.readers.rows import RawRow, SourceRows
+from llmfoundry.data.sources import Source, open_source
 from llmfoundry.utils.exceptions import (
     ConfigError,
     InvalidExampleTypeError,

@@ -1,20 +1,17 @@
 """A corpus as rows of `source`, `target` and `score`: from line-aligned files, or from columns of a hub data set."""
 
-import json
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 from llmfoundry.config.eole import HUB, Corpus
 from llmfoundry.data.readers import files
-from llmfoundry.data.readers.rows import RawRow, ReadOptions, encoding_of, open_text
-from llmfoundry.data.sources import HubStream, Source, SourceRows
+from llmfoundry.data.readers.lines import NOT_UTF8, read_lines
+from llmfoundry.data.readers.rows import UNDECODED, RawRow, SourceRows
+from llmfoundry.data.sources import HubStream, Source
 from llmfoundry.utils.exceptions import BrokenLineError, InputFileError, InvalidCellError, MissingColumnError
-
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def open_corpus(corpus: Corpus) -> Source:
@@ -23,22 +20,6 @@ def open_corpus(corpus: Corpus) -> Source:
     owner, name, *subset, _ = corpus.path_src.removeprefix(HUB).split("/")
     columns = [path.rpartition("/")[2] for path in corpus.paths]
     return HubColumns(HubStream(f"{owner}/{name}", next(iter(subset), None), "train"), columns)
-
-
-def read_lines(file: str) -> Iterator[str]:
-    """Only a line feed ends a line, so that no other separator in the text can shift one side against the other."""
-    with files.reporting_unreadable(file):
-        encoding = encoding_of(file, ReadOptions(), json.detect_encoding)
-        with open_text(file, encoding, newline="\n") as stream:
-            yield from (line.removesuffix("\n").removesuffix("\r") for line in stream)
-
-
-def read_text_lines(file: str) -> Iterator[str]:
-    """For a file in which any broken line is an error."""
-    for number, line in enumerate(read_lines(file), start=1):
-        if _UNDECODED.search(line):
-            raise InputFileError("The line is not UTF-8. Save the file as UTF-8.").at(file, number)
-        yield line
 
 
 @dataclass(frozen=True)
@@ -52,8 +33,8 @@ class ParallelFiles:
     def rows(self) -> SourceRows:
         for number, lines in enumerate(zip_longest(*map(read_lines, self.files)), start=1):
             if None not in lines:
-                broken = [index for index, line in enumerate(lines) if _UNDECODED.search(line)]
-                error = broken and BrokenLineError("The line is not UTF-8. Save the file as UTF-8.")
+                broken = [index for index, line in enumerate(lines) if UNDECODED.search(line)]
+                error = broken and BrokenLineError(NOT_UTF8)
                 yield (broken[0], number, error) if error else (0, number, _row(*lines))
             elif any(line and line.strip() for line in lines):
                 counts = (f"{file} has {sum(1 for _ in read_lines(file)):,} lines" for file in self.files)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from sentencepiece import SentencePieceProcessor
 
-from llmfoundry.data.pairs.corpus import read_text_lines
+from llmfoundry.data.readers.lines import read_text_lines
 from llmfoundry.utils.exceptions import InputFileError
 
 UNKNOWN, PADDING, START, END = SPECIALS = "<unk>", "<blank>", "<s>", "</s>"

@@ -1,7 +1,6 @@
 """CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
-import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
@@ -10,11 +9,9 @@ import chardet
 
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
 from llmfoundry.data.readers.json_files import bounded_lines
-from llmfoundry.data.readers.rows import ReadOptions, Remark, Rows, encoding_of, format_suffix, open_text
+from llmfoundry.data.readers.rows import UNDECODED, ReadOptions, Remark, Rows, encoding_of, format_suffix, open_text
 from llmfoundry.data.readers.tables import HEADER_SEARCH_ROWS, Record, find_header, keyed_rows
 from llmfoundry.utils.exceptions import BrokenLineError
-
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_delimited(file: str, options: ReadOptions) -> Rows:
@@ -64,7 +61,7 @@ def _records(lines: Iterable[str], separator: str, is_padded: bool) -> Iterator[
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=is_padded, strict=True):
-                if any(map(_UNDECODED.search, cells)):
+                if any(map(UNDECODED.search, cells)):
                     yield number, BrokenLineError("The row is not in the encoding of the file's start. Set encoding.")
                 else:
                     yield number, cells

@@ -1,6 +1,7 @@
 """What all readers share: what they are told, what they give, and how a file is opened."""
 
 import io
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ import fsspec
 from llmfoundry.utils.exceptions import UserError
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What `open_text` makes of bytes that do not fit the encoding."""
+
 _HEAD_BYTES = 2**20
 
 
@@ -37,6 +41,8 @@ class Remark:
 # A string is JSON that has not been parsed yet, so that workers can do that. An error is a row that cannot be read.
 RawRow = str | dict[str, Any] | UserError | Remark
 Rows = Iterator[tuple[int, RawRow]]
+SourceRows = Iterator[tuple[int, int, RawRow]]
+"""Each with the index of its file, and its line."""
 
 
 def format_suffix(file: str) -> str:

@@ -1,0 +1,29 @@
+"""Plain text, a line at a time."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmfoundry.data.readers import files
+from llmfoundry.data.readers.rows import UNDECODED, ReadOptions, encoding_of, open_text
+from llmfoundry.utils.exceptions import InputFileError
+
+NOT_UTF8 = "The line is not UTF-8. Save the file as UTF-8."
+
+
+def read_lines(file: str) -> Iterator[str]:
+    """Only a line feed ends a line, so that no other separator in the text can shift one side against the other."""
+    if Path(file).is_fifo() or "pipe:[" in file:
+        raise InputFileError("It is a pipe, and is read more than once. Save the text in a file.").at(file)
+    with files.reporting_unreadable(file):
+        encoding = encoding_of(file, ReadOptions(), json.detect_encoding)
+        with open_text(file, encoding, newline="\n") as stream:
+            yield from (line.removesuffix("\n").removesuffix("\r") for line in stream)
+
+
+def read_text_lines(file: str) -> Iterator[str]:
+    """For a file in which any broken line is an error."""
+    for number, line in enumerate(read_lines(file), start=1):
+        if UNDECODED.search(line):
+            raise InputFileError(NOT_UTF8).at(file, number)
+        yield line
