@@ -13,8 +13,8 @@ from pydantic.fields import FieldInfo
 
 from llmfoundry.config import Config
 from llmfoundry.config.eole import Recipe
-from llmfoundry.config.problems import section_in
 from llmfoundry.config.section import REQUIRED, NamedSection, Section
+from llmfoundry.config.walking import section_in
 
 _HEAD = """# Key reference
 

@@ -237,7 +237,8 @@ def test_a_file_that_cannot_be_read_is_named(saved, name, content, words):
     ("name", "start"), [("a.jsonl", '{"prompt": "'), ("a.json", '[\n{"prompt": "'), ("a.csv", "prompt\n")]
 )
 def test_a_row_over_the_limit_is_refused(saved, name, start, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 1000)
+    for module in ("json_files", "rows"):
+        monkeypatch.setattr(f"llmfoundry.data.readers.{module}.MAX_ROW_CHARACTERS", 1000)
     with pytest.raises(InputFileError, match="over 1,000 characters"):
         read(saved(name, start + "a" * 5000))
 

@@ -13,7 +13,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from llmfoundry.config import from_eole, problems, restated
+from llmfoundry.config import from_eole, idle, problems, restated
+from llmfoundry.config.conflicts import conflicts
 from llmfoundry.config.eole import Recipe
 from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.run import Config
@@ -78,8 +79,8 @@ def _checked(written: dict[str, Any], found: list[ConfigError]) -> Config | None
         reported = {problem.key for problem in found} | ({"train_loader"} if "data" in written else set())
         found += [each for each in problems.explain(error, written) if each.key not in reported]
         return None
-    found += [*problems.conflicts(config), *restated.disagreements(config)]
-    config.idle_keys.extend(problems.idle_keys(config, written))
+    found += [*conflicts(config), *restated.disagreements(config)]
+    config.idle_keys.extend(idle.idle_keys(config, written))
     if config.data and not written.get("global_train_batch_size"):
         config._batch_size_per_rank = config.data.batch_size
     return config
@@ -97,7 +98,7 @@ def _checked_recipe(written: dict[str, Any], folder: Path, found: list[ConfigErr
     found += from_eole.conflicts(recipe)
     if config := _checked(from_eole.settings_for(recipe, own), found):
         config._recipe = recipe
-        config.idle_keys.extend([*problems.always_idle_keys(Recipe, theirs), *from_eole.idle_keys(recipe)])
+        config.idle_keys.extend([*idle.always_idle_keys(Recipe, theirs), *from_eole.idle_keys(recipe)])
     return config
 
 

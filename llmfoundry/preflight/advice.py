@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from llmfoundry.config import Config
+from llmfoundry.config.idle import idle_evaluation_keys
 from llmfoundry.config.model import TokenizerConfig
-from llmfoundry.config.problems import idle_evaluation_keys
 from llmfoundry.distributed.launchers import idle_launcher_options
 from llmfoundry.models import hub
 from llmfoundry.models.architectures import wants_router_loss

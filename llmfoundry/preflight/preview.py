@@ -9,6 +9,7 @@ from typing import Any
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import CONTENT_HASHES, EncodedRow, Encoder, encode_raw
+from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.readers.rows import ReadOptions, Remark
 from llmfoundry.data.sources import Files, Source
 from llmfoundry.data.steps import TokenSequence
@@ -131,6 +132,6 @@ class Preview:
 
 def as_json(row: PreviewRow, sequence: TokenSequence) -> dict[str, Any]:
     ids = sequence.ids.tolist()
-    labels = [token if is_trained else -100 for token, is_trained in zip(ids, sequence.labelled, strict=True)]
+    labels = [token if is_trained else UNLABELLED for token, is_trained in zip(ids, sequence.labelled, strict=True)]
     labels = sequence.targets.tolist() if len(sequence.token_types) else labels
     return {"file": row.file, "line": row.line, "input_ids": ids, "labels": labels}

@@ -6,7 +6,6 @@ import numpy as np
 
 from llmfoundry.config import Config
 from llmfoundry.data.layout import Layout, MicroBatchLimit, deal, runs_within
-from llmfoundry.data.steps import Example
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData
 
@@ -21,7 +20,6 @@ class Work:
 
     microbatch_tokens: int
     microbatch_labels: int
-    microbatches_per_step: int
 
 
 def ample_budget(world: World, longest: int) -> int:
@@ -46,14 +44,11 @@ def evaluation_limit(config: Config, budget: int | None) -> MicroBatchLimit:
 def simulate_work(config: Config, data: TrainingData, layout: Layout, world: World) -> Work:
     longest = max(data.lengths)
     limit = microbatch_limit(config, ample_budget(world, max(len(each.ids) for each in data.longest.sequences)))
-    shares = [
-        runs_within(share, layout, limit) for batch in data.first_batches for share in deal(batch, layout, world.size)
-    ]
-    runs: list[tuple[list[Example], int]] = [run for share in shares for run in share]
+    shares = (share for batch in data.first_batches for share in deal(batch, layout, world.size))
+    runs = [run for share in shares for run in runs_within(share, layout, limit)]
     tokens = sum(example.tokens for batch in data.first_batches for example in batch)
     return Work(
         skipped_share=1 - sum(cost for _, cost in runs) / tokens,
         microbatch_tokens=max(longest, *(cost for _, cost in runs)),
         microbatch_labels=int(np.max([sum(example.labelled_tokens for example in run) for run, _ in runs])),
-        microbatches_per_step=max(map(len, shares)),
     )

@@ -28,7 +28,7 @@ from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.training import checkpoints
 from llmfoundry.training.checkpoints import Checkpoint, find_checkpoint
-from llmfoundry.training.records import METRICS, read_lines
+from llmfoundry.training.records import METRICS, read_records
 from llmfoundry.training.run_folder import CONFIG, FINAL, REPORT
 from llmfoundry.utils.exceptions import RunFolderError, UserError
 from llmfoundry.utils.terminal import log
@@ -65,7 +65,7 @@ class Run:
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.folder / METRICS)
+        return read_records(self.folder / METRICS)
 
     def config(self) -> Config:
         """Its settings, for one process on this machine."""

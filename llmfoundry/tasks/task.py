@@ -1,7 +1,5 @@
 """The seam between a task and the loop."""
 
-import copy
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +13,7 @@ from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.layout import Layout
+from llmfoundry.models import saving
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 
 Sums = dict[str, Any]
@@ -131,27 +130,13 @@ class Task(ABC):
         return bool(self.config.model.peft_config) and self.config.task.is_causal
 
     def _save_model(self, model: Any, folder: Path, dtype: torch.dtype | None, **generation_settings: Any) -> None:
-        """The model stays as it is, so that training can go on."""
         if generation_settings:
-            generation = model.generation_config
-            vars(generation).update(generation_settings)
-            # Published settings often conflict, and transformers refuses to save those once it sees any edit.
-            generation._original_object_hash = hash(generation)
-            generation.save_pretrained(folder)
+            saving.save_generation_settings(model, folder, generation_settings)
         if self.config.model.peft_config:
-            model.save_pretrained(
-                folder if self.saves_adapter else folder / "adapter",
-                state_dict=_weights_in(model, dtype),
-                # peft would otherwise go to the hub, to see whether the vocabulary has changed size.
-                save_embedding_layers=self.config.model.allow_embedding_resizing,
-            )
+            adapter_folder = folder if self.saves_adapter else folder / "adapter"
+            saving.save_adapter(model, adapter_folder, dtype, self.config.model.allow_embedding_resizing)
         if not self.saves_adapter:
-            whole = copy.deepcopy(model).float().merge_and_unload() if self.config.model.peft_config else model
-            whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
-            if dtype:
-                architecture = copy.deepcopy(whole.config)
-                architecture.dtype = dtype
-                architecture.save_pretrained(folder)
+            saving.save_whole(model, folder, dtype)
 
 
 class WritingTask(Task):
@@ -173,11 +158,3 @@ class WritingTask(Task):
 def token_metrics(means: Mapping[str, float]) -> dict[str, float]:
     perplexity = math.exp(min(means["loss"], 700))
     return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["correct"]}
-
-
-def _weights_in(model: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor] | None:
-    """Tied weights stay one tensor."""
-    if not dtype:
-        return None
-    cast = functools.cache(lambda tensor: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None))
-    return {name: cast(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}

@@ -12,9 +12,10 @@ from llmfoundry.preflight.pairs import check_gpus
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.training import resuming
+from llmfoundry.training.disk import disk_needed
 from llmfoundry.training.model_writer import check_hf_checkpointer
 from llmfoundry.training.optimizers import decay_warning, parameter_groups
-from llmfoundry.training.run_folder import RunFolder, disk_needed
+from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.schedules import RecipeSchedule, Schedule, schedule_for
 from llmfoundry.training.start import Start
 from llmfoundry.training.trackers import check_trackers

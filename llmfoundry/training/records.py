@@ -46,7 +46,7 @@ class Records:
             files.flush_to_disk(file)
 
 
-def read_lines(file: Path) -> list[dict[str, Any]]:
+def read_records(file: Path) -> list[dict[str, Any]]:
     """Those that are whole, of a file that a run may be writing."""
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
     return [json.loads(line) for line in lines if _whole(line)]

@@ -1,8 +1,7 @@
-"""The run folder: who may use it, where a run starts in it, and whether it has room."""
+"""The run folder: who may use it, and what a start may change in it."""
 
 import datetime
 import json
-import math
 import shutil
 import socket
 import uuid
@@ -13,13 +12,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llmfoundry.config import Config
-from llmfoundry.config.duration import Duration
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.tasks.task import RUN_INFO, Task
 from llmfoundry.training import checkpoints
-from llmfoundry.training.checkpoints import NEWEST_KEPT, Checkpoint, Checkpoints
+from llmfoundry.training.checkpoints import Checkpoint, Checkpoints
+from llmfoundry.training.disk import checkpoint_bytes, disk_needed
 from llmfoundry.training.records import LEDGER, METRICS, PREDICTIONS, rewind_records
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
@@ -90,9 +89,7 @@ class RunFolder:
         own = [file for name in (checkpoints.FOLDER, FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         free = shutil.disk_usage(nearest).free
-        needed = max(
-            disk_needed(plan) - sum(file.stat().st_size for file in own), _checkpoint_bytes(plan) * is_resuming
-        )
+        needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), checkpoint_bytes(plan) * is_resuming)
         if needed > free:
             raise self._error(
                 f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
@@ -153,26 +150,3 @@ class RunFolder:
 
     def _error(self, message: str) -> Exception:
         return RunFolderError(message).at(str(self.path))
-
-
-def disk_needed(plan: Plan) -> int:
-    """The checkpoints that are kept, the one being written, and final/."""
-    keep, saves = plan.config.save_num_checkpoints_to_keep, _times(plan, plan.config.save_interval)
-    if (keep is None or plan.config.keep_best) and plan.eval_loaders:
-        saves += _times(plan, plan.config.eval_interval) - 1
-    kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
-    kept += plan.config.keep_best and keep is not None
-    # A sharded model passes through scratch files on its way to final/.
-    is_merged = bool(plan.config.model.peft_config) and not plan.task.saves_adapter
-    final = 4 * plan.trained_count * (1 + plan.engine.is_sharded) + 4 * plan.parameter_count * is_merged
-    return int(min(saves, plan.end.steps, kept + 1)) * _checkpoint_bytes(plan) + final
-
-
-def _times(plan: Plan, interval: Duration) -> int:
-    if interval.is_wall_time:
-        return NEWEST_KEPT + 1
-    return math.ceil((1 if interval.unit == "dur" else plan.end.read(interval.unit)) / interval.value)
-
-
-def _checkpoint_bytes(plan: Plan) -> int:
-    return 4 * plan.trained_count * (1 + plan.config.moments)

@@ -1,14 +1,8 @@
 """Corpora too large to index: jsonl chunks that each rank streams its own part of."""
 
-from typing import Any
+from llmfoundry.utils.lazy import lazy_names
 
 __all__ = ["ChunkedDataset"]
 
-
-def __getattr__(name: str) -> Any:
-    # `llmfoundry chunk` lives in this package too, and needs no torch.
-    if name != "ChunkedDataset":
-        raise AttributeError(name)
-    from llmfoundry.data.chunked.dataset import ChunkedDataset
-
-    return ChunkedDataset
+# `llmfoundry chunk` lives in this package too, and needs no torch.
+__getattr__ = lazy_names(__name__, ChunkedDataset="dataset")

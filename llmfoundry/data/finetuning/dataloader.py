@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from torch.utils.data import DataLoader, DistributedSampler
 
 from llmfoundry.config.data import DatasetConfig, LoaderConfig
-from llmfoundry.config.problems import always_idle_keys, explain
+from llmfoundry.config.idle import always_idle_keys
+from llmfoundry.config.problems import explain
 from llmfoundry.data.finetuning.collator import Seq2SeqFinetuningCollator
 from llmfoundry.data.finetuning.formats import pick_columns
 from llmfoundry.data.finetuning.preprocessing import open_examples

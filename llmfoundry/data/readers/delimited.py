@@ -8,8 +8,16 @@ from itertools import chain, islice
 import chardet
 
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
-from llmfoundry.data.readers.json_files import bounded_lines
-from llmfoundry.data.readers.rows import UNDECODED, ReadOptions, Remark, Rows, encoding_of, format_suffix, open_text
+from llmfoundry.data.readers.rows import (
+    UNDECODED,
+    ReadOptions,
+    Remark,
+    Rows,
+    bounded_lines,
+    encoding_of,
+    format_suffix,
+    open_text,
+)
 from llmfoundry.data.readers.tables import HEADER_SEARCH_ROWS, Record, find_header, keyed_rows
 from llmfoundry.utils.exceptions import BrokenLineError
 

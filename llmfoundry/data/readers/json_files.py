@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import IO
 
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
-from llmfoundry.data.readers.rows import ReadOptions, Rows, encoding_of, format_suffix, open_text
+from llmfoundry.data.readers.rows import ReadOptions, Rows, bounded_lines, encoding_of, format_suffix, open_text
 from llmfoundry.utils.exceptions import InputFileError
 
 _READ_CHARACTERS = 2**20
@@ -21,7 +21,7 @@ def read_json(file: str, options: ReadOptions) -> Rows:
         head = stream.read(_READ_CHARACTERS).lstrip("\ufeff \t\n")
     with open_text(file, encoding, newline=None) as stream:
         if not _is_document(head, is_named_so=format_suffix(file) == ".json"):
-            yield from read_lines(stream)
+            yield from _filled_lines(stream)
             return
         rows = _read_document(stream)
         first = list(islice(rows, _ROWS_COMPARED))
@@ -30,18 +30,11 @@ def read_json(file: str, options: ReadOptions) -> Rows:
         yield from chain(first, rows) if has_own_lines else enumerate((row for _, row in chain(first, rows)), start=1)
 
 
-def read_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
+def _filled_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number from 1."""
     for number, line in enumerate(bounded_lines(stream), start=1):
         if line.strip("\ufeff \t\n"):
             yield number, line
-
-
-def bounded_lines(stream: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputFileError(f"The line is over {MAX_ROW_CHARACTERS:,} characters long.").at(None, number)
-        yield line
 
 
 def _is_document(head: str, is_named_so: bool) -> bool:

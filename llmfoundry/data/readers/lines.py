@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmfoundry.data.readers import files
-from llmfoundry.data.readers.rows import UNDECODED, ReadOptions, encoding_of, open_text
+from llmfoundry.data.readers.rows import UNDECODED, ReadOptions, bounded_lines, encoding_of, open_text
 from llmfoundry.utils.exceptions import InputFileError
 
 NOT_UTF8 = "The line is not UTF-8. Save the file as UTF-8."
@@ -18,7 +18,7 @@ def read_lines(file: str) -> Iterator[str]:
     with files.reporting_unreadable(file):
         encoding = encoding_of(file, ReadOptions(), json.detect_encoding)
         with open_text(file, encoding, newline="\n") as stream:
-            yield from (line.removesuffix("\n").removesuffix("\r") for line in stream)
+            yield from (line.removesuffix("\n").removesuffix("\r") for line in bounded_lines(stream))
 
 
 def read_text_lines(file: str) -> Iterator[str]:

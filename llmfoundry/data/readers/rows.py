@@ -10,7 +10,8 @@ from typing import IO, Any
 
 import fsspec
 
-from llmfoundry.utils.exceptions import UserError
+from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
+from llmfoundry.utils.exceptions import InputFileError, UserError
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 UNDECODED = re.compile("[\udc80-\udcff]")
@@ -68,6 +69,13 @@ def open_text(file: str, encoding: str, newline: str | None) -> Iterator[IO[str]
     """Bytes that do not fit the encoding become surrogates, so that their own row can be reported."""
     with open_bytes(file) as stream:
         yield io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline=newline)
+
+
+def bounded_lines(stream: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputFileError(f"The line is over {MAX_ROW_CHARACTERS:,} characters long.").at(None, number)
+        yield line
 
 
 def encoding_of(file: str, options: ReadOptions, detect: Callable[[bytes], str]) -> str:

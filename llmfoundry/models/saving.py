@@ -1,0 +1,41 @@
+"""Writes what stock libraries load. The model stays as it is, so that training can go on."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+
+def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, Any]) -> None:
+    generation = model.generation_config
+    vars(generation).update(settings)
+    # Published settings often conflict, and transformers refuses to save those once it sees any edit.
+    generation._original_object_hash = hash(generation)
+    generation.save_pretrained(folder)
+
+
+def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embeddings: bool) -> None:
+    # Unless it is told, peft goes to the hub to see whether the vocabulary has changed size.
+    model.save_pretrained(folder, state_dict=_weights_in(model, dtype), save_embedding_layers=with_embeddings)
+
+
+def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    """With its adapter merged in, if it has one."""
+    whole = copy.deepcopy(model).float().merge_and_unload() if isinstance(model, peft.PeftModel) else model
+    whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
+    if dtype:
+        architecture = copy.deepcopy(whole.config)
+        architecture.dtype = dtype
+        architecture.save_pretrained(folder)
+
+
+def _weights_in(model: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor] | None:
+    """Tied weights stay one tensor."""
+    if not dtype:
+        return None
+    cast = functools.cache(lambda tensor: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None))
+    return {name: cast(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
