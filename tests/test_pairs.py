@@ -99,7 +99,9 @@ def test_blank_long_and_low_scored_pairs_are_dropped_and_counted(recipe, tmp_pat
     assert {line["line"] for line in ledger_of(llmfoundry.train(recipe).folder)} == {1, 5}
 
 
-@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", " \n")])
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", " \n"), ("utf-8", "\r")]
+)
 def test_a_corpus_saved_another_way_gives_the_same_pairs(recipe, tmp_path, encoding, ending):
     (tmp_path / "other.de").write_bytes(ending.join(lines_of(TRAINS / "train.de")).encode(encoding))
     other = changed(recipe, {"data.train.path_tgt": str(tmp_path / "other.de")})

@@ -12,13 +12,15 @@ NOT_UTF8 = "The line is not UTF-8. Save the file as UTF-8."
 
 
 def read_lines(file: str) -> Iterator[str]:
-    """Only a line feed ends a line, so that no other separator in the text can shift one side against the other."""
+    """If the file has line feeds, nothing else ends a line, so that no text can shift one side against the other."""
     if Path(file).is_fifo() or "pipe:[" in file:
         raise InputFileError("It is a pipe, and is read more than once. Save the text in a file.").at(file)
     with files.reporting_unreadable(file):
         encoding = encoding_of(file, ReadOptions(), json.detect_encoding)
         with open_text(file, encoding, newline="\n") as stream:
-            yield from (line.removesuffix("\n").removesuffix("\r") for line in bounded_lines(stream))
+            for number, line in enumerate(bounded_lines(stream)):
+                text = line.removesuffix("\n").removesuffix("\r")
+                yield from [text] if number or line.endswith("\n") else text.split("\r")
 
 
 def read_text_lines(file: str) -> Iterator[str]:
