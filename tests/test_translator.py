@@ -7,7 +7,7 @@ import ctranslate2
 import pytest
 import torch
 import transformers
-from pair_support import TRAINS, lines_of, make_recipe
+from pair_support import TRAINS, lines_of, make_recipe, write_corpus
 from safetensors.torch import load_file
 from sentencepiece import SentencePieceProcessor
 from support import (
@@ -123,7 +123,11 @@ def test_a_resumed_run_has_the_unbroken_curve_with_dropout_and_averaging(recipe,
     torch.testing.assert_close(_weights(tmp_path / "broken"), _weights(whole), rtol=0, atol=0)
 
 
-def test_every_engine_on_two_ranks_has_the_curve_of_one(recipe, reference, tmp_path):
+def test_every_engine_on_two_ranks_has_the_curve_of_one(recipe, tmp_path):
+    # Each generated token is a round of collectives, so few pairs are translated.
+    few = write_corpus(tmp_path, "valid", *(lines_of(TRAINS / f"valid.{language}")[:3] for language in ("en", "de")))
+    recipe = changed(recipe, {"data.valid": few, "training.train_steps": 4})
+    reference = llmfoundry.train(_in(tmp_path / "one", recipe)).folder
     on_two = {"training.world_size": 2, "training.accum_count": [1]}
     train_on_ranks(2, [_in(tmp_path / name, recipe, on_two | engine) for name, engine in ENGINES.items()], tmp_path)
     for name in ENGINES:
