@@ -18,10 +18,13 @@ from typing import Any
 import psutil
 import typer
 
+from llmfoundry.config.reading import holds_a_recipe
+
 
 def start(config: Path, ranks: int, run: Path) -> psutil.Popen:
     """Returns once the run has made its first change to the folder."""
-    settings = f"save_folder={run}", "save_interval=1ba", "autoresume=true", "ledger=true"
+    every_step = "training.save_checkpoint_steps=1" if holds_a_recipe(config) else "save_interval=1ba"
+    settings = f"save_folder={run}", every_step, "autoresume=true", "ledger=true"
     command = [Path(sys.executable).with_name("composer"), "-n", ranks, "-m", "llmfoundry", "train", config, *settings]
     with run.with_suffix(".log").open("a") as log:
         process = psutil.Popen([str(part) for part in command], stderr=log, stdout=subprocess.DEVNULL)
