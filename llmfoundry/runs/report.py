@@ -116,6 +116,7 @@ def _as_html(title: str, traces: list[go.Scatter]) -> tuple[str, str]:
         "xaxis_title": {"text": "step", "standoff": 0},
         "yaxis_exponentformat": "e",
     }
+    # The toolbar would cover the curves. Dragging still zooms.
     return title, go.Figure(traces, layout).to_html(
-        include_plotlyjs=False, full_html=False, config={"displaylogo": False}
+        include_plotlyjs=False, full_html=False, config={"displayModeBar": False}
     )
