@@ -168,6 +168,30 @@ def test_stock_transformers_has_the_losses_of_the_other_tasks(learned):
     assert set(loaded("token-classification", "TokenClassification")[0].config.label2id) == {"O", "B-pet", "I-pet"}
 
 
+@pytest.mark.parametrize("task", ["token-classification", "multi-label-classification"])
+def test_the_curve_is_that_of_a_plain_loop_over_the_stock_loss(configs, task, tmp_path):
+    start = str(_train(configs[task], tmp_path / "start").folder / "final")
+    constant = {"name": "constant_with_warmup", "t_warmup": "0ba"}
+    config = changed(configs[task], {MODEL: start, "scheduler": constant, f"{DATASET}.shuffle": False})
+    rows = [{key: row[key] for key in ("input_ids", "labels")} for row in previewed(config, tmp_path)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(start)
+    if task == "token-classification":
+        model = transformers.AutoModelForTokenClassification.from_pretrained(start)
+        collate = transformers.DataCollatorForTokenClassification(tokenizer)
+    else:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(start)
+        collate = transformers.DataCollatorWithPadding(tokenizer)
+        rows = [row | {"labels": [float(n in row["labels"]) for n in range(model.num_labels)]} for row in rows]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0)
+    steps = steps_of(_train(config, tmp_path / "run", max_duration="6ba").folder)
+    for first, step in zip(range(0, 48, 8), steps, strict=True):
+        (loss := model(**collate(rows[first : first + 8])).loss).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        assert (step["loss"], step["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def test_a_tag_is_learned_on_a_words_first_token_and_an_answer_in_the_windows_that_hold_it(configs, tmp_path):
     text = "the mat " * 6 + "dogs sat"
     answers = {"text": ["dogs"], "answer_start": [48]}
