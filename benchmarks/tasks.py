@@ -41,8 +41,9 @@ RUNS = {
 MULTI30K_ROWS = {"train": 1600, "test": 200}
 
 
-def config_of(run: Run, folder: Path, save_folder: str) -> dict[str, Any]:
+def config_of(run: Run, folder: Path, save_folder: str, seed: int = 0) -> dict[str, Any]:
     return {
+        "seed": seed,
         "task": run.task,
         "model": {"pretrained_model_name_or_path": run.model},
         **{
@@ -83,14 +84,14 @@ def trainer(run: Run, config: dict[str, Any]) -> Figures:
     task, name, folder = plan.task, plan.config.task.name, config["save_folder"]
     examples = plan.data.loader.examples.examples()  # type: ignore[attr-defined]
     rows = [_features(name, each, task.architecture.num_labels) for example in examples for each in example.sequences]
-    transformers.set_seed(42)
+    transformers.set_seed(config["seed"])
     problem = {"problem_type": "multi_label_classification"} if name.startswith("multi") else {}
     task.architecture.update(problem)
     model = task.KIND.auto_class.from_pretrained(run.model, config=task.architecture)
     collators = {"token-classification": "ForTokenClassification", "translation": "ForSeq2Seq"}
     collator = getattr(transformers, f"DataCollator{collators.get(name, 'WithPadding')}")(task.tokenizer)
     same = {"learning_rate": run.rate, "num_train_epochs": run.epochs, "per_device_train_batch_size": run.batch_size}
-    same["bf16"] = plan.precision == "amp_bf16"
+    same |= {"bf16": plan.precision == "amp_bf16", "seed": config["seed"]}
     settings = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **same)
     started = time.perf_counter()
     transformers.Trainer(model, settings, collator, train_dataset=rows).train()
@@ -137,23 +138,33 @@ def _compare_runtimes(data: Path) -> None:
     print_table(f"banking77, on {processor()}", ["runtime", "s/step", "peak (GB)"], rows)
 
 
-def main(data: Path, only: Annotated[list[str] | None, typer.Option(help="A data set's name, or ort.")] = None) -> None:
+def _compare_trainers(data: Path, name: str, seed: int) -> None:
+    run = RUNS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = _slice_of_multi30k(data / name, Path(scratch)) if name == "multi30k" else data / name
+        results = {
+            "llmfoundry": measure(ours, config_of(run, folder, f"{scratch}/ours", seed)),
+            "Trainer": measure(trainer, run, config_of(run, folder, f"{scratch}/theirs", seed)),
+        }
+    rows = (
+        [who, f"{each[f'test/{run.metric}']:.3f}", each["test/loss"], each["seconds"]] for who, each in results.items()
+    )
+    print_table(
+        f"{name} with seed {seed}, on {processor()}", ["trainer", run.metric, "test loss", "training (s)"], rows
+    )
+
+
+def main(
+    data: Path,
+    only: Annotated[list[str] | None, typer.Option(help="A data set's name, or ort.")] = None,
+    seeds: Annotated[int, typer.Option(help="Train this many times, with the seeds 1, 2 and so on.")] = 1,
+) -> None:
     """DATA has a folder for each data set."""
     if not only or "ort" in only:
         _compare_runtimes(data)
-    for name in (each for each in only or RUNS if each != "ort"):
-        run = RUNS[name]
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = _slice_of_multi30k(data / name, Path(scratch)) if name == "multi30k" else data / name
-            results = {
-                "llmfoundry": measure(ours, config_of(run, folder, f"{scratch}/ours")),
-                "Trainer": measure(trainer, run, config_of(run, folder, f"{scratch}/theirs")),
-            }
-        rows = (
-            [who, f"{each[f'test/{run.metric}']:.3f}", each["test/loss"], each["seconds"]]
-            for who, each in results.items()
-        )
-        print_table(f"{name}, on {processor()}", ["trainer", run.metric, "test loss", "training (s)"], rows)
+    for seed in range(1, seeds + 1):
+        for name in (each for each in only or RUNS if each != "ort"):
+            _compare_trainers(data, name, seed)
 
 
 if __name__ == "__main__":
