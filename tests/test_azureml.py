@@ -8,7 +8,7 @@ import shutil
 import pytest
 import transformers
 import yaml
-from support import ROOT, assert_same_curve, evaluations_of, read_jsonl, run_command, steps_of, write_jsonl
+from support import ROOT, assert_same_curve, evaluations_of, invoke, read_jsonl, run_command, steps_of, write_jsonl
 from task_support import make_pretrained, make_task_rows
 from typer.testing import CliRunner
 
@@ -63,10 +63,12 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     rows = make_task_rows(30)
     (folder / "rows.csv").write_text("text,label\n" + "".join(f"{row['text']},{row['label']}\n" for row in rows))
-    _table(folder / "tables/good", [{"read_delimited": {"delimiter": ","}}], "../../rows.csv")
+    as_azure_saves_it = {"delimiter": ",", "partition_size": 20971520, "path_column": "Path"}
+    _table(folder / "tables/good", [{"read_delimited": as_azure_saves_it}], "../../rows.csv")
     make_pretrained(folder / "bert")
     make_pretrained(folder / "t5", "t5")
     make_pretrained(folder / "five", auto_class=transformers.AutoModelForSequenceClassification, num_labels=5)
+    make_pretrained(folder / "tagger", auto_class=transformers.AutoModelForTokenClassification, num_labels=5)
     _mlflow(folder / "mlflow", "transformers", {"model": "m*", "model/.": "config*", "components/tokenizer": "tok*"})
     _mlflow(
         folder / "azure", "hftransformersv2", {"data/model": "m*", "data/config": "config*", "data/tokenizer": "tok*"}
@@ -153,6 +155,10 @@ def test_rows_are_checked_without_a_model(task, tmp_path):
         ),
         ({"apply_ort": "true", "apply_deepspeed": "true", "deepspeed_stage": 3}, "--apply_ort: ONNX Runtime"),
         ({"apply_lorra": "true"}, "The nearest is --apply_lora"),
+        ({"num_nodes_finetune": 10**11}, "the most is 65,536"),
+        ({"user_column_names": "ort,label"}, "and no 'ort'"),
+        ({"task_name": "ChatCompletion", "user_column_names": "messages", "mlflow_model_path": None}, "no 'messages'"),
+        ({"mlflow_model_path": "tagger", "ignore_mismatched_sizes": "false"}, "head has 5 labels, and the data 3"),
     ],
 )
 def test_what_cannot_go_together(inputs, words, tmp_path):
@@ -234,3 +240,23 @@ def test_the_components_command_passes_every_input(tmp_path):
     done = run_command(*arguments)
     assert (python, module, values, done.returncode) == ("python", "llmfoundry", {}, 0), done.stderr
     assert json.loads((tmp_path / "info").read_text())["plan"]["ranks"] == 16
+
+
+def test_a_head_for_other_labels_is_named(tmp_path):
+    moods = dict(enumerate(("sad", "calm", "glad")))
+    model = make_pretrained(tmp_path / "m", auto_class=transformers.AutoModelForSequenceClassification, id2label=moods)
+    assert "other labels, such as 'sad'" in _told(_report(tmp_path, mlflow_model_path=model), "warnings")
+
+
+def test_a_class_that_cannot_read_its_checkpoint_is_refused_before_the_weights_load(llama, tmp_path):
+    job = {"task_name": "QuestionAnswering", "user_column_names": None, "mlflow_model_path": llama}
+    job["train_file_path"] = write_jsonl(tmp_path / "rows.jsonl", make_task_rows(10))
+    assert "cannot read the weights of a LlamaForCausalLM" in _told(_report(tmp_path, **job))
+
+
+def test_rows_that_begin_to_share_a_line_each_get_a_prediction(tmp_path):
+    rows = [*map(json.dumps, make_task_rows(40))]
+    (tmp_path / "test.json").write_text("[" + ",\n".join([*rows[:20], ",".join(rows[20:])]) + "]")
+    invoke("train", *_flags(test_file_path=tmp_path / "test.json", max_steps=1), f"save_folder={tmp_path / 'run'}")
+    references = [line["reference"] for line in read_jsonl(tmp_path / "run/predictions.jsonl")]
+    assert references == [row["label"] for row in make_task_rows(40)]

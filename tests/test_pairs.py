@@ -44,6 +44,8 @@ def _errors(recipe):
         ("transforms", ["sentencepiece", "bpe"], "'bpe' is not supported"),
         ("training.optim", "sgd", "set it to adamw"),
         ("training.accum_steps", [0, 5], "accum_count has 1 values"),
+        ("transforms", ["filtertoolong"], "add sentencepiece to transforms"),
+        ("training.world_size", 10**11, "65536"),
         ("model.heads", 4, "multiple of heads"),
         ("model.share_embeddings", True, "needs share_vocab"),
         ("transforms_configs.sentencepiece.src_subword_nbest", 5, "not sampled"),
@@ -178,3 +180,20 @@ def test_eoles_optimizer_is_never_unpickled(recipe, tmp_path):
     (tmp_path / "model.00.safetensors").write_text(json.dumps({}))
     with pytest.raises(ConfigError, match="reset_optim: all"):
         llmfoundry.train(changed(recipe, {"training.train_from": str(tmp_path)}))
+
+
+def test_an_inherited_vocabulary_is_held_against_the_corpus(recipe, tmp_path):
+    more = {"train_from": str(llmfoundry.train(recipe).folder), "train_steps": 9, "model_path": str(tmp_path / "b")}
+    recipe = changed(recipe, {"training": recipe["training"] | more, "transforms": ["filtertoolong"]})
+    assert "words are unknown to the vocabulary of" in _errors(recipe)
+
+
+def test_variables_are_filled_in_within_lists(recipe, monkeypatch):
+    monkeypatch.setenv("BATCHES", "4")
+    assert load_config(changed(recipe, {"training.accum_count": ["$BATCHES"]})).recipe.training.accum_count == [4]
+
+
+def test_keys_that_others_leave_idle_are_listed(recipe):
+    idle = {"data.valid.weight": 3, "training.average_every": 4}
+    listed = load_config(changed(recipe, {**idle, "training.average_decay": 0})).idle_keys
+    assert set(idle) <= {each.split()[0] for each in listed}

@@ -14,6 +14,7 @@ from llmfoundry.cli.process import exiting_on_failure, importing_libraries
 from llmfoundry.config import Config
 from llmfoundry.config.azureml import AzureJob
 from llmfoundry.config.reading import dump_config, load_config
+from llmfoundry.config.section import MOST_RANKS
 from llmfoundry.starter import write_starter
 from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.reports import make_report, write_report
@@ -87,7 +88,9 @@ def validate(
             "--validation-info", "--validation_info", metavar="FILE", help="Write the report there, on failure too."
         ),
     ] = None,
-    ranks: Annotated[int | None, typer.Option(min=1, help="Plan for this many; by default one per GPU.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, max=MOST_RANKS, help="Plan for this many; by default one per GPU.")
+    ] = None,
     scan: Annotated[bool, typer.Option("--scan", help="Read all of the chunks, not a sample.")] = False,
     print_config: PrintConfig = False,
 ) -> None:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from llmfoundry.config.mlflow_folder import model_settings
 from llmfoundry.config.model import NO_MODEL
-from llmfoundry.config.section import AnyCase, Count, CountOrAll, Positive, Share
+from llmfoundry.config.section import MOST_RANKS, AnyCase, Count, CountOrAll, Positive, Share
 from llmfoundry.config.task import COLUMNS, TEXT_GENERATION, task_named
 from llmfoundry.utils.exceptions import ConfigError, UserError, raise_together
 
@@ -33,7 +33,7 @@ _FLAGS = {
     "task.source_lang": "user_column_names",
     "task.target_lang": "user_column_names",
 }
-_KEYS = re.compile(rf"(?<![\w./-])(?:\w+_loader\.)?({'|'.join(map(re.escape, _FLAGS))})(?![\w/]|\.\w)")
+_KEYS = re.compile(rf"(?<![\w./'-])(?:\w+_loader\.)?({'|'.join(map(re.escape, _FLAGS))})(?![\w/]|\.\w)")
 
 
 def _without_forbidden_characters(text: str) -> str:
@@ -106,6 +106,9 @@ class AzureJob(BaseModel):
 
     def settings(self) -> dict[str, Any]:
         problems: list[UserError] = []
+        if self.ranks > MOST_RANKS:
+            reason = f"times --num_nodes_finetune it is {self.ranks:,}, and the most is {MOST_RANKS:,}."
+            problems.append(ConfigError("--number_of_gpu_to_use_finetuning", reason))
         parts = []
         for part in (self._model, self._task_and_data):
             try:
@@ -193,9 +196,9 @@ class AzureJob(BaseModel):
             wanted = ", ".join(f"{key} (optional)" if key == optional else key for key in keys)
             reason = f"{self.task_name} takes a different name for each of: {wanted}. Found {self.user_column_names!r}."
             raise ConfigError("--user_column_names", reason)
-        # A chat's tools stand beside its messages, and would be left out.
+        # These stand beside a chat's messages, in the rows that have them.
         if columns == {"messages": "messages"}:
-            return None
+            return {**columns, "tools": "tools", "system": "system"}
         return {"text": columns["prompt"]} if list(columns) == ["prompt"] else columns
 
 
@@ -204,6 +207,8 @@ def in_terms_of_flags(message: str) -> str:
 
 
 def _reason(detail: Any) -> str:
+    if detail["loc"][0].replace("-", "_") == "validation_info":
+        return "it is for validate. train writes that report to run-info/validation.json in its save_folder."
     if detail["type"] == "extra_forbidden":
         nearest = difflib.get_close_matches(detail["loc"][0].replace("-", "_"), AzureJob.model_fields, 1, 0)[0]
         return f"unknown flag. The nearest is --{nearest}."

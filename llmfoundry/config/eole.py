@@ -6,7 +6,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from llmfoundry.config.section import AnyCase, Count, Name, NonNegative, Positive, Section, Share, UpperCase, only
+from llmfoundry.config.section import (
+    MOST_RANKS,
+    AnyCase,
+    Count,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    UpperCase,
+    only,
+)
 
 VALIDATION = "valid"
 HUB = "hf://"
@@ -68,7 +79,7 @@ class Training(Section):
     train_from: Name | None = None
     reset_optim: Annotated[Literal["none", "all"], AnyCase] = "none"
 
-    world_size: Count = 1
+    world_size: Annotated[Count, Field(le=MOST_RANKS)] = 1
     gpu_ranks: Annotated[list[Natural], AsList] = Field(default_factory=list)
     compute_dtype: Annotated[Literal["fp32", "fp16", "bf16"], AnyCase] = "fp32"
     use_amp: Annotated[bool, only(True, reason="trained weights are always fp32")] = True

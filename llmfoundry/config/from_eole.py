@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from llmfoundry.config.eole import VALIDATION, Recipe
 from llmfoundry.utils.exceptions import ConfigError
 
@@ -118,19 +120,25 @@ def idle_keys(recipe: Recipe) -> Iterator[str]:
     filters = any(recipe.applies("filtertoolong", corpus) for corpus in recipe.data.values())
     is_scored, is_xavier = any(each.path_sco for each in recipe.data.values()), training.param_init_method != "uniform"
     is_other_size = recipe.share_vocab and recipe.tgt_vocab_size != recipe.src_vocab_size
-    cases = [
+    pieces = transforms.sentencepiece
+    is_other_model = recipe.share_vocab and pieces.tgt_subword_model != pieces.src_subword_model
+    cases: list[tuple[BaseModel, str, str, bool, str]] = [
         (recipe, "", "tgt_vocab_size", is_other_size, "share_vocab is true"),
         (recipe, "", "tgt_vocab", recipe.share_vocab and recipe.tgt_vocab != recipe.src_vocab, "share_vocab is true"),
         (recipe, "", "valid_metrics", VALIDATION not in recipe.data, f"data has no {VALIDATION}"),
         (training, "training.", "valid_steps", VALIDATION not in recipe.data, f"data has no {VALIDATION}"),
         (training, "training.", "warmup_steps", training.decay_method != "noam", "decay_method is not noam"),
+        (training, "training.", "average_every", not training.average_decay, "average_decay is 0"),
+        (pieces, "transforms_configs.sentencepiece.", "tgt_subword_model", is_other_model, "share_vocab is true"),
         (training, "training.", "param_init", is_xavier, "it is for the uniform method"),
         (training, "training.", "score_threshold", not is_scored, "no corpus has path_sco"),
         (transforms, "transforms_configs.", "sentencepiece", not recipe.uses_sentencepiece, "it is not in transforms"),
         (transforms, "transforms_configs.", "filtertoolong", not filters, "it is not in transforms"),
     ]
+    if validation := recipe.data.get(VALIDATION):
+        cases.append((validation, f"data.{VALIDATION}.", "weight", validation.weight != 1, "it is not trained"))
     if training.train_from:
-        yield "src_vocab, tgt_vocab and their sizes (training.train_from brings its own vocabularies)"
+        yield "src_vocab, tgt_vocab, their sizes, and any subword model it has (training.train_from brings its own)"
     for section, prefix, key, is_idle, reason in cases:
         if is_idle and key in section.model_fields_set:
             yield f"{prefix}{key} ({reason})"
@@ -144,4 +152,6 @@ def with_variables(value: Any) -> Any:
     """`$NAME` comes from the environment."""
     if isinstance(value, dict):
         return {key: with_variables(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(with_variables, value)]
     return os.path.expandvars(value) if isinstance(value, str) else value

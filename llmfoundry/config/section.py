@@ -115,6 +115,8 @@ def _not_wall_time(duration: Duration) -> Duration:
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 EmptyIsUnset = BeforeValidator(lambda value: value or None)
 UpperCase = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
+MOST_RANKS = 65_536
+
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 CountOrAll = Annotated[int, AfterValidator(_count_or_all)]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]

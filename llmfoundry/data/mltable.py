@@ -33,6 +33,9 @@ class _Reader(_Part):
     header: Literal["all_files_same_headers", "all_files_different_headers", "from_first_file"] | None = None
     invalid_lines: Literal["error", "drop"] = "error"
     include_path_column: bool = False
+    path_column: str = "Path"
+    # How Azure cuts the work, which changes no row.
+    partition_size: Any = None
     # Cells are always text as written, and a quoted one may always hold line breaks.
     infer_column_types: Any = None
     empty_as_string: Any = None
@@ -96,8 +99,9 @@ class MLTable:
                 except UserError as error:
                     is_dropped = self.reader.invalid_lines == "drop"
                     row = Remark("This line is no JSON object, and is dropped.") if is_dropped else error
-                has_path = self.reader.include_path_column and isinstance(row, dict)
-                yield index, line, {**row, "Path": file} if has_path else row  # type: ignore[dict-item]
+                if self.reader.include_path_column and isinstance(row, dict):
+                    row = {**row, self.reader.path_column: file}
+                yield index, line, row
 
 
 def open_table(folder: Path, options: ReadOptions) -> MLTable:

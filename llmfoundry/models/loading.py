@@ -38,7 +38,9 @@ class ModelKind:
         return getattr(transformers, f"AutoModelFor{self.name}")
 
     def is_stored_in(self, architecture: Any) -> bool:
-        return any(name.endswith(f"For{self.name}") for name in architecture.architectures or ())
+        """Heads for sequences and for tokens share their weights' names, so either counts for both."""
+        ending = "Classification" if self.name.endswith("Classification") else f"For{self.name}"
+        return any(name.endswith(ending) for name in architecture.architectures or ())
 
     def check(self, architecture: Any, task: str) -> bool:
         is_known = type(architecture) in self.auto_class._model_mapping or getattr(architecture, "auto_map", None)
@@ -47,6 +49,14 @@ class ModelKind:
             needed = _NEEDS.get(self.name, "an encoder or a decoder")
             raise ConfigError("task.name", f"this {architecture.model_type} cannot do {task}, which needs {needed}.")
         return True
+
+    def check_weight_names(self, architecture: Any) -> None:
+        """A few of transformers' classes call their base by another name than the same model's checkpoints do."""
+        own = self.auto_class._model_mapping.get(type(architecture), None)
+        for name in (each for each in architecture.architectures or () if own and each.endswith("ForCausalLM")):
+            if getattr(transformers, name, own).base_model_prefix != own.base_model_prefix:
+                reason = f"transformers' {own.__name__} cannot read the weights of a {name}. Use another model."
+                raise ConfigError("task.name", reason)
 
 
 def build_empty_model(config: Config, architecture: Any, kind: ModelKind) -> Any:

@@ -21,7 +21,7 @@ _IN_EOLE = {
     "encoder.embeddings.weight": "src_emb.embeddings.weight",
     "decoder.embeddings.weight": "tgt_emb.embeddings.weight",
 }
-_IN_NO_SHAPE = "mlp_activation_fn", "share_embeddings", "share_decoder_embeddings"
+_IN_NO_SHAPE = "mlp_activation_fn", "norm_eps", "share_embeddings", "share_decoder_embeddings"
 _STACK_KEYS = {"layers": "layers", "heads": "attention_heads", "transformer_ff": "ffn_dim"}
 
 

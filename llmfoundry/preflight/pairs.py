@@ -40,6 +40,8 @@ from llmfoundry.utils.exceptions import ConfigError, InvalidDatasetError
 _PAIRS_SAMPLED = 5000
 _BATCHES_SAMPLED = 8
 _UNKNOWN_IN_A_MISMATCH, _UNKNOWN_WORTH_A_WARNING = 0.1, 0.01
+# A list of whole words may leave many out on purpose.
+_UNKNOWN_WORDS_IN_A_MISMATCH = 0.5
 
 
 def open_translator(config: Config, findings: Findings) -> tuple[TranslatorTask, dict[str, Source]]:
@@ -92,7 +94,10 @@ def _vocabularies(recipe: Recipe, corpora: Mapping[str, Source], findings: Findi
     homes = start, start / RUN_INFO, start.parent.parent / RUN_INFO
     home = next((each for each in homes if recipe.training.train_from and (each / TOKENS_FILE).exists()), None)
     if home and (home / "src.spm.model").exists():
-        return Vocabularies.load(home)
+        inherited = Vocabularies.load(home)
+        for side, vocabulary in zip(SIDES, inherited, strict=True):
+            findings.attempt(_check_coverage, recipe, corpora, side, vocabulary, vocabulary, findings)
+        return inherited
     if not home:
         make_missing(recipe, [corpora[name] for name in recipe.training_corpora])
     sides = []
@@ -118,6 +123,11 @@ def _check_coverage(
         for each in (whole, cut)
     )
     file, model, _ = recipe.vocabulary_of(side)
+    if start := recipe.training.train_from:
+        file, model = f"the vocabulary of {start}", model and "the subword model"
+    if not model and in_file > _UNKNOWN_WORDS_IN_A_MISMATCH:
+        reason = f"{in_file:.0%} of the corpus's words are unknown to {file}"
+        raise ConfigError(f"{side}_vocab", f"{reason}. If it lists pieces, add sentencepiece to transforms.")
     if model and in_file > _UNKNOWN_IN_A_MISMATCH:
         reason = f"{in_file:.0%} of the pieces that {model} makes of the corpus are unknown to {file}"
         raise ConfigError(f"{side}_vocab", f"{reason}. They do not match each other, or the corpus's language.")

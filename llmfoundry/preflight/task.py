@@ -47,6 +47,8 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     architecture = findings.attempt(hub.load_architecture, config.model)
     if not architecture or not findings.attempt(task_type.KIND.check, architecture, config.task.name):
         return None
+    if config.model.pretrained and task_type.KIND.has_new_head:
+        findings.attempt(task_type.KIND.check_weight_names, architecture)
     tokenizer = findings.attempt(hub.load_tokenizer, config.tokenizer, config.model, task_type.KIND.has_new_head)
     # Without labels there is no head, and the training rows will say why.
     if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
@@ -57,20 +59,23 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
         shape = architecture.get_text_config()
         shape.vocab_size = max(shape.vocab_size, len(tokenizer))
     _settle_lengths(config, architecture, tokenizer, findings)
-    head_size = architecture.num_labels if task_type.KIND.is_stored_in(architecture) else None
+    stored_labels = [*architecture.id2label.values()] if task_type.KIND.is_stored_in(architecture) else None
     task = findings.attempt(task_type, config, architecture, tokenizer, parser)
-    if task_type.KIND.has_new_head and head_size not in (None, architecture.num_labels):
-        _about_head_size(
-            config, f"the model's head has {head_size} labels, and the data {architecture.num_labels}", findings
-        )
+    if task_type.KIND.has_new_head and stored_labels:
+        _about_head(config, stored_labels, [*architecture.id2label.values()], findings)
     for dataset in config.datasets.values():
         if dataset.apply_chat_template is None and isinstance(task, CausalLMTask):
             dataset.apply_chat_template = task.has_own_template
     return task
 
 
-def _about_head_size(config: Config, mismatch: str, findings: Findings) -> None:
-    if config.model.ignore_mismatched_sizes:
+def _about_head(config: Config, stored: list[str], wanted: list[str], findings: Findings) -> None:
+    mismatch = f"the model's head has {len(stored)} labels, and the data {len(wanted)}"
+    if len(stored) == len(wanted):
+        if other := [name for name in stored if name not in wanted and not name.startswith("LABEL_")]:
+            message = f"The head starts from one that was trained on other labels, such as {other[0]!r}."
+            findings.warnings.append(Notice("new_head", message))
+    elif config.model.ignore_mismatched_sizes:
         findings.warnings.append(Notice("new_head", f"The head starts afresh: {mismatch}."))
     else:
         findings.errors.append(ConfigError("model.ignore_mismatched_sizes", f"it is false, but {mismatch}."))

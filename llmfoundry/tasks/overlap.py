@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import mean
@@ -43,7 +44,12 @@ class _AnyLetters:
     """rouge-score's own tokenizer drops every letter outside a to z."""
 
     def tokenize(self, text: str) -> list[str]:
-        return "".join(letter if letter.isalnum() else " " for letter in text.lower()).split()
+        return "".join(letter if _is_in_a_word(letter) else " " for letter in text.lower()).split()
+
+
+def _is_in_a_word(letter: str) -> bool:
+    """So are the vowel signs of Indian scripts, and the joiners of Persian."""
+    return letter.isalnum() or unicodedata.category(letter).startswith("M") or letter in "\u200c\u200d"
 
 
 def _words(text: str) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import IO
 
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
-from llmfoundry.data.readers.rows import ReadOptions, Rows, bounded_lines, encoding_of, format_suffix, open_text
+from llmfoundry.data.readers.rows import ReadOptions, Remark, Rows, bounded_lines, encoding_of, format_suffix, open_text
 from llmfoundry.utils.exceptions import InputFileError
 
 _READ_CHARACTERS = 2**20
@@ -26,8 +26,20 @@ def read_json(file: str, options: ReadOptions) -> Rows:
         rows = _read_document(stream)
         first = list(islice(rows, _ROWS_COMPARED))
         # Where rows share a line, their numbers tell them apart.
-        has_own_lines = len(dict(first)) == len(first)
-        yield from chain(first, rows) if has_own_lines else enumerate((row for _, row in chain(first, rows)), start=1)
+        if len(dict(first)) == len(first):
+            yield from _told_apart(chain(first, rows))
+        else:
+            yield from enumerate((row for _, row in chain(first, rows)), start=1)
+
+
+def _told_apart(rows: Iterator[tuple[int, str]]) -> Rows:
+    """A row is known by its line, so no two may have the same."""
+    last, is_said = 0, False
+    for line, row in rows:
+        if line <= last and not is_said:
+            is_said = True
+            yield line, Remark("Rows share this line, so from here on a row's line is at least one more than the last.")
+        yield (last := max(line, last + 1)), row
 
 
 def _filled_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
