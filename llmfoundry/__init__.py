@@ -29,6 +29,8 @@ def train(
     Returns the run's `folder` and its last `metrics`. Whatever the user can fix is raised as a
     `llmfoundry.utils.exceptions.UserError`. Under a launcher, every rank makes this call.
     """
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be one function, not a {type(callback).__name__}.")
     checked = _load(config, data)
 
     from llmfoundry.training.job import run_job

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import LORA, changed, evaluations_of, invoke, make_model, read_jsonl, stock_loss, write_jsonl
+from support import CHATML, LORA, changed, evaluations_of, invoke, make_model, read_jsonl, stock_loss, write_jsonl
 
 import llmfoundry
 
@@ -119,3 +119,19 @@ def test_mlflow_loads_the_export_and_a_job_can_start_from_it(config, chats, tmp_
     invoke(
         "validate", "--mlflow_model_path", tmp_path / "out", "--task_name", "ChatCompletion", "--train_file_path", chats
     )
+
+
+def test_the_templates_switches_become_its_defaults(config, tmp_path):
+    template = "{% if thinks is not defined or thinks %}red {% endif %}" + CHATML
+    tokenizer = {"chat_template": template, "chat_template_kwargs": {"thinks": False}}
+    _exported(config | {"tokenizer": tokenizer}, tmp_path / "out")
+    render = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template
+    chat, plain = [{"role": "user", "content": "cat"}], "<|im_start|>user\ncat<|im_end|>\n"
+    assert (render(chat, tokenize=False), render(chat, tokenize=False, thinks=True)) == (plain, f"red {plain}")
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(config, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    identity, final = out.stat().st_ino, _exported(config, out)
+    assert out.stat().st_ino == identity
+    assert {each.name for each in out.iterdir()} == {"README.md", *(each.name for each in final.iterdir())}

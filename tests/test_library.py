@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import fsspec
+import pandas
 import pytest
 from omegaconf import OmegaConf
 from support import (
@@ -157,3 +158,14 @@ def test_the_dataloader_gives_each_valid_row(llama, tmp_path):
         build_finetuning_dataloader(tokenizer, 6, dataset, 0, drop_last=True)
     with pytest.raises(exceptions.UnknownExampleTypeError, match=r"rows\.jsonl:1"):
         build_finetuning_dataloader(tokenizer, 2, dataset | {"preprocessing_fn": None}, 0)
+
+
+@pytest.mark.parametrize("missing", [pandas.NA, pandas.NaT, b"\xff"])
+def test_what_is_no_text_is_not_trained_as_its_spelling(config, missing):
+    rows = [{"prompt": "red", "response": b"cat"}, {"prompt": "blue", "response": missing}]
+    assert [each["line"] for each in llmfoundry.validate(config, data=rows)["errors"]] == [2]
+
+
+@pytest.mark.parametrize("rows", [5, [{("a", "b"): "c"}]])
+def test_what_is_no_rows_is_a_config_error(config, rows):
+    assert llmfoundry.validate(config, data=rows)["errors"][0]["type"] == "ConfigError"

@@ -93,3 +93,17 @@ def test_runs_overlay_and_one_may_be_under_way(config, tmp_path):
         stream.write('{"step": 7, "lo')
     invoke("report", live)
     assert len(_Page(live / "report.html").traces(0)[0]["y"]) == 6
+
+
+def test_a_spike_shows_no_other_row_once_the_data_has_changed(spiky, tmp_path):
+    run = llmfoundry.train(spiky).folder
+    write_jsonl(tmp_path / "rows.jsonl", ROWS[:20] + ROWS[21:])
+    invoke("report", run)
+    text = _Page(run / "report.html").text
+    assert ("rows.jsonl, line 21" in text, "The data has changed" in text, "red 21" in text) == (True, True, False)
+
+
+def test_it_replaces_only_a_page(config):
+    run = llmfoundry.train(config).folder
+    assert "is no HTML file" in invoke("report", run, "--out", run / "metrics.jsonl", status=2).stderr
+    assert len(steps_of(run)) == 6

@@ -11,6 +11,7 @@ from support import (
     assert_same_curve,
     changed,
     evaluations_of,
+    invoke,
     make_chats,
     read_jsonl,
     steps_of,
@@ -152,3 +153,18 @@ def test_files_of_the_user_in_save_folder_are_kept(config, chats, tmp_path):
     llmfoundry.train(changed(config, {"save_folder": str(tmp_path), "eval_loader.dataset.path": str(own)}))
     assert read_jsonl(own) == read_jsonl(chats)
     assert (tmp_path / "final/model.safetensors").stat().st_mode == (tmp_path / "final/config.json").stat().st_mode
+
+
+def test_hf_checkpointer_never_replaces_what_the_run_reads(config, llama, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "out/huggingface/ba002")
+    settings = {"save_folder": str(tmp_path / "out"), "save_interval": "2ba"}
+    config = changed(config, {"model.pretrained_model_name_or_path": str(base), "callbacks.hf_checkpointer": settings})
+    for name, said in (("ba{batch:03}", "which this run needs"), (str(tmp_path), "names a folder inside")):
+        with pytest.raises(ConfigError, match=said):
+            llmfoundry.train(changed(config, {"callbacks.hf_checkpointer.huggingface_folder_name": name}))
+
+
+def test_the_card_has_the_test_of_the_best_weights(overfitting, tmp_path):
+    run = llmfoundry.train(overfitting).folder
+    invoke("export", run, "--out", tmp_path / "out")
+    assert f"| test loss | {evaluations_of(run)[-1]['loss']:.4f} |" in (tmp_path / "out/README.md").read_text()

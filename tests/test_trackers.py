@@ -7,6 +7,7 @@ import pytest
 from support import changed, evaluations_of, invoke, steps_of, write_config
 
 import llmfoundry
+from llmfoundry.config import load_config
 from llmfoundry.training import trackers
 
 
@@ -92,3 +93,15 @@ def test_a_missing_library_is_named_before_the_weights_load(config, tmp_path, mo
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "wandb" else find(name, *rest))
     done = invoke("train", write_config(tmp_path / "run.yaml", config | {"loggers": {"wandb": None}}), status=2)
     assert "pip install wandb" in done.stderr
+
+
+def test_runs_of_one_name_do_not_share_their_events(config, tmp_path):
+    config |= {"loggers": {"tensorboard": {"log_dir": str(tmp_path / "events")}}}
+    for parent in "ab":
+        llmfoundry.train(config | {"save_folder": str(tmp_path / parent / "run")})
+    assert sorted(each.parent.name for each in tmp_path.glob("events/*/*")) == ["run", "run-2"]
+
+
+def test_an_override_turns_a_tracker_off(config):
+    loggers = load_config(config | {"loggers": {"wandb": None, "mlflow": None}}, ["loggers.wandb=null"]).loggers
+    assert (loggers.wandb, bool(loggers.mlflow)) == (None, True)

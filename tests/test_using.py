@@ -3,14 +3,26 @@
 import json
 import shutil
 
+import openpyxl
 import peft
 import pytest
 import torch
 import transformers
-from support import LORA, changed, evaluations_of, invoke, make_model, stock_loss, write_jsonl
+from support import (
+    LORA,
+    changed,
+    evaluations_of,
+    invoke,
+    make_chats,
+    make_model,
+    make_tokenizer,
+    stock_loss,
+    write_jsonl,
+)
 from task_support import make_pretrained, make_task_rows
 
 import llmfoundry
+from llmfoundry.tasks.overlap import rouge
 
 ANSWERS = {"red": "the cat sat", "blue": "a dog ran under the log", "world": "Hello \u00e9"}
 ROWS = [{"prompt": prompt, "response": response} for prompt, response in ANSWERS.items()]
@@ -170,3 +182,46 @@ def test_a_classifier_is_evaluated_and_exported_but_writes_nothing(config, tmp_p
     invoke("export", next((result.folder / "checkpoints").glob("step-*")), "--out", tmp_path / "out")
     assert set(transformers.AutoConfig.from_pretrained(tmp_path / "out").label2id) == {"cat", "dog", "bird"}
     assert "writes no text" in invoke("generate", result.folder, "--prompt", "a", status=2).stderr
+
+
+def test_eval_refuses_carved_rows_once_the_data_has_changed(config, tmp_path):
+    dataset = {"path": write_jsonl(tmp_path / "rows.jsonl", make_chats(12)), "carve": {"validation": 0.25}}
+    run = llmfoundry.train(config | {"train_loader": {"dataset": dataset}}).folder
+    assert len(json.loads(invoke("eval", run, "--json", "--max-new-tokens", 1).stdout)["rows"]) == 3
+    write_jsonl(tmp_path / "rows.jsonl", make_chats(13))
+    assert "the training data has changed" in invoke("eval", run, status=2).stderr
+
+
+def test_an_adapter_is_refused_once_its_base_has_changed(config, tmp_path):
+    model = {"pretrained_model_name_or_path": make_model(tmp_path / "base"), "peft_config": LORA}
+    run = llmfoundry.train(config | {"model": model}).folder
+    make_model(tmp_path / "base", initializer_range=0.2)
+    for part in (run, run / "checkpoints/step-6"):
+        assert "no longer the weights" in invoke("export", part, "--out", tmp_path / "out", status=2).stderr
+
+
+def test_eval_and_generate_stop_at_the_models_own_end_tokens(tmp_path):
+    (word,) = make_tokenizer()(" under")["input_ids"]
+    run = llmfoundry.train(_memorising(make_model(tmp_path / "base", eos_token_id=[0, word]), tmp_path)).folder
+    found = json.loads(invoke("eval", run, "--data", tmp_path / "rows.jsonl", "--json", "--max-new-tokens", 9).stdout)
+    assert invoke("generate", run, "--prompt", "blue").stdout == found["rows"][1]["tuned"] + "\n" == "a dog ran\n"
+
+
+def test_a_sheet_can_be_chosen(chatty, tmp_path):
+    book = openpyxl.Workbook()
+    for title in ("red", "blue"):
+        sheet = book.create_sheet(title)
+        for row in (["prompt"], [title]):
+            sheet.append(row)
+    book.save(file := tmp_path / "asked.xlsx")
+    assert json.loads(invoke("generate", chatty, "--file", file, "--sheet", "blue").stdout)["reply"] == ANSWERS["blue"]
+    assert "is no encoding" in invoke("generate", chatty, "--file", file, "--encoding", "x", status=2).stderr
+
+
+def test_a_chat_outlives_a_line_that_is_no_text(chatty):
+    done = invoke("generate", chatty, "--temperature", "1e-45", input=b"caf\xe9\nred\n")
+    assert (done.stdout, "not UTF-8" in done.stderr) == (ANSWERS["red"] + "\n", True)
+
+
+def test_rouge_keeps_words_with_vowel_signs_whole():
+    assert rouge(["\u0915\u093f\u0924\u093e\u092c"], ["\u0915\u0941\u0924\u094d\u0924\u093e"])["rouge1"] == 0

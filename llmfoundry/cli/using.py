@@ -16,6 +16,7 @@ from llmfoundry.utils.terminal import log, printable, show, start_logging
 
 if TYPE_CHECKING:
     from llmfoundry.runs.opening import Run
+    from llmfoundry.runs.requests import UserFile
     from llmfoundry.runs.writing import Writer
 
 commands = typer.Typer()
@@ -23,6 +24,8 @@ commands = typer.Typer()
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's save_folder, or one of its checkpoints.")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="Of an output; by default 256.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Rows at a time.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the file; by default it is detected.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook; by default the one that fits.")]
 
 
 @commands.command("eval")
@@ -31,6 +34,8 @@ def evaluate(
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", resolve_path=True, help="In place of the held-out rows.")
     ] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Only the first so many of each data set.")] = None,
     examples: Annotated[int, typer.Option(min=0, help="How many to show side by side.")] = 3,
     max_new_tokens: MaxNewTokens = None,
@@ -41,7 +46,7 @@ def evaluate(
         from llmfoundry.cli.comparison import print_comparison
         from llmfoundry.runs.comparing import compare
 
-        for comparison in compare(run, data, rows, max_new_tokens):
+        for comparison in compare(run, _user_file(data, encoding, sheet), rows, max_new_tokens):
             if as_json:
                 print(json.dumps(asdict(comparison)))
             else:
@@ -58,6 +63,8 @@ def generate(
             "--file", metavar="FILE", resolve_path=True, help="Answer its rows, or the lines of a .txt, in JSON lines."
         ),
     ] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Of the sampling.")] = 0,
@@ -65,6 +72,7 @@ def generate(
 ) -> None:
     """Answer a prompt or a file, formatted as in training. With neither, chat."""
     with _using(path) as run:
+        from llmfoundry.data.readers.rows import UNDECODED
         from llmfoundry.runs.requests import read_requests
         from llmfoundry.runs.writing import Search, Writer
 
@@ -72,9 +80,12 @@ def generate(
             raise ConfigError("--file", "give either that or --prompt.")
         if prompt is not None and not prompt.strip():
             raise ConfigError("--prompt", "it is empty.")
+        if prompt and UNDECODED.search(prompt):
+            raise ConfigError("--prompt", "it is not UTF-8 text.")
         if run.config().first_dataset.preprocessing_fn and not (file and file.suffix.lower() != ".txt"):
             log.warning("Training rows went through preprocessing_fn, and these prompts do not. Write them as it did.")
-        requests = read_requests(file, run.config()) if file else []
+        asked = _user_file(file, encoding, sheet)
+        requests = read_requests(asked, run.config()) if asked else []
         writer = Writer(run, Search(max_new_tokens, None, temperature, seed))
         if file:
             for (line, _), reply in zip(requests, writer.write_all(requests, batch_size), strict=True):
@@ -160,12 +171,25 @@ def _using(path: Path) -> Iterator["Run"]:
         yield run
 
 
+def _user_file(path: Path | None, encoding: str | None, sheet: str | None) -> "UserFile | None":
+    from llmfoundry.runs.requests import UserFile
+
+    if not path and (encoding or sheet):
+        raise ConfigError("--encoding" if encoding else "--sheet", "it describes a file, and none is named.")
+    return UserFile(path, encoding, sheet) if path else None
+
+
 def _chat(writer: "Writer") -> None:
     from llmfoundry.data.finetuning.examples import Chat
 
     remembers, messages = writer.task.is_templated, list[dict[str, str]]()
     show(f"Type a message and Enter. {'An empty line starts a new chat. ' * remembers}Ctrl-D ends.")
-    for line in map(str.strip, sys.stdin):
+    for typed in sys.stdin.buffer:
+        try:
+            line = typed.decode().strip()
+        except UnicodeDecodeError:
+            log.warning("That line is not UTF-8 text, and is left out.")
+            continue
         if not line:
             messages.clear()
             continue

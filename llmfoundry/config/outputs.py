@@ -1,5 +1,6 @@
 """The `callbacks` and `loggers` sections: what a run writes beside its own folder."""
 
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, model_validator
@@ -20,13 +21,19 @@ def _folder_pattern(pattern: str) -> str:
     return pattern
 
 
+def _stays_inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError("it names a folder inside save_folder/huggingface. To write elsewhere, set save_folder")
+    return name
+
+
 FolderPattern = Annotated[Name, AfterValidator(_folder_pattern)]
 
 
 class HfCheckpointerConfig(Section):
     save_folder: FolderPattern
     save_interval: Interval
-    huggingface_folder_name: FolderPattern = "ba{batch}"
+    huggingface_folder_name: Annotated[FolderPattern, AfterValidator(_stays_inside)] = "ba{batch}"
     precision: Annotated[Literal["float32", "float16", "bfloat16"], AnyCase] = "float32"
     overwrite: bool = True
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 from pydantic import ValidationError
 
 from llmfoundry.config import from_eole, idle, problems, restated
 from llmfoundry.config.conflicts import conflicts
 from llmfoundry.config.eole import Recipe
 from llmfoundry.config.lingua import LinguaData
+from llmfoundry.config.outputs import LoggersConfig
 from llmfoundry.config.run import Config
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, UserError, raise_together
 
@@ -155,7 +156,9 @@ def _first_line(error: Exception) -> str:
 
 
 def _omegaconf_problem(error: OmegaConfBaseException) -> ConfigError:
-    return ConfigError(str(error.full_key or ""), f"{_first_line(error)}. Write \\${{ for a literal ${{.")
+    is_of_a_type = isinstance(error, UnsupportedValueType)
+    advice = "Give a plain Python number, text, list or dict." if is_of_a_type else "Write \\${ for a literal ${."
+    return ConfigError(str(error.full_key or ""), f"{_first_line(error)}. {advice}")
 
 
 def _apply_override(tree: DictConfig, override: str) -> ConfigError | None:
@@ -164,6 +167,10 @@ def _apply_override(tree: DictConfig, override: str) -> ConfigError | None:
         return ConfigError(override, "an override is written key=value, as in optimizer.lr=1e-4.")
     try:
         tree.merge_with_dotlist([override])
+        section, _, tracker = key.partition(".")
+        # In a file, a tracker's name alone turns it on.
+        if section == "loggers" and tracker in LoggersConfig.model_fields and tree.loggers[tracker] is None:
+            del tree.loggers[tracker]
     except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
         return ConfigError(key, f"cannot apply {override!r}: {_first_line(error)}.")
     return None

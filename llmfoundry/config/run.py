@@ -196,6 +196,13 @@ class Config(Section):
         return {name: each for key, loader in self.loaders.items() for name, each in loader.sources(key).items()}
 
     @property
+    def input_paths(self) -> list[str]:
+        """What the run reads, and so must not replace."""
+        start = self.recipe.training.train_from if self.recipe else self.load_path
+        models = self.model.pretrained_model_name_or_path, self.model.pretrained_lora_id_or_path, start
+        return [*filter(None, models), *(path for each in self.datasets.values() for path in each.paths)]
+
+    @property
     def first_dataset(self) -> SourceConfig:
         """Of those that are trained. Prompts are written in its way."""
         return next(iter(self.datasets.values()))

@@ -13,11 +13,12 @@ from llmfoundry.data.readers.parquet import without_borrowed_nulls
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
 
 _ANOTHER_SOURCE = "hf_name", "hf_kwargs", "split", "encoding", "sheet"
+_MISSING_IN_PANDAS = "NAType", "NaTType"
 
 
 def as_overrides(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     """Those that make a config read these rows. A row's line is its number, from 1."""
-    if isinstance(rows, str | Path | Mapping) or hasattr(rows, "iterrows"):
+    if isinstance(rows, str | Path | Mapping) or hasattr(rows, "iterrows") or not _is_iterable(rows):
         raise ConfigError("data", f"expected a list of rows or a datasets.Dataset; found {type(rows).__name__}.")
     others = (f"train_loader.dataset.{key}=null" for key in _ANOTHER_SOURCE)
     return [f"train_loader.dataset.path={json.dumps(str(_stored(rows)), ensure_ascii=False)}", *others]
@@ -29,8 +30,8 @@ def _stored(rows: Iterable[Any]) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             with (file := Path(scratch, "rows")).open("wb") as stream:
-                for row in rows:
-                    line = json.dumps(row if isinstance(rows, list) else without_borrowed_nulls(row), default=_plain)
+                for number, row in enumerate(rows, start=1):
+                    line = _as_json(row if isinstance(rows, list) else without_borrowed_nulls(row), number)
                     stream.write(encoded := f"{line}\n".encode())
                     digest.update(encoded)
             return file.replace(folder / f"{digest.hexdigest()}.jsonl")
@@ -39,7 +40,24 @@ def _stored(rows: Iterable[Any]) -> Path:
         raise InputFileError(message).at(str(folder)) from None
 
 
+def _is_iterable(rows: object) -> bool:
+    """A torch data set has only `__getitem__`."""
+    return isinstance(rows, Iterable) or hasattr(rows, "__getitem__")
+
+
+def _as_json(row: Any, number: int) -> str:
+    try:
+        return json.dumps(row, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise ConfigError("data", f"row {number} cannot be stored as JSON: {error}.") from None
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, bytes):
+        # Those that are not UTF-8 are then reported as in a file, if their column is used.
+        return value.decode(errors="surrogateescape")
+    if type(value).__name__ in _MISSING_IN_PANDAS:
+        return None
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -4,7 +4,6 @@ import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -21,7 +20,7 @@ from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.work import ample_budget
 from llmfoundry.runs.opening import Run
-from llmfoundry.runs.requests import like_training
+from llmfoundry.runs.requests import UserFile, like_training
 from llmfoundry.tasks.overlap import rouge
 from llmfoundry.tasks.task import Prediction, Task, WritingTask
 from llmfoundry.training.evaluator import Evaluator
@@ -41,15 +40,20 @@ class Comparison:
     """Each has `file`, `line`, `prompt`, `reference`, `base` and `tuned`."""
 
 
-def compare(run: Run, data: Path | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:
+def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:
     plan = _plan_for_base(_config(run, max_new_tokens), data)
     loaders = {
         label: replace(loader, examples=loader.examples.take(slice(most_rows)))
         for label, loader in plan.eval_loaders.items()
-        if not data or label == data.name
+        if not data or label == data.path.name
     }
     if not loaders:
         raise ConfigError("--data", "the run held no rows out, so name a file of rows that it has not trained on.")
+    if plan.config.train_loader.dataset.carve and not data and not run.has_its_data(plan):
+        reason = "the training data has changed, so the rows that carve set aside cannot be found. Name a file of them."
+        raise ConfigError("--data", reason)
+    if not run.has_its_base(plan.config):
+        log.warning("The base model no longer has the weights that the run started from.")
     log.info("Evaluating the base model.")
     base = _evaluate(plan, plan.task, loaders)
     clear_device_cache(garbage_collection=True)
@@ -70,12 +74,12 @@ def _config(run: Run, max_new_tokens: int | None) -> Config:
     return config
 
 
-def _plan_for_base(config: Config, data: Path | None) -> Plan:
+def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     if config.model.peft_config and not config.model.pretrained_lora_id_or_path:
         # An adapter that changes nothing.
         config.model.peft_config.init_lora_weights = True
     if data:
-        config.eval_loader = EvalLoaderConfig(label=data.name, dataset=like_training(config, data))
+        config.eval_loader = EvalLoaderConfig(label=data.path.name, dataset=like_training(config, data))
         config.test_loader = None
     for dataset in config.datasets.values():
         # A reply is told from its prompt by the labels. But `carve` must find the very rows that training had.
@@ -85,7 +89,7 @@ def _plan_for_base(config: Config, data: Path | None) -> Plan:
     plan = make_plan(config, imagined_world(1), datetime.date.today(), findings)
     findings.raise_errors()
     for warning in findings.warnings:
-        if warning.type == "evaluation_overlap" or (data and warning.file == str(data)):
+        if warning.type == "evaluation_overlap" or (data and warning.file == str(data.path)):
             log.warning(str(warning))
     return plan
 

@@ -1,4 +1,4 @@
-"""A run's model for other tools. The folder appears whole or not at all."""
+"""A run's model for other tools. Nothing appears until all of it is written."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -23,7 +23,7 @@ _PIPELINES = {
 
 
 def export(run: Run, kind: str, out: Path, dtype: str | None) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if not files.can_be_filled(out):
         raise OutputFolderNotEmptyError(str(out))
     if dtype == "int8" and kind != "ctranslate2":
         raise ConfigError("--dtype", "int8 is for --format ctranslate2.")
@@ -31,7 +31,7 @@ def export(run: Run, kind: str, out: Path, dtype: str | None) -> None:
         require(kind, "--format")
     write = {"merged": _write_merged, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}[kind]
     try:
-        with files.new_folder(out) as folder:
+        with files.filled_folder(out) as folder:
             write(run, folder, dtype)
     except OSError as error:
         raise InputFileError(f"Cannot write it: {error.strerror or error}.").at(str(out)) from None

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 import llmfoundry
+from llmfoundry.config import Config
 from llmfoundry.runs.opening import Run
 
 _SETTINGS: dict[str, Any] = {
@@ -34,7 +35,7 @@ def model_card(run: Run) -> str:
     )
     figures = (
         f"| {_as_text(name)} | {value:,.{4 * isinstance(value, float)}f} |"
-        for name, value in _figures(run, config.keep_best).items()
+        for name, value in _figures(run, config).items()
     )
     code = (
         "    " + line
@@ -49,11 +50,11 @@ def model_card(run: Run) -> str:
     ])  # fmt: skip
 
 
-def _figures(run: Run, keeps_best: bool) -> dict[str, float]:
+def _figures(run: Run, config: Config) -> dict[str, float]:
     """As of the weights that are exported."""
     lines, last = run.metrics, run.checkpoint.state.clock.steps if run.checkpoint else None
     evaluations = [line for line in lines if "eval" in line and line["step"]]
-    if keeps_best and not last and evaluations:
+    if config.keep_best and not last and evaluations:
         judged = (line for line in evaluations if line["eval"] == evaluations[0]["eval"])
         last = min(judged, key=lambda line: line["loss"])["step"]
     steps = [line for line in lines if "eval" not in line and line["step"] <= (last or line["step"])]
@@ -61,8 +62,11 @@ def _figures(run: Run, keeps_best: bool) -> dict[str, float]:
         return {}
     figures = {name: sum(line[name] for line in steps) for name in ("examples", "tokens", "labelled_tokens")}
     figures = {"steps": steps[-1]["step"], **figures, "loss of the last step": steps[-1]["loss"]}
-    for line in (each for each in evaluations if each["step"] == steps[-1]["step"]):
-        figures |= {f"{line['eval']} {name}": value for name, value in line.items() if name not in ("step", "eval")}
+    for line in evaluations:
+        # The test comes at the last step, but scores the weights of `final/`.
+        is_of_the_best = config.keep_best and line["eval"] == config.test_label
+        if (not run.checkpoint) if is_of_the_best else line["step"] == steps[-1]["step"]:
+            figures |= {f"{line['eval']} {name}": value for name, value in line.items() if name not in ("step", "eval")}
     return figures
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.pairs.vocabulary import Vocabularies
 from llmfoundry.engines.engine import WEIGHT, Piece, trained_parameters
+from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import open_data
+from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.heads import LabelParser
@@ -74,6 +77,12 @@ class Run:
         config.ort, config.precision = False, "fp32" if config.precision == "fp32" else "auto"
         return config
 
+    def has_its_base(self, config: Config) -> bool:
+        return self._is_as_stored("weights", weights_identity(config.model))
+
+    def has_its_data(self, plan: Plan) -> bool:
+        return self._is_as_stored("tokens", plan.data.identity["tokens"])
+
     def tuned_task(self, config: Config) -> Task:
         """Its `load_module`, and then `restore`, give the trained model. `config` is changed to that end."""
         if config.recipe:
@@ -94,6 +103,9 @@ class Run:
         task = prepare_task(config, parser, datetime.date.today(), findings)
         findings.raise_errors()
         assert task
+        if self._builds_on_its_base(config) and not self.has_its_base(config):
+            reason = "The run holds only what it trained, and these are no longer the weights that it started from."
+            raise RunFolderError(f"{reason} Put those back.").at(config.model.pretrained_model_name_or_path)
         counted = self.report["plan"].get("templated_examples")
         task.is_templated = _starts_with_chats(config) if counted is None else bool(counted)
         return task
@@ -116,6 +128,15 @@ class Run:
         task = self.tuned_task(config)
         return task, self.restore(task.load_module(dtype, device)).eval()
 
+    def _builds_on_its_base(self, config: Config) -> bool:
+        figures = self.report["plan"]
+        is_partial = figures.get("trained_parameters") != figures.get("parameters")
+        return is_partial and config.model.pretrained_model_name_or_path != str(self.final)
+
+    def _is_as_stored(self, name: str, digest: str) -> bool:
+        """A folder need not have digests."""
+        return self.report.get("digests", {}).get(name, digest) == digest
+
 
 def _starts_with_chats(config: Config) -> bool:
     dataset = config.first_dataset
@@ -131,7 +152,7 @@ def _starts_with_chats(config: Config) -> bool:
 @contextmanager
 def opened_run(path: Path) -> Iterator[Run]:
     """In this block the working directory is the run's own, where its relative paths start."""
-    named = path.expanduser().resolve()
+    named = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 - Path.expanduser raises for an unknown user
     folder = named.parent.parent if named.parent.name == checkpoints.FOLDER else named
     if named.name == FINAL and not (named / CONFIG).exists():
         folder = named.parent

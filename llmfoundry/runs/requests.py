@@ -1,9 +1,12 @@
 """Files of prompts, or of rows to evaluate on."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmfoundry.config import Config
+from pydantic import ValidationError
+
+from llmfoundry.config import Config, problems
 from llmfoundry.config.data import DatasetConfig, FormatConfig
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.formats import parse_request, pick_columns
@@ -12,27 +15,41 @@ from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.readers.lines import read_text_lines
 from llmfoundry.data.readers.rows import Remark, format_suffix
 from llmfoundry.tasks.cells import text_in
-from llmfoundry.utils.exceptions import UserError, raise_together
+from llmfoundry.utils.exceptions import ConfigError, UserError, raise_together
+from llmfoundry.utils.terminal import log
 
 
-def read_requests(file: Path, config: Config) -> list[tuple[int, Chat | str]]:
+@dataclass(frozen=True)
+class UserFile:
+    path: Path
+    encoding: str | None
+    sheet: str | None
+
+
+def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]]:
     """A .txt file has a prompt on each line. Any other has rows like the training data's."""
-    name = str(file)
+    name = str(file.path)
+    if file.path.is_dir():
+        raise ConfigError("--file", f"{name} is a folder. Replies are told apart by their lines, so name one file.")
     if format_suffix(name) == ".txt":
+        if file.encoding or file.sheet:
+            raise ConfigError("--file", "a .txt is read as Unicode, and takes neither --encoding nor --sheet.")
         return [(line, text) for line, text in enumerate(read_text_lines(name), start=1) if text.strip()]
     requests: list[tuple[int, Chat | str]] = []
-    problems: list[Any] = []
+    bad_rows: list[Any] = []
     for _, line, row in open_examples(like_training(config, file)).rows():
         try:
-            if not isinstance(row, Remark):
+            if isinstance(row, Remark):
+                log.warning(f"{name}:{line}: {row.text}")
+            else:
                 requests.append((line, _request(parsed(row), config)))
         except UserError as error:
-            problems.append(error.at(name, line))
-    raise_together(problems)
+            bad_rows.append(error.at(name, line))
+    raise_together(bad_rows)
     return requests
 
 
-def like_training(config: Config, file: Path) -> DatasetConfig:
+def like_training(config: Config, file: UserFile) -> DatasetConfig:
     """A data set of `file` that is read as the training data was."""
     for path in config.code_paths:
         run_code_file(path)
@@ -40,7 +57,11 @@ def like_training(config: Config, file: Path) -> DatasetConfig:
     settings = trained.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn"})
     if trained.hf_name in dataset_constructor.registered and not trained.columns:
         settings["preprocessing_fn"] = trained.preprocessing_fn or trained.hf_name
-    return DatasetConfig.model_validate({**settings, "path": str(file)})
+    settings |= {"path": str(file.path), "encoding": file.encoding, "sheet": file.sheet}
+    try:
+        return DatasetConfig.model_validate(settings)
+    except ValidationError as error:
+        raise problems.explain(error, settings, DatasetConfig)[0] from None
 
 
 def _request(row: object, config: Config) -> Chat | str:

@@ -26,6 +26,7 @@ from llmfoundry.utils.exceptions import UserError
 MOST_SPIKES, MOST_EXAMPLES, MOST_CHARACTERS = 5, 64, 2000
 _WINDOW, _LEAST_WINDOW = 20, 3
 _DEVIATIONS, _LEAST_RISE = 5, 0.2
+_GONE = "(The data has changed since, or cannot be read.)"
 
 Place = tuple[str, str, int]
 """A file, `line` or `offset`, and that number."""
@@ -46,12 +47,16 @@ def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
     if not found:
         return []
     lines, config = {line["step"]: line for line, _ in found}, run.config()
-    places = _from_ledger(run.folder, lines) or _replayed(config, lines)
-    texts = _texts(config, {place for each in places.values() for place in each[:MOST_EXAMPLES]})
+    is_indexed = not (config.recipe or config.is_chunked)
+    replayed = _replayed(run, config, lines) if is_indexed else {}
+    places = replayed or _from_ledger(run.folder, lines)
+    # In data that has changed, the ledger's lines hold other rows.
+    readable = replayed if is_indexed else places
+    texts = _texts(config, {place for each in readable.values() for place in each[:MOST_EXAMPLES]})
     spikes = []
     for line, usual in sorted(found, key=lambda pair: pair[0]["step"]):
         shown = places.get(line["step"], [])[:MOST_EXAMPLES]
-        examples = [("{}, {} {}".format(*each), texts.get(each, "")[:MOST_CHARACTERS]) for each in shown]
+        examples = [("{}, {} {}".format(*each), texts.get(each, _GONE)[:MOST_CHARACTERS]) for each in shown]
         spikes.append(Spike(line["step"], line["loss"], usual, line["examples"], examples))
     return spikes
 
@@ -79,16 +84,14 @@ def _from_ledger(folder: Path, steps: Collection[int]) -> dict[int, list[Place]]
     return places
 
 
-def _replayed(config: Config, lines: Mapping[int, Mapping[str, Any]]) -> dict[int, list[Place]]:
+def _replayed(run: Run, config: Config, lines: Mapping[int, Mapping[str, Any]]) -> dict[int, list[Place]]:
     """The indexed loader gives any step again, if the data is still as it was."""
     places: dict[int, list[Place]] = {}
-    if config.recipe or config.is_chunked:
-        return places
     with suppress(UserError):
-        loader = make_plan(config, imagined_world(1), datetime.date.today(), Findings()).data.loader
-        assert isinstance(loader, IndexedLoader)
-        for step, line in lines.items():
-            batch = next(loader.global_batches(step - 1))
+        plan = make_plan(config, imagined_world(1), datetime.date.today(), Findings())
+        assert isinstance(plan.data.loader, IndexedLoader)
+        for step, line in lines.items() if run.has_its_data(plan) else ():
+            batch = next(plan.data.loader.global_batches(step - 1))
             if sum(each.tokens for each in batch) == line["tokens"]:
                 places[step] = [(each.file, "line", each.line or 0) for each in batch]
     return places

@@ -22,6 +22,8 @@ from llmfoundry.utils.terminal import counting, log
 _BATCHES_SORTED = 32
 # A batch of long prompts has fewer of them.
 _TOKENS_PER_ROW = 512
+# Below it, logits overflow.
+_LEAST_TEMPERATURE = 1e-20
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Writer:
             )
         self.task, self._model = task, module.model.to(self._device)
         self._is_causal, self._context = config.task.is_causal, context_length(task.architecture)
-        sampling = {"temperature": search.temperature, "top_k": 0, "top_p": 1.0} if search.temperature else {}
+        temperature = max(search.temperature, _LEAST_TEMPERATURE)
+        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if search.temperature else {}
         self._settings = {
             **task.generation_settings(self._model),
             "max_new_tokens": search.max_new_tokens or config.task.max_new_tokens,

@@ -15,7 +15,7 @@ from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.finetuning.encoding import RowEncoder
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.formats import parse_row
-from llmfoundry.data.finetuning.template import ChatTemplate, default_template
+from llmfoundry.data.finetuning.template import ChatTemplate, default_template, with_defaults
 from llmfoundry.data.forest import ForestLayout
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.models import architectures
@@ -37,6 +37,8 @@ class CausalLMTask(WritingTask):
     PARSER = ExampleParser
     # Generating costs many times what the loss does.
     predicts_in_validation = False
+    _ends: list[int]
+    """The tokens that end a reply. Some are the model's own, so they are known once it has loaded."""
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
@@ -64,8 +66,7 @@ class CausalLMTask(WritingTask):
         return self._prompt_encoder.prompt(request)
 
     def text_of(self, ids: Sequence[int]) -> str:
-        stops = self._stops()
-        kept = [*itertools.takewhile(lambda token: token not in stops, ids)]
+        kept = [*itertools.takewhile(lambda token: token not in self._ends, ids)]
         return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def predict(self, example: Any, outputs: Sequence[tuple[list[int], list[int]]]) -> Prediction:
@@ -78,13 +79,15 @@ class CausalLMTask(WritingTask):
 
     def generation_settings(self, model: Any) -> dict[str, Any]:
         known = model.generation_config.eos_token_id
-        stops = [*self._stops(), *(known if isinstance(known, list) else [known])]
+        end_of_turn = [self.tokenizer.convert_tokens_to_ids(self.template.end_of_turn)] if self.is_templated else []
+        stops = [*end_of_turn, self.tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
         return {"eos_token_id": [each for each in dict.fromkeys(stops) if each is not None]}
 
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         tokenizer = copy.copy(self.tokenizer)
         if self.is_templated:
-            tokenizer.chat_template = tokenizer.chat_template or self._default_template
+            switches = self.config.tokenizer.chat_template_kwargs
+            tokenizer.chat_template = with_defaults(tokenizer.chat_template or self._default_template, switches)
         self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
         tokenizer.save_pretrained(folder)
 
@@ -92,17 +95,14 @@ class CausalLMTask(WritingTask):
     def _prompt_encoder(self) -> RowEncoder:
         return self.encoder(self.config.first_dataset)
 
-    def _stops(self) -> list[int]:
-        end_of_turn = [self.tokenizer.convert_tokens_to_ids(self.template.end_of_turn)] if self.is_templated else []
-        return [*end_of_turn, self.tokenizer.eos_token_id]
-
     def _module(self, model: Any) -> TaskModule:
         module: CausalLM
         if architectures.wants_router_loss(self.config):
             module = PlainCausalLM(model, getattr(self.architecture, "router_aux_loss_coef", 0.0))
         else:
             module = PlainCausalLM(model) if self.why_not_fast else ForestCausalLM(model)
-        ends = {"eos_token_id": self._stops(), "pad_token_id": self._stops()[0], "repetition_penalty": 1.0}
+        self._ends = self.generation_settings(model)["eos_token_id"]
+        ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0], "repetition_penalty": 1.0}
         context = context_length(self.architecture)
         module.decoding = Decoding.of(self.config.task, context and context // 2, ends)
         return module

@@ -50,7 +50,7 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
             engine = plan.engine.build(setup)
         with closing(engine), ExitStack() as stack:
             state = _get_ready(engine, plan, start)
-            folder.begin(start.checkpoint if start.is_own else None, plan.task, report)
+            folder.begin(start.checkpoint if start.is_own else None, plan, report)
             listeners = []
             if world.is_main:
                 trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))

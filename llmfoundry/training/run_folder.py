@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from llmfoundry.config import Config
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
+from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.tasks.task import RUN_INFO, Task
+from llmfoundry.tasks.task import RUN_INFO
 from llmfoundry.training import checkpoints
 from llmfoundry.training.checkpoints import Checkpoint, Checkpoints
 from llmfoundry.training.disk import checkpoint_bytes, disk_needed
@@ -71,15 +72,9 @@ class RunFolder:
                 f"It already holds a run. Set {resume}save_overwrite: true to replace it, or another save_folder."
             )
         start = config.recipe.training.train_from if config.recipe else config.load_path
-        if start and present and Path(start).resolve() == self.path.resolve():
-            start = str(self.path / present[0])
-        inputs = [
-            config.model.pretrained_model_name_or_path,
-            *filter(None, (config.model.pretrained_lora_id_or_path, start)),
-            *(path for each in config.datasets.values() for path in each.paths),
-        ]
-        for path in inputs:
-            if any(Path(path).resolve().is_relative_to(self.path.resolve() / name) for name in present):
+        for path in config.input_paths if present else ():
+            place, own = Path(path).resolve(), self.path.resolve()
+            if (path == start and place == own) or any(place.is_relative_to(own / name) for name in present):
                 raise self._error(
                     f"Replacing its run would delete {path}, which this run reads. Choose another save_folder."
                 )
@@ -96,7 +91,7 @@ class RunFolder:
                 "Free some space, lower save_num_checkpoints_to_keep, or choose another save_folder."
             )
 
-    def begin(self, checkpoint: Checkpoint | None, task: Task, report: Report) -> None:
+    def begin(self, checkpoint: Checkpoint | None, plan: Plan, report: Report) -> None:
         """The first change to what the folder holds. By now every check has passed and the weights have loaded."""
         with self._world.together():
             try:
@@ -104,10 +99,11 @@ class RunFolder:
                     self._clear_past(checkpoint)
                     files.write_whole(self.config_file, (_CONFIG_HEADER + dump_config(self._config)).encode())
                     self.info.mkdir(exist_ok=True)
+                    digests = {"weights": weights_identity(self._config.model), "tokens": plan.data.identity["tokens"]}
                     # The config's relative paths start there.
-                    stored = {**report, "working_directory": str(Path.cwd())}
+                    stored = {**report, "working_directory": str(Path.cwd()), "digests": digests}
                     files.write_whole(self.path / REPORT, json.dumps(stored, indent=2).encode())
-                    task.store_info(self.info)
+                    plan.task.store_info(self.info)
             except OSError as error:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 

@@ -1,8 +1,10 @@
 """TensorBoard, MLflow and Weights & Biases. Each has a thread, so that a slow or failing one never holds up a run."""
 
+import itertools
 import json
 import os
 import queue
+import re
 import threading
 import time
 import uuid
@@ -20,6 +22,7 @@ from llmfoundry.utils.terminal import log
 
 _SECONDS_TO_FINISH = 60
 _MOST_FAILURES_IN_A_ROW = 10
+_NOT_IN_MLFLOW_NAMES = re.compile(r"[^\w./ -]")
 _AS_IN_LLM_FOUNDRY = {
     "loss": "LanguageCrossEntropy",
     "perplexity": "LanguagePerplexity",
@@ -125,7 +128,10 @@ class _Tracker:
 def _tensorboard(settings: TensorBoardConfig, run: TrackedRun) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
-    folder = Path(settings.log_dir, str(run.config.run_name)).expanduser()
+    root, name = Path(settings.log_dir).expanduser(), str(run.config.run_name)
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    unused = (each for each in names if not any((root / each).glob("events.out.tfevents.*")))
+    folder = root / run.identity("tensorboard", lambda: next(unused))
     # It hides what an earlier start wrote past this one's checkpoint.
     with SummaryWriter(str(folder), purge_step=run.first_step, flush_secs=5) as writer:
         yield lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()]
@@ -148,7 +154,8 @@ def _mlflow(settings: MlflowConfig, run: TrackedRun) -> Iterator[Send]:
 
     def send(values: dict[str, float], step: int) -> None:
         now = int(1000 * time.time())
-        client.log_batch(run_id, [mlflow.entities.Metric(name, value, now, step) for name, value in values.items()])
+        named = {_NOT_IN_MLFLOW_NAMES.sub("_", name): value for name, value in values.items()}
+        client.log_batch(run_id, [mlflow.entities.Metric(name, value, now, step) for name, value in named.items()])
 
     run_id = run.identity("mlflow", create)
     client.update_run(run_id, status="RUNNING")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_FILLING = "llmfoundry"
+
 
 def staging_path(target: Path) -> Path:
     """Where `target` is written before `publish` moves it into place."""
@@ -45,6 +47,25 @@ def new_folder(target: Path) -> Iterator[Path]:
         publish(target)
     finally:
         shutil.rmtree(staging_path(target), ignore_errors=True)
+
+
+@contextmanager
+def filled_folder(target: Path) -> Iterator[Path]:
+    """As `new_folder`, but one that exists stays in place, since it may be a mount point or a working directory."""
+    if not target.is_dir():
+        with new_folder(target) as staging:
+            yield staging
+        return
+    with new_folder(inner := target / _FILLING) as staging:
+        yield staging
+    for entry in list(inner.iterdir()):
+        entry.rename(target / entry.name)
+    inner.rmdir()
+
+
+def can_be_filled(target: Path) -> bool:
+    """Whether it is missing or empty, but for what a killed `filled_folder` left."""
+    return not target.exists() or (target.is_dir() and set(target.iterdir()) <= {staging_path(target / _FILLING)})
 
 
 def remove(path: Path) -> None:

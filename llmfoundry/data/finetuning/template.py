@@ -40,6 +40,14 @@ def default_template(tokenizer: Any) -> str | None:
     return chatml(end_of_turn="eos_token", opening="bos_token" if adds_bos else "''")
 
 
+def with_defaults(template: Any, switches: Mapping[str, Any]) -> Any:
+    """A template, or several by name, that takes these switches unless it is given others."""
+    if isinstance(template, Mapping):
+        return {name: with_defaults(each, switches) for name, each in template.items()}
+    named = ((name, value) for name, value in switches.items() if name.isidentifier())
+    return "".join(f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in named) + template
+
+
 @dataclass(frozen=True)
 class RenderedReply:
     index: int  # of its message
