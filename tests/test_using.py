@@ -91,6 +91,12 @@ def test_a_file_is_answered_in_order(chatty, tmp_path, name, content, lines):
     assert replies == [{"line": line, "reply": ANSWERS[key]} for line, key in zip(lines, ("red", "blue"), strict=True)]
 
 
+@pytest.mark.parametrize("content", ["", " \n\n"])
+def test_a_file_without_prompts_is_refused(chatty, tmp_path, content):
+    (tmp_path / "asked.txt").write_text(content)
+    assert "holds no prompt" in invoke("generate", chatty, "--file", tmp_path / "asked.txt", status=2).stderr
+
+
 def test_a_run_without_a_template_is_prompted_without_one(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = _memorising(llama, tmp_path, apply_chat_template=False, system_prompt=SYSTEM, path="rows.jsonl")

@@ -86,6 +86,8 @@ def generate(
             log.warning("Training rows went through preprocessing_fn, and these prompts do not. Write them as it did.")
         asked = _user_file(file, encoding, sheet)
         requests = read_requests(asked, run.config()) if asked else []
+        if file and not requests:
+            raise ConfigError("--file", f"{file} holds no prompt.")
         writer = Writer(run, Search(max_new_tokens, None, temperature, seed))
         if file:
             for (line, _), reply in zip(requests, writer.write_all(requests, batch_size), strict=True):
