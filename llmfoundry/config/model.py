@@ -53,6 +53,7 @@ class ModelConfig(Section):
     config_overrides: dict[str, Any] = Field(default_factory=dict)
     trust_remote_code: bool = False
     use_safetensors: bool = True
+    use_kernels: bool = False
     peft_config: LoraConfig | None = None
     pretrained_lora_id_or_path: Annotated[Name | None, EmptyIsUnset] = None
     load_in_4bit: bool = False

@@ -88,7 +88,8 @@ def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
     # One kernel for each bucket, in training and in evaluation.
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True, recompile_limit=64)  # type: ignore[call-overload]
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
 @functools.cache

@@ -20,8 +20,9 @@ def compile_layers(model: Any) -> None:
         return
     # A layer is small enough already for DDP to overlap its reductions.
     torch._dynamo.config.optimize_ddp = False
+    torch._dynamo.config.recompile_limit = 64
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             # Attention breaks the graph, and a break inside a checkpoint would leave all of the layer uncompiled.
             for part in layer.children() if layer.gradient_checkpointing else [layer]:
-                part.compile(dynamic=True, recompile_limit=64)
+                part.compile(dynamic=True)

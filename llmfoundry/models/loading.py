@@ -108,6 +108,8 @@ def _from_weights(
             config=unclaimed,
             dtype=dtype or "auto",
             use_safetensors=config.model.use_safetensors,
+            # Left unset, transformers fetches native code from the hub as soon as the model is on a GPU.
+            use_kernels=config.model.use_kernels,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **hub_arguments(config.model),

@@ -55,12 +55,17 @@ def draw_adapters(model: Any, config: LoraConfig, seed: int) -> None:
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
         is_down, is_up = ".lora_A." in name, ".lora_B." in name
         if is_down and config.init_lora_weights == "gaussian":
-            parameter.normal_(std=1 / len(parameter), generator=generator)
+            parameter.copy_(_on_the_host(parameter).normal_(std=1 / len(parameter), generator=generator))
         elif is_down or (is_up and config.init_lora_weights is False):
             bound = 1 / math.sqrt(parameter.shape[1])
-            parameter.uniform_(-bound, bound, generator=generator)
+            parameter.copy_(_on_the_host(parameter).uniform_(-bound, bound, generator=generator))
         elif ".lora_embedding_B." in name:
-            parameter.normal_(generator=generator)
+            parameter.copy_(_on_the_host(parameter).normal_(generator=generator))
+
+
+def _on_the_host(parameter: torch.Tensor) -> torch.Tensor:
+    """Each device's generator gives other numbers, so they are all drawn on the CPU."""
+    return torch.empty_like(parameter, device="cpu")
 
 
 def adopt_adapter(model: ModelConfig) -> None:
