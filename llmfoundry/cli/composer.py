@@ -15,6 +15,7 @@ import typer
 
 from llmfoundry.cli.main import Version
 from llmfoundry.training.signals import LAUNCH_COMMAND, STOP_SIGNALS
+from llmfoundry.utils.compat import set_shutdown_timeout
 from llmfoundry.utils.exceptions import LaunchError, RankFailedError
 from llmfoundry.utils.exits import report
 from llmfoundry.utils.terminal import show
@@ -150,6 +151,7 @@ def torchrun(command: list[str], topology: Topology) -> int:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // topology.per_node)))
     os.environ["NODE_RANK"] = str(topology.node_rank)
+    set_shutdown_timeout(_SHUTDOWN_SECONDS)
     flags = {
         "nproc-per-node": topology.per_node,
         "nnodes": topology.nodes,
@@ -157,7 +159,6 @@ def torchrun(command: list[str], topology: Topology) -> int:
         "master-addr": topology.address,
         "master-port": topology.port or _free_port(),
         "signals-to-handle": ",".join(each.name for each in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)),
-        "shutdown-timeout": os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SHUTDOWN_SECONDS),
     }
     try:
         run.run(run.parse_args([*(f"--{flag}={value}" for flag, value in flags.items()), *command]))

@@ -33,6 +33,7 @@ class World:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
     group: dist.ProcessGroup | None = None
     lifeline_group: dist.ProcessGroup | None = None
+    patient_group: dist.ProcessGroup | None = None
 
     @property
     def is_main(self) -> bool:
@@ -66,7 +67,7 @@ class World:
         except UserError as error:
             own = error
         if self.size > 1:
-            dist.barrier(self.group, timeout=_PATIENCE)
+            dist.barrier(self.patient_group)
         if self.max([own is not None])[0]:
             first = next(filter(None, self.gather(own)))
             raise own or first
@@ -114,7 +115,7 @@ def _start_process_group(device: torch.device, **options: Any) -> None:
 
 @functools.cache
 def _cpu_groups(of_world: object, timeout: timedelta) -> list[dist.ProcessGroup]:
-    return [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)]
+    return [dist.new_group(backend="gloo", timeout=each) for each in (timeout, timeout, _PATIENCE)]
 
 
 def _leave_world() -> None:

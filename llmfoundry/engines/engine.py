@@ -18,6 +18,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.tasks.task import Sums, Task, TaskModule
+from llmfoundry.utils.compat import enable_activation_checkpointing
 
 Parameters = Mapping[str, torch.nn.Parameter]
 
@@ -140,7 +141,7 @@ class Engine(ABC):
         """After the pieces of the weights have been written to."""
 
     def checkpoint_activations(self) -> None:
-        self.module.model.activation_checkpointing_enable({"use_reentrant": False})
+        enable_activation_checkpointing(self.module.model)
 
     def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
         """Undo what the engine did to the process."""

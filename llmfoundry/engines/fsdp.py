@@ -17,6 +17,7 @@ from llmfoundry.engines.engine import WEIGHT, Autocast, Piece, Setup, moments, t
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.sharded import ShardedEngine
+from llmfoundry.utils.compat import reduce_unused_parameters
 
 
 class FSDPEngine(ShardedEngine):
@@ -81,8 +82,9 @@ class FSDPEngine(ShardedEngine):
         for block in _blocks(module):
             fully_shard(block, reshard_after_forward=config.sharding_strategy != "SHARD_GRAD_OP", **options)
         # The root keeps the embeddings and the head, which may be tied, whole through its forward and backward.
-        root = fully_shard(module, reshard_after_forward=False, **options)
-        root.set_reduce_scatter_unused_params(not self.setup.task.uses_every_parameter)
+        fully_shard(module, reshard_after_forward=False, **options)
+        if not self.setup.task.uses_every_parameter:
+            reduce_unused_parameters(module)
         buffers = dict(module.named_buffers())
         module.to_empty(device="cpu" if config.cpu_offload else device)
         for name, buffer in module.named_buffers():

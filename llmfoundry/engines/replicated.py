@@ -12,6 +12,7 @@ from llmfoundry.data.layout import MicroBatch
 from llmfoundry.engines.engine import WEIGHT, Autocast, Engine, Piece, Setup, moments, trained_parameters
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.tasks.task import TaskModule
+from llmfoundry.utils.compat import ddp_without_buffer_sync
 
 
 class SingleEngine(Engine):
@@ -52,9 +53,9 @@ class DDPEngine(SingleEngine):
             self.wrapped,
             # Each rank has read or drawn the same weights already.
             init_sync=False,
-            forward_sync_buffers=False,
             gradient_as_bucket_view=True,
             find_unused_parameters=not setup.task.uses_every_parameter,
+            **ddp_without_buffer_sync(),
         )
 
     def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:

@@ -1,0 +1,74 @@
+"""Every difference between the supported versions of torch and transformers.
+
+Each function asks the library what it has, since the version numbers of vendors' builds say little. Private names are
+touched only where the public one is missing, that is, in releases that no longer change.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import signal
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    """transformers 5.17 has only the older name, which later releases warn about."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def ddp_without_buffer_sync() -> dict[str, Any]:
+    """The option that keeps DDP from broadcasting buffers before each forward. torch 2.11 has only the older name."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+    return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+
+
+def reduce_unused_parameters(root: Module) -> None:
+    """Make FSDP2 reduce zeros for a parameter that a rank did not use. Otherwise the ranks' buffers differ in size."""
+    from torch.distributed.fsdp import FSDPModule
+
+    if setter := getattr(root, "set_reduce_scatter_unused_params", None):
+        setter(True)
+        return
+    for module in root.modules():
+        if isinstance(module, FSDPModule) and (group := module._get_fsdp_state()._fsdp_param_group):
+            _fill_missing_gradients(group)
+
+
+def _fill_missing_gradients(group: Any) -> None:
+    import torch
+
+    reduce = group.post_backward
+
+    def post_backward(*unused: Any) -> None:
+        for parameter in group.fsdp_params:
+            whole = getattr(parameter, "_unsharded_param", None)
+            if whole is not None and whole.requires_grad and whole.grad is None:
+                whole.grad = torch.zeros_like(whole)
+        reduce(*unused)
+
+    group.post_backward = post_backward
+
+
+def set_shutdown_timeout(seconds: int) -> None:
+    """How long torchrun, in this process, lets ranks live after a signal. In torch 2.11 it has no such setting."""
+    from torch.distributed.launcher import api
+
+    seconds = int(os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(seconds)))
+    if hasattr(api.LaunchConfig, "shutdown_timeout"):
+        return
+
+    class PatientAgent(api.LocalElasticAgent):
+        def _shutdown(self, death_sig: signal.Signals | None = None, timeout: int = seconds) -> None:
+            # Without a signal a rank has failed, and the others have nothing to save.
+            if death_sig and self._pcontext:
+                self._pcontext.close(death_sig, timeout)
+            super()._shutdown()
+
+    api.LocalElasticAgent = PatientAgent  # type: ignore[misc]
