@@ -16,6 +16,7 @@ install: .venv/.extras
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda --device simulated
 
 # DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl. Without it, chats of those shapes are made up.
 bench: install
@@ -23,7 +24,7 @@ bench: install
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:
-	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/gpu_checks.py --cuda
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/cuda --device cuda
 
 lint: install
 	$(BIN)/ruff check .

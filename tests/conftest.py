@@ -1,85 +1,70 @@
-import gc
+"""Chooses the device, which has to happen before torch is imported. The fixtures are in `common_fixtures.py`."""
+
 import os
-import socket
-import subprocess
-import sys
 import tempfile
+from pathlib import Path
 
 import pytest
-import torch
-from hypothesis import settings
-from support import ROOT, environment, make_chats, make_model, write_jsonl
+import simulated_cuda
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
-
-# Tiny models only lose time to threads.
-torch.set_num_threads(1)
+DEVICE_CHECKS = Path(__file__).parent / "cuda"
+SIMULATED_BYTES = 16e9
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cuda", action="store_true", help="Use the GPUs. Otherwise tests are alike on every machine.")
+    parser.addoption(
+        "--device",
+        choices=["cuda", "simulated", "cpu"],
+        help="Run the checks in tests/cuda on this. The other tests are alike on every machine.",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The checks of a device and the other tests cannot share a process."""
+    if collection_path.name == "cuda" or collection_path.name.startswith("test_"):
+        return collection_path.is_relative_to(DEVICE_CHECKS) != bool(config.getoption("device")) or None
+    return None
 
 
 def pytest_configure(config):
-    if not config.getoption("cuda", False):
-        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
-    elif not torch.cuda.is_available():
-        raise pytest.UsageError("These checks need a CUDA GPU, and torch finds none.")
+    if device := config.getoption("device"):
+        _leave_the_hub(config)
+        _choose(device)
+    else:
+        os.environ |= ON_THE_CPU
+        _seed_hypothesis()
+    config.pluginmanager.import_plugin("common_fixtures")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _own_token_cache(tmp_path_factory):
-    os.environ["LLMFOUNDRY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _leave_the_hub(config):
+    """With an empty cache, so that nothing which this machine once fetched can hide a request."""
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": cache.name}
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _warm_server(request):
-    # The libraries' own objects would otherwise be searched at each collection.
-    gc.freeze()
-    if request.config.getoption("cuda", False):
-        yield
-        return
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        os.environ["WARM_SOCKET"] = f"{folder}/socket"
-        listener.bind(os.environ["WARM_SOCKET"])
-        listener.listen()
-        command = sys.executable, ROOT / "tests/warm_server.py", str(listener.fileno())
-        variables = environment(DS_ACCELERATOR="cpu")
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, pass_fds=[listener.fileno()]):
-            yield
+def _choose(device):
+    os.environ.pop("ACCELERATE_USE_CPU", None)
+    if device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--device cuda needs a CUDA GPU, and torch finds none.")
+        # Or a run on the CPU, if it came first, would settle DeepSpeed's device for the whole process.
+        os.environ["DS_ACCELERATOR"] = "cuda"
+    elif device == "cpu":
+        os.environ |= ON_THE_CPU
+    elif not (obstacle := simulated_cuda.obstacle()):
+        if not simulated_cuda.is_on():
+            os.environ |= simulated_cuda.variables(SIMULATED_BYTES)
+        simulated_cuda.turn_on_with_torch()
+    elif os.environ.get("CI"):
+        raise pytest.UsageError(obstacle)
 
 
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("llama"))
+def _seed_hypothesis():
+    from hypothesis import settings
 
-
-@pytest.fixture(scope="session")
-def gpt2(tmp_path_factory):
-    """Its head is tied to its embeddings."""
-    return make_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
-
-
-@pytest.fixture(scope="session")
-def chats(tmp_path_factory):
-    return write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", make_chats(11))
-
-
-@pytest.fixture(scope="session")
-def base_config(llama, chats):
-    """Two epochs of three steps, the last of which has one example. It lacks only a save_folder."""
-    return {
-        "model": {"pretrained_model_name_or_path": llama},
-        "train_loader": {"dataset": {"path": chats}},
-        "global_train_batch_size": 5,
-        "max_duration": "2ep",
-        "optimizer": {"lr": 3e-3},
-        "precision": "fp32",
-        "ledger": True,
-    }
-
-
-@pytest.fixture
-def config(base_config, tmp_path):
-    return {**base_config, "save_folder": str(tmp_path / "run")}
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")

@@ -219,7 +219,7 @@ def previewed(config, folder):
 
 
 def environment(**variables):
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
 
 
@@ -248,7 +248,7 @@ def run_command(*arguments, **options):
 
 
 def start_composer(*arguments, **options):
-    return start(Path(sys.executable).with_name("composer"), *arguments, **options)
+    return start(ROOT / "tests/run_composer.py", *arguments, **options)
 
 
 def train_on_ranks(ranks, configs, folder):

@@ -1,0 +1,73 @@
+"""The fixtures of all tests. `conftest.py` loads them once the device is chosen, because they import torch."""
+
+import gc
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+from support import ROOT, environment, make_chats, make_model, write_jsonl
+
+# Tiny models only lose time to threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_token_cache(tmp_path_factory):
+    os.environ["LLMFOUNDRY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_server(request):
+    # The libraries' own objects would otherwise be searched at each collection.
+    gc.freeze()
+    # A process that has met CUDA cannot be forked.
+    if request.config.getoption("device"):
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        os.environ["WARM_SOCKET"] = f"{folder}/socket"
+        listener.bind(os.environ["WARM_SOCKET"])
+        listener.listen()
+        command = sys.executable, ROOT / "tests/warm_server.py", str(listener.fileno())
+        variables = environment(DS_ACCELERATOR="cpu")
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, pass_fds=[listener.fileno()]):
+            yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """Its head is tied to its embeddings."""
+    return make_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "chats.jsonl", make_chats(11))
+
+
+@pytest.fixture(scope="session")
+def base_config(llama, chats):
+    """Two epochs of three steps, the last of which has one example. It lacks only a save_folder."""
+    return {
+        "model": {"pretrained_model_name_or_path": llama},
+        "train_loader": {"dataset": {"path": chats}},
+        "global_train_batch_size": 5,
+        "max_duration": "2ep",
+        "optimizer": {"lr": 3e-3},
+        "precision": "fp32",
+        "ledger": True,
+    }
+
+
+@pytest.fixture
+def config(base_config, tmp_path):
+    return {**base_config, "save_folder": str(tmp_path / "run")}

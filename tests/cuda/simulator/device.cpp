@@ -1,0 +1,310 @@
+// A CUDA device for a CPU build of torch. Its memory is the host's and its kernels are the CPU's.
+// It is strict about placement, has a memory cap and a generator of its own, and counts bytes, kernels and waits.
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <mutex>
+#include <set>
+
+namespace {
+
+using at::IntArrayRef;
+using at::Tensor;
+using std::optional;
+
+const c10::Device DEVICE(c10::DeviceType::CUDA, 0);
+const c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
+
+// Memory
+
+std::atomic<int64_t> live_bytes{0}, peak_bytes{0}, cap_bytes{INT64_MAX};
+
+struct Allocator : at::Allocator {
+  // Blocks are rounded as CUDA's allocator rounds them. The header holds the size and keeps the data aligned.
+  static constexpr int64_t ROUNDING = 512, HEADER = 64;
+
+  static void release(void* block) {
+    live_bytes -= *static_cast<int64_t*>(block);
+    std::free(block);
+  }
+
+  at::DataPtr allocate(size_t asked) override {
+    const int64_t size = (asked + ROUNDING - 1) / ROUNDING * ROUNDING;
+    TORCH_CHECK_WITH(OutOfMemoryError, size == 0 || live_bytes + size <= cap_bytes,
+                     "CUDA out of memory. Tried to allocate ", size, " bytes. The simulated card allows ",
+                     cap_bytes.load(), ", of which ", live_bytes.load(), " are in use.");
+    auto* block = static_cast<char*>(std::aligned_alloc(HEADER, HEADER + size));
+    TORCH_CHECK(block, "The host has no memory left for the simulated card.");
+    *reinterpret_cast<int64_t*>(block) = size;
+    peak_bytes = std::max(peak_bytes.load(), live_bytes += size);
+    return {block + HEADER, block, &release, DEVICE};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+} allocator;
+
+// The same memory, as a tensor that the CPU's kernels take.
+Tensor on_host(const Tensor& tensor) {
+  if (!tensor.is_cuda()) return tensor;
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), [tensor](void*) {},
+                       tensor.options().device(at::kCPU));
+}
+
+Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device>,
+             optional<bool>, optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(size, &allocator, KEYS, c10::dtype_or_default(dtype), format);
+}
+
+Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype, optional<at::Layout>,
+                     optional<at::Device>, optional<bool>) {
+  return at::detail::empty_strided_generic(size, stride, &allocator, KEYS, c10::dtype_or_default(dtype));
+}
+
+void resize_storage(c10::StorageImpl& storage, size_t size) {
+  at::DataPtr data = allocator.allocate(size);
+  if (const size_t kept = std::min(size, storage.nbytes())) std::memcpy(data.get(), storage.data(), kept);
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(size);
+}
+
+const Tensor& resize_tensor(const Tensor& tensor, IntArrayRef size, optional<at::MemoryFormat>) {
+  if (tensor.sizes() == size) return tensor;
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+  const size_t needed = (tensor.storage_offset() + tensor.numel()) * tensor.element_size();
+  if (needed > tensor.storage().nbytes()) resize_storage(*tensor.storage().unsafeGetStorageImpl(), needed);
+  return tensor;
+}
+
+// Waits: the places at which the host would stand still until a real device had caught up.
+
+enum SyncDebugMode { IGNORE, WARN, RAISE };
+std::atomic<int64_t> sync_debug_mode{IGNORE}, kernels{0};
+
+// The copies that a simulated kernel makes are not the program's.
+thread_local int kernel_depth = 0;
+struct InsideKernel {
+  InsideKernel() { kernel_depth++; }
+  ~InsideKernel() { kernel_depth--; }
+};
+
+void wait_for_device() {
+  if (kernel_depth) return;
+  const char* message = "called a synchronizing CUDA operation";
+  TORCH_CHECK(sync_debug_mode != RAISE, message);
+  if (sync_debug_mode == WARN) TORCH_WARN(message);
+}
+
+Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
+  if (to.numel() == 0) return to;
+  if (from.is_cuda() != to.is_cuda() && !non_blocking) wait_for_device();
+  on_host(to).copy_(on_host(from));
+  return to;
+}
+
+Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
+  copy_from(from, to, non_blocking);
+  return to;
+}
+
+Tensor copy_from_and_resize(const Tensor& from, const Tensor& to) {
+  return copy_from(from, resize_tensor(to, from.sizes(), std::nullopt), false);
+}
+
+at::Scalar item(const Tensor& tensor) {
+  wait_for_device();
+  return on_host(tensor).item();
+}
+
+// Whether the host needs a value from the device, such as the size of the result, or has to send its indices there.
+bool has_to_wait(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string& name = op.schema().name();
+  // Its shape function has looked at the indices already.
+  if (name == "aten::index") return false;
+  if (name == "aten::_index_put_impl_") {
+    // One value put under a mask is a masked fill.
+    const bool is_fill = arguments[2].toTensor().is_cpu();
+    for (const c10::IValue& index : arguments[1].toListRef()) {
+      if (!index.isTensor() || !index.toTensor().defined()) continue;
+      if (index.toTensor().is_cpu() || (index.toTensor().scalar_type() == at::kBool && !is_fill)) return true;
+    }
+    return false;
+  }
+  if (name == "aten::repeat_interleave") return arguments.back().isNone();
+  return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+}
+
+// Random numbers
+
+at::Generator& device_generator() {
+  static at::Generator generator = at::detail::createCPUGenerator();
+  return generator;
+}
+
+// The CPU's kernels draw from the CPU's generator, so it takes the device's state for as long as one runs.
+struct DrawingOnDevice {
+  DrawingOnDevice() { exchange(); }
+  ~DrawingOnDevice() { exchange(); }
+
+  static void exchange() {
+    at::Generator host = at::detail::getDefaultCPUGenerator();
+    const Tensor state = host.get_state();
+    host.set_state(device_generator().get_state());
+    device_generator().set_state(state);
+  }
+};
+
+// Kernels
+
+void check_placement(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string& name = op.schema().name();
+  const auto check = [&](const Tensor& tensor) {
+    TORCH_CHECK(!tensor.defined() || !tensor.is_cpu() || tensor.dim() == 0,
+                "Expected all tensors to be on the same device, but ", name, " found cuda:0 and cpu");
+  };
+  for (const c10::IValue& argument : arguments) {
+    TORCH_CHECK(!argument.isGenerator(), "Expected a 'cuda' device type for generator, but ", name, " found 'cpu'");
+    if (argument.isTensor()) check(argument.toTensor());
+    if (argument.isTensorList()) {
+      for (const Tensor& tensor : argument.toTensorList()) check(tensor);
+    }
+  }
+}
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(stack, op.schema().arguments().size());
+  check_placement(op, arguments);
+  if (has_to_wait(op, arguments)) wait_for_device();
+  kernels++;
+  InsideKernel inside;
+  optional<DrawingOnDevice> drawing;
+  if (op.hasTag(at::Tag::nondeterministic_seeded)) drawing.emplace();
+  at::native::cpu_fallback(op, stack);
+}
+
+// Fused, as on a GPU. torch would choose the version that stores every score.
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const optional<Tensor>& mask,
+                 double dropout, bool is_causal, optional<double> scale, bool is_grouped) {
+  optional<Tensor> bias = mask;
+  if (mask && mask->scalar_type() == at::kBool) {
+    bias = at::zeros_like(*mask, query.options()).masked_fill_(mask->logical_not(), -INFINITY);
+  }
+  if (dropout > 0 || query.dim() != 4 || query.size(-1) != value.size(-1) || (bias && bias->requires_grad())) {
+    return std::get<0>(at::_scaled_dot_product_attention_math(query, key, value, bias, dropout, is_causal,
+                                                              std::nullopt, scale, is_grouped));
+  }
+  return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal, bias, scale));
+}
+
+Tensor as_strided(const Tensor& tensor, IntArrayRef size, IntArrayRef stride, optional<int64_t> offset) {
+  return at::native::as_strided_tensorimpl(tensor, size, stride, offset);
+}
+
+// A CPU build has CUDA entries for the operators whose source the two share, and they lead nowhere.
+bool needs_replacing(const c10::OperatorName& name) {
+  static const std::set<std::string> left_alone = {
+      "aten::_copy_from", "aten::_copy_from_and_resize", "aten::_local_scalar_dense", "aten::copy_", "aten::empty",
+      "aten::empty_strided", "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_"};
+  const auto op = c10::Dispatcher::singleton().findSchema(name);
+  if (!op || !name.name.starts_with("aten::") || left_alone.contains(name.name)) return false;
+  const auto& results = op->schema().returns();
+  const bool is_view = !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
+  return op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && !is_view;
+}
+
+// One device with one stream, whose work is always done.
+struct Guard : c10::impl::DeviceGuardImplInterface {
+  using Device = c10::Device;
+  using Stream = c10::Stream;
+
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  Device getDevice() const override { return DEVICE; }
+  Device exchangeDevice(Device) const override { return DEVICE; }
+  void setDevice(Device) const override {}
+  void uncheckedSetDevice(Device) const noexcept override {}
+  Stream getStream(Device) const override { return Stream(Stream::DEFAULT, DEVICE); }
+  Stream getDefaultStream(Device device) const override { return getStream(device); }
+  Stream getNewStream(Device device, int) const override { return getStream(device); }
+  Stream exchangeStream(Stream) const override { return getStream(DEVICE); }
+  bool queryStream(const Stream&) const override { return true; }
+  void synchronizeStream(const Stream&) const override { wait_for_device(); }
+  void record(void**, const Stream&, const c10::DeviceIndex, const c10::EventFlag) const override {}
+  void block(void*, const Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+};
+
+}  // namespace
+
+namespace at {
+
+struct CUDAHooks : CUDAHooksInterface {
+  CUDAHooks(CUDAHooksArgs) {}
+  void init() const override {}
+  bool hasCUDA() const override { return true; }
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  DeviceIndex deviceCount() const override { return 1; }
+  DeviceIndex getCurrentDevice() const override { return 0; }
+  bool isPinnedPtr(const void*) const override { return false; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+};
+REGISTER_CUDA_HOOKS(CUDAHooks);
+
+}  // namespace at
+
+REGISTER_ALLOCATOR(c10::DeviceType::CUDA, &allocator);
+C10_REGISTER_GUARD_IMPL(CUDA, Guard);
+
+TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("resize_", resize_tensor);
+  library.impl("copy_", copy);
+  library.impl("_copy_from", copy_from);
+  library.impl("_copy_from_and_resize", copy_from_and_resize);
+  library.impl("_local_scalar_dense", item);
+  library.impl("as_strided", as_strided);
+  library.impl("view", at::native::view);
+  library.impl("_reshape_alias", at::native::_reshape_alias);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (needs_replacing(name)) {
+      library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+    }
+  }
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) { library.impl("scaled_dot_product_attention", attention); }
+
+TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>()); }
+
+// What torch_cuda.py calls.
+extern "C" {
+int64_t simulated_live_bytes() { return live_bytes; }
+int64_t simulated_peak_bytes() { return peak_bytes; }
+void simulated_reset_peak() { peak_bytes = live_bytes.load(); }
+void simulated_set_cap(int64_t size) { cap_bytes = size; }
+int64_t simulated_kernels() { return kernels; }
+int64_t simulated_sync_debug_mode() { return sync_debug_mode; }
+void simulated_set_sync_debug_mode(int64_t mode) { sync_debug_mode = mode; }
+void simulated_seed(int64_t seed) { device_generator().set_current_seed(seed); }
+
+// `state` has the size of the CPU generator's state.
+void simulated_read_generator(int64_t state) {
+  const Tensor own = device_generator().get_state();
+  std::memcpy(reinterpret_cast<void*>(state), own.data_ptr(), own.nbytes());
+}
+
+void simulated_write_generator(int64_t state) {
+  const Tensor own = device_generator().get_state();
+  std::memcpy(own.data_ptr(), reinterpret_cast<void*>(state), own.nbytes());
+  device_generator().set_state(own);
+}
+}
