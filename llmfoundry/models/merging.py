@@ -11,9 +11,8 @@ from llmfoundry.utils.spilling import spilled
 
 
 @torch.no_grad()
-def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
+def merge_layers(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
     """Each sum is taken in fp32 and rounded once, to `dtype` or to the weight's own. It then lies in `scratch`."""
-    was_tied = bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
     layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
     for number, layer in enumerate(layers):
         base = layer.get_base_layer()
@@ -24,7 +23,13 @@ def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
         base.weight.data = spilled(base.to(kept).weight, scratch / str(number))
     # This puts modules that were trained whole in their places. It would say that the rest is merged already.
     with warnings.catch_warnings(action="ignore"):
-        merged = model.merge_and_unload()
+        return model.merge_and_unload()
+
+
+def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
+    """For a causal model, whose head stays tied to its embeddings only if they are still equal."""
+    was_tied = bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
+    merged = merge_layers(model, scratch, dtype)
     table, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     is_tied = was_tied and torch.equal(table.weight, head.weight.to(table.weight.dtype))
     if is_tied:

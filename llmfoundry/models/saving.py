@@ -9,6 +9,9 @@ from typing import Any
 import peft
 import torch
 
+from llmfoundry.models.merging import merge_layers
+from llmfoundry.utils import files
+
 
 def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, Any]) -> None:
     generation = model.generation_config
@@ -25,12 +28,22 @@ def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embed
 
 def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     """With its adapter merged in, if it has one."""
-    whole = copy.deepcopy(model).float().merge_and_unload() if isinstance(model, peft.PeftModel) else model
+    whole, scratch = model, folder / "merged-layers"
+    if isinstance(model, peft.PeftModel):
+        dtype = dtype or torch.float32
+        whole = merge_layers(_copy_on_the_host(model), scratch, dtype)
     whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
+    files.remove(scratch)
     if dtype:
         architecture = copy.deepcopy(whole.config)
         architecture.dtype = dtype
         architecture.save_pretrained(folder)
+
+
+def _copy_on_the_host(model: Any) -> Any:
+    """It takes nothing on the device. Of a model that is on the host, it shares the values, which merging replaces."""
+    copies = {id(each): torch.nn.Parameter(each.detach().cpu(), each.requires_grad) for each in model.parameters()}
+    return copy.deepcopy(model, {**copies, **{id(each): each.cpu() for each in model.buffers()}})
 
 
 def _weights_in(model: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor] | None:
