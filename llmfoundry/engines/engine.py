@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from llmfoundry.data.steps import TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.models.recomputing import replaying_dropout
 from llmfoundry.tasks.task import Sums, Task, TaskModule
 from llmfoundry.utils.compat import enable_activation_checkpointing
 
@@ -141,7 +143,9 @@ class Engine(ABC):
         """After the pieces of the weights have been written to."""
 
     def checkpoint_activations(self) -> None:
-        enable_activation_checkpointing(self.module.model)
+        # torch replays the generators of the CPU and of CUDA itself, but not that of Apple's GPU.
+        options = {"context_fn": partial(replaying_dropout, torch.mps)} if self.world.device.type == "mps" else {}
+        enable_activation_checkpointing(self.module.model, **options)
 
     def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
         """Undo what the engine did to the process."""

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
-def enable_activation_checkpointing(model: Any) -> None:
+def enable_activation_checkpointing(model: Any, **options: Any) -> None:
     """transformers 5.17 has only the older name, which later releases warn about."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    enable({"use_reentrant": False, **options})
 
 
 def ddp_without_buffer_sync() -> dict[str, Any]:
