@@ -13,6 +13,7 @@ from transformers.utils import hub
 
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, ModelUnavailableError, raise_together
+from llmfoundry.utils.offline import go_offline_if_unreachable
 
 _WEIGHT_SAMPLES = 64
 # Their first position is the one after the padding id.
@@ -47,6 +48,8 @@ def load_architecture(model: ModelConfig) -> Any:
             raise ModelUnavailableError(
                 name, "it holds an adapter. Name its base model, and this folder in model.pretrained_lora_id_or_path."
             )
+    else:
+        go_offline_if_unreachable()
     with reporting_unavailable(name):
         architecture = transformers.AutoConfig.from_pretrained(model.config_path or name, **hub_arguments(model))
         if not Path(name).is_dir():
