@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support import LORA, assert_same_curve, changed
@@ -14,8 +15,10 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 import llmfoundry
 from llmfoundry.data.forest import build_forest
 from llmfoundry.models import attention_blocks, attention_flex
+from llmfoundry.models.attention_choice import FLEX, why_not
 from llmfoundry.models.head import SlicedHead
 
+CPU = torch.device("cpu")
 WINDOWS = st.sampled_from([None, 1, 3, 10])
 
 
@@ -86,7 +89,9 @@ def test_flex_attends_to_ancestors(window, cap):
 
 def test_a_device_that_cannot_run_flex_gets_the_reason():
     with mock.patch.object(attention_flex, "_compiled", return_value=flex_attention):
-        assert "backward on CPU" in attention_flex.why_not_flex(4, 2, 16, torch.float32, torch.device("cpu"))
+        assert "backward on CPU" in why_not(
+            FLEX, transformers.LlamaConfig(hidden_size=64, num_attention_heads=4), torch.float32, CPU
+        )
 
 
 def test_the_heads_gradient_does_not_overflow_in_fp16():
@@ -103,6 +108,7 @@ def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batc
     config["activation_checkpointing"] = checkpointing
     plain = llmfoundry.train({**config, "fast_path": False, "save_folder": str(tmp_path / "plain")}).folder
     graphs, compile = [], torch.compile
+    torch.compiler.reset()
 
     def traced(graph, inputs):
         graphs.append(graph)

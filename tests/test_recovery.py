@@ -10,7 +10,7 @@ from support import LORA, assert_each_example_once_per_epoch, assert_same_curve,
 import llmfoundry
 from llmfoundry.engines.engine import Engine
 from llmfoundry.tasks import task
-from llmfoundry.training import rehearsal
+from llmfoundry.training import budget
 from llmfoundry.training.stepper import Stepper
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError, RunFolderError
 
@@ -50,7 +50,7 @@ def test_an_example_that_cannot_fit_is_named_before_step_1(config, monkeypatch, 
 
 
 def test_little_memory_turns_on_activation_checkpointing(config, reference, monkeypatch, capsys):
-    monkeypatch.setattr(rehearsal, "free_bytes", lambda device: 300_000)
+    monkeypatch.setattr(budget, "free_bytes", lambda device: 300_000)
     run = llmfoundry.train(config).folder
     assert "Activation checkpointing is on" in capsys.readouterr().err
     assert read_state(run, 6)["microbatch_tokens"] < read_state(reference, 6)["microbatch_tokens"]
@@ -66,7 +66,7 @@ def test_activation_checkpointing_turns_on_when_the_estimate_was_too_low(config,
 
 def test_an_evaluation_that_cannot_fit_fails_before_step_1(config, chats, monkeypatch, tmp_path):
     monkeypatch.setattr(Engine, "evaluate", mock.Mock(side_effect=torch.OutOfMemoryError))
-    with pytest.raises(OutOfMemoryError, match="Lower device_eval_batch_size"):
+    with pytest.raises(OutOfMemoryError, match="Lower the evaluation data's max_seq_len"):
         llmfoundry.train(changed(config, {"eval_loader.dataset.path": chats}))
     assert not (tmp_path / "run/metrics.jsonl").exists()
 

@@ -66,6 +66,15 @@ def has_attention_dropout(architecture: Any) -> bool:
     return any(getattr(architecture.get_text_config(), name, 0) for name in ("attention_dropout", "attn_pdrop"))
 
 
+def attention_cap(architecture: Any) -> float | None:
+    return getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+
+
+def overflows_in_fp16(architecture: Any) -> bool:
+    """These were trained in bf16, and their activations are known to pass the largest fp16 number."""
+    return architecture.model_type in ("gemma3", "gemma3_text", "longt5", "mt5", "t5", "umt5")
+
+
 def head_shape(architecture: Any) -> tuple[int, int, int]:
     """The heads of the queries, those of the keys, and the size of each."""
     text = architecture.get_text_config()

@@ -1,6 +1,7 @@
 """Attention over a prefix forest, registered with transformers so that no model code is copied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -12,29 +13,40 @@ from llmfoundry.data.forest import Forest
 FOREST_ATTENTION = "llmfoundry_forest"
 
 
-class Kernel(Protocol):
-    """Made once for a micro-batch and a window, and called by every layer that has that window."""
+class AttentionPlan(Protocol):
+    """What a kernel works out once for a micro-batch. Every layer calls it."""
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None, dropout: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float | None,
+        cap: float | None,
+        dropout: float,
     ) -> Tensor:
         """From [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. Keys may have fewer heads."""
 
 
-MakeKernel = Callable[[Forest, int | None], Kernel]
+MakePlan = Callable[[Forest], AttentionPlan]
 
 
-class AttentionPlan:
-    def __init__(self, forest: Forest, make_kernel: MakeKernel) -> None:
+class PerWindow:
+    """The plan for a kernel whose masks depend on the sliding window. Layers with the same window share them."""
+
+    def __init__(self, make_kernel: Callable[[Forest, int | None], Callable[..., Tensor]], forest: Forest) -> None:
         self._forest, self._make_kernel = forest, make_kernel
         self._longest = int(forest.depth.max()) + 1
-        self._kernels: dict[int | None, Kernel] = {}
+        self._kernels: dict[int | None, Callable[..., Tensor]] = {}
 
-    def kernel(self, window: int | None) -> Kernel:
+    # A compiled layer would otherwise be compiled again for each forest.
+    @torch.compiler.disable
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, *options: Any) -> Tensor:
         window = window if window and window < self._longest else None
         if window not in self._kernels:
             self._kernels[window] = self._make_kernel(self._forest, window)
-        return self._kernels[window]
+        return self._kernels[window](query, key, value, *options)
 
 
 def forest_attention(
@@ -53,13 +65,18 @@ def forest_attention(
 ) -> tuple[Tensor, None]:
     # Under autocast the rotary embedding leaves queries and keys wider than the values.
     tensors = query.to(value.dtype), key.to(value.dtype), value
-    return _attend(attention_plan, sliding_window, *tensors, scaling, softcap, dropout), None
+    return attention_plan(*tensors, sliding_window, scaling, softcap, dropout), None
 
 
-# A compiled layer would otherwise be compiled again for each forest.
-@torch.compiler.disable
-def _attend(plan: AttentionPlan, window: int | None, *arguments: Any) -> Tensor:
-    return plan.kernel(window)(*arguments)
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """SDPA prefers cuDNN on newer GPUs. That builds a plan for each new shape, and our shapes seldom repeat."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 transformers.AttentionInterface.register(FOREST_ATTENTION, forest_attention)

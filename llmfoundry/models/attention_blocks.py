@@ -4,6 +4,8 @@ The tokens are cut into consecutive blocks. Because they lie depth-first, whatev
 itself is an ancestor of its first token. Each block is one SDPA call over those ancestors and itself.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,16 +59,19 @@ class BlockAttention:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, drop: float) -> Tensor:
-    """A block without a mask is one unbranched chain."""
-    return F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=causal_lower_right(query.shape[2], key.shape[2]) if mask is None else mask,
-        dropout_p=drop,
-        scale=scale,
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
+    """A block without a mask is one unbranched chain. Nothing that is made for it grows with queries times keys."""
+    queries, keys, is_grouped = query.shape[2], key.shape[2], query.shape[1] != key.shape[1]
+    attend = partial(F.scaled_dot_product_attention, dropout_p=drop, scale=scale, enable_gqa=is_grouped)
+    if mask is not None or queries == keys:
+        return attend(query, key, value, mask, is_causal=mask is None)
+    if query.is_cuda:
+        # Given its sizes at once, this marker would allocate that many values on the host.
+        marker = causal_lower_right(0, 0)
+        marker.seq_len_q, marker.seq_len_kv = queries, keys
+        return attend(query, key, value, marker)
+    # With the queries reversed, each row of the mask is the one before it, moved by a key. So they can overlap.
+    row = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
+    return attend(query.flip(2), key, value, row.as_strided((queries, keys), (1, 1))).flip(2)
 
 
 def _capped(

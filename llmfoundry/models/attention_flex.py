@@ -7,15 +7,12 @@ made. Lengths are rounded up to a power of two, so that few kernels are compiled
 import functools
 from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from llmfoundry.data.forest import Forest, build_forest, to_device
-from llmfoundry.data.steps import TokenSequence
-from llmfoundry.models.attention_blocks import BlockAttention
+from llmfoundry.data.forest import Forest, to_device
 
 TILE = 128
 SHORTEST_BUCKET = 1024
@@ -59,26 +56,6 @@ def block_mask(forest: Forest, window: int | None) -> BlockMask:
     return BlockMask((length, length), *(to_device(each, device) for each in tiles), (TILE, TILE), sees)  # type: ignore[arg-type, call-arg]
 
 
-def why_not_flex(heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Compiles it for this shape, and compares its output and gradient with the other kernel's."""
-    stem = list(range(2 * TILE + 9))
-    sequences = [np.array(ids, np.int32) for ids in ([*stem, *stem], [*stem, 5, 6, 7], stem[9:])]
-    forest = build_forest([TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences]).to(device)
-    shapes = ((1, each, forest.computed_tokens, size) for each in (heads, key_heads, key_heads))
-    query, key, value = inputs = [torch.randn(each, dtype=dtype, device=device, requires_grad=True) for each in shapes]
-
-    def outcome(kernel: BlockAttention | FlexAttention) -> Tensor:
-        output = kernel(query, key, value, size**-0.5, None, 0.0).float()
-        return torch.cat([each.flatten() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))])
-
-    try:
-        found, expected = outcome(FlexAttention(forest, None)), outcome(BlockAttention(forest, None))
-    except Exception as error:
-        # It needs Triton, a C compiler, and tiles that fit this GPU.
-        return repr(error)[:300]
-    return None if (found - expected).norm() < 0.03 * expected.norm() else "its results differ from SDPA's"
-
-
 def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
     """How many tiles each row has, and a row of indices that starts with them."""
     order = table.contiguous().int().argsort(dim=1, descending=True, stable=True)
@@ -88,7 +65,6 @@ def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
     # One kernel for each bucket, in training and in evaluation.
-    torch._dynamo.config.recompile_limit = 64
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 

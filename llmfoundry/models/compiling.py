@@ -1,28 +1,50 @@
-"""torch.compile for a model's layers. They share their compiled code, which takes any number of tokens."""
+"""torch.compile for a model's layers and its loss. The layers share their compiled code, for any number of tokens."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def why_not_compile(device: torch.device) -> str | None:
     try:
-        torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
+        torch.compile(lambda values: values.sin() + 1, fullgraph=True)(torch.zeros(8, device=device))
     except Exception as error:
         # It needs a C compiler, and on a GPU Triton.
         return repr(error)[:300]
     return None
 
 
-def compile_layers(model: Any) -> None:
-    if getattr(model, "is_quantized", False):
-        return
+def configure_compiler() -> None:
+    """These settings are the process's."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+    from torch.fx.experimental import _config as shapes
+
+    # What fails to compile runs as it is, with a warning. A backward is compiled with its forward, so that it can too.
+    dynamo.suppress_errors, functorch.force_non_lazy_backward_lowering = True, True
+    # Sizes that are equal in the first micro-batch need not be in the next, but scales and epsilons never change.
+    shapes.use_duck_shape, dynamo.specialize_float = False, True
+    # FlexAttention has a kernel for each bucket of lengths, in training and in evaluation.
+    dynamo.recompile_limit = 64
     # A layer is small enough already for DDP to overlap its reductions.
-    torch._dynamo.config.optimize_ddp = False
-    torch._dynamo.config.recompile_limit = 64
+    dynamo.optimize_ddp = False
+
+
+def compile_layers(model: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            # Attention breaks the graph, and a break inside a checkpoint would leave all of the layer uncompiled.
-            for part in layer.children() if layer.gradient_checkpointing else [layer]:
-                part.compile(dynamic=True)
+            # Only the forward, which leaves activation checkpointing and the engines' hooks outside.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+
+
+def compile_loss(loss: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
+    compiled = torch.compile(loss, dynamic=True)
+
+    def with_a_fixed_vocabulary(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        torch._dynamo.mark_static(logits, 1)
+        return compiled(logits, *others)
+
+    return with_a_fixed_vocabulary

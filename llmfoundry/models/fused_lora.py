@@ -4,6 +4,7 @@ peft's own forward writes that product out, scales it and adds it, which is thre
 keeps a copy of the input in the adapter's type.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -15,16 +16,31 @@ _ADAPTER = "default"
 
 
 def fuse_adapters(model: torch.nn.Module) -> None:
-    """Layers with dropout, DoRA, or a base that is trained or quantized keep peft's forward."""
+    """Layers with DoRA, or whose base is no `Linear`, keep peft's forward. bitsandbytes' 4-bit layer is one."""
     for layer in model.modules():
-        if type(layer) is lora.Linear and _is_plain(layer):
-            layer.__class__ = FusedLoraLinear
+        if isinstance(layer, lora.LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear):
+            if type(layer) is lora.Linear and _is_plain(layer):
+                layer.__class__ = FusedLoraLinear
+            elif not layer.lora_variant:
+                layer.__class__ = _with_lean_forward(type(layer))
 
 
 def _is_plain(layer: Any) -> bool:
     is_frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
     has_dropout = not isinstance(layer.lora_dropout[_ADAPTER], torch.nn.Identity)
     return type(layer.base_layer) is torch.nn.Linear and is_frozen and not has_dropout and not layer.lora_variant
+
+
+@functools.cache
+def _with_lean_forward(kind: type) -> type:
+    """For dropout, or a base that is trained or quantized. The base layer is called, and its backward is its own."""
+
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        rows = inputs.flatten(0, -2)
+        narrow = F.linear(self.lora_dropout[_ADAPTER](rows), self.lora_A[_ADAPTER].weight) * self.scaling[_ADAPTER]
+        return torch.addmm(self.base_layer(rows), narrow, self.lora_B[_ADAPTER].weight.T).view(*inputs.shape[:-1], -1)
+
+    return type(f"Lean{kind.__name__}", (kind,), {"forward": forward})
 
 
 class FusedLoraLinear(lora.Linear):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-# A slice's fp32 logits take 4 bytes per label and vocabulary entry.
+# Larger slices than these are no faster.
 LABELS_PER_SLICE = {"cuda": 2048, "cpu": 512, "mps": 256}
 
 
@@ -25,25 +25,32 @@ def loss_and_gradient(
     if smoothing:
         wanted = wanted.lerp(values.mean(1, keepdim=True), smoothing)
     totals = values.exp_().sum(1, keepdim=True)
-    gradient = values.mul_(weights / totals).scatter_add_(1, targets, (smoothing - 1) * weights)
+    gradient = values.mul_(weights / totals)
     if smoothing:
         gradient -= smoothing / values.shape[1] * weights
-    return ((totals.log() - wanted) * weights).sum(), (gradient.mul_(slope) if cap else gradient).to(logits.dtype)
+    at_targets = gradient.gather(1, targets) + (smoothing - 1) * weights
+    if cap:
+        gradient, at_targets = gradient.mul_(slope), at_targets * slope.gather(1, targets)
+    # The scatter comes last, so that a compiled kernel need not write out any fp32 values.
+    gradient = gradient.to(logits.dtype).scatter_(1, targets, at_targets.to(logits.dtype))
+    return ((totals.log() - wanted) * weights).sum(), gradient
 
 
-@dataclass(frozen=True)
+@dataclass
 class SlicedHead:
     cap: float | None = None
     """Soft-caps the logits."""
 
     smoothing: float = 0.0
     score: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
+    labels_per_slice: int | None = None
+    """Set where memory is too short for the device's usual number."""
 
     def __call__(
         self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the labels' losses, and in evaluation that of the labels predicted right."""
-        count = -(-len(hidden) // LABELS_PER_SLICE[hidden.device.type])
+        count = -(-len(hidden) // (self.labels_per_slice or LABELS_PER_SLICE[hidden.device.type]))
         if head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear:
             loss = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, weights, count, self)
             return loss, weights.new_zeros(())
@@ -88,6 +95,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             inputs_grad.copy_(logits_grad @ matrix)
             if weight_grad is not None and dtype == torch.float32:
                 weight_grad.addmm_(logits_grad.T, inputs)
+            elif weight_grad is not None and dtype == torch.bfloat16:
+                weight_grad += logits_grad.T @ inputs
             elif weight_grad is not None:
                 # Summed over the slice, the product could pass the largest fp16 number. No loss scale would mend that.
                 shrink = ((inputs.abs() * labels[1][:, None]).sum(0).amax() / 2**15).clamp_(min=1)

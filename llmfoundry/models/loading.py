@@ -88,6 +88,17 @@ def load_model(
     return model
 
 
+def fetch_hub_kernels(model: Any) -> None:
+    """`model.use_kernels`. Which kernels they are depends on the device, so the model must be there already."""
+    try:
+        model.set_use_kernels(True)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise ConfigError(
+            "model.use_kernels", f"the hub's kernels cannot be had ({reason}). Set it to false."
+        ) from None
+
+
 def _from_architecture(config: Config, architecture: Any, kind: ModelKind) -> Any:
     options = {"trust_remote_code": config.model.trust_remote_code, **_attention_for(config)}
     return kind.auto_class.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
@@ -109,7 +120,7 @@ def _from_weights(
             dtype=dtype or "auto",
             use_safetensors=config.model.use_safetensors,
             # Left unset, transformers fetches native code from the hub as soon as the model is on a GPU.
-            use_kernels=config.model.use_kernels,
+            use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **hub_arguments(config.model),

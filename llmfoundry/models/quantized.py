@@ -36,8 +36,8 @@ def keep_trainable(model: torch.nn.Module) -> None:
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
-def quantized_count(model: Any) -> int:
+def quantizable_count(model: Any) -> int:
     """How many weights of an unquantized model would be stored in four bits."""
     head = set(model.get_output_embeddings().modules())
-    linear = (each for each in model.modules() if type(each) in (torch.nn.Linear, Conv1D) and each not in head)
-    return sum(layer.weight.numel() for layer in linear if not layer.weight.requires_grad)
+    layers = (each for name, each in model.named_modules() if "lora_" not in name and "modules_to_save" not in name)
+    return sum(each.weight.numel() for each in layers if type(each) in (torch.nn.Linear, Conv1D) and each not in head)

@@ -11,8 +11,9 @@ from llmfoundry.config import Config
 from llmfoundry.config.idle import idle_evaluation_keys
 from llmfoundry.config.model import TokenizerConfig
 from llmfoundry.distributed.launchers import idle_launcher_options
+from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models import hub
-from llmfoundry.models.architectures import wants_router_loss
+from llmfoundry.models.architectures import overflows_in_fp16, wants_router_loss
 from llmfoundry.preflight.data import count_rows
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.causal_lm import CausalLMTask
@@ -38,6 +39,10 @@ def advice(plan: Plan) -> Iterator[Notice]:
         yield Notice(
             "router_loss", "The router's loss is per micro-batch, so the curve depends on their size and ranks."
         )
+    if plan.precision == "amp_fp16" and overflows_in_fp16(plan.task.architecture):
+        other = "precision: amp_bf16" if choose_precision("amp", world.device) == "amp_bf16" else "precision: fp32"
+        kind = plan.task.architecture.model_type
+        yield Notice("fp16", f"A {kind} model often overflows in fp16, which stops the run. Set {other}.")
     gpus = torch.cuda.device_count()
     if world.size == 1 and world.device.type == "cuda" and gpus > 1:
         yield Notice("unused_gpus", f"This uses 1 of {gpus} GPUs. `composer train.py CONFIG` uses them all.")

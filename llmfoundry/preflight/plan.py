@@ -9,12 +9,13 @@ import torch
 from llmfoundry.config import Config
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.data.finetuning.loader import IndexedLoader
+from llmfoundry.data.layout import MicroBatchLimit
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import EngineChoice, choose_engine
 from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.architectures import layer_drop_settings
-from llmfoundry.models.quantized import quantized_count
+from llmfoundry.models.quantized import quantizable_count
 from llmfoundry.preflight.advice import advice, idle_settings
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
@@ -22,7 +23,7 @@ from llmfoundry.preflight.loaders import build_loaders, check_rows, open_data
 from llmfoundry.preflight.ort import check_ort
 from llmfoundry.preflight.pairs import prepare_translator
 from llmfoundry.preflight.task import prepare_parser, prepare_task
-from llmfoundry.preflight.work import Work, simulate_work
+from llmfoundry.preflight.work import Work, ample_budget, microbatch_limit, simulate_work
 from llmfoundry.tasks.task import Task
 from llmfoundry.utils.exceptions import ConfigError, NoModelError
 
@@ -42,7 +43,12 @@ class Plan:
     eval_loaders: dict[str, IndexedLoader]
     trained: dict[str, torch.nn.Parameter]  # shapes only
     parameter_count: int
-    quantized_count: int
+    linear_count: int
+    """The weights that `load_in_4bit` quantizes, or would."""
+
+    @property
+    def quantized_count(self) -> int:
+        return self.linear_count if self.config.model.load_in_4bit else 0
 
     @property
     def trained_count(self) -> int:
@@ -68,7 +74,13 @@ class Plan:
 
     @cached_property
     def work(self) -> Work:
-        return simulate_work(self.config, self.data, self.task.layout, self.world)
+        return simulate_work(self.data, self.task.layout, self.world)
+
+    @property
+    def ample_limit(self) -> MicroBatchLimit:
+        """The limit on a micro-batch where memory sets none."""
+        longest = max(len(each.ids) for each in self.data.longest.sequences)
+        return microbatch_limit(self.config, ample_budget(self.world, longest))
 
 
 def make_plan(config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool = False) -> Plan:
@@ -95,7 +107,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     assert module and precision and engine and data  # noqa: PT018 - their errors have been raised
 
     count = sum(parameter.numel() for parameter in module.parameters())
-    counts = count, quantized_count(module.model) if config.model.load_in_4bit else 0
+    counts = count, quantizable_count(module.model) if config.task.is_causal else 0
     plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts)
     findings.warnings += advice(plan)
     return plan

@@ -35,7 +35,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "device": plan.world.device.type,
         "precision": plan.precision,
         "fast_path": not plan.task.why_not_fast,
-        "skipped_share": max(0.0, plan.work.skipped_share),
+        "skipped_share": max(0.0, plan.work.skipped_share(plan.ample_limit)),
         "memory_bytes": memory.total,
         "memory_parts": asdict(memory),
         "disk_bytes": disk_bytes,

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from llmfoundry.config import Config
 from llmfoundry.data.layout import Layout, MicroBatchLimit, deal, runs_within
+from llmfoundry.data.steps import Example
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData
 
@@ -15,11 +14,21 @@ AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
 
 @dataclass(frozen=True)
 class Work:
-    skipped_share: float
-    """Of the tokens. Below zero where padding is computed."""
+    shares: list[list[Example]]
+    """What each rank gets in each of the first steps."""
 
-    microbatch_tokens: int
-    microbatch_labels: int
+    layout: Layout
+    longest: Example
+
+    def skipped_share(self, limit: MicroBatchLimit) -> float:
+        """Of the tokens. Below zero where padding is computed."""
+        tokens = sum(example.tokens for share in self.shares for example in share)
+        return 1 - sum(cost for share in self.shares for _, cost in runs_within(share, self.layout, limit)) / tokens
+
+    def largest_microbatch(self, limit: MicroBatchLimit) -> tuple[list[Example], int]:
+        """Its examples and its computed tokens. The longest example counts, whichever step it is in."""
+        runs = (run for share in (*self.shares, [self.longest]) for run in runs_within(share, self.layout, limit))
+        return max(runs, key=lambda run: run[1])
 
 
 def ample_budget(world: World, longest: int) -> int:
@@ -41,14 +50,7 @@ def evaluation_limit(config: Config, budget: int | None) -> MicroBatchLimit:
     return MicroBatchLimit(examples=cap) if cap else microbatch_limit(config, budget)
 
 
-def simulate_work(config: Config, data: TrainingData, layout: Layout, world: World) -> Work:
-    longest = max(data.lengths)
-    limit = microbatch_limit(config, ample_budget(world, max(len(each.ids) for each in data.longest.sequences)))
-    shares = (share for batch in data.first_batches for share in deal(batch, layout, world.size))
-    runs = [run for share in shares for run in runs_within(share, layout, limit)]
-    tokens = sum(example.tokens for batch in data.first_batches for example in batch)
+def simulate_work(data: TrainingData, layout: Layout, world: World) -> Work:
     return Work(
-        skipped_share=1 - sum(cost for _, cost in runs) / tokens,
-        microbatch_tokens=max(longest, *(cost for _, cost in runs)),
-        microbatch_labels=int(np.max([sum(example.labelled_tokens for example in run) for run, _ in runs])),
+        [share for batch in data.first_batches for share in deal(batch, layout, world.size)], layout, data.longest
     )

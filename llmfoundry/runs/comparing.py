@@ -15,7 +15,9 @@ from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.engine import Setup
+from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.replicated import SingleEngine
+from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.work import ample_budget
@@ -99,8 +101,10 @@ def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run:
     engine = SingleEngine(Setup(task.config, task, plan.world, plan.precision, optimizer))
     if run:
         run.restore(engine.module)
+    engine.module.choose_attention(plan.world.device, COMPUTE_DTYPES[plan.precision], may_compile=False)
     evaluator = Evaluator(engine, ample_budget(plan.world, 0))
-    results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
+    with without_cudnn_attention():
+        results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
     for figures, predictions in results.values() if isinstance(task, WritingTask) else ():
         if run and (blank := sum(not each["reference"] for each in predictions)):
             log.warning(f"Nothing is generated for {blank:,} rows, in which all tokens but the first are trained.")

@@ -13,6 +13,7 @@ from llmfoundry.data.pairs.encoding import MOST_POSITIONS
 from llmfoundry.data.parallel import batched
 from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
+from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.models.hub import context_length
 from llmfoundry.runs.opening import Run
 from llmfoundry.tasks.task import WritingTask
@@ -102,7 +103,8 @@ class Writer:
         start, settings = ids.shape[1] if self._is_causal else 1, dict(self._settings)
         if self._context:
             settings["max_new_tokens"] = min(settings["max_new_tokens"], self._context - start)
-        written = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **settings)
+        with without_cudnn_attention():
+            written = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **settings)
         return [self.task.text_of(each) for each in written[:, start:].tolist()]
 
 

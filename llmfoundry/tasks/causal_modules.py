@@ -12,10 +12,9 @@ from llmfoundry.data.forest import Forest
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad_prompts
 from llmfoundry.data.steps import Tokens, TokenSequence
 from llmfoundry.models import architectures
-from llmfoundry.models.attention import FOREST_ATTENTION, AttentionPlan, MakeKernel
-from llmfoundry.models.attention_blocks import BlockAttention
-from llmfoundry.models.attention_flex import FlexAttention, why_not_flex
-from llmfoundry.models.compiling import compile_layers, why_not_compile
+from llmfoundry.models.attention import FOREST_ATTENTION
+from llmfoundry.models.attention_choice import BLOCKS, choose_attention
+from llmfoundry.models.compiling import compile_layers, compile_loss
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
@@ -80,12 +79,14 @@ class PlainCausalLM(CausalLM):
 class ForestCausalLM(CausalLM):
     """Computes each shared prefix once, no padding, and the head only where there is a label."""
 
+    head: SlicedHead
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._stock_attention = model.config._attn_implementation
         _without_adapter_wrapper(model).set_attn_implementation(FOREST_ATTENTION)
-        self._make_kernel: MakeKernel = BlockAttention
-        self._head = SlicedHead(getattr(model.config, "final_logit_softcapping", None))
+        self.make_attention_plan = BLOCKS
+        self.head = SlicedHead(getattr(model.config, "final_logit_softcapping", None))
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
         return [self.model.get_output_embeddings()]
@@ -95,35 +96,30 @@ class ForestCausalLM(CausalLM):
         hidden = model.get_decoder()(
             input_ids=forest.input_ids[None],
             position_ids=forest.position_ids[None],
-            attention_plan=AttentionPlan(forest, self._make_kernel),
+            attention_plan=self.make_attention_plan(forest),
             use_cache=False,
         ).last_hidden_state[0]
         predictors = hidden.index_select(0, forest.sources)
-        loss, correct = self._head(model.get_output_embeddings(), predictors, forest.targets, forest.weights)
+        loss, correct = self.head(model.get_output_embeddings(), predictors, forest.targets, forest.weights)
         return {"loss": loss, "correct": correct}
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
         _without_adapter_wrapper(self.model).set_attn_implementation(self._stock_attention)
-        replies = super()._replies(sequences, device)
-        _without_adapter_wrapper(self.model).set_attn_implementation(FOREST_ATTENTION)
-        return replies
+        try:
+            return super()._replies(sequences, device)
+        finally:
+            _without_adapter_wrapper(self.model).set_attn_implementation(FOREST_ATTENTION)
 
     def fuse(self) -> None:
         fuse_adapters(self.model)
 
-    def compile_kernels(self, device: torch.device, dtype: torch.dtype, with_layers: bool) -> list[str]:
-        if reason := why_not_compile(device):
-            return [f"Nothing is compiled, because torch.compile does not work here: {reason}"]
-        self._head = dataclasses.replace(self._head, score=torch.compile(self._head.score, dynamic=True))
-        architecture = self.model.config
-        if with_layers and architecture.model_type in architectures.DENSE_TYPES:
+    def choose_attention(self, device: torch.device, dtype: torch.dtype, may_compile: bool) -> None:
+        self.make_attention_plan = choose_attention(self.model.config, dtype, device, may_compile)
+
+    def compile_kernels(self, with_layers: bool) -> None:
+        self.head.score = compile_loss(self.head.score)
+        if with_layers and self.model.config.model_type in architectures.DENSE_TYPES:
             compile_layers(self.model)
-        if device.type != "cuda" or architectures.has_attention_dropout(architecture):
-            return []
-        if reason := why_not_flex(*architectures.head_shape(architecture), dtype, device):
-            return [f"Attention runs in SDPA, because FlexAttention does not work here: {reason}"]
-        self._make_kernel = FlexAttention
-        return []
 
 
 def _without_adapter_wrapper(model: Any) -> Any:

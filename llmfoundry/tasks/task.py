@@ -14,6 +14,7 @@ from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.layout import Layout
 from llmfoundry.models import saving
+from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 
 Sums = dict[str, Any]
@@ -35,6 +36,9 @@ class TaskModule(torch.nn.Module):
         self.stand_in: Callable[..., torch.Tensor] | None = None
         """Another runtime's `stock_logits`, for training."""
 
+        self.head: SlicedHead | None = None
+        """Where the logits are computed a slice at a time."""
+
     def logits(self, **inputs: torch.Tensor) -> torch.Tensor:
         return (self.stand_in if self.stand_in and self.training else self.stock_logits)(**inputs).float()
 
@@ -51,9 +55,11 @@ class TaskModule(torch.nn.Module):
     def fuse(self) -> None:
         """Join operations. From here on a module may read its children's weights without calling them."""
 
-    def compile_kernels(self, device: torch.device, dtype: torch.dtype, with_layers: bool) -> list[str]:
-        """Returns a warning for each part that cannot be compiled on this machine."""
-        return []
+    def choose_attention(self, device: torch.device, dtype: torch.dtype, may_compile: bool) -> None:
+        """Take the fastest kernel that works on this device."""
+
+    def compile_kernels(self, with_layers: bool) -> None:
+        """Each part is compiled when it is first called."""
 
 
 class RowParser(ABC):
@@ -123,6 +129,11 @@ class Task(ABC):
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """An evaluation's figures, from the mean of each of the module's sums."""
         return dict(means)
+
+    @property
+    def slices_head(self) -> bool:
+        """Whether its module has a `head`."""
+        return not self.why_not_fast
 
     @property
     def saves_adapter(self) -> bool:

@@ -31,13 +31,13 @@ class TranslatorModule(TaskModule):
     def __init__(self, model: Any, training: Training, is_sliced: bool) -> None:
         super().__init__(model)
         self._training = training
-        self._head = SlicedHead(smoothing=training.label_smoothing) if is_sliced else None
+        self.head = SlicedHead(smoothing=training.label_smoothing) if is_sliced else None
 
     def begin_step(self, step: int) -> None:
         self.model.config.dropout, self.model.config.attention_dropout = self._training.dropouts_at(step)
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
-        return [self.model.generator] if self._head else []
+        return [self.model.generator] if self.head else []
 
     def forward(self, batch: PairBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
         model, is_label = self.model, batch.labels != UNLABELLED
@@ -50,9 +50,9 @@ class TranslatorModule(TaskModule):
         return sums if asked is None else {**sums, "outputs": self._translations(batch, asked)}
 
     def _sums(self, hidden: Tensor, labels: Tensor, is_label: Tensor) -> tuple[Tensor, Tensor]:
-        if self._head:
+        if self.head:
             targets = labels[is_label]
-            return self._head(
+            return self.head(
                 self.model.generator, hidden[is_label], targets, torch.ones_like(targets, dtype=torch.float32)
             )
         logits, smoothing = self.model.generator(hidden).float().flatten(0, 1), self._training.label_smoothing
@@ -80,6 +80,10 @@ class TranslatorTask(WritingTask):
         self.predicts_in_validation = bool(self.recipe.valid_metrics)
         architecture = translator_weights.architecture_of(self.recipe.model, vocabularies)
         super().__init__(config, architecture, None, PairParser(config))
+
+    @property
+    def slices_head(self) -> bool:
+        return self.config.fast_path
 
     def encoder(self, dataset: FormatConfig) -> PairEncoder:
         return self.corpus_encoder(self.recipe.data[VALIDATION])
@@ -134,6 +138,6 @@ class TranslatorTask(WritingTask):
         return self._module(model)
 
     def _module(self, model: Any) -> TaskModule:
-        module = TranslatorModule(model, self.recipe.training, self.config.fast_path)
+        module = TranslatorModule(model, self.recipe.training, self.slices_head)
         module.begin_step(1)
         return module

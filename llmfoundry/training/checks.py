@@ -7,9 +7,9 @@ from typing import Any
 from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.preflight.findings import Findings, Notice
-from llmfoundry.preflight.memory import check_memory
 from llmfoundry.preflight.pairs import check_gpus
 from llmfoundry.preflight.plan import Plan, make_plan
+from llmfoundry.preflight.remedies import check_memory
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.training import resuming
 from llmfoundry.training.disk import disk_needed

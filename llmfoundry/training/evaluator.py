@@ -1,16 +1,21 @@
 """One evaluation. A row counts once, at any world size."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from accelerate.utils.memory import clear_device_cache
+
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.layout import as_many_on_all_ranks, group, one_per_sequence
+from llmfoundry.data.padded import PaddedLayout
+from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import evaluation_limit
 from llmfoundry.tasks.task import Prediction
-from llmfoundry.training.out_of_memory import if_out_of_memory
+from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE
+from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 
 
@@ -24,18 +29,10 @@ class Evaluator:
         sums: Counter[str] = Counter()
         labelled, outputs = 0, {}
         self._engine.set_training(False)
-        failure = OutOfMemoryError(
-            "Evaluation does not fit in memory. Lower device_eval_batch_size, or the evaluation data's max_seq_len."
-        )
         for step in loader.one_epoch():
             labelled += sum(example.labelled_tokens for example in step.examples)
-            by_sequence: dict[int, Any] = {}
-            groups = group(one_per_sequence(step.examples), self._task.layout, self._limit)
-            for sequences in as_many_on_all_ranks(groups, self._world):
-                with if_out_of_memory(failure):
-                    found = self._engine.evaluate(self._task.layout.collate(sequences), sequences if predicts else None)
-                by_sequence.update(zip(map(id, sequences), found.pop("outputs", ()), strict=False))
-                sums.update({name: value.item() for name, value in found.items()})
+            of_step, by_sequence = self._evaluate_step(step.examples, predicts)
+            sums.update(of_step)
             for example in step.examples if predicts else ():
                 outputs[example.file, example.line] = [by_sequence[id(each)] for each in example.sequences]
         labelled_everywhere, *totals = self._world.sum([labelled, *sums.values()])
@@ -52,6 +49,44 @@ class Evaluator:
         count = (self._limit.examples or 1) * self._world.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
         self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts)
+
+    def _evaluate_step(self, examples: Sequence[Example], predicts: bool) -> tuple[Counter[str], dict[int, Any]]:
+        """Its sums, and each sequence's output by its id. A single process tries again in smaller micro-batches."""
+        layout = self._task.layout
+        if predicts and self._world.device.type != "cpu":
+            # Generation shares no prefix, so the memory that it takes follows the padded size.
+            layout = PaddedLayout(layout.short_context)
+        while True:
+            groups = group(one_per_sequence(examples), layout, self._limit)
+            try:
+                return self._evaluate_groups(groups, predicts)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._shrink(groups)
+
+    def _evaluate_groups(
+        self, groups: list[list[TokenSequence]], predicts: bool
+    ) -> tuple[Counter[str], dict[int, Any]]:
+        sums: Counter[str] = Counter()
+        by_sequence: dict[int, Any] = {}
+        for sequences in as_many_on_all_ranks(groups, self._world):
+            found = self._engine.evaluate(self._task.layout.collate(sequences), sequences if predicts else None)
+            by_sequence.update(zip(map(id, sequences), found.pop("outputs", ()), strict=False))
+            sums.update({name: value.item() for name, value in found.items()})
+        return sums, by_sequence
+
+    def _shrink(self, groups: list[list[TokenSequence]]) -> None:
+        most, head = max(map(len, groups), default=0), self._engine.module.head
+        if most > 1 and self._engine.can_abandon_a_step and not self._engine.setup.config.device_eval_batch_size:
+            self._limit = replace(self._limit, examples=most // 2)
+        elif head and self._engine.can_abandon_a_step and head.labels_per_slice != FEWEST_LABELS_PER_SLICE:
+            head.labels_per_slice = FEWEST_LABELS_PER_SLICE
+        else:
+            fewer = f"Lower device_eval_batch_size to {most // 2}."
+            advice = fewer if most > 1 else "Lower the evaluation data's max_seq_len."
+            raise OutOfMemoryError(f"Evaluation does not fit in memory. {advice}")
+        clear_device_cache(garbage_collection=True)
 
     def _predictions(self, loader: IndexedLoader, outputs: Mapping[tuple[str, int | None], Any]) -> list[Prediction]:
         with self._world.together():

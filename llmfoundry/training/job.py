@@ -13,7 +13,9 @@ from llmfoundry.distributed.lifeline import failing_together
 from llmfoundry.distributed.world import join_world
 from llmfoundry.engines.engine import Engine, Parameters, Setup
 from llmfoundry.engines.precision import LossScale
+from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.remedies import model_does_not_fit
 from llmfoundry.training.averaging import keep_average
 from llmfoundry.training.checks import check_on_all_ranks
 from llmfoundry.training.evaluator import Evaluator
@@ -30,7 +32,6 @@ from llmfoundry.training.start import Start
 from llmfoundry.training.state import TrainState
 from llmfoundry.training.trackers import tracking
 from llmfoundry.utils import files
-from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.terminal import console, log, start_logging
 
 
@@ -45,10 +46,9 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
         run, report = check_on_all_ranks(config, world, folder)
         plan, start = run.plan, run.start
         setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
-        advice = "Set model.peft_config and model.load_in_4bit, or shard it with fsdp_config."
-        with if_out_of_memory(OutOfMemoryError(f"The model does not fit in the memory that is free. {advice}")):
+        with if_out_of_memory(model_does_not_fit(plan)):
             engine = plan.engine.build(setup)
-        with closing(engine), ExitStack() as stack:
+        with closing(engine), without_cudnn_attention(), ExitStack() as stack:
             state = _get_ready(engine, plan, start)
             folder.begin(start.checkpoint if start.is_own else None, plan, report)
             listeners = []
@@ -71,7 +71,7 @@ def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optim
 
 
 def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
-    budget, state = rehearse(engine, plan.data.longest, plan.compiles), start.state
+    budget, state = rehearse(engine, plan), start.state
     if start.continued:
         start.continued.restore(engine)
     elif start.checkpoint:
@@ -79,8 +79,7 @@ def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
     engine.resume_at(state.clock.steps)
     state = dataclasses.replace(
         state,
-        # Dropout follows the micro-batches, so a resumed run keeps its budget if that still fits.
-        microbatch_tokens=min(budget, state.microbatch_tokens or budget),
+        microbatch_tokens=min(budget, start.stored_budget(plan) or budget),
         loss_scale=(state.loss_scale or LossScale()) if plan.precision == "amp_fp16" else None,
     )
     for label, loader in plan.eval_loaders.items():

@@ -72,7 +72,7 @@ _FORMATTING = (
 
 
 def settings_of(plan: Plan) -> dict[str, Any]:
-    config = {**plan.config.model_dump(mode="json"), "precision": plan.precision}
+    config = {**plan.config.model_dump(mode="json"), "precision": plan.precision, "device": plan.world.device.type}
     if recipe := plan.config.recipe:
         config |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
         config["averages_weights"] = plan.config.averages_weights

@@ -49,6 +49,12 @@ class Start:
         state = self.continued.state
         return state if self.is_own else replace(state, best_eval_loss=None, evaluations_since_best=0)
 
+    def stored_budget(self, plan: Plan) -> int | None:
+        """Dropout follows the micro-batches, so a resumed run keeps its budget on the same kind of device."""
+        if not self.continued or self.continued.settings.get("device", "cpu") != plan.world.device.type:
+            return None
+        return self.continued.state.microbatch_tokens
+
     def check(self, plan: Plan) -> list[str]:
         """Raises if the run cannot start there, and returns warnings."""
         if not self.checkpoint:

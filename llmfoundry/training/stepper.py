@@ -84,8 +84,9 @@ class Stepper:
         for number, batch in enumerate(batches):
             torch.manual_seed(derive_seed(self._config.seed, self._state.clock.steps + 1, self._world.rank, number))
             losses.append(self._engine.backward(batch, scale, is_last=batch is batches[-1]))
-        grad_norm = self._engine.update(loss_scale)
+        # Read before the update, so that the device runs the optimizer while the host gets the next step ready.
         own = [sum(torch.stack(losses).tolist()), sum(batch.computed_tokens for batch in batches)]
+        grad_norm = self._engine.update(loss_scale)
         loss, computed_tokens = self._world.sum(own)
         return Outcome(loss / size.labelled_tokens, grad_norm, int(computed_tokens))
 
@@ -94,12 +95,14 @@ class Stepper:
 
     def _halve_budget(self, step: Step) -> None:
         place = f"Rank {self._world.rank} ran out of memory at step {self._state.clock.steps + 1}."
-        if step.microbatches:
-            raise OutOfMemoryError(f"{place} Set activation_checkpointing: true, and autoresume: true.")
         examples = step.examples
         batches = cut(examples, self._task.layout, self._limit())
-        if len(batches) >= sum(1 if self._limit().examples else len(each.sequences) for each in examples):
-            raise OutOfMemoryError(f"{place} Set activation_checkpointing: true, or lower max_seq_len.")
+        is_smallest = len(batches) >= sum(1 if self._limit().examples else len(each.sequences) for each in examples)
+        if step.microbatches or is_smallest:
+            model = self._engine.module.model
+            can_checkpoint = model.supports_gradient_checkpointing and not model.is_gradient_checkpointing
+            advice = "Set activation_checkpointing: true" if can_checkpoint else "Free some of the device's memory"
+            raise OutOfMemoryError(f"{place} {advice}, and set autoresume: true.")
         if not self._engine.can_abandon_a_step or self._config.device_train_microbatch_size != "auto":
             fewer = max(1, len(examples) // len(batches) // 2)
             raise OutOfMemoryError(f"{place} Lower device_train_microbatch_size to {fewer}, and set autoresume: true.")

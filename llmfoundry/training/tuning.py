@@ -3,8 +3,12 @@
 import ctypes
 import platform
 
+import torch
+
 from llmfoundry.engines.engine import Engine
 from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.models.compiling import configure_compiler, why_not_compile
+from llmfoundry.models.loading import fetch_hub_kernels
 from llmfoundry.utils.terminal import log
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -17,19 +21,25 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
-def choose_kernels(engine: Engine) -> None:
-    if engine.world.device.type == "cpu":
+def can_compile(device: torch.device) -> bool:
+    if reason := why_not_compile(device):
+        log.warning(f"Nothing is compiled, because torch.compile does not work here: {reason}")
+        return False
+    log.info("Compiling, which delays the first step. compile: false turns it off.")
+    configure_compiler()
+    return True
+
+
+def choose_kernels(engine: Engine, compiles: bool) -> None:
+    config, device = engine.setup.config, engine.world.device
+    if device.type == "cpu":
         keep_freed_memory()
-    if engine.setup.config.ort:
+    if config.ort:
         from llmfoundry.engines.ort import OrtLogits
 
         engine.module.stand_in = OrtLogits(engine.module)
+    if config.model.use_kernels:
+        fetch_hub_kernels(engine.module.model)
     if not engine.gathers_for_each_module:
         engine.module.fuse()
-
-
-def compile_kernels(engine: Engine) -> None:
-    log.info("Compiling, which slows the first steps. compile: false turns it off.")
-    dtype, compiles_layers = COMPUTE_DTYPES[engine.setup.precision], not engine.gathers_for_each_module
-    for note in engine.module.compile_kernels(engine.world.device, dtype, compiles_layers):
-        log.warning(note)
+    engine.module.choose_attention(device, COMPUTE_DTYPES[engine.setup.precision], compiles)

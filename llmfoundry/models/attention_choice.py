@@ -1,0 +1,62 @@
+"""Which kernel computes forest attention. One for CUDA is used only if it agrees with SDPA on this very device."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmfoundry.data.forest import build_forest
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models import architectures
+from llmfoundry.models.attention import MakePlan, PerWindow
+from llmfoundry.models.attention_blocks import BlockAttention
+from llmfoundry.models.attention_flash import FlashAttention, has_flash_kernel
+from llmfoundry.models.attention_flex import TILE, FlexAttention
+from llmfoundry.utils.terminal import log
+
+BLOCKS: MakePlan = partial(PerWindow, BlockAttention)
+FLEX: MakePlan = partial(PerWindow, FlexAttention)
+
+
+def can_use_flash(architecture: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    if device.type != "cuda" or architectures.has_attention_dropout(architecture):
+        return False
+    is_capped = architectures.attention_cap(architecture)
+    return not is_capped and has_flash_kernel(*architectures.head_shape(architecture), dtype, device)
+
+
+def choose_attention(architecture: Any, dtype: torch.dtype, device: torch.device, may_compile: bool) -> MakePlan:
+    candidates: dict[str, MakePlan] = {}
+    if can_use_flash(architecture, dtype, device):
+        candidates["FlashAttention"] = FlashAttention
+    if may_compile and device.type == "cuda" and not architectures.has_attention_dropout(architecture):
+        candidates["FlexAttention"] = FLEX
+    for name, make_plan in candidates.items():
+        if not (reason := why_not(make_plan, architecture, dtype, device)):
+            return make_plan
+        log.warning(f"{name} is not used, because it does not work here: {reason}")
+    return BLOCKS
+
+
+def why_not(make_plan: MakePlan, architecture: Any, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Compares a kernel's output and gradients with SDPA's, for heads of the model's shape."""
+    heads, key_heads, size = architectures.head_shape(architecture)
+    stem = list(range(2 * TILE + 9))
+    sequences = [np.array(ids, np.int32) for ids in ([*stem, *stem], [*stem, 5, 6, 7], stem[9:])]
+    forest = build_forest([TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences]).to(device)
+    shapes = ((1, each, forest.computed_tokens, size) for each in (heads, key_heads, key_heads))
+    query, key, value = inputs = [torch.randn(each, dtype=dtype, device=device, requires_grad=True) for each in shapes]
+
+    def outcome(make_plan: MakePlan) -> Tensor:
+        cap = architectures.attention_cap(architecture)
+        output = make_plan(forest)(query, key, value, None, size**-0.5, cap, 0.0).float()
+        return torch.cat([each.flatten() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))])
+
+    try:
+        found, expected = outcome(make_plan), outcome(BLOCKS)
+    except Exception as error:
+        # Each kernel has limits that it does not publish, such as tiles that must fit this GPU.
+        return repr(error)[:300]
+    return None if (found - expected).norm() < 0.03 * expected.norm() else "its results differ from SDPA's"

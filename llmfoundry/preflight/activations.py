@@ -1,0 +1,106 @@
+"""The memory that one micro-batch takes, from the model's shapes. The terms are those of a Llama-like layer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.models import architectures
+from llmfoundry.models.attention_blocks import BLOCK_TOKENS
+from llmfoundry.models.attention_choice import can_use_flash
+from llmfoundry.models.head import LABELS_PER_SLICE
+
+if TYPE_CHECKING:
+    from llmfoundry.preflight.plan import Plan
+
+
+def estimate_activations(plan: Plan) -> float:
+    """The peak comes at the head, or in the backward of the last layer, while the others' activations are kept."""
+    shape, (examples, tokens) = plan.task.architecture.get_text_config(), plan.work.largest_microbatch(plan.ample_limit)
+    layers, (kept, passing) = getattr(shape, "num_hidden_layers", 1), _layer_bytes(plan, tokens)
+    if is_checkpointed := plan.config.activation_checkpointing is True:
+        kept, passing = _residual_width(plan) * getattr(shape, "hidden_size", 0), kept + passing
+    labels = min(sum(each.labelled_tokens for each in examples), LABELS_PER_SLICE[plan.world.device.type])
+    logits = bytes_per_label(plan) * labels if plan.task.slices_head else logit_bytes_per_token(plan) * tokens
+    if plan.compiles:
+        # The compiled loss writes out no fp32 values.
+        logits *= _width(plan) / 4
+    casts = _weight_cast_bytes(plan) / (layers if is_checkpointed else 1)
+    return layers * kept * tokens + casts + max(logits + _head_gradient_bytes(plan), passing * tokens)
+
+
+def fixed_bytes(plan: Plan) -> int:
+    """What a micro-batch takes however few tokens it has."""
+    return _head_gradient_bytes(plan) + _weight_cast_bytes(plan)
+
+
+def bytes_per_label(plan: Plan) -> int:
+    """In a slice of the head: the logits in the compute type and in fp32, their gradient, and a soft-cap's slope."""
+    shape, width = plan.task.architecture.get_text_config(), _width(plan)
+    slope = 8 if getattr(shape, "final_logit_softcapping", None) else 0
+    return shape.vocab_size * (slope + (4 if width == 4 else 2 * width + 4))
+
+
+def logit_bytes_per_token(plan: Plan) -> int:
+    """On the stock path: the log-probabilities and two gradients, all in fp32."""
+    if plan.task.slices_head or plan.task.KIND.has_new_head:
+        return 0
+    return 3 * 4 * plan.task.architecture.get_text_config().vocab_size
+
+
+def _head_gradient_bytes(plan: Plan) -> int:
+    """A trained head's gradient for one micro-batch, and in 16 bits its weight's copy and one slice's product."""
+    shape, width = plan.task.architecture.get_text_config(), _width(plan)
+    if plan.task.KIND.has_new_head or not any(len(each) == shape.vocab_size for each in plan.trained.values()):
+        return 0
+    return shape.vocab_size * getattr(shape, "hidden_size", 0) * (4 if width == 4 else 4 + 2 * width)
+
+
+def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
+    """For each token: what one layer keeps for backward, and what its backward allocates in passing."""
+    shape, width, lora = plan.task.architecture.get_text_config(), _width(plan), plan.config.model.peft_config
+    hidden = getattr(shape, "hidden_size", 0)
+    inner = getattr(shape, "intermediate_size", None) or 4 * hidden
+    inner = (inner if isinstance(inner, int) else max(inner)) * (getattr(shape, "num_experts_per_tok", None) or 1)
+    if plan.task.why_not_fast:
+        queries = keys = hidden
+        attention = 4 * hidden
+    else:
+        heads, key_heads, size = architectures.head_shape(plan.task.architecture)
+        queries, keys = heads * size, key_heads * size
+        attention = _attention_values(plan, queries, keys, tokens)
+    if plan.compiles:
+        # Norms and the activation function are computed again in backward.
+        return width * (2 * hidden + attention + 3 * inner) + 2 * _residual_width(plan) * hidden, 2 * width * inner
+    # A norm keeps its input in fp32, and if it is trained the normalized values too.
+    normed = 2 * hidden + (queries + keys) * shape.model_type.startswith(("qwen3", "gemma3"))
+    # Each linear layer keeps a copy of its input if it has to cast it, or drops values from it.
+    has_copies = lora.lora_dropout if lora else width < 4
+    inputs = (5 if has_copies else 2) * hidden + inner
+    masks = inputs + queries if lora and lora.lora_dropout else 0
+    return (4 if lora else 8) * normed + width * (inputs + attention + 3 * inner) + masks, 2 * width * inner
+
+
+def _attention_values(plan: Plan, queries: int, keys: int, tokens: int) -> int:
+    device = plan.world.device
+    if can_use_flash(plan.task.architecture, COMPUTE_DTYPES[plan.precision], device):
+        return 2 * queries + 2 * keys
+    # Blocks keep their outputs, the joined output and a mask. Off the CPU they repeat the keys for each head.
+    return 3 * queries + 2 * (keys if device.type == "cpu" else queries) + min(tokens, BLOCK_TOKENS[device.type])
+
+
+def _weight_cast_bytes(plan: Plan) -> int:
+    """Autocast keeps a 16-bit copy of each fp32 matrix of the layers until backward."""
+    vocabulary = plan.task.architecture.get_text_config().vocab_size
+    matrices = sum(each.numel() for each in plan.trained.values() if each.dim() > 1 and len(each) != vocabulary)
+    is_gathered_in_16_bits = plan.config.fsdp_config and plan.engine.is_sharded
+    return 0 if _width(plan) == 4 or is_gathered_in_16_bits else _width(plan) * matrices
+
+
+def _width(plan: Plan) -> int:
+    return COMPUTE_DTYPES[plan.precision].itemsize
+
+
+def _residual_width(plan: Plan) -> int:
+    """The values between layers have the type of the embeddings."""
+    return _width(plan) if plan.config.model.peft_config else 4

@@ -1,0 +1,69 @@
+"""The errors for a run that does not fit in memory. Each names only settings that are not in use and would help."""
+
+from collections.abc import Iterator
+
+from llmfoundry.data.steps import Example
+from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
+from llmfoundry.models.quantized import BYTES_PER_WEIGHT
+from llmfoundry.preflight.memory import device_capacity, estimate_memory
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.utils.exceptions import OutOfMemoryError, UserError
+
+_LORA, _4_BITS = "model.peft_config: {}", "model.load_in_4bit: true"
+
+
+def check_memory(plan: Plan) -> None:
+    """Activations can be made to fit. The rest cannot."""
+    needed, device = estimate_memory(plan).model, plan.world.device
+    if needed > (capacity := device_capacity(device)):
+        raise OutOfMemoryError(
+            f"Weights, gradients and the optimizer need {needed / 1e9:,.2f} GB on each device, and this {device.type} "
+            f"has {capacity / 1e9:,.2f} GB. {_one_of([*_smaller_model(plan)])}"
+        )
+
+
+def model_does_not_fit(plan: Plan) -> OutOfMemoryError:
+    advice = _one_of([*_smaller_model(plan)])
+    return OutOfMemoryError(f"The model and its optimizer do not fit in the memory that is free. {advice}")
+
+
+def example_does_not_fit(plan: Plan, example: Example, can_checkpoint: bool) -> UserError:
+    remedies = ["set activation_checkpointing: true"] if can_checkpoint else []
+    if not plan.config.fast_path and plan.config.task.is_causal:
+        remedies.append("set fast_path: true")
+    remedies.append("lower training.batch_size" if plan.config.recipe else "lower max_seq_len")
+    problem = f"The model, its optimizer and this example of {example.tokens:,} tokens do not fit in memory."
+    return OutOfMemoryError(f"{problem} {_one_of([*remedies, *_smaller_model(plan)])}").at(example.file, example.line)
+
+
+def microbatch_does_not_fit(plan: Plan, examples: int, tokens: int) -> UserError:
+    can_be_auto = plan.config.device_train_microbatch_size != "auto"
+    setting = "auto" if can_be_auto else max(1, examples // 2)
+    problem = f"A micro-batch of {examples:,} examples and {tokens:,} tokens does not fit in memory."
+    return OutOfMemoryError(f"{problem} Set device_train_microbatch_size: {setting}.")
+
+
+def _smaller_model(plan: Plan) -> Iterator[str]:
+    """Ways to hold less of the model on a device, each only if what is left is within the device's memory."""
+    config, device = plan.config, plan.world.device
+    capacity, frozen = device_capacity(device), plan.parameter_count - plan.trained_count
+    width = COMPUTE_DTYPES[plan.precision].itemsize
+    if not config.recipe and not config.model.has_adapter and width * plan.parameter_count < capacity:
+        yield f"set {_LORA}"
+    elif (
+        config.task.is_causal and config.model.pretrained and not (config.model.load_in_4bit or plan.engine.is_sharded)
+    ):
+        if width * plan.parameter_count - (width - BYTES_PER_WEIGHT) * plan.linear_count < capacity:
+            yield f"set {_4_BITS}" if config.model.has_adapter else f"set {_LORA} and {_4_BITS}"
+    has_16_bits = choose_precision("auto", device) != "fp32"
+    if config.model.has_adapter and width == 4 and has_16_bits and 2 * frozen < capacity:
+        yield "set precision: auto"
+    if device.type == "cuda" and not config.model.load_in_4bit and not plan.engine.is_sharded:
+        yield "shard over more devices with fsdp_config: {}, or set fsdp_config.cpu_offload: true"
+    elif device.type != "mps" and not config.model.load_in_4bit:
+        yield "shard over more devices" + ("" if plan.engine.is_sharded else " with fsdp_config: {}")
+
+
+def _one_of(remedies: list[str]) -> str:
+    sentence = "; or ".join(remedies) or "use a device with more memory, or a smaller model"
+    return f"{sentence[0].upper()}{sentence[1:]}."
