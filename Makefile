@@ -6,7 +6,7 @@ EXTRAS_Linux := ,deepspeed
 EXTRAS_Linux_x86_64 := ,ort
 EXTRAS := dev,ctranslate2,mlflow,qlora,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
-.PHONY: demo install test lint bench gpu-check
+.PHONY: demo install test lint bench gpu-check gpu-wheels gpu-report
 
 demo: .venv/.base
 	$(BIN)/composer train.py yamls/ift.yaml
@@ -25,6 +25,15 @@ bench: install
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/cuda --device cuda
+
+# Run this where there is a network, and take the tree along. GPU_PYTHON is the version on the machine with the GPU.
+gpu-wheels: .venv/.base
+	$(BIN)/python scripts/gpu_wheels.py $(GPU_PYTHON)
+
+# PARTS are some of checks, 1b, optimizations and 8b. DEVICE=cpu or DEVICE=simulated rehearses them.
+gpu-report:
+	$(or $(filter-out python3,$(PYTHON)),$(wildcard $(BIN)/python),python3) scripts/gpu_report.py $(PARTS) \
+		$(addprefix --device=,$(DEVICE)) $(addprefix --data=,$(DATA)) $(addprefix --out=,$(REPORT))
 
 lint: install
 	$(BIN)/ruff check .

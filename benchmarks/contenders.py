@@ -1,6 +1,7 @@
 """The same steps, from the same weights and with the same labels, by us and by TRL. Each runs in its own process."""
 
 import dataclasses
+import inspect
 import json
 import os
 import tempfile
@@ -9,12 +10,15 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 from unittest import mock
 
 from benchmarks.measuring import MODEL, Figures
 
-OPTIMIZATIONS = ("no padding", "head on labels only", "shared prefixes", "fused LoRA", "allocator", "compile")
+OPTIMIZATIONS = (
+    "no padding", "head on labels only", "shared prefixes", "fused LoRA", "allocator", "FlashAttention", "compile",
+)  # fmt: skip
 
 _SEED, _RATE = 17, 2e-5
 _MESSAGE = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
@@ -33,14 +37,23 @@ class Job:
     batch_size: int = 16
     model: str = MODEL
     on_gpu: bool = False
+    is_quantized: bool = False
+    warm_up_steps: int = 1
 
     @property
     def name(self) -> str:
-        return self.file.stem + ", full" * self.is_full
+        return self.file.stem + ", full" * self.is_full + ", QLoRA" * self.is_quantized
+
+    def per_step(self, values: list[float]) -> float:
+        return mean(values[self.warm_up_steps :])
 
     def config(self) -> dict[str, Any]:
         return {
-            "model": {"pretrained_model_name_or_path": self.model, "peft_config": None if self.is_full else {}},
+            "model": {
+                "pretrained_model_name_or_path": self.model,
+                "peft_config": None if self.is_full else {},
+                "load_in_4bit": self.is_quantized,
+            },
             "train_loader": {"dataset": {"path": str(self.file), "shuffle": False}},
             "global_train_batch_size": self.batch_size,
             "max_duration": f"{self.steps}ba",
@@ -58,12 +71,18 @@ def ours(job: Job, without: Collection[str] = ()) -> Figures:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
         config = {**job.config(), "save_folder": folder, "compile": job.on_gpu and "compile" not in without}
         if "no padding" in without:
-            config |= {"fast_path": False, "device_train_microbatch_size": 4}
+            config |= {"fast_path": False, "device_train_microbatch_size": "auto" if job.on_gpu else 4}
         for name in _patches().keys() & without:
             patches.enter_context(_patches()[name])
-        estimate = llmfoundry.validate(config)["plan"]["memory_bytes"]
-        steps = [*map(json.loads, (llmfoundry.train(config).folder / "metrics.jsonl").read_text().splitlines())]
-    return {**{key: [step[key] for step in steps] for key in steps[0]}, "estimate_gb": estimate / 1e9, **_gpu_peak(job)}
+        # It is no part of a step, and takes longer than all of these together.
+        patches.enter_context(mock.patch("llmfoundry.training.loop.write_final"))
+        steps: list[dict[str, Any]] = []
+        started = time.perf_counter()
+        llmfoundry.train(config, callback=lambda line: steps.append({**line, "ended": time.perf_counter() - started}))
+        plan = json.loads(Path(folder, "run-info/validation.json").read_text())["plan"]
+    # On a GPU the peak is that of the tensors.
+    estimate = plan["memory_bytes"] - plan["memory_parts"]["runtime"] * job.on_gpu
+    return {**{key: [step[key] for step in steps] for key in steps[0]}, "estimate_gb": estimate / 1e9}
 
 
 def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
@@ -76,10 +95,16 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
     import trl
 
     from llmfoundry.config.model import LoraConfig
+    from llmfoundry.models import quantized
     from llmfoundry.models.lora import add_lora, draw_adapters
 
     dtype = torch.bfloat16 if job.on_gpu and not job.is_full else torch.float32
-    model: peft.PeftModel = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
+    loading: dict[str, Any] = {"dtype": dtype}
+    if job.is_quantized:
+        loading |= quantized.loading_arguments(dtype, torch.device("cuda" if job.on_gpu else "cpu"))
+    if options.get("padding_free"):
+        loading["attn_implementation"] = _register_packed_attention()
+    model: peft.PeftModel = transformers.AutoModelForCausalLM.from_pretrained(job.model, use_kernels=False, **loading)
     if not job.is_full:
         model = add_lora(model, LoraConfig(task_type="CAUSAL_LM"), None)
         draw_adapters(model, LoraConfig(), _SEED)
@@ -104,11 +129,23 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
         tokenizer = marked_tokenizer(job.model)
         trainer = trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Stopwatch])
         trainer.remove_callback(transformers.ProgressCallback)
-        try:
-            trainer.train()
-        except torch.OutOfMemoryError:
-            return {}
-    return {**figures, **_gpu_peak(job)}
+        trainer.train()
+    return figures
+
+
+def _register_packed_attention() -> str:
+    """Packing is meant for the flash-attn package, which has to be compiled. torch has the same kernel."""
+    import transformers
+    from torch.nn.attention.varlen import varlen_attn
+
+    def attend(module: Any, query: Any, key: Any, value: Any, mask: None, scaling: float, **given: Any) -> Any:
+        by_token = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        rows = (given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+        grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+        return varlen_attn(*by_token, *rows, scale=scaling, window_size=(-1, 0), **grouped)[None], None  # type: ignore[index]
+
+    transformers.AttentionInterface.register("packed", attend)
+    return "packed"
 
 
 def marked_tokenizer(name: str = MODEL) -> Any:
@@ -119,12 +156,6 @@ def marked_tokenizer(name: str = MODEL) -> Any:
     assert _MESSAGE in tokenizer.chat_template
     tokenizer.chat_template = tokenizer.chat_template.replace(_MESSAGE, _MARKED_MESSAGE)
     return tokenizer
-
-
-def _gpu_peak(job: Job) -> Figures:
-    import torch
-
-    return {"peak_gb": torch.cuda.max_memory_allocated() / 1e9} if job.on_gpu else {}
 
 
 def _patches() -> dict[str, Any]:
@@ -143,5 +174,6 @@ def _patches() -> dict[str, Any]:
         "head on labels only": mock.patch.object(forest, "build_forest", with_every_token_in_the_head),
         "shared prefixes": mock.patch.object(forest, "MIN_SHARED_TOKENS", 2**31),
         "fused LoRA": mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"),
+        "FlashAttention": mock.patch("llmfoundry.models.attention_choice.has_flash_kernel", return_value=False),
         "allocator": mock.patch("llmfoundry.training.tuning.keep_freed_memory"),
     }

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,18 @@ def chats(
     while True:
         turns = [("user", request), ("assistant", reply)] * writer.random.integers(1, exchanges + 1)
         yield {"messages": opening + [{"role": role, "content": writer.text(most // 10, most)} for role, most in turns]}
+
+
+WORKLOADS = {
+    "orders": partial(chats, request=60, reply=100),
+    "math": partial(chats, request=400, reply=600, exchanges=1),
+    "intents": partial(chats, system=1700, request=100, reply=30, exchanges=1),
+}
+
+
+def workload(name: str, data: Path | None, scratch: Path) -> Path:
+    """The file in `data`, or chats of its shape."""
+    return data / f"{name}.jsonl" if data else write_once(scratch / f"{name}.jsonl", WORKLOADS[name], count=512)
 
 
 def write_once(file: Path, rows: Callable[[Writer], Iterator[dict[str, Any]]], count: int = 0, size: int = 0) -> Path:

@@ -1,0 +1,59 @@
+"""The tables of the training benchmark, on a CPU or a GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import transformers
+
+from benchmarks.contenders import Job
+from benchmarks.measuring import Figures, print_table, timed
+
+
+def print_comparison(job: Job, results: Mapping[str, Figures], own: str, rate: float) -> None:
+    """Each result is held against the one named `own`. `rate` is the device's, in FLOP/s."""
+    mine = results[own]
+    operations, own_time = _operations(job, mine), job.per_step(mine["seconds"])
+
+    def cells(result: Figures) -> list[object]:
+        if "failure" in result:
+            return [result["failure"], *[""] * 6]
+        gap = max(abs(theirs / each - 1) for theirs, each in zip(result["loss"], mine["loss"], strict=True))
+        agreement = f"{gap:.0e}" + " DIFFERENT" * (gap > (0.02 if job.on_gpu else 1e-3))
+        time, start = job.per_step(result["seconds"]), result.get("ended", [""])[0]
+        memory = result["peak_gb"], result.get("estimate_gb", "")
+        return [f"{time:.3f}", f"{time / own_time:.2f}x", *memory, f"{operations / rate / time:.0%}", agreement, start]
+
+    tokens, computed = (job.per_step(mine[key]) for key in ("tokens", "computed_tokens"))
+    print_table(
+        f"{job.name}: {tokens:,.0f} tokens a step, {computed:,.0f} computed. Their matrix products are "
+        f"{operations / 1e12:,.2f} TFLOP, and the limit is the time that those take alone.",
+        ["trainer", "s/step", "of ours", "peak (GB)", "plan (GB)", "of the limit", "losses differ by", "start (s)"],
+        ([name, *cells(result)] for name, result in results.items()),
+    )
+
+
+def print_optimizations(job: Job, names: Sequence[str], without: Callable[[Sequence[str]], Figures]) -> None:
+    rows = []
+    for count, label in enumerate(["the stock path", *(f"+ {name}" for name in names)]):
+        result = without(names[count:])
+        if "failure" in result:
+            rows.append([label, result["failure"], "", ""])
+        else:
+            rows.append(
+                [label, f"{job.per_step(result['seconds']):.3f}", result["peak_gb"], f"{result['loss'][-1]:.5f}"]
+            )
+    print_table(f"What each optimization buys on {job.name}", ["", "s/step", "peak (GB)", "last loss"], rows)
+
+
+def product_rate(matrix: torch.Tensor) -> float:
+    """The FLOP/s of a square matrix times itself, at best."""
+    return 2 * len(matrix) ** 3 / min(timed(lambda: (matrix @ matrix)[0, 0].item()) for _ in range(20))
+
+
+def _operations(job: Job, result: Figures) -> float:
+    """Of the base model's linear layers in a step, for the tokens that have to be computed."""
+    shape = transformers.AutoConfig.from_pretrained(job.model)
+    attention = 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
+    body = shape.num_hidden_layers * (attention + 3 * shape.intermediate_size)
+    computed, labelled = (job.per_step(result[key]) for key in ("computed_tokens", "labelled_tokens"))
+    return (6 if job.is_full else 4) * shape.hidden_size * (body * computed + shape.vocab_size * labelled)
