@@ -35,6 +35,30 @@ gpu-report:
 	$(or $(filter-out python3,$(PYTHON)),$(wildcard $(BIN)/python),python3) scripts/gpu_report.py $(PARTS) \
 		$(addprefix --device=,$(DEVICE)) $(addprefix --data=,$(DATA)) $(addprefix --out=,$(REPORT))
 
+# Both ends of the supported versions, each in a new environment. torch comes with its CUDA libraries: 6 GB for each.
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+TESTS ?= --numprocesses 2 --dist loadfile
+
+.PHONY: test-oldest test-newest
+
+test-oldest:
+	$(call test_with,.venv-oldest,$(OLDEST_PYTHON),lowest-direct)
+
+test-newest:
+	$(call test_with,.venv-newest,$(NEWEST_PYTHON),highest)
+
+# The test tools come second, so that they raise no floor. Of trl, the tests read only the chat templates.
+define test_with
+	$(2) -m venv --clear $(1)
+	$(1)/bin/pip install --quiet uv
+	$(1)/bin/uv pip install --python $(1) --resolution $(3) --editable '.[$(subst dev$(COMMA),,$(EXTRAS))]'
+	$(1)/bin/uv pip install --python $(1) hypothesis pytest pytest-xdist
+	$(1)/bin/uv pip install --python $(1) --no-deps trl
+	$(1)/bin/pytest $(TESTS)
+endef
+COMMA := ,
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -121,6 +121,8 @@ def test_the_flags_are_the_components_inputs():
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_each_input(name, tmp_path):
+    if name == "apply_ort":
+        pytest.importorskip("onnxruntime", reason="It is built for Python up to 3.12 on x86-64 Linux.")
     good, bad, words = INPUTS[name]
     assert _report(tmp_path, **{name: good})["errors"] == []
     assert words in _told(_report(tmp_path, **{name: bad}))

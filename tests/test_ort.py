@@ -11,7 +11,9 @@ from test_architectures import CASES, WIDTH
 import llmfoundry
 from llmfoundry.preflight.ort import ORT_TYPES
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="It is built for x86-64 Linux.")
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("onnxruntime"), reason="It is built for Python up to 3.12 on x86-64 Linux."
+)
 
 MODEL = "model.pretrained_model_name_or_path"
 HEADS = [(model, "text-classification") for model in ("bert", "distilbert", "roberta")]

@@ -11,6 +11,7 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
+from backports import zstd
 
 from llmfoundry.config.data import SourceConfig
 from llmfoundry.data.finetuning.examples import PromptResponse
@@ -72,13 +73,6 @@ def as_parquet(rows):
     return stream.getvalue()
 
 
-def as_zstd(data):
-    stream = io.BytesIO()
-    with fsspec.compression.compr["zstd"](stream, mode="w") as writer:
-        writer.write(data)
-    return stream.getvalue()
-
-
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 FILES = {
     "plain.jsonl": (JSONL.encode(), [1, 2, 3]),
@@ -90,7 +84,7 @@ FILES = {
     "shared-line.json": (f"[\n{json.dumps(ROWS)[1:-1]}\n]".encode(), [1, 2, 3]),
     "jq.jsonl": ("\n".join(json.dumps(row, indent=2) for row in ROWS).encode(), [1, 5, 9]),
     "ROWS [1].JSONL.GZ": (gzip.compress(JSONL.encode()), [1, 2, 3]),
-    "two-frames.jsonl.zst": (as_zstd(JSONL.encode()[:50]) + as_zstd(JSONL.encode()[50:]), [1, 2, 3]),
+    "two-frames.jsonl.zst": (zstd.compress(JSONL.encode()[:50]) + zstd.compress(JSONL.encode()[50:]), [1, 2, 3]),
     "plain.csv": (as_csv(CELLS).encode(), [2, 4, 5]),
     "packed.csv.gz": (gzip.compress(as_csv(CELLS).encode()), [2, 4, 5]),
     "excel.csv": (("sep=;\r\n" + as_csv(CELLS, delimiter=";") + ";\r\n").encode("cp1252"), [3, 5, 6]),
@@ -219,7 +213,7 @@ def test_parquet_rows_do_not_borrow_each_others_tool_parameters(saved):
         ("bad.json", '[\n{"a": 1},\n{"a": oops}\n]', "bad.json:3: Not valid JSON"),
         ("deep.json", "[" * 100_000, "nests too deeply"),
         ("cut.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Cannot read the file"),
-        ("cut.jsonl.zst", as_zstd(JSONL.encode())[:-4], "Cannot read the file"),
+        ("cut.jsonl.zst", zstd.compress(JSONL.encode())[:-4], "Cannot read the file"),
         ("twice.csv", "prompt,response,prompt\na,b,c", "'prompt' twice"),
         ("text.xlsx", "prompt,response", "Cannot read the file"),
         ("text.parquet", "prompt,response", "Cannot read the file"),

@@ -1,6 +1,7 @@
 """What ONNX Runtime cannot train. It never falls back to PyTorch."""
 
 import importlib.metadata
+import sys
 from typing import Any
 
 from llmfoundry.config import Config
@@ -12,6 +13,7 @@ from llmfoundry.utils.exceptions import ConfigError, raise_together
 ORT_TYPES = frozenset({"bert", "distilbert", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3", "roberta"})
 
 _PACKAGE = "onnxruntime-training-cpu"
+_REMEDY = f"Run: pip install onnx {_PACKAGE}" if sys.version_info < (3, 13) else "It is built for Python up to 3.12"
 
 
 def check_ort(config: Config, architecture: Any | None, world: World) -> None:
@@ -22,7 +24,7 @@ def check_ort(config: Config, architecture: Any | None, world: World) -> None:
         config.fsdp_config and config.fsdp_config.sharding_strategy != "NO_SHARD"
     )
     reasons: dict[str, object] = {
-        f"it is not installed. Run: pip install onnx {_PACKAGE}": not {"onnx", _PACKAGE} <= installed,
+        f"it is not installed. {_REMEDY}": not {"onnx", _PACKAGE} <= installed,
         f"plain onnxruntime overwrites {_PACKAGE}. Uninstall both, and install that one": "onnxruntime" in installed,
         "it trains on the CPU alone. To use that, set ACCELERATE_USE_CPU=true": world.device.type != "cpu",
         "it has no half-precision kernels for the CPU, so precision must be 32": config.precision

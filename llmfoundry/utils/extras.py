@@ -1,11 +1,32 @@
-"""Libraries that are installed only on request."""
+"""Libraries that only some features need. Each is imported where it is used, so the rest work without it."""
 
 import importlib.util
 
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.exceptions import ConfigError, UserError
+
+_PACKAGES = {"rouge_score": "rouge-score", "sklearn": "scikit-learn"}
 
 
 def require(module: str, key: str) -> None:
     """`key` is the setting that asks for it."""
-    if not importlib.util.find_spec(module):
-        raise ConfigError(key, f"{module} is not installed. Run: pip install {module}")
+    if not is_installed(module):
+        raise ConfigError(key, how_to_install(module))
+
+
+def require_for(module: str, purpose: str) -> None:
+    """For what no setting asks for, such as the format of a file."""
+    if not is_installed(module):
+        raise UserError(f"{purpose}: {how_to_install(module)}")
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        # The package that it would be in is missing too.
+        return False
+
+
+def how_to_install(module: str) -> str:
+    package = _PACKAGES.get(module, module)
+    return f"{package} is not installed. Run: pip install {package}"

@@ -1,7 +1,9 @@
 """What all readers share: what they are told, what they give, and how a file is opened."""
 
+import importlib
 import io
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +14,9 @@ import fsspec
 
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
 from llmfoundry.utils.exceptions import InputFileError, UserError
+from llmfoundry.utils.extras import require_for
 
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 UNDECODED = re.compile("[\udc80-\udcff]")
 """What `open_text` makes of bytes that do not fit the encoding."""
@@ -60,7 +64,14 @@ def is_compressed(file: str) -> bool:
 def open_bytes(file: str, decompress: bool = True) -> Iterator[IO[bytes]]:
     # fsspec.open would take a name with brackets for a pattern.
     system, path = fsspec.url_to_fs(file) if "://" in file else (fsspec.filesystem("file"), file)
-    with fsspec.core.OpenFile(system, path, compression=_compression(file) if decompress else None) as stream:
+    compression = _compression(file) if decompress else None
+    if compression != "zstd":
+        with fsspec.core.OpenFile(system, path, compression=compression) as stream:
+            yield stream
+        return
+    # Which library fsspec would use depends on its version, and one of them does not report a file that is cut short.
+    require_for(_ZSTD, "Cannot read zstd")
+    with system.open(path) as packed, importlib.import_module(_ZSTD).ZstdFile(packed) as stream:
         yield stream
 
 
