@@ -31,6 +31,7 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - devices are immutable
+    timeout: timedelta = dist.default_pg_timeout
     group: dist.ProcessGroup | None = None
     lifeline_group: dist.ProcessGroup | None = None
     patient_group: dist.ProcessGroup | None = None
@@ -40,10 +41,10 @@ class World:
         return self.rank == 0
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, dist.ReduceOp.SUM)
+        return self._reduce(values, dist.ReduceOp.SUM, self.group)
 
     def max(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, dist.ReduceOp.MAX)
+        return self._reduce(values, dist.ReduceOp.MAX, self.group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -59,24 +60,32 @@ class World:
         return self.gather(value)[0]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """A block without collectives. If it raises a `UserError` on any rank, it raises that on all of them."""
-        own = None
+    def together(self, *other_errors: type[Exception]) -> Iterator[None]:
+        """A block without collectives. If it raises a `UserError` on any rank, it raises that on all of them.
+
+        It may take hours on one rank. NCCL's timeout runs from when a collective is queued, so all slow work goes here.
+        """
+        own: Exception | None = None
         try:
             yield
-        except UserError as error:
+        except (UserError, *other_errors) as error:
             own = error
-        if self.size > 1:
-            dist.barrier(self.patient_group)
-        if self.max([own is not None])[0]:
+        if self._reduce([own is not None], dist.ReduceOp.MAX, self.patient_group)[0]:
             first = next(filter(None, self.gather(own)))
             raise own or first
 
-    def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
+    def limit_waits_of(self, *groups: Any) -> None:
+        """A group that a library makes has torch's default timeout, whatever that of the first group is."""
+        for group in groups:
+            group.set_timeout(self.timeout)
+
+    def _reduce(
+        self, values: Sequence[float], operation: dist.ReduceOp.RedOpType, group: dist.ProcessGroup | None
+    ) -> list[float]:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, operation, group=self.group)
+        dist.all_reduce(tensor, operation, group=group)
         return tensor.tolist()
 
 
@@ -84,16 +93,19 @@ def join_world(timeout_seconds: float, stays_on_cpu: bool = False) -> World:
     """Join the job that the launcher's environment describes. The process stays in it for later runs."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     device = _own_device(size, stays_on_cpu)
-    if size == 1:
-        return World(device=device)
     timeout = timedelta(seconds=timeout_seconds)
+    if size == 1:
+        return World(device=device, timeout=timeout)
     if not dist.is_initialized():
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
         if missing:
             raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
         rank = int(os.environ["RANK"])
         _start_process_group(device, store=fresh_store(timeout), rank=rank, world_size=size, timeout=timeout)
-    return World(dist.get_rank(), size, device, *_cpu_groups(dist.group.WORLD, timeout))
+    world = World(dist.get_rank(), size, device, timeout, *_cpu_groups(dist.group.WORLD, timeout))
+    # An earlier run or the caller may have started it.
+    world.limit_waits_of(dist.group.WORLD)
+    return world
 
 
 def imagined_world(size: int | None, stays_on_cpu: bool = False) -> World:
@@ -105,7 +117,7 @@ def imagined_world(size: int | None, stays_on_cpu: bool = False) -> World:
 def ensure_process_group(world: World) -> None:
     """A sharding engine needs one even for a single rank."""
     if not dist.is_initialized():
-        _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1)
+        _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1, timeout=world.timeout)
 
 
 def _start_process_group(device: torch.device, **options: Any) -> None:

@@ -69,9 +69,11 @@ class FSDPEngine(ShardedEngine):
         config, device, module = self._config, self.world.device, self.module
         sizes = {"replicate": self._replicas} if self._replicas > 1 else {}
         sizes["shard"] = self._shards
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self.world.limit_waits_of(*mesh.get_all_groups())
         compute = COMPUTE_DTYPES[self.setup.precision]
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
+            "mesh": mesh,
             "mp_policy": MixedPrecisionPolicy(
                 param_dtype=None if config.mixed_precision == "FULL" else compute,
                 reduce_dtype=compute if config.mixed_precision == "PURE" else torch.float32,

@@ -22,8 +22,9 @@ class SingleEngine(Engine):
         super().__init__(setup)
         with self.world.together():
             self.module = setup.task.load_module(setup.frozen_dtype, self.world.device)
-        for parameter in self.module.parameters():
-            parameter.data = parameter.data.to(self.world.device, setup.dtype_of(parameter)).contiguous()
+            # Mapped weights are only now read from the disk.
+            for parameter in self.module.parameters():
+                parameter.data = parameter.data.to(self.world.device, setup.dtype_of(parameter)).contiguous()
         self.wrapped = Autocast(self.module.to(self.world.device), setup)
         self._trained = trained_parameters(self.module)
         self.optimizer = setup.make_optimizer(self._trained)

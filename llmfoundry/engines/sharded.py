@@ -41,10 +41,15 @@ class ShardedEngine(Engine):
         for name, buffer in model.named_buffers():
             buffer.data = buffer.data.to(device)
             if name in self._stored_names:
-                dist.broadcast(buffer.copy_(weights[name]) if stored else buffer, src=0)
+                dist.broadcast(self._filled(buffer, weights[name] if stored else None), src=0)
         for name, parameter in list(model.named_parameters()):
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-            yield parameter, whole.copy_(weights[name]) if stored else whole
+            yield parameter, self._filled(whole, weights[name] if stored else None)
+
+    def _filled(self, tensor: Tensor, stored: Tensor | None) -> Tensor:
+        """The disk is read here. Ranks that went ahead would queue collectives, whose timeouts would be running."""
+        with self.world.together():
+            return tensor if stored is None else tensor.copy_(stored)
 
     def whole_module(self, scratch: Path) -> TaskModule | None:
         stored = self._stored_module()
@@ -52,8 +57,9 @@ class ShardedEngine(Engine):
             if not parameter.requires_grad and self.setup.config.model.peft_config:
                 continue
             whole = self._gather(name)
-            if stored:
-                stored.model.get_parameter(name).data = spilled(whole, scratch / name)
+            with self.world.together(OSError):
+                if stored:
+                    stored.model.get_parameter(name).data = spilled(whole, scratch / name)
         return stored
 
     def _stored_module(self) -> TaskModule | None:

@@ -25,8 +25,9 @@ with redirect_stdout(sys.stderr):
 
 # It calls collectives by their old names, and would say so at every step.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-# Otherwise it compiles C++ at start-up on a CPU.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Otherwise it compiles C++ at start-up on a CPU. On a GPU, merely reading this table would start nvcc.
+if deepspeed.get_accelerator().device_name() == "cpu":
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class ZeroEngine(ShardedEngine):
@@ -44,6 +45,7 @@ class ZeroEngine(ShardedEngine):
         self._loss_scale = 1.0
         with redirect_stdout(sys.stderr):
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+            self.world.limit_waits_of(deepspeed.utils.groups._clone_world_group())
             self._load()
             self.optimizer = setup.make_optimizer(self._trained)
             self.optimizer.register_step_pre_hook(self._unscale_and_clip)

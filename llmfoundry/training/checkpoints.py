@@ -122,8 +122,9 @@ class Checkpoints:
                     tensor_store.write_index(writer.staging, entries, FORMAT_VERSION)
                     stored = {"format_version": FORMAT_VERSION, "state": asdict(state), "settings": settings}
                     (writer.staging / _STATE).write_text(json.dumps(stored, indent=2))
-        if world.is_main:
-            self._prune()
+        with world.together():
+            if world.is_main:
+                self._prune()
 
     def remove_after(self, step: int) -> None:
         """Clear what a killed or damaged save left behind."""
