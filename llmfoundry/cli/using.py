@@ -12,6 +12,7 @@ import typer
 
 from llmfoundry.cli.process import exiting_on_failure, importing_libraries
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
+from llmfoundry.utils.extras import require, require_for
 from llmfoundry.utils.terminal import log, printable, show, start_logging
 
 if TYPE_CHECKING:
@@ -114,6 +115,8 @@ def translate(
         from llmfoundry.runs.writing import Search, Writer
         from llmfoundry.tasks.overlap import bleu_and_chrf
 
+        if ref:
+            require("sacrebleu", "--ref")
         count, references = sum(1 for _ in read_text_lines(str(src))), list(read_text_lines(str(ref))) if ref else []
         if ref and (len(references) != count or not count):
             raise InputFileError(f"It has {len(references):,} lines, and {src} has {count:,}.").at(str(ref))
@@ -154,6 +157,7 @@ def report(
     """Write an HTML page of charts, warnings and loss spikes."""
     start_logging(is_main=True)
     with exiting_on_failure():
+        require_for("plotly", "Cannot draw the charts")
         with importing_libraries():
             from llmfoundry.runs.report import write_page
 

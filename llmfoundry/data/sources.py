@@ -16,6 +16,7 @@ from llmfoundry.data.readers import files
 from llmfoundry.data.readers.parquet import without_borrowed_nulls
 from llmfoundry.data.readers.rows import ReadOptions, SourceRows, format_suffix
 from llmfoundry.utils.exceptions import ConfigError, FinetuningFileNotFoundError, MisconfiguredHfDatasetError
+from llmfoundry.utils.extras import require_for
 
 _SPLIT_SUFFIXES = ".csv", ".json", ".jsonl", ".parquet"
 
@@ -72,16 +73,14 @@ class HubStream:
         return [f"{self.name}/{self.split}"]
 
     def fingerprint(self) -> list[str]:
-        import datasets
-
+        datasets = _datasets(self.name)
         with _reporting_misconfigured(self.name, self.split):
             builder = datasets.load_dataset_builder(self.name, self.subset)
         # The data files' entry has each one's revision, or for a folder its time of change.
         return [*self.files, str(self.subset), datasets.fingerprint.Hasher.hash(builder.config.data_files)]
 
     def rows(self) -> SourceRows:
-        import datasets
-
+        datasets = _datasets(self.name)
         with _reporting_misconfigured(self.name, self.split):
             dataset = datasets.load_dataset(self.name, self.subset, split=self.split, streaming=True)
             for number, row in enumerate(dataset, start=1):
@@ -119,9 +118,8 @@ def _split_file_at(url: str, split: str) -> str:
 
 
 def _open_hf_dataset(config: SourceConfig, options: ReadOptions) -> Source:
-    import datasets
-
     name = str(config.hf_name)
+    datasets = _datasets(name)
     with _reporting_misconfigured(name, config.split):
         builder = datasets.load_dataset_builder(name, **config.hf_kwargs)
         if builder.repo_id:
@@ -137,6 +135,14 @@ def _open_hf_dataset(config: SourceConfig, options: ReadOptions) -> Source:
         raise MisconfiguredHfDatasetError(name, config.split, "This loader indexes every row, so it cannot stream.")
     is_one_whole_file = len(local) == 1 and config.split in by_split
     return HfDataset(local if is_one_whole_file else [f"{name}/{config.split}"], dataset, local)
+
+
+def _datasets(name: str) -> Any:
+    for module in ("datasets", "pyarrow"):
+        require_for(module, f"Cannot load the data set {name}")
+    import datasets
+
+    return datasets
 
 
 @contextmanager

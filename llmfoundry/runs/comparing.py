@@ -28,6 +28,7 @@ from llmfoundry.tasks.task import Prediction, Task, WritingTask
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.optimizers import build_optimizer
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.extras import how_to_install, is_installed
 from llmfoundry.utils.terminal import log
 
 Results = dict[str, tuple[dict[str, float], list[Prediction]]]
@@ -54,6 +55,9 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
     if plan.config.train_loader.dataset.carve and not data and not run.has_its_data(plan):
         reason = "the training data has changed, so the rows that carve set aside cannot be found. Name a file of them."
         raise ConfigError("--data", reason)
+    plan.task.check_can_score()
+    if isinstance(plan.task, WritingTask) and not is_installed("rouge_score"):
+        log.warning(f"rougeL is left out: {how_to_install('rouge_score')}")
     if not run.has_its_base(plan.config):
         log.warning("The base model no longer has the weights that the run started from.")
     log.info("Evaluating the base model.")
@@ -114,7 +118,8 @@ def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run:
             # The task's own forgives case and punctuation.
             figures.pop("exact", None)
             figures["exact_match"] = 100 * mean(ours == theirs for ours, theirs in pairs)
-            figures["rougeL"] = rouge(*zip(*pairs, strict=True))["rougeL"]
+            if is_installed("rouge_score"):
+                figures["rougeL"] = rouge(*zip(*pairs, strict=True))["rougeL"]
     return results
 
 

@@ -146,10 +146,14 @@ class TextToTextTask(Seq2SeqTask):
 
 
 class SummarizationTask(Seq2SeqTask):
+    METRIC_LIBRARY = "rouge_score"
+
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         return rouge(predictions, references)
 
 
 class TranslationTask(Seq2SeqTask):
+    METRIC_LIBRARY = "sacrebleu"
+
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         return bleu_and_chrf(predictions, references, self.config.task.target_lang)

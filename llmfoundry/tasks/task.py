@@ -16,6 +16,7 @@ from llmfoundry.data.layout import Layout
 from llmfoundry.models import saving
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
+from llmfoundry.utils.extras import require_for
 
 Sums = dict[str, Any]
 Prediction = dict[str, Any]
@@ -81,6 +82,8 @@ class RowParser(ABC):
 class Task(ABC):
     KIND: ClassVar[ModelKind]
     PARSER: ClassVar[type[RowParser]]
+    METRIC_LIBRARY: ClassVar[str | None] = None
+    """The module that `score` imports."""
 
     layout: Layout
     why_not_fast: str | None = "the fast path is for causal language models"
@@ -110,6 +113,10 @@ class Task(ABC):
 
     @abstractmethod
     def _module(self, model: Any) -> TaskModule: ...
+
+    def check_can_score(self) -> None:
+        if self.METRIC_LIBRARY:
+            require_for(self.METRIC_LIBRARY, "Cannot score this task's predictions")
 
     def empty_module(self) -> TaskModule:
         """The module with parameters that take no memory."""

@@ -71,6 +71,7 @@ class TranslatorModule(TaskModule):
 class TranslatorTask(WritingTask):
     KIND = Seq2SeqTask.KIND
     PARSER = PairParser
+    METRIC_LIBRARY = "sacrebleu"
     why_not_fast = "pairs of one length are batched together"
     uses_every_parameter = True
 

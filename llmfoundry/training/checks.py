@@ -94,6 +94,8 @@ def _check(
     of_this_machine.attempt(check_hf_checkpointer, config)
     config.size_batch_for(world.size, start.continued.settings["global_train_batch_size"] if start.continued else None)
     plan = make_plan(config, world, today, findings, scans_all)
+    if any(map(plan.predicts_for, plan.eval_loaders)):
+        of_this_machine.attempt(plan.task.check_can_score)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
     (findings if world.device.type == "cuda" else of_this_machine).attempt(check_memory, plan)
     if world.is_main:

@@ -5,13 +5,13 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
-from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from llmfoundry.config.eole import Recipe
 from llmfoundry.data.cache import cache_root
-from llmfoundry.data.pairs.vocabulary import SIDES, SPECIALS, read_model
+from llmfoundry.data.pairs.vocabulary import SIDES, SPECIALS, read_model, sentencepiece
 from llmfoundry.data.sources import Source
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, InvalidDatasetError
@@ -37,9 +37,10 @@ def make_missing(recipe: Recipe, corpora: Sequence[Source]) -> None:
                     raise ConfigError(
                         f"{side}_vocab", f"{reason}. Supply that, or remove the vocabulary to train both."
                     )
+                trainer = sentencepiece().SentencePieceTrainer
                 lines = _sample(corpora, [each for each in SIDES if named[each][1] == model])
                 log.info(f"{model} does not exist, so SentencePiece is being trained on {len(lines):,} lines.")
-                _write(model, _train(lines, size, f"{side}_vocab_size"))
+                _write(model, _train(trainer, lines, size, f"{side}_vocab_size"))
             if not Path(vocabulary).exists():
                 log.info(f"{vocabulary} does not exist, so it is being made from {model or 'the words of the corpus'}.")
                 sides = [each for each in SIDES if named[each][0] == vocabulary]
@@ -62,10 +63,10 @@ def _sample(corpora: Sequence[Source], sides: Sequence[str]) -> list[str]:
     return sample
 
 
-def _train(lines: list[str], size: int, key: str) -> bytes:
+def _train(trainer: Any, lines: list[str], size: int, key: str) -> bytes:
     model, has_bytes = io.BytesIO(), size >= _ROOM_FOR_BYTES
     try:
-        SentencePieceTrainer.train(
+        trainer.train(
             sentence_iterator=iter(lines),
             model_writer=model,
             # eole's padding is the one special token that SentencePiece does not count.
@@ -85,7 +86,7 @@ def _train(lines: list[str], size: int, key: str) -> bytes:
 
 def _pieces(model: str) -> Iterator[tuple[str, int]]:
     """The likeliest first, since a cap cuts the end. Nothing reads the counts."""
-    processor = SentencePieceProcessor(model_proto=read_model(Path(model)))
+    processor = sentencepiece().SentencePieceProcessor(model_proto=read_model(Path(model)))
     pieces = map(processor.id_to_piece, range(len(processor)))
     return ((piece, 1) for piece in pieces if piece not in SPECIALS)
 

@@ -9,12 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
-
-from sentencepiece import SentencePieceProcessor
+from typing import Any, NamedTuple
 
 from llmfoundry.data.readers.lines import read_text_lines
 from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.extras import require_for
 
 UNKNOWN, PADDING, START, END = SPECIALS = "<unk>", "<blank>", "<s>", "</s>"
 SIDES = "src", "tgt"
@@ -34,8 +33,8 @@ class Vocabulary:
         return {token: number for number, token in enumerate(self.tokens)}
 
     @cached_property
-    def processor(self) -> SentencePieceProcessor | None:
-        return SentencePieceProcessor(model_proto=self.model) if self.model else None
+    def processor(self) -> Any:
+        return sentencepiece().SentencePieceProcessor(model_proto=self.model) if self.model else None
 
     def split(self, texts: list[str], is_split_already: bool = False) -> list[list[str]]:
         if is_split_already or not self.processor:
@@ -89,9 +88,16 @@ def stored_tokens(folder: Path) -> list[list[str]]:
         raise InputFileError(f"Cannot read the model's vocabulary: {error}.").at(str(folder / TOKENS_FILE)) from None
 
 
+def sentencepiece() -> Any:
+    require_for("sentencepiece", "Cannot split text into subwords")
+    import sentencepiece
+
+    return sentencepiece
+
+
 def read_model(file: Path) -> bytes:
     try:
-        SentencePieceProcessor().load_from_serialized_proto(model := file.read_bytes())
+        sentencepiece().SentencePieceProcessor().load_from_serialized_proto(model := file.read_bytes())
     except (OSError, RuntimeError):
         raise InputFileError("Cannot read it as a SentencePiece model.").at(str(file)) from None
     return model

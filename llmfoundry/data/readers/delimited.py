@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 
-import chardet
-
 from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
 from llmfoundry.data.readers.rows import (
     UNDECODED,
@@ -20,6 +18,7 @@ from llmfoundry.data.readers.rows import (
 )
 from llmfoundry.data.readers.tables import HEADER_SEARCH_ROWS, Record, find_header, keyed_rows
 from llmfoundry.utils.exceptions import BrokenLineError
+from llmfoundry.utils.extras import require_for
 
 
 def read_delimited(file: str, options: ReadOptions) -> Rows:
@@ -36,6 +35,9 @@ def read_delimited(file: str, options: ReadOptions) -> Rows:
 
 
 def _detect(head: bytes) -> str:
+    require_for("chardet", "Cannot detect the encoding, which is not set")
+    import chardet
+
     found = chardet.detect(head, max_bytes=len(head) + 1, exclude_encodings=["utf-7"])["encoding"]
     return "utf-8" if found in (None, "ascii") else found
 

@@ -11,6 +11,7 @@ from typing import Any
 from llmfoundry.data.readers.rows import ReadOptions, Remark, Rows, open_bytes
 from llmfoundry.data.readers.tables import HEADER_SEARCH_ROWS, FailedFormula, Record, find_header, keyed_rows
 from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.extras import require_for
 
 MAX_UNPACKED_BYTES = 2**30
 
@@ -19,6 +20,7 @@ _ESCAPED = re.compile(r"_x(00[01][0-9A-F])_|_x(D[89AB][0-9A-F]{2})__x(D[C-F][0-9
 
 
 def read_workbook(file: str, options: ReadOptions) -> Rows:
+    require_for("openpyxl", "Cannot read a workbook")
     import openpyxl
 
     with open_bytes(file) as stream:
