@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,7 +17,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _WHEELS = (
     "annotated-types", "backports.zstd", "bitsandbytes", "chardet", "datasets", "defusedxml", "dill", "hjson",
-    "liger-kernel", "multiprocess", "nltk", "omegaconf", "pydantic", "pydantic-core", "trl", "typing-extensions",
+    "liger-kernel", "multiprocess", "nltk", "omegaconf", "pydantic", "trl", "typing-extensions",
     "typing-inspection",
 )  # fmt: skip
 # These are published as source alone, and are pure Python once they are built.
@@ -31,7 +32,9 @@ def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     pinned = "--no-deps", "--constraint", str(ROOT / "constraints.txt")
     target = f"--python-version={version}", *(f"--platform={each}_x86_64" for each in _PLATFORMS)
-    _pip("download", *pinned, *target, "--only-binary=:all:", f"--dest={FOLDER}", *_WHEELS)
+    # pydantic takes exactly one version of its core, which is the one beside it here.
+    core = f"pydantic-core=={metadata.version('pydantic-core')}"
+    _pip("download", *pinned, *target, "--only-binary=:all:", f"--dest={FOLDER}", *_WHEELS, core)
     _pip("wheel", *pinned, f"--wheel-dir={FOLDER}", *_SOURCES)
     _save_tokenizer()
     size = sum(file.stat().st_size for file in FOLDER.rglob("*") if file.is_file())

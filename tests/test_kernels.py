@@ -1,7 +1,10 @@
-"""Both attention kernels against the ancestor relation, and compiled layers against plain ones."""
+"""The attention kernels against the ancestor relation, and compiled layers against plain ones."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,12 +14,15 @@ from hypothesis import strategies as st
 from support import LORA, assert_same_curve, changed
 from test_forest import LABELS_IN_THE_SHARED_PREFIX, NESTED, forests
 from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import llmfoundry
 from llmfoundry.data.forest import build_forest
-from llmfoundry.models import attention_blocks, attention_flex
-from llmfoundry.models.attention_choice import FLEX, why_not
+from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models import attention_blocks, attention_flash, attention_flex
+from llmfoundry.models.attention_choice import BLOCKS, FLEX, why_not
 from llmfoundry.models.head import SlicedHead
+from llmfoundry.models.recomputing import replaying_dropout
 
 CPU = torch.device("cpu")
 WINDOWS = st.sampled_from([None, 1, 3, 10])
@@ -87,6 +93,71 @@ def test_flex_attends_to_ancestors(window, cap):
         torch.testing.assert_close(attention_flex.FlexAttention(forest, window)(*inputs), expected)
 
 
+def _plain_flash(query, key, value, starts, key_starts, most, most_keys, dropout, is_causal, *_, scale, **window):
+    """What FlashAttention documents for sequences of many lengths: mask and window are aligned to the last key."""
+    assert (most, most_keys, is_causal) == (starts.diff().max(), key_starts.diff().max(), True)
+    masks = []
+    for queries, keys in zip(starts.diff().tolist(), key_starts.diff().tolist(), strict=True):
+        earliest = keys - queries - window.get("window_size_left", keys)
+        masks.append(torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(earliest))
+    by_head = (each.transpose(0, 1) for each in (query, key, value))
+    output = F.scaled_dot_product_attention(*by_head, torch.block_diag(*masks), scale=scale, enable_gqa=True)
+    return output.transpose(0, 1), torch.zeros(query.shape[1], len(query))
+
+
+def _plain_flash_backward(gradient, query, key, value, output, totals, *others, **options):
+    # Autograd is off inside an operator, and another thread does not know that.
+    def differentiate():
+        return torch.func.vjp(lambda *each: _plain_flash(*each, *others, **options)[0], query, key, value)[1](gradient)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(differentiate).result()
+
+
+@given(forests(), WINDOWS, st.sampled_from([1, 1000]))
+def test_flash_is_given_each_segment_with_its_ancestors(sequences, window, keys_per_call):
+    """The kernel itself exists only on CUDA, where tests/cuda/test_kernels.py checks it."""
+    forest = build_forest(sequences)
+    (*tensors, scale, cap, dropout), expected = _inputs_and_expected(forest, window, None)
+    tensors = [each.requires_grad_() for each in tensors]
+    kernels = {"_flash_attention_forward": _plain_flash, "_flash_attention_backward": _plain_flash_backward}
+    with (
+        mock.patch.multiple(torch.ops.aten, **kernels),
+        mock.patch.object(attention_flash, "KEYS_PER_CALL", keys_per_call),
+    ):
+        plans = attention_flash.FlashAttention(forest), BLOCKS(forest)
+        outputs = [plan(*tensors, window, scale, cap, dropout) for plan in plans]
+        found, plain = (torch.autograd.grad(each.square().sum(), tensors) for each in outputs)
+    torch.testing.assert_close(outputs[0], expected)
+    torch.testing.assert_close(found, plain, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shared", [0, 1000])
+def test_blocks_allocate_nothing_that_grows_with_queries_times_keys(shared):
+    rows = [np.append(np.zeros(shared), np.full(4000, own)).astype(np.int32) for own in (1, 2)]
+    forest = build_forest([TokenSequence(ids, np.arange(len(ids)) > 0) for ids in rows])
+    query = torch.randn(1, 1, forest.computed_tokens, 8, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        BLOCKS(forest)(query, query, query, None, None, None, 0.0).sum().backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4000 * 4000 / 4
+
+
+def test_dropout_is_replayed_where_checkpointing_does_not_do_so():
+    """As on Apple's GPU, with the CPU's generator in its place."""
+
+    def gradient(layer):
+        torch.manual_seed(0)
+        values = torch.randn(100, requires_grad=True)
+        layer(values).sum().backward()
+        return torch.cat([values.grad, torch.rand(1)])
+
+    checkpointed = partial(checkpoint, F.dropout, use_reentrant=False, preserve_rng_state=False)
+    assert not torch.equal(gradient(checkpointed), gradient(F.dropout))
+    assert torch.equal(
+        gradient(partial(checkpointed, context_fn=lambda: replaying_dropout(torch))), gradient(F.dropout)
+    )
+
+
 def test_a_device_that_cannot_run_flex_gets_the_reason():
     with mock.patch.object(attention_flex, "_compiled", return_value=flex_attention):
         assert "backward on CPU" in why_not(
@@ -121,3 +192,20 @@ def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batc
         llmfoundry.train({**config, "compile": True, "seed": 5, "save_overwrite": True})
     assert count == len(graphs)
     assert any("silu" in graph.code for graph in graphs)
+
+
+def test_a_layer_that_fails_to_compile_runs_as_it_is(config, tmp_path):
+    plain = llmfoundry.train({**config, "fast_path": False, "save_folder": str(tmp_path / "plain")}).folder
+    failures, compile = [], torch.compile
+    torch.compiler.reset()
+
+    def failing(graph, inputs):
+        if "silu" not in graph.code:
+            return graph.forward
+        failures.append(graph)
+        raise RuntimeError("out of shared memory")
+
+    with mock.patch.object(torch, "compile", lambda function, **options: compile(function, backend=failing, **options)):
+        assert_same_curve(llmfoundry.train({**config, "compile": True}).folder, plain)
+    torch.compiler.reset()
+    assert failures

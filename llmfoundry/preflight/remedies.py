@@ -48,13 +48,12 @@ def _smaller_model(plan: Plan) -> Iterator[str]:
     config, device = plan.config, plan.world.device
     capacity, frozen = device_capacity(device), plan.parameter_count - plan.trained_count
     width = COMPUTE_DTYPES[plan.precision].itemsize
+    can_quantize = config.task.is_causal and config.model.pretrained and not config.model.load_in_4bit
+    can_quantize &= not plan.engine.is_sharded
     if not config.recipe and not config.model.has_adapter and width * plan.parameter_count < capacity:
         yield f"set {_LORA}"
-    elif (
-        config.task.is_causal and config.model.pretrained and not (config.model.load_in_4bit or plan.engine.is_sharded)
-    ):
-        if width * plan.parameter_count - (width - BYTES_PER_WEIGHT) * plan.linear_count < capacity:
-            yield f"set {_4_BITS}" if config.model.has_adapter else f"set {_LORA} and {_4_BITS}"
+    elif can_quantize and width * plan.parameter_count - (width - BYTES_PER_WEIGHT) * plan.linear_count < capacity:
+        yield f"set {_4_BITS}" if config.model.has_adapter else f"set {_LORA} and {_4_BITS}"
     has_16_bits = choose_precision("auto", device) != "fp32"
     if config.model.has_adapter and width == 4 and has_16_bits and 2 * frozen < capacity:
         yield "set precision: auto"
