@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llmfoundry.data.forest import to_device
 from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, TokenSequence
 
@@ -28,7 +29,7 @@ class PaddedBatch:
         return self.input_ids.numel()
 
     def to(self, device: torch.device) -> PaddedBatch:
-        return PaddedBatch(*(tensor.to(device) for tensor in (self.input_ids, self.attention_mask, self.labels)))
+        return PaddedBatch(*(to_device(each, device) for each in (self.input_ids, self.attention_mask, self.labels)))
 
 
 @dataclass(frozen=True)

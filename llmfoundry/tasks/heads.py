@@ -16,6 +16,7 @@ from torch import Tensor
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, Shortfall, content_hash
+from llmfoundry.data.forest import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.tasks.cells import in_order
@@ -55,8 +56,8 @@ class HeadBatch:
         return self.labelled.numel()
 
     def to(self, device: torch.device) -> HeadBatch:
-        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
-        return HeadBatch(inputs, self.labelled.to(device), self.targets.to(device))
+        inputs = {name: to_device(tensor, device) for name, tensor in self.inputs.items()}
+        return HeadBatch(inputs, to_device(self.labelled, device), to_device(self.targets, device))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat, PromptResponse
 from llmfoundry.data.finetuning.formats import parse_row, pick_columns
+from llmfoundry.data.forest import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.pairs.encoding import TextPair
 from llmfoundry.data.steps import TokenSequence
@@ -55,14 +56,16 @@ class PairBatch:
     attention_mask: Tensor
     labels: Tensor
     label_count: int
+    label_places: Tensor
+    """In the flattened labels. Finding them on the device would mean waiting for it."""
 
     @property
     def computed_tokens(self) -> int:
         return self.input_ids.numel() + self.labels.numel()
 
     def to(self, device: torch.device) -> PairBatch:
-        tensors = self.input_ids.to(device), self.attention_mask.to(device), self.labels.to(device)
-        return PairBatch(*tensors, self.label_count)
+        ids, mask, labels = (to_device(each, device) for each in (self.input_ids, self.attention_mask, self.labels))
+        return PairBatch(ids, mask, labels, self.label_count, to_device(self.label_places, device))
 
 
 class PairLayout(PaddedLayout):
@@ -72,7 +75,8 @@ class PairLayout(PaddedLayout):
         sequences = sequences or [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
         sources = [each.ids[~each.labelled] for each in sequences]
         labels = pad([each.ids[each.labelled] for each in sequences], UNLABELLED)
-        return PairBatch(pad(sources, 0), pad([*map(np.ones_like, sources)], 0), labels, count)
+        places = (labels.flatten() != UNLABELLED).nonzero()[:, 0]
+        return PairBatch(pad(sources, 0), pad([*map(np.ones_like, sources)], 0), labels, count, places)
 
 
 class Seq2SeqModule(TaskModule):

@@ -15,7 +15,6 @@ from llmfoundry.config.data import FormatConfig
 from llmfoundry.config.eole import VALIDATION, Corpus, Training
 from llmfoundry.config.from_eole import weights_folder
 from llmfoundry.data.finetuning.examples import Chat
-from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.pairs.encoding import PairEncoder, TextPair
 from llmfoundry.data.pairs.vocabulary import Vocabularies
 from llmfoundry.data.steps import TokenSequence
@@ -40,21 +39,19 @@ class TranslatorModule(TaskModule):
         return [self.model.generator] if self.head else []
 
     def forward(self, batch: PairBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
-        model, is_label = self.model, batch.labels != UNLABELLED
+        model = self.model
         earlier = F.pad(batch.labels[:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
         context = model.encoder(batch.input_ids, batch.attention_mask).last_hidden_state
         hidden = model.decoder(earlier, context, batch.attention_mask)
-        loss, correct = self._sums(hidden, batch.labels, is_label)
+        loss, correct = self._sums(hidden, batch.labels, batch.label_places)
         # A micro-batch that only keeps this rank in step with the others counts for nothing.
         sums = {"loss": loss * bool(batch.label_count), "correct": correct * bool(batch.label_count)}
         return sums if asked is None else {**sums, "outputs": self._translations(batch, asked)}
 
-    def _sums(self, hidden: Tensor, labels: Tensor, is_label: Tensor) -> tuple[Tensor, Tensor]:
+    def _sums(self, hidden: Tensor, labels: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
         if self.head:
-            targets = labels[is_label]
-            return self.head(
-                self.model.generator, hidden[is_label], targets, torch.ones_like(targets, dtype=torch.float32)
-            )
+            hidden, targets = (each.flatten(0, 1).index_select(0, places) for each in (hidden, labels))
+            return self.head(self.model.generator, hidden, targets, torch.ones_like(targets, dtype=torch.float32))
         logits, smoothing = self.model.generator(hidden).float().flatten(0, 1), self._training.label_smoothing
         loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=smoothing)
         return loss, (logits.argmax(-1) == labels.flatten()).sum()
