@@ -46,13 +46,13 @@ def _leave_the_hub(config):
 
 def _choose(device):
     os.environ.pop("ACCELERATE_USE_CPU", None)
+    # Or a run on the CPU, if it came first, would settle DeepSpeed's device for this process and its children.
+    os.environ["DS_ACCELERATOR"] = "cpu" if device == "cpu" else "cuda"
     if device == "cuda":
         import torch
 
         if not torch.cuda.is_available():
             raise pytest.UsageError("--device cuda needs a CUDA GPU, and torch finds none.")
-        # Or a run on the CPU, if it came first, would settle DeepSpeed's device for the whole process.
-        os.environ["DS_ACCELERATOR"] = "cuda"
     elif device == "cpu":
         os.environ |= ON_THE_CPU
     elif not (obstacle := simulated_cuda.obstacle()):

@@ -7,6 +7,7 @@
 #include <ATen/native/CPUFallback.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
 #include <torch/library.h>
 
 #include <atomic>
@@ -19,7 +20,14 @@ using at::IntArrayRef;
 using at::Tensor;
 using std::optional;
 
-const c10::Device DEVICE(c10::DeviceType::CUDA, 0);
+int number_in(const char* variable, int otherwise) {
+  const char* value = std::getenv(variable);
+  return value ? std::atoi(value) : otherwise;
+}
+
+// A node may have several cards, but a process can use only that of its own rank.
+const c10::DeviceIndex DEVICE_COUNT = number_in("SIMULATED_CUDA_DEVICES", 1);
+const c10::Device DEVICE(c10::DeviceType::CUDA, number_in("LOCAL_RANK", 0) % DEVICE_COUNT);
 const c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
 
 // Memory
@@ -57,13 +65,19 @@ Tensor on_host(const Tensor& tensor) {
                        tensor.options().device(at::kCPU));
 }
 
-Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device>,
+void check_is_own(optional<at::Device> device) {
+  TORCH_CHECK(!device || !device->has_index() || *device == DEVICE, "The rank of ", DEVICE, " used ", *device);
+}
+
+Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device> device,
              optional<bool>, optional<at::MemoryFormat> format) {
+  check_is_own(device);
   return at::detail::empty_generic(size, &allocator, KEYS, c10::dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype, optional<at::Layout>,
-                     optional<at::Device>, optional<bool>) {
+                     optional<at::Device> device, optional<bool>) {
+  check_is_own(device);
   return at::detail::empty_strided_generic(size, stride, &allocator, KEYS, c10::dtype_or_default(dtype));
 }
 
@@ -79,6 +93,14 @@ const Tensor& resize_tensor(const Tensor& tensor, IntArrayRef size, optional<at:
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
   const size_t needed = (tensor.storage_offset() + tensor.numel()) * tensor.element_size();
   if (needed > tensor.storage().nbytes()) resize_storage(*tensor.storage().unsafeGetStorageImpl(), needed);
+  return tensor;
+}
+
+Tensor& set_storage(Tensor& tensor, at::Storage storage, int64_t offset, IntArrayRef size, IntArrayRef stride) {
+  auto* target = tensor.unsafeGetTensorImpl();
+  target->set_storage_keep_dtype(std::move(storage));
+  target->set_storage_offset(offset);
+  stride.empty() ? target->set_sizes_contiguous(size) : target->set_sizes_and_strides(size, stride);
   return tensor;
 }
 
@@ -102,7 +124,8 @@ void wait_for_device() {
 }
 
 Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
-  if (to.numel() == 0) return to;
+  // What a collective returns is the device's own memory, seen from the host.
+  if (to.numel() == 0 || (from.is_cuda() != to.is_cuda() && from.data_ptr() == to.data_ptr())) return to;
   if (from.is_cuda() != to.is_cuda() && !non_blocking) wait_for_device();
   on_host(to).copy_(on_host(from));
   return to;
@@ -166,7 +189,7 @@ void check_placement(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> a
   const std::string& name = op.schema().name();
   const auto check = [&](const Tensor& tensor) {
     TORCH_CHECK(!tensor.defined() || !tensor.is_cpu() || tensor.dim() == 0,
-                "Expected all tensors to be on the same device, but ", name, " found cuda:0 and cpu");
+                "Expected all tensors to be on the same device, but ", name, " found ", DEVICE, " and cpu");
   };
   for (const c10::IValue& argument : arguments) {
     TORCH_CHECK(!argument.isGenerator(), "Expected a 'cuda' device type for generator, but ", name, " found 'cpu'");
@@ -202,6 +225,13 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal, bias, scale));
 }
 
+// Only CUDA's kernel takes integers.
+Tensor histogram(const Tensor& tensor, int64_t bins, const at::Scalar& least, const at::Scalar& most) {
+  kernels++;
+  InsideKernel inside;
+  return on_host(tensor).to(at::kDouble).histc(bins, least, most).to(tensor.options());
+}
+
 Tensor as_strided(const Tensor& tensor, IntArrayRef size, IntArrayRef stride, optional<int64_t> offset) {
   return at::native::as_strided_tensorimpl(tensor, size, stride, offset);
 }
@@ -210,12 +240,34 @@ Tensor as_strided(const Tensor& tensor, IntArrayRef size, IntArrayRef stride, op
 bool needs_replacing(const c10::OperatorName& name) {
   static const std::set<std::string> left_alone = {
       "aten::_copy_from", "aten::_copy_from_and_resize", "aten::_local_scalar_dense", "aten::copy_", "aten::empty",
-      "aten::empty_strided", "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_"};
+      "aten::empty_strided", "aten::histc", "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_"};
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op || !name.name.starts_with("aten::") || left_alone.contains(name.name)) return false;
   const auto& results = op->schema().returns();
   const bool is_view = !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
   return op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && !is_view;
+}
+
+// Collectives
+
+c10::IValue with_host_tensors(const c10::IValue& value) {
+  if (value.isTensor()) return on_host(value.toTensor());
+  if (!value.isList()) return value;
+  c10::impl::GenericList list = value.toList().copy();
+  for (size_t index = 0; index < list.size(); index++) list.set(index, with_host_tensors(list.get(index)));
+  return list;
+}
+
+// The group's back end for CUDA is gloo. It is given the host's view of each tensor, and finishes before the next
+// kernel, as NCCL does on a stream.
+void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  if (!keys.has(c10::DispatchKey::CUDA)) return op.redispatchBoxed(keys, stack);
+  for (auto each = stack->end() - op.schema().arguments().size(); each != stack->end(); each++) {
+    *each = with_host_tensors(*each);
+  }
+  op.redispatchBoxed(keys, stack);
+  if (!op.schema().returns().empty()) stack->back().toCustomClass<c10d::Work>()->wait();
 }
 
 // One device with one stream, whose work is always done.
@@ -224,7 +276,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   using Stream = c10::Stream;
 
   c10::DeviceType type() const override { return c10::kCUDA; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::DeviceIndex deviceCount() const noexcept override { return DEVICE_COUNT; }
   Device getDevice() const override { return DEVICE; }
   Device exchangeDevice(Device) const override { return DEVICE; }
   void setDevice(Device) const override {}
@@ -238,6 +290,9 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void record(void**, const Stream&, const c10::DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+  void synchronizeDevice(const c10::DeviceIndex) const override {}
+  double elapsedTime(void*, void*, const c10::DeviceIndex) const override { return 0; }
 };
 
 }  // namespace
@@ -251,8 +306,8 @@ struct CUDAHooks : CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  DeviceIndex deviceCount() const override { return 1; }
-  DeviceIndex getCurrentDevice() const override { return 0; }
+  DeviceIndex deviceCount() const override { return DEVICE_COUNT; }
+  DeviceIndex getCurrentDevice() const override { return DEVICE.index(); }
   bool isPinnedPtr(const void*) const override { return false; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
 };
@@ -267,10 +322,15 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
   library.impl("resize_", resize_tensor);
+  library.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
+  library.impl("set_.source_Storage_storage_offset", set_storage);
+  library.impl("set_.source_Tensor", at::native::set_tensor_);
+  library.impl("record_stream", [](Tensor&, at::Stream) {});
   library.impl("copy_", copy);
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("_local_scalar_dense", item);
+  library.impl("histc", histogram);
   library.impl("as_strided", as_strided);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
@@ -283,10 +343,27 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 
 TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) { library.impl("scaled_dot_product_attention", attention); }
 
+// Each is one kernel, as in its CUDA library.
+TORCH_LIBRARY_IMPL(bitsandbytes, CUDA, library) {
+  for (const char* name : {"quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  }
+}
+
+TORCH_LIBRARY_IMPL(c10d, BackendSelect, library) {
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (name.name.starts_with("c10d::")) {
+      library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_collective>());
+    }
+  }
+}
+
 TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>()); }
 
 // What torch_cuda.py calls.
 extern "C" {
+int64_t simulated_device_count() { return DEVICE_COUNT; }
+int64_t simulated_device_index() { return DEVICE.index(); }
 int64_t simulated_live_bytes() { return live_bytes; }
 int64_t simulated_peak_bytes() { return peak_bytes; }
 void simulated_reset_peak() { peak_bytes = live_bytes.load(); }
@@ -295,6 +372,14 @@ int64_t simulated_kernels() { return kernels; }
 int64_t simulated_sync_debug_mode() { return sync_debug_mode; }
 void simulated_set_sync_debug_mode(int64_t mode) { sync_debug_mode = mode; }
 void simulated_seed(int64_t seed) { device_generator().set_current_seed(seed); }
+
+// False if there is no room, because an exception cannot pass through ctypes.
+int64_t simulated_resize_storage(int64_t storage, int64_t size) try {
+  resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), size);
+  return true;
+} catch (const c10::OutOfMemoryError&) {
+  return false;
+}
 
 // `state` has the size of the CPU generator's state.
 void simulated_read_generator(int64_t state) {

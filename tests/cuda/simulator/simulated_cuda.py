@@ -4,7 +4,7 @@ Any Python process has it if this folder is on PYTHONPATH and SIMULATED_CUDA_BYT
 
     PYTHONPATH=tests/cuda/simulator SIMULATED_CUDA_BYTES=2e9 python -m llmfoundry train run.yaml
 
-SIMULATED_CUDA_CAPABILITY=7.5 makes it a card without bf16.
+SIMULATED_CUDA_CAPABILITY=7.5 makes it a card without bf16, and SIMULATED_CUDA_DEVICES=2 gives two ranks a card each.
 """
 
 import ctypes
@@ -61,7 +61,7 @@ class _TorchLoader(importlib.machinery.SourceFileLoader):
 
 class _BitsAndBytesLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module):
-        # It would look for its CUDA library. Its kernels in plain torch run on any device.
+        # It would look for its CUDA library. The device runs its kernels for the CPU instead.
         with mock.patch("torch.cuda.is_available", return_value=False):
             super().exec_module(module)
 

@@ -1,19 +1,30 @@
 """The functions of `torch.cuda`, answered by the simulated device."""
 
 import ctypes
-import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 
 _SYNC_DEBUG_MODES = "default", "warn", "error"
-_NOTHING_TO_DO = "_lazy_init", "init", "set_device", "synchronize", "empty_cache"
+_NOTHING_TO_DO = "_lazy_init", "init", "set_device", "synchronize", "empty_cache", "set_stream"
+_OF_AN_H100 = {"multi_processor_count": 132, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
 
 device = None
 
 
+class Stream(torch.Stream):
+    def __new__(cls, *_, **__):
+        return super().__new__(cls, device="cuda")
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing=False, **_):
+        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+
+
 class Device:
-    """Each public method replaces the function of that name. There is one device, so most ignore their arguments."""
+    """Each public method replaces the function of its name. A process has one card, so most ignore their arguments."""
 
     def __init__(self, library, total_bytes, capability):
         self._library, self._total_bytes = library, total_bytes
@@ -33,13 +44,21 @@ class Device:
         return True
 
     def device_count(self):
-        return 1
+        return self._call("device_count")
 
     def current_device(self):
-        return 0
+        return self._call("device_index")
 
     def is_current_stream_capturing(self):
         return False
+
+    def current_stream(self, device=None):
+        return Stream()
+
+    default_stream = current_stream
+
+    def stream(self, stream):
+        return nullcontext()
 
     def get_device_name(self, device=None):
         return "Simulated"
@@ -50,7 +69,7 @@ class Device:
     def get_device_properties(self, device=None):
         major, minor = self.capability
         return SimpleNamespace(
-            name="Simulated", total_memory=self._total_bytes, major=major, minor=minor, multi_processor_count=132
+            name="Simulated", total_memory=self._total_bytes, major=major, minor=minor, **_OF_AN_H100
         )
 
     def is_bf16_supported(self, including_emulation=True):
@@ -67,6 +86,10 @@ class Device:
 
     # No freed block is kept.
     memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+    def memory_stats(self, device=None):
+        sizes = {"current": self.memory_allocated(), "peak": self.max_memory_allocated()}
+        return {f"{kind}_bytes.all.{when}": sizes[when] for kind in ("allocated", "reserved") for when in sizes}
 
     def reset_peak_memory_stats(self, device=None):
         self._call("reset_peak")
@@ -105,7 +128,6 @@ class Device:
 def install(library, total_bytes, capability):
     global device
     device = Device(library, total_bytes, capability)
-    os.environ["DS_ACCELERATOR"] = "cpu"
     for name, member in vars(Device).items():
         if callable(member) and not name.startswith("_"):
             setattr(torch.cuda, name, getattr(device, name))
@@ -113,4 +135,30 @@ def install(library, total_bytes, capability):
         setattr(torch.cuda, name, lambda *_, **__: None)
     # Activation checkpointing saves the generator's state only then.
     torch.cuda._initialized = True
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: 0
+    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: device.current_device()
+    torch.cuda.Stream, torch.cuda.Event = Stream, Event
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: 0
+    torch.UntypedStorage.resize_, torch.UntypedStorage.clone = _resize_storage, _clone_storage
+    _let_gloo_pose_as_nccl()
+
+
+def _clone_storage(storage):
+    """A CPU build of torch has no constructor for a storage on CUDA."""
+    return torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device).untyped_storage().copy_(storage)
+
+
+def _resize_storage(storage, size):
+    """FSDP2 frees and restores gathered weights in this way."""
+    if storage.device.type != "cuda":
+        return torch._C.StorageBase.resize_(storage, size)
+    if not device._call("resize_storage", storage._cdata, size):
+        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+    return storage
+
+
+def _let_gloo_pose_as_nccl():
+    """Like NCCL's, such a group refuses tensors on the CPU."""
+    c10d = torch.distributed.distributed_c10d
+    configure = c10d.BackendConfig.__init__
+    c10d.BackendConfig.__init__ = lambda self, backend: configure(self, "cuda:gloo" if backend == "nccl" else backend)
+    c10d.Backend.backend_type_map["nccl"] = c10d.ProcessGroup.BackendType.GLOO
