@@ -9,6 +9,7 @@ import torch
 from llmfoundry.engines.engine import WEIGHT, Engine
 
 AVERAGE = "average"
+_STEP = "averaged_step"
 
 
 def keep_average(optimizer: torch.optim.Optimizer, decay: float, every: int) -> None:
@@ -21,12 +22,17 @@ def keep_average(optimizer: torch.optim.Optimizer, decay: float, every: int) -> 
         for weight, state in zip(weights, states, strict=True):
             if AVERAGE not in state:
                 state[AVERAGE] = weight.detach().clone()
-        step = int(states[0]["step"])
+        step = optimizer.param_groups[0].get(_STEP, 1)
         if (step - 1) % every == 0:
             share = 1.0 if step == 1 else max(decay, 9 / (step + 10))
             torch._foreach_lerp_([state[AVERAGE] for state in states], weights, share)
 
     optimizer.register_step_post_hook(update)
+
+
+def set_averaged_step(optimizer: torch.optim.Optimizer, step: int) -> None:
+    """Before each update. The optimizer's own count is on the device, so reading it would mean a wait."""
+    optimizer.param_groups[0][_STEP] = step
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from llmfoundry.config.duration import Clock
 from llmfoundry.data.parallel import one_ahead
 from llmfoundry.data.steps import Step
 from llmfoundry.engines.engine import WEIGHT, Engine
-from llmfoundry.training.averaging import averaged_weights
+from llmfoundry.training.averaging import averaged_weights, set_averaged_step
 from llmfoundry.training.checks import CheckedRun
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import Every
@@ -102,6 +102,7 @@ class Loop:
         after = Clock(before.steps + 1, done / per_epoch, *totals)
         rate_factor = self._schedule.factor(state.previous_clock, after)
         self._engine.set_rate_factor(rate_factor)
+        set_averaged_step(self._engine.optimizer, after.steps)
         outcome = self._stepper.train(step, size)
 
         line = {
