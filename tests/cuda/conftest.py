@@ -4,6 +4,8 @@
 pytest reads this file before the device is chosen.
 """
 
+import json
+
 import pytest
 import simulated_cuda
 
@@ -45,3 +47,45 @@ def llama(tmp_path_factory):
     from cuda_support import make_causal_model
 
     return make_causal_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def causal(base_config, chats):
+    """Six steps, with an evaluation after the third and the last."""
+    return {**base_config, "optimizer": {"lr": 1e-3}, "eval_loader": {"dataset": {"path": chats}}}
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """Gives the folder of a config's run on the CPU, on the plain path. Each is trained once."""
+    from cuda_support import on_the_cpu, train
+
+    runs = {}
+
+    def run_of(config):
+        if (key := json.dumps(config, sort_keys=True)) not in runs:
+            with on_the_cpu():
+                runs[key] = train(config, tmp_path_factory.mktemp("reference"), {"fast_path": False})
+        return runs[key]
+
+    return run_of
+
+
+@pytest.fixture(scope="session")
+def task_configs(llama, tmp_path_factory):
+    from task_configs import make_task_configs
+
+    return make_task_configs(tmp_path_factory.mktemp("tasks"), llama)
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    """An eole YAML."""
+    from cuda_support import device_type, need
+    from pair_support import make_recipe
+    from support import changed
+
+    need("sentencepiece")
+    return changed(
+        make_recipe(tmp_path_factory.mktemp("recipe")), {"training.gpu_ranks": [0] * (device_type() == "cuda")}
+    )

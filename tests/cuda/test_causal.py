@@ -1,0 +1,105 @@
+"""A causal model on the device has the curve of the plain path on the CPU."""
+
+import pytest
+from cuda_support import (
+    TOLERANCES,
+    TUNINGS,
+    assert_near,
+    make_causal_model,
+    need_precision,
+    need_tuning,
+    plan_of,
+    train,
+)
+from support import (
+    LORA,
+    assert_each_example_once_per_epoch,
+    assert_stock_libraries_agree,
+    changed,
+    ledger_of,
+    make_documents,
+    write_chunks,
+    write_jsonl,
+)
+
+import llmfoundry
+
+MODEL = "model.pretrained_model_name_or_path"
+MODELS = {
+    "gpt2": {},
+    "qwen3": {"head_dim": 64, "tie_word_embeddings": True},
+    "gemma2": {"head_dim": 64, "sliding_window": 16, "attn_logit_softcapping": 2.0},
+    "mixtral": {"num_local_experts": 4},
+}
+SETTINGS = {
+    "dora": {"model.peft_config": {**LORA, "target_modules": ["lm_head", "q_proj"], "use_dora": True}},
+    "new-tokens": {"model.peft_config": {**LORA, "trainable_token_indices": [2, 3], "modules_to_save": ["norm"]}},
+    "lion": {
+        "optimizer": {"name": "decoupled_lionw", "lr": 1e-4},
+        "algorithms.gradient_clipping": {"clipping_type": "value", "clipping_threshold": 0.01},
+    },
+}
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("tuning", TUNINGS)
+def test_the_fast_path(causal, reference, chats, tuning, precision, tmp_path):
+    need_tuning(tuning)
+    need_precision(precision)
+    config = changed(causal, TUNINGS[tuning])
+    run = train(config, tmp_path, {"precision": precision})
+    assert (plan_of(run)["fast_path"], plan_of(run)["precision"]) == (True, precision)
+    assert_near(run, reference(config), precision)
+    assert_each_example_once_per_epoch(run, examples=11, steps_per_epoch=3, epochs=2)
+    if tuning != "qlora":
+        assert_stock_libraries_agree(run, chats, rel=TOLERANCES[precision][0])
+
+
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize(
+    "changes",
+    [{"fast_path": False}, {"activation_checkpointing": True, "device_train_microbatch_size": 2}],
+    ids=["plain", "checkpointed"],
+)
+def test_the_other_ways_to_take_a_step(causal, reference, tuning, changes, tmp_path):
+    need_tuning(tuning)
+    config = changed(causal, TUNINGS[tuning])
+    assert_near(train(config, tmp_path, changes), reference(config))
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_other_architectures(causal, reference, model_type, tmp_path):
+    model = make_causal_model(tmp_path / "model", model_type, **MODELS[model_type])
+    config = changed(causal, {MODEL: model, "max_duration": "1ep"})
+    run = train(config, tmp_path / "run")
+    assert plan_of(run)["fast_path"]
+    assert_near(run, reference(config))
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_other_adapters_and_optimizers(causal, reference, name, tmp_path):
+    config = changed(causal, {**SETTINGS[name], "max_duration": "1ep"})
+    assert_near(train(config, tmp_path), reference(config))
+
+
+def test_chunks(causal, reference, tmp_path):
+    write_chunks(tmp_path / "data/a", make_documents(12, most_words=150), [2, 1])
+    write_jsonl(tmp_path / "data/a/a.val.jsonl", make_documents(2, seed=1))
+    loader = {"name": "chunked", "dataset": {"root_dir": str(tmp_path / "data"), "sources": {"a": 1}}}
+    config = {**causal, "train_loader": loader, "eval_loader": None, "max_seq_len": 64, "max_duration": "1ep"}
+    run = train(config, tmp_path / "run")
+    assert_near(run, reference(config))
+    assert ledger_of(run) == ledger_of(reference(config))
+
+
+@pytest.mark.simulated
+def test_a_card_without_bf16_gets_fp16(causal, reference, card, tmp_path):
+    assert llmfoundry.validate({**causal, "precision": "auto", "save_folder": str(tmp_path)})["plan"]["precision"] == (
+        "amp_bf16"
+    )
+    with card.without_bf16():
+        (error,) = llmfoundry.validate({**causal, "precision": "amp_bf16", "save_folder": str(tmp_path)})["errors"]
+        run = train(causal, tmp_path, {"precision": "auto"})
+    assert "no bf16" in error["message"]
+    assert plan_of(run)["precision"] == "amp_fp16"
+    assert_near(run, reference(causal), "amp_fp16")
