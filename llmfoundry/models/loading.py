@@ -13,7 +13,7 @@ from accelerate import init_empty_weights
 
 from llmfoundry.config import Config
 from llmfoundry.models import quantized
-from llmfoundry.models.architectures import has_own_head, sees_later_tokens
+from llmfoundry.models.architectures import attention_cap, has_own_head, sees_later_tokens
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
 from llmfoundry.models.lora import add_lora, draw_adapters, read_adapter
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
@@ -100,7 +100,7 @@ def fetch_hub_kernels(model: Any) -> None:
 
 
 def _from_architecture(config: Config, architecture: Any, kind: ModelKind) -> Any:
-    options = {"trust_remote_code": config.model.trust_remote_code, **_attention_for(config)}
+    options = {"trust_remote_code": config.model.trust_remote_code, **_attention_for(config, architecture)}
     return kind.auto_class.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
 
 
@@ -125,7 +125,7 @@ def _from_weights(
             output_loading_info=True,
             **hub_arguments(config.model),
             **({} if kind.has_new_head else generation_arguments(config.model)),
-            **_attention_for(config),
+            **_attention_for(config, architecture),
             **(quantized.loading_arguments(dtype, device) if config.model.load_in_4bit else {}),
         )
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
@@ -154,8 +154,9 @@ def _without_load_report() -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _attention_for(config: Config) -> dict[str, str]:
-    return {"attn_implementation": "eager"} if config.ort else {}
+def _attention_for(config: Config, architecture: Any) -> dict[str, str]:
+    # SDPA cannot cap the scores. transformers 5.17 would choose it all the same, and leave the cap out.
+    return {"attn_implementation": "eager"} if config.ort or attention_cap(architecture) else {}
 
 
 def _head_names(model: Any, kind: ModelKind) -> list[str]:
