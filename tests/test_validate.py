@@ -121,7 +121,9 @@ def test_sharding_over_more_ranks_lowers_the_memory_of_each(config, tmp_path):
         parts("--ranks=4", "fsdp_config={}"),
     )
     assert alone["weights"] == zero2["weights"] == 4 * fsdp["weights"]
-    assert alone["optimizer"] == 4 * zero2["optimizer"] == 4 * fsdp["optimizer"] == 2 * alone["weights"]
+    assert alone["optimizer"] == 4 * fsdp["optimizer"] == 2 * alone["weights"]
+    # It keeps a copy of its share of the weights beside the two moments.
+    assert 4 * zero2["optimizer"] == 3 * alone["weights"]
 
 
 def test_a_model_too_large_for_this_machine_stops_train_and_warns_in_validate(config, monkeypatch):

@@ -23,6 +23,8 @@ class Held:
     weights: float = 1.0
     gradients: float = 1.0
     moments: float = 1.0
+    master_weights: float = 0.0
+    """A second copy of the trained weights, which the optimizer updates."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ def _engine_for(config: Config, world: World) -> EngineChoice:
             _share(world, world.size, each is not None and each.device == "cpu")
             for each in (zero.offload_param, zero.offload_optimizer)
         )
-        held = Held(weights if zero.stage == 3 else 1, moments if zero.stage > 1 else 1, moments)
+        if zero.stage == 3:
+            held = Held(weights, moments, moments)
+        else:
+            held = Held(1, moments if zero.stage == 2 else 1, moments, master_weights=moments)
         return EngineChoice(
             f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), held, is_sharded=True
         )

@@ -49,7 +49,7 @@ def estimate_memory(plan: Plan) -> Memory:
     memory = Memory(
         weights=int(held.weights * weights),
         gradients=int(held.gradients * 4 * trained),
-        optimizer=int(held.moments * 4 * trained * config.moments),
+        optimizer=int(4 * trained * (held.moments * config.moments + held.master_weights)),
         activations=int(estimate_activations(plan)),
     )
     if plan.world.device.type == "cuda" and config.device_train_microbatch_size == "auto":
