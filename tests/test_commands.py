@@ -40,6 +40,7 @@ def test_each_launcher_gives_the_same_run_and_logs_to_standard_error(config, lau
     for words in ("step 6/6  loss", "of the work skipped", f"The model is in {tmp_path}/run/final"):
         assert done.stderr.count(words) == 1
     assert "\x1b" not in done.stderr
+    assert "leaked" not in done.stderr
 
 
 def test_a_terminal_gets_a_progress_bar(config, tmp_path):

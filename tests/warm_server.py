@@ -3,7 +3,6 @@
 The forks are real processes with their own arguments, environment, streams and signals, under the real launchers.
 """
 
-import gc
 import importlib
 import json
 import os
@@ -16,6 +15,8 @@ import threading
 from contextlib import redirect_stdout, suppress
 
 import torch
+
+from llmfoundry.utils.compat import freeze_objects
 
 LIBRARIES = "deepspeed", "llmfoundry.training.job", "torch.distributed.run", "transformers.models.llama.modeling_llama"
 
@@ -70,5 +71,5 @@ with redirect_stdout(sys.stderr):
     for library in LIBRARIES:
         with suppress(ImportError):
             importlib.import_module(library)
-gc.freeze()
+freeze_objects()
 become(*next_request(socket.socket(fileno=int(sys.argv[1]))))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import typer
 
+from llmfoundry.utils.compat import freeze_objects
 from llmfoundry.utils.exceptions import BaseContextualError
 from llmfoundry.utils.exits import report
 
@@ -21,7 +22,7 @@ def importing_libraries() -> Iterator[None]:
         yield
     finally:
         if is_first:
-            gc.freeze()
+            freeze_objects()
         gc.enable()
 
 

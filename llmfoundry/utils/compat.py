@@ -1,4 +1,4 @@
-"""Every difference between the supported versions of torch and transformers.
+"""Every difference between the supported versions of torch, Triton and transformers.
 
 Each function asks the library what it has, since the version numbers of vendors' builds say little. Private names are
 touched only where the public one is missing, that is, in releases that no longer change.
@@ -6,9 +6,12 @@ touched only where the public one is missing, that is, in releases that no longe
 
 from __future__ import annotations
 
+import atexit
+import gc
 import inspect
 import os
 import signal
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -54,6 +57,18 @@ def _fill_missing_gradients(group: Any) -> None:
         reduce(*unused)
 
     group.post_backward = post_backward
+
+
+def freeze_objects() -> None:
+    """`gc.freeze`. Triton 3.9, which torch 2.16 brings, would list its frozen objects as leaks at the exit."""
+    gc.freeze()
+    atexit.register(_thaw_for_triton)
+
+
+def _thaw_for_triton() -> None:
+    bindings = getattr(sys.modules.get("triton._C.libtriton"), "ir", None)
+    if type(getattr(bindings, "builder", None)).__module__ == "nanobind":
+        gc.unfreeze()
 
 
 def set_shutdown_timeout(seconds: int) -> None:
