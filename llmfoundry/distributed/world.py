@@ -65,10 +65,10 @@ class World:
 
         It may take hours on one rank. NCCL's timeout runs from when a collective is queued, so all slow work goes here.
         """
-        own: Exception | None = None
+        own, shared = None, (UserError, *other_errors)
         try:
             yield
-        except (UserError, *other_errors) as error:
+        except shared as error:
             own = error
         if self._reduce([own is not None], dist.ReduceOp.MAX, self.patient_group)[0]:
             first = next(filter(None, self.gather(own)))
