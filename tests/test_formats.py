@@ -130,6 +130,7 @@ def test_a_long_chat_is_tokenized_about_once(rewrites, monkeypatch):
 def test_a_sentencepiece_tokenizer_that_ends_every_text(config, tmp_path):
     sentences = iter(["the cat sat on the mat", "user assistant <|im_start|>"] * 9)
     options = {"vocab_size": 23, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
+    options["hard_vocab_limit"] = False
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_prefix=tmp_path / "spiece", **options)
     tokenizer = transformers.T5Tokenizer.from_pretrained(tmp_path, extra_ids=0)
     tokenizer.save_pretrained(tmp_path / "t5")

@@ -65,7 +65,8 @@ class World:
 
         It may take hours on one rank. NCCL's timeout runs from when a collective is queued, so all slow work goes here.
         """
-        own, shared = None, (UserError, *other_errors)
+        own = None
+        shared: tuple[type[Exception], ...] = (UserError, *other_errors)
         try:
             yield
         except shared as error:

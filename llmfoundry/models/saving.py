@@ -2,12 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from transformers import GenerationConfig
 
 from llmfoundry.models.merging import merge_layers
 from llmfoundry.utils import files
@@ -16,9 +18,8 @@ from llmfoundry.utils import files
 def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, Any]) -> None:
     generation = model.generation_config
     vars(generation).update(settings)
-    # Published settings often conflict, and transformers refuses to save those once it sees any edit.
-    generation._original_object_hash = hash(generation)
-    generation.save_pretrained(folder)
+    with _allowing_conflicts():
+        generation.save_pretrained(folder)
 
 
 def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embeddings: bool) -> None:
@@ -32,12 +33,24 @@ def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     if isinstance(model, peft.PeftModel):
         dtype = dtype or torch.float32
         whole = merge_layers(_copy_on_the_host(model), scratch, dtype)
-    whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
+    with _allowing_conflicts():
+        whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
     files.remove(scratch)
     if dtype:
         architecture = copy.deepcopy(whole.config)
         architecture.dtype = dtype
         architecture.save_pretrained(folder)
+
+
+@contextmanager
+def _allowing_conflicts() -> Iterator[None]:
+    """Published generation settings often conflict. transformers loads those, and then refuses to save the model."""
+    validate = GenerationConfig.validate
+    GenerationConfig.validate = lambda self, strict=False, **options: validate(self, **options)
+    try:
+        yield
+    finally:
+        GenerationConfig.validate = validate
 
 
 def _copy_on_the_host(model: Any) -> Any:
