@@ -141,8 +141,9 @@ def _register_packed_attention() -> str:
     def attend(module: Any, query: Any, key: Any, value: Any, mask: None, scaling: float, **given: Any) -> Any:
         by_token = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
         rows = (given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
-        grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-        return varlen_attn(*by_token, *rows, scale=scaling, window_size=(-1, 0), **grouped)[None], None  # type: ignore[index]
+        grouped: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+        output: Any = varlen_attn(*by_token, *rows, scale=scaling, window_size=(-1, 0), **grouped)
+        return output[None], None
 
     transformers.AttentionInterface.register("packed", attend)
     return "packed"

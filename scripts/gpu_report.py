@@ -157,7 +157,7 @@ def _false_hub() -> Iterator[tuple[str, list[str]]]:
         def log_request(self, code: object = "", size: object = "") -> None:
             requests.append(self.path)
 
-        def log_error(self, *arguments: object) -> None:  # type: ignore[override]
+        def log_error(self, *arguments: object) -> None:
             pass
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Refusal) as server:

@@ -5,13 +5,14 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LORA, assert_same_curve, changed
+from support import LORA, assert_same_curve, changed, make_model
 from test_forest import LABELS_IN_THE_SHARED_PREFIX, NESTED, forests
 from torch.nn.attention.flex_attention import create_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -209,3 +210,13 @@ def test_a_layer_that_fails_to_compile_runs_as_it_is(config, tmp_path):
         assert_same_curve(llmfoundry.train({**config, "compile": True}).folder, plain)
     torch.compiler.reset()
     assert failures
+
+
+@pytest.mark.parametrize("lora", [{"lora_dropout": 0.3}, {"bias": "lora_only"}])
+def test_the_lean_lora_forward_has_pefts_curve(config, lora, tmp_path):
+    model = make_model(tmp_path / "model", attention_bias=True)
+    config = changed(config, {"model": {"pretrained_model_name_or_path": model, "peft_config": {**LORA, **lora}}})
+    with mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"):
+        plain = llmfoundry.train({**config, "save_folder": str(tmp_path / "plain")}).folder
+    with mock.patch.object(peft.tuners.lora.Linear, "forward", side_effect=AssertionError):
+        assert_same_curve(llmfoundry.train(config).folder, plain)

@@ -22,7 +22,7 @@ import llmfoundry
 from llmfoundry.cli.main import app
 from llmfoundry.data import census
 from llmfoundry.data.finetuning import cache
-from llmfoundry.preflight import memory
+from llmfoundry.preflight import remedies
 from llmfoundry.tasks import task
 
 PATH = "train_loader.dataset.path"
@@ -127,9 +127,9 @@ def test_sharding_over_more_ranks_lowers_the_memory_of_each(config, tmp_path):
 
 
 def test_a_model_too_large_for_this_machine_stops_train_and_warns_in_validate(config, monkeypatch):
-    monkeypatch.setattr(memory, "device_capacity", lambda device: 100_000)
+    monkeypatch.setattr(remedies, "device_capacity", lambda device: 100_000)
     assert "shard over more devices" in _warnings(config)["would_not_start"]["message"]
-    with pytest.raises(memory.OutOfMemoryError):
+    with pytest.raises(remedies.OutOfMemoryError):
         llmfoundry.train(config)
 
 
@@ -229,3 +229,10 @@ def test_activation_checkpointing_on_a_model_without_it_is_refused(config, tmp_p
     settings = {"model.pretrained_model_name_or_path": make_model(tmp_path / "model", "openai-gpt")}
     (error,) = llmfoundry.validate(changed(config, {**settings, "activation_checkpointing": True}))["errors"]
     assert "does not support it" in error["message"]
+
+
+def test_a_model_that_overflows_in_fp16_is_named_in_the_plan(config, tmp_path):
+    model = make_model(tmp_path / "model", "gemma3_text", head_dim=14)
+    gemma = changed(config, {"model.pretrained_model_name_or_path": model})
+    assert "overflows in fp16" in _warnings({**gemma, "precision": "fp16"})["fp16"]["message"]
+    assert "fp16" not in _warnings(gemma) | _warnings({**config, "precision": "fp16"})

@@ -22,7 +22,7 @@ def fuse_adapters(model: torch.nn.Module) -> None:
             if type(layer) is lora.Linear and _is_plain(layer):
                 layer.__class__ = FusedLoraLinear
             elif not layer.lora_variant:
-                layer.__class__ = _with_lean_forward(type(layer))
+                layer.__class__ = _with_lean_forward(layer.__class__)
 
 
 def _is_plain(layer: Any) -> bool:

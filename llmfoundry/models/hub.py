@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils import hub
 
@@ -27,7 +28,7 @@ def reporting_unavailable(name: str) -> Iterator[None]:
     """transformers reports a missing, gated or damaged model with many unrelated types."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".")

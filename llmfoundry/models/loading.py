@@ -16,6 +16,7 @@ from llmfoundry.models import quantized
 from llmfoundry.models.architectures import attention_cap, has_own_head, sees_later_tokens
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
 from llmfoundry.models.lora import add_lora, draw_adapters, read_adapter
+from llmfoundry.utils.compat import without_allocator_warm_up
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
 
@@ -62,6 +63,8 @@ class ModelKind:
 def build_empty_model(config: Config, architecture: Any, kind: ModelKind) -> Any:
     """Every parameter has its shape and `requires_grad`, and no memory. Buffers are real."""
     quantized.check_setting(config.model, architecture)
+    if config.model.has_adapter:
+        quantized.import_without_hub_kernel()
     with init_empty_weights(include_buffers=False), reporting_unavailable(config.model.pretrained_model_name_or_path):
         model = _from_architecture(config, architecture, kind)
     model.tie_weights()
@@ -75,6 +78,8 @@ def load_model(
     config: Config, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
 ) -> Any:
     """With no `dtype`, weights keep their stored type, and so stay memory-mapped. Only 4-bit ones go to `device`."""
+    if config.model.has_adapter:
+        quantized.import_without_hub_kernel()
     torch.manual_seed(derive_seed(config.seed, "weights"))
     if config.model.pretrained:
         model = _from_weights(config, architecture, kind, dtype, device)
@@ -113,7 +118,7 @@ def _from_weights(
     unclaimed.dtype = None
     if config.model.allow_embedding_resizing:
         unclaimed.get_text_config().vocab_size = load_architecture(config.model).get_text_config().vocab_size
-    with reporting_unavailable(name), _without_load_report():
+    with reporting_unavailable(name), _without_load_report(), without_allocator_warm_up():
         model, report = kind.auto_class.from_pretrained(
             name,
             config=unclaimed,

@@ -1,5 +1,9 @@
 """QLoRA's base model: linear layers in NF4 with double quantization, each quantized as it is read."""
 
+import importlib
+import logging
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import ModelConfig
 from llmfoundry.utils.exceptions import ConfigError
-from llmfoundry.utils.extras import require
+from llmfoundry.utils.extras import is_installed, require
 
 # Four bits, a byte for the scale of each 64 values, and four bytes for that of each 256 scales.
 BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / (64 * 256)
@@ -20,6 +24,20 @@ def check_setting(model: ModelConfig, architecture: Any) -> None:
         raise ConfigError("model.pretrained_model_name_or_path", reason)
     if model.load_in_4bit:
         require("bitsandbytes", "model.load_in_4bit")
+
+
+def import_without_hub_kernel() -> None:
+    """peft imports bitsandbytes if it is installed, and on some processors that fetches native code from the hub."""
+    if "bitsandbytes" in sys.modules or not is_installed("bitsandbytes"):
+        return
+    # It would warn that it has to do without that kernel, which is only for inference on a CPU.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 def loading_arguments(dtype: torch.dtype | None, device: torch.device | None) -> dict[str, Any]:

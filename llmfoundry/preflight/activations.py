@@ -24,9 +24,11 @@ def estimate_activations(plan: Plan) -> float:
     logits = bytes_per_label(plan) * labels if plan.task.slices_head else logit_bytes_per_token(plan) * tokens
     if plan.compiles:
         # The compiled loss writes out no fp32 values.
-        logits *= _width(plan) / 4
+        logits = logits * _width(plan) // 4
     casts = _weight_cast_bytes(plan) / (layers if is_checkpointed else 1)
-    return layers * kept * tokens + casts + max(logits + _head_gradient_bytes(plan), passing * tokens)
+    # The last norm, the states that the head reads, and their gradient in fp32.
+    outside = (8 + 2 * _width(plan)) * getattr(shape, "hidden_size", 0)
+    return (layers * kept + outside) * tokens + casts + max(logits + _head_gradient_bytes(plan), passing * tokens)
 
 
 def fixed_bytes(plan: Plan) -> int:

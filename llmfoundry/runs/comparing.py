@@ -15,7 +15,6 @@ from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.engine import Setup
-from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.preflight.findings import Findings
@@ -27,6 +26,7 @@ from llmfoundry.tasks.overlap import rouge
 from llmfoundry.tasks.task import Prediction, Task, WritingTask
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.optimizers import build_optimizer
+from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import how_to_install, is_installed
 from llmfoundry.utils.terminal import log
@@ -105,7 +105,7 @@ def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run:
     engine = SingleEngine(Setup(task.config, task, plan.world, plan.precision, optimizer))
     if run:
         run.restore(engine.module)
-    engine.module.choose_attention(plan.world.device, COMPUTE_DTYPES[plan.precision], may_compile=False)
+    choose_kernels(engine, compiles=False)
     evaluator = Evaluator(engine, ample_budget(plan.world, 0))
     with without_cudnn_attention():
         results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}

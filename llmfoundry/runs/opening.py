@@ -93,8 +93,8 @@ class Run:
             if config.model.peft_config and config.task.is_causal:
                 config.model.peft_config, config.model.pretrained_lora_id_or_path = None, str(self.final)
             else:
-                trusts = config.model.trust_remote_code
-                config.model = ModelConfig(pretrained_model_name_or_path=str(self.final), trust_remote_code=trusts)
+                trusted = config.model.model_dump(include={"trust_remote_code", "use_kernels"})
+                config.model = ModelConfig(pretrained_model_name_or_path=str(self.final), **trusted)
         findings, needs_labels = Findings(), issubclass(TASKS[config.task.name].PARSER, LabelParser)
         labels = self.report["plan"].get("labels")
         sources = open_data(config, findings).indexed if needs_labels and not labels else {}

@@ -15,6 +15,7 @@ from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
 from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.models.hub import context_length
+from llmfoundry.models.loading import fetch_hub_kernels
 from llmfoundry.runs.opening import Run
 from llmfoundry.tasks.task import WritingTask
 from llmfoundry.utils.exceptions import ConfigError
@@ -46,6 +47,8 @@ class Writer:
                 "task", f"a model for {config.task.name} writes no text. Load final/ in a transformers pipeline."
             )
         self.task, self._model = task, module.model.to(self._device)
+        if config.model.use_kernels:
+            fetch_hub_kernels(self._model)
         self._is_causal, self._context = config.task.is_causal, context_length(task.architecture)
         temperature = max(search.temperature, _LEAST_TEMPERATURE)
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if search.temperature else {}

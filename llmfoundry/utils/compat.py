@@ -12,6 +12,8 @@ import inspect
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -87,3 +89,15 @@ def set_shutdown_timeout(seconds: int) -> None:
             super()._shutdown()
 
     api.LocalElasticAgent = PatientAgent  # type: ignore[misc]
+
+
+@contextmanager
+def without_allocator_warm_up() -> Iterator[None]:
+    """transformers reserves a model's bytes in one block, and computes a negative size on a card of under 1.2 GiB."""
+    from transformers import modeling_utils
+
+    warm_up, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_: None
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup = warm_up
