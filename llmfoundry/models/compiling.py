@@ -34,10 +34,17 @@ def configure_compiler() -> None:
 
 
 def compile_layers(model: Any) -> None:
+    # Behind frozen embeddings the first layer's input needs no gradient, and it would be compiled apart from the rest.
+    model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             # Only the forward, which leaves activation checkpointing and the engines' hooks outside.
             layer.forward = torch.compile(layer.forward, dynamic=True)
+
+
+def _needing_a_gradient(module: torch.nn.Module, inputs: Any, output: Tensor) -> None:
+    if output.is_leaf:
+        output.requires_grad_(torch.is_grad_enabled())
 
 
 def compile_loss(loss: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
