@@ -60,7 +60,9 @@ class _LoraProduct(torch.autograd.Function):
         narrow = (rows @ down.T).mul_(scale)  # [tokens, rank]
         ctx.save_for_backward(rows, weight, down, up, narrow)
         ctx.scale = scale
-        return F.linear(rows, weight, bias).addmm_(narrow, up.T)
+        outputs = F.linear(rows, weight, bias)
+        # Compiled by torch 2.11, a result that was written in place gets a gradient of zero, without an error.
+        return outputs.addmm(narrow, up.T) if torch.compiler.is_compiling() else outputs.addmm_(narrow, up.T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
