@@ -5,9 +5,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/native/CPUFallback.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
 #include <atomic>
@@ -57,6 +58,32 @@ struct Allocator : at::Allocator {
 
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
 } allocator;
+
+// Ordinary memory, of which it keeps a list.
+struct PinnedAllocator : at::Allocator {
+  static inline std::mutex lock;
+  static inline auto& blocks = *new std::set<const void*>;
+
+  static bool owns(const void* block) {
+    std::lock_guard guard(lock);
+    return blocks.contains(block);
+  }
+
+  static void release(void* block) {
+    std::lock_guard guard(lock);
+    blocks.erase(block);
+    c10::free_cpu(block);
+  }
+
+  at::DataPtr allocate(size_t size) override {
+    std::lock_guard guard(lock);
+    void* block = c10::alloc_cpu(std::max<size_t>(size, 1));
+    blocks.insert(block);
+    return {block, block, &release, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+} pinned_allocator;
 
 // The same memory, as a tensor that the CPU's kernels take.
 Tensor on_host(const Tensor& tensor) {
@@ -308,12 +335,23 @@ struct CUDAHooks : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return DEVICE_COUNT; }
   DeviceIndex getCurrentDevice() const override { return DEVICE.index(); }
-  bool isPinnedPtr(const void*) const override { return false; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  bool isPinnedPtr(const void* block) const override { return PinnedAllocator::owns(block); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 
 }  // namespace at
+
+namespace c10d {
+
+// DDP insists on timing its device.
+struct UnmeasuredTimer : Timer {
+  explicit UnmeasuredTimer(c10::Device) {}
+  optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, UnmeasuredTimer);
+
+}  // namespace c10d
 
 REGISTER_ALLOCATOR(c10::DeviceType::CUDA, &allocator);
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);

@@ -1,0 +1,120 @@
+"""Each engine, with a rank for each card, has the curve of one process on the CPU."""
+
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from cuda_support import (
+    CONSTANT_RATE,
+    TOLERANCES,
+    TUNINGS,
+    assert_near,
+    device_type,
+    has_precision,
+    need,
+    need_precision,
+    need_tuning,
+    on_the_cpu,
+    plan_of,
+    train,
+)
+from launching import finished, launch, rank_count, shared_folder
+from support import ENGINES, assert_each_example_once_per_epoch, assert_stock_libraries_agree, changed, steps_of
+
+ZERO, ON_HOST = "deepspeed_config.zero_optimization", {"device": "cpu"}
+OFFLOADING = {
+    "fsdp-offload": {"fsdp_config": {"cpu_offload": True}},
+    "zero2-offload": {ZERO: {"stage": 2, "offload_optimizer": ON_HOST}},
+    "zero3-offload": {ZERO: {"stage": 3, "offload_optimizer": ON_HOST, "offload_param": ON_HOST}},
+}
+NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "zero2": "DeepSpeed ZeRO-2", "zero3": "DeepSpeed ZeRO-3"}
+
+
+@dataclass(frozen=True)
+class Case:
+    engine: str
+    kind: str  # a tuning, "checkpointed", "relay" or "classifier"
+    precision: str = "fp32"
+
+    def __str__(self):
+        return f"{self.engine}-{self.kind}-{self.precision}"
+
+    @property
+    def job(self):
+        """The cases of a job share a launch."""
+        if self.engine == "ddp" and rank_count() == 1:
+            return "one-card"
+        return "deepspeed" if self.engine.startswith("zero") else "torch"
+
+
+CURVES = [
+    *(Case(engine, "checkpointed") for engine in ENGINES),
+    *(Case(engine, "full", "amp_bf16") for engine in ENGINES),
+    *(Case(engine, "lora", "amp_fp16") for engine in ENGINES),
+    *(Case(engine, "full") for engine in OFFLOADING),
+    *(Case(engine, "lora", "amp_bf16") for engine in ("fsdp-offload", "zero3-offload")),
+    Case("ddp", "qlora"),
+]
+
+
+@pytest.fixture(scope="module")
+def configs(causal, task_configs):
+    """Of one process in fp32."""
+    full = {**causal, **CONSTANT_RATE, "max_duration": "1ep"}
+    others = {"checkpointed": full, "relay": {**full, "eval_loader": None, "autoresume": True}}
+    tuned = {name: changed(full, changes) for name, changes in TUNINGS.items()}
+    return {**tuned, **others, "classifier": task_configs["text-classification"]}
+
+
+@pytest.fixture(scope="module")
+def launched(configs, request, tmp_path_factory):
+    """Gives the folder of a case, after training all the selected cases of its job."""
+    selected = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
+    with on_the_cpu():
+        first_step = train(configs["relay"], tmp_path_factory.mktemp("relay"), {"max_duration": "1ba"})
+    changes = {
+        "checkpointed": {"activation_checkpointing": True, "device_train_microbatch_size": 1},
+        "relay": {"max_duration": "2ba", "load_path": str(first_step / "checkpoints/step-1")},
+    }
+
+    def config_of(case):
+        settings = {**(ENGINES | OFFLOADING)[case.engine], "precision": case.precision, **changes.get(case.kind, {})}
+        return changed(configs[case.kind], settings)
+
+    def folder_of(case):
+        need(*["deepspeed"] * (case.job == "deepspeed"))
+        need_tuning(case.kind)
+        need_precision(case.precision)
+        cases = [each for each in selected if each.job == case.job and has_precision(each.precision)]
+        folder = shared_folder(tmp_path_factory, f"job-{case.job}")
+        launch({str(each): config_of(each) for each in cases}, folder, on_one_card=case.job == "one-card")
+        plan = plan_of(run := finished(folder / str(case)))
+        assert (plan["engine"], plan["device"]) == (NAMES[case.engine.removesuffix("-offload")], device_type())
+        assert plan["ranks"] == (2 if case.job == "one-card" else rank_count())
+        return run
+
+    return folder_of
+
+
+@pytest.mark.parametrize("case", CURVES, ids=str)
+def test_a_causal_model(launched, configs, reference, chats, case):
+    run = launched(case)
+    assert_near(run, reference(configs[case.kind]), case.precision)
+    assert_each_example_once_per_epoch(run, examples=11, steps_per_epoch=3, epochs=1)
+    if case.kind != "qlora":
+        assert_stock_libraries_agree(run, chats, rel=TOLERANCES[case.precision][0])
+
+
+@pytest.mark.parametrize("case", [Case(engine, "classifier") for engine in ("ddp", "fsdp", "zero3")], ids=str)
+def test_a_classifier(launched, configs, reference, case):
+    assert_near(launched(case), reference(configs["classifier"]))
+
+
+@pytest.mark.parametrize("case", [Case(engine, "relay") for engine in ENGINES], ids=str)
+def test_it_takes_the_second_step_of_a_run_on_the_cpu(launched, configs, reference, case, tmp_path):
+    run = shutil.copytree(launched(case), tmp_path / "run")
+    with on_the_cpu():
+        train(configs["relay"], run)
+    ours, theirs = steps_of(run), steps_of(reference(configs["relay"]))[1:]
+    for key in ("step", "loss", "grad_norm"):
+        assert [line[key] for line in ours] == pytest.approx([line[key] for line in theirs], rel=TOLERANCES["fp32"][1])
