@@ -96,7 +96,7 @@ def test_flex_attends_to_ancestors(window, cap):
 
 def _plain_flash(query, key, value, starts, key_starts, most, most_keys, dropout, is_causal, *_, scale, **window):
     """What FlashAttention documents for sequences of many lengths: mask and window are aligned to the last key."""
-    assert (most, most_keys, is_causal) == (starts.diff().max(), key_starts.diff().max(), True)
+    assert (most, most_keys, is_causal) == (max(2, *starts.diff()), max(2, *key_starts.diff()), True)
     masks = []
     for queries, keys in zip(starts.diff().tolist(), key_starts.diff().tolist(), strict=True):
         earliest = keys - queries - window.get("window_size_left", keys)
@@ -164,6 +164,17 @@ def test_a_device_that_cannot_run_flex_gets_the_reason():
         assert "backward on CPU" in why_not(
             FLEX, transformers.LlamaConfig(hidden_size=64, num_attention_heads=4), torch.float32, CPU
         )
+
+
+def test_a_length_for_which_flex_does_not_compile_goes_to_sdpa(monkeypatch):
+    forest = build_forest(NESTED)
+    inputs, expected = _inputs_and_expected(forest, None, None)
+    failing = mock.Mock(side_effect=torch._dynamo.exc.TorchDynamoException)
+    monkeypatch.setattr(attention_flex, "_compiled", lambda: failing)
+    monkeypatch.setattr(attention_flex.FlexAttention, "_failed_lengths", set())
+    for _ in range(2):
+        torch.testing.assert_close(attention_flex.FlexAttention(forest, None)(*inputs), expected)
+    assert failing.call_count == 1
 
 
 def test_the_heads_gradient_does_not_overflow_in_fp16():

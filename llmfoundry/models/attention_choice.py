@@ -41,7 +41,7 @@ def choose_attention(architecture: Any, dtype: torch.dtype, device: torch.device
 
 
 def why_not(make_plan: MakePlan, architecture: Any, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Compares a kernel's output and gradients with SDPA's, for heads of the model's shape."""
+    """Compares a kernel's output and gradients with SDPA's, for heads of the model's shape, with a window and without."""
     heads, key_heads, size = architectures.head_shape(architecture)
     stem = list(range(2 * TILE + 9))
     sequences = [np.array(ids, np.int32) for ids in ([*stem, *stem], [*stem, 5, 6, 7], stem[9:])]
@@ -50,8 +50,8 @@ def why_not(make_plan: MakePlan, architecture: Any, dtype: torch.dtype, device: 
     query, key, value = inputs = [torch.randn(each, dtype=dtype, device=device, requires_grad=True) for each in shapes]
 
     def outcome(make_plan: MakePlan) -> Tensor:
-        cap = architectures.attention_cap(architecture)
-        output = make_plan(forest)(query, key, value, None, size**-0.5, cap, 0.0).float()
+        plan, cap = make_plan(forest), architectures.attention_cap(architecture)
+        output = torch.cat([plan(query, key, value, window, size**-0.5, cap, 0.0) for window in (None, 20)]).float()
         return torch.cat([each.flatten() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))])
 
     try:

@@ -31,7 +31,8 @@ class FlashAttention:
         calls, starts = [], []
         for first, last in _calls(counts[1], max(KEYS_PER_CALL, len(ends))):
             own = counts[:, first:last]
-            calls.append([last - first + 1, *own.sum(1), *own.max(1)])
+            # Told that no segment has more than one query, the kernel takes a path that is meant for decoding.
+            calls.append([last - first + 1, *own.sum(1), *own.max(1).clip(2)])
             starts.append(np.pad(own.cumsum(1), ((0, 0), (1, 0))))
         device = forest.input_ids.device
         self._calls = torch.tensor(calls).flatten()

@@ -6,6 +6,7 @@ made. Lengths are rounded up to a power of two, so that few kernels are compiled
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,24 +14,34 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from llmfoundry.data.forest import Forest, to_device
+from llmfoundry.models.attention_blocks import BlockAttention
+from llmfoundry.utils.terminal import log
 
 TILE = 128
 SHORTEST_BUCKET = 1024
 
 
 class FlexAttention:
+    _failed_lengths: ClassVar[set[int]] = set()
+
     def __init__(self, forest: Forest, window: int | None) -> None:
-        self._mask = block_mask(forest, window)
+        self._mask, self._blocks = block_mask(forest, window), functools.cache(lambda: BlockAttention(forest, window))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None, dropout: float
     ) -> Tensor:
         assert not dropout, "FlexAttention has none"
         count, length = query.shape[2], self._mask.seq_lengths[0]
-        # Contiguous, because a kernel is compiled for its inputs' strides.
-        padded = (F.pad(each, (0, 0, 0, length - count)).contiguous() for each in (query, key, value))
-        output = _compiled()(*padded, _soft_cap(cap) if cap else None, self._mask, scale, enable_gqa=True)
-        return output[:, :, :count].transpose(1, 2)
+        if length not in self._failed_lengths:
+            # Contiguous, because a kernel is compiled for its inputs' strides.
+            padded = (F.pad(each, (0, 0, 0, length - count)).contiguous() for each in (query, key, value))
+            try:
+                output = _compiled()(*padded, _soft_cap(cap) if cap else None, self._mask, scale, enable_gqa=True)
+                return output[:, :, :count].transpose(1, 2)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._failed_lengths.add(length)
+                log.warning(f"FlexAttention does not compile for {length:,} tokens, so SDPA runs: {repr(error)[:300]}")
+        return self._blocks()(query, key, value, scale, cap, dropout)
 
 
 def block_mask(forest: Forest, window: int | None) -> BlockMask:

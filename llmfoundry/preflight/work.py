@@ -1,6 +1,6 @@
 """How large the micro-batches will be, and how much of the work they skip, from the first steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmfoundry.config import Config
 from llmfoundry.data.layout import Layout, MicroBatchLimit, deal, runs_within
@@ -11,6 +11,9 @@ from llmfoundry.preflight.data import TrainingData
 # Larger micro-batches than these are no faster per token.
 AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
 
+Run = tuple[list[Example], int]
+"""A micro-batch's examples, and the tokens that it computes."""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -19,16 +22,21 @@ class Work:
 
     layout: Layout
     longest: Example
+    _runs: dict[MicroBatchLimit, list[Run]] = field(default_factory=dict)
 
     def skipped_share(self, limit: MicroBatchLimit) -> float:
         """Of the tokens. Below zero where padding is computed."""
         tokens = sum(example.tokens for share in self.shares for example in share)
-        return 1 - sum(cost for share in self.shares for _, cost in runs_within(share, self.layout, limit)) / tokens
+        return 1 - sum(cost for _, cost in self._microbatches(limit)) / tokens
 
-    def largest_microbatch(self, limit: MicroBatchLimit) -> tuple[list[Example], int]:
-        """Its examples and its computed tokens. The longest example counts, whichever step it is in."""
-        runs = (run for share in (*self.shares, [self.longest]) for run in runs_within(share, self.layout, limit))
-        return max(runs, key=lambda run: run[1])
+    def largest_microbatch(self, limit: MicroBatchLimit) -> Run:
+        """The longest example counts, whichever step it is in."""
+        return max(*self._microbatches(limit), *runs_within([self.longest], self.layout, limit), key=lambda run: run[1])
+
+    def _microbatches(self, limit: MicroBatchLimit) -> list[Run]:
+        if limit not in self._runs:
+            self._runs[limit] = [run for share in self.shares for run in runs_within(share, self.layout, limit)]
+        return self._runs[limit]
 
 
 def ample_budget(world: World, longest: int) -> int:

@@ -49,7 +49,9 @@ class _Rehearsal:
         self._passing += activations.logit_bytes_per_token(plan)
         self._budget = self._predict(fixed, kept)
         self._can_checkpoint = bool(model.supports_gradient_checkpointing)
-        is_short = self._budget.tokens < self._longest.computed_tokens
+        is_fixed = plan.config.device_train_microbatch_size != "auto"
+        needed = plan.work.largest_microbatch(plan.ample_limit)[1] if is_fixed else self._longest.computed_tokens
+        is_short = self._budget.tokens < needed
         if self._can_checkpoint and (self._setting is True or (self._setting == "auto" and is_short)):
             self._checkpoint_activations()
 

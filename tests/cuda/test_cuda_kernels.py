@@ -1,5 +1,7 @@
 """What only CUDA has: FlashAttention, FlexAttention and compiled layers, each against its plain twin."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from llmfoundry.engines.engine import Engine
 from llmfoundry.models import attention_flash
 from llmfoundry.models.attention_choice import BLOCKS, FLEX
 from llmfoundry.models.attention_flash import FlashAttention
+from llmfoundry.models.attention_flex import FlexAttention
 from llmfoundry.models.compiling import configure_compiler
 from llmfoundry.tasks.causal_modules import ForestCausalLM
 
@@ -65,6 +68,7 @@ def test_flex_agrees_with_sdpa_and_is_compiled_once(window, cap):
     for seed in range(3):
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             _assert_agrees_with_fp32_blocks(FLEX, _random_forest(seed), torch.float16, window, cap)
+    assert not FlexAttention._failed_lengths
 
 
 @pytest.mark.real_gpu
@@ -119,7 +123,7 @@ def test_a_compiled_run_has_the_plain_curve(causal, reference, model_type, tunin
     run = train(config, tmp_path / "run", {**changes, "compile": True, "precision": "amp_bf16"})
     frames = torch._dynamo.utils.counters["frames"]
     assert frames["ok"] == frames["total"] > 0
-    assert "does not work here" not in capfd.readouterr().err
+    assert not re.search("does not (work here|compile)", capfd.readouterr().err)
     assert_near(run, reference(config), "amp_bf16")
 
 
