@@ -86,7 +86,11 @@ def _unpack(scratch: Path, device: str) -> tuple[dict[str, str], Path | None]:
 
 def _checks(device: str) -> list[str]:
     # The models are tiny, so the time goes to the host, and several workers share a GPU well.
-    workers = [f"--numprocesses={min(8, os.cpu_count() or 1)}"] if importlib.util.find_spec("xdist") else []
+    workers = (
+        [f"--numprocesses={min(8, os.cpu_count() or 1)}", "--dist=worksteal"]
+        if importlib.util.find_spec("xdist")
+        else []
+    )
     output = "--verbose", "--tb=short", "--show-capture=no", "--disable-warnings", "-rsfE", "--durations=5"
     return ["-m", "pytest", "tests/cuda", f"--device={device}", "-p", "no:cacheprovider", *workers, *output]
 
