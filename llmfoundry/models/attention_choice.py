@@ -41,7 +41,7 @@ def choose_attention(architecture: Any, dtype: torch.dtype, device: torch.device
 
 
 def why_not(make_plan: MakePlan, architecture: Any, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Compares a kernel's output and gradients with SDPA's, for heads of the model's shape, with a window and without."""
+    """Compares a kernel's output and gradients with SDPA's, for the model's heads, with and without a window."""
     heads, key_heads, size = architectures.head_shape(architecture)
     stem = list(range(2 * TILE + 9))
     sequences = [np.array(ids, np.int32) for ids in ([*stem, *stem], [*stem, 5, 6, 7], stem[9:])]
