@@ -13,8 +13,10 @@ _SECONDS_FOR_A_JOB = 400
 
 
 def rank_count():
-    """One for each real card, and otherwise two."""
-    return 2 if simulated_cuda.is_on() else torch.cuda.device_count() or 2
+    """One for each card. SIMULATED_CUDA_DEVICES=1 rehearses a machine with a single GPU."""
+    if simulated_cuda.is_on():
+        return int(os.environ.get("SIMULATED_CUDA_DEVICES", "2"))
+    return torch.cuda.device_count() or 2
 
 
 def shared_folder(tmp_path_factory, name):
