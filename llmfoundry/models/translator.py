@@ -12,6 +12,9 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
+# transformers 5.17 has only the older name.
+_CACHE = "cache" if "cache" in Seq2SeqLMOutput.__dataclass_fields__ else "past_key_values"
+
 
 class TranslatorConfig(PreTrainedConfig):
     model_type = "llmfoundry_translator"
@@ -197,8 +200,9 @@ class Translator(PreTrainedModel, GenerationMixin):
         decoder_input_ids: Tensor | None = None,
         encoder_outputs: Any = None,
         cache: Any = None,
-        **_: Any,
+        **others: Any,
     ) -> Seq2SeqLMOutput:
+        cache = others.get(_CACHE, cache)
         context = (encoder_outputs or self.encoder(input_ids, attention_mask))[0]
         hidden = self.decoder(decoder_input_ids, context, attention_mask, cache)
-        return Seq2SeqLMOutput(logits=self.generator(hidden), cache=cache)
+        return Seq2SeqLMOutput(logits=self.generator(hidden), **{_CACHE: cache})
