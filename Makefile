@@ -30,7 +30,7 @@ gpu-check:
 gpu-wheels: .venv/.base
 	$(BIN)/python scripts/gpu_wheels.py $(GPU_PYTHON)
 
-# PARTS are some of checks, 1b, optimizations and 8b. DEVICE=cpu or DEVICE=simulated rehearses them.
+# PARTS are some of checks, 1b, 8b and optimizations. DEVICE=cpu or DEVICE=simulated rehearses them.
 gpu-report:
 	$(or $(filter-out python3,$(PYTHON)),$(wildcard $(BIN)/python),python3) scripts/gpu_report.py $(PARTS) \
 		$(addprefix --device=,$(DEVICE)) $(addprefix --data=,$(DATA)) $(addprefix --out=,$(REPORT))

@@ -109,7 +109,7 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
         model = add_lora(model, LoraConfig(task_type="CAUSAL_LM"), None)
         draw_adapters(model, LoraConfig(), _SEED)
     rows = datasets.Dataset.from_json(str(job.file)).take(job.steps * job.batch_size)
-    figures: Figures = {"seconds": [], "loss": []}
+    figures: Figures = {"seconds": [], "loss": [], "grad_norm": []}
 
     class Stopwatch(transformers.TrainerCallback):
         def on_step_begin(self, *arguments: Any, **others: Any) -> None:
@@ -118,7 +118,8 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
         def on_log(self, *arguments: Any, logs: dict[str, float], **others: Any) -> None:
             if "loss" in logs:
                 figures["seconds"].append(time.perf_counter() - self.started)
-                figures["loss"].append(logs["loss"])
+                for name in ("loss", "grad_norm"):
+                    figures[name].append(logs[name])
 
     with tempfile.TemporaryDirectory() as folder:
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}

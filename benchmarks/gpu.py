@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from sys import stderr
@@ -52,8 +53,10 @@ def compare_all(data: Path | None, only: list[str] | None, shape: str, tokenizer
             results = {_UNCOMPILED: own(ours, job, ["compile"])}
             if shape != "tiny":
                 results[_COMPILED] = own(ours, job)
+            # TRL's loss has kernels that a simulated device lacks.
+            theirs = replace(job, on_gpu=False) if shape == "tiny" else job
             for name, options in _peers(job, shape):
-                results[name] = (patched if options.get("use_liger_kernel") else plain)(trl_trainer, job, options)
+                results[name] = (patched if options.get("use_liger_kernel") else plain)(trl_trainer, theirs, options)
             if finished := [name for name in (_COMPILED, _UNCOMPILED) if "loss" in results.get(name, ())]:
                 print_comparison(job, results, finished[0], rate)
             else:

@@ -17,8 +17,9 @@ def print_comparison(job: Job, results: Mapping[str, Figures], own: str, rate: f
     def cells(result: Figures) -> list[object]:
         if "failure" in result:
             return [result["failure"], *[""] * 6]
-        gap = max(abs(theirs / each - 1) for theirs, each in zip(result["loss"], mine["loss"], strict=True))
-        agreement = f"{gap:.0e}" + " DIFFERENT" * (gap > (0.02 if job.on_gpu else 1e-3))
+        # A random model has much the same loss on any labels. Its first gradient tells them apart.
+        gaps = _gap(result["loss"], mine["loss"]), _gap(result["grad_norm"][:1], mine["grad_norm"][:1])
+        agreement = "{:.0e}, {:.0e}".format(*gaps) + " DIFFERENT" * (max(gaps) > (0.02 if job.on_gpu else 1e-3))
         time, start = job.per_step(result["seconds"]), result.get("ended", [""])[0]
         memory = result["peak_gb"], result.get("estimate_gb", "")
         return [f"{time:.3f}", f"{time / own_time:.2f}x", *memory, f"{operations / rate / time:.0%}", agreement, start]
@@ -27,7 +28,7 @@ def print_comparison(job: Job, results: Mapping[str, Figures], own: str, rate: f
     print_table(
         f"{job.name}: {tokens:,.0f} tokens a step, {computed:,.0f} computed. Their matrix products are "
         f"{operations / 1e12:,.2f} TFLOP, and the limit is the time that those take alone.",
-        ["trainer", "s/step", "of ours", "peak (GB)", "plan (GB)", "of the limit", "losses differ by", "start (s)"],
+        ["trainer", "s/step", "of ours", "peak (GB)", "plan (GB)", "of the limit", "loss, norm off by", "start (s)"],
         ([name, *cells(result)] for name, result in results.items()),
     )
 
@@ -48,6 +49,10 @@ def print_optimizations(job: Job, names: Sequence[str], without: Callable[[Seque
 def product_rate(matrix: torch.Tensor) -> float:
     """The FLOP/s of a square matrix times itself, at best."""
     return 2 * len(matrix) ** 3 / min(timed(lambda: (matrix @ matrix)[0, 0].item()) for _ in range(20))
+
+
+def _gap(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    return max(abs(value / own - 1) for value, own in zip(theirs, ours, strict=True))
 
 
 def _operations(job: Job, result: Figures) -> float:

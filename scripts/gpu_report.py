@@ -18,6 +18,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
+from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -27,7 +28,9 @@ _SECONDS_PER_PART = 520
 _SIMULATED_CARD_BYTES = 8 * 10**9
 _LINES_OF_A_FAILURE = 60
 _DESCRIBE_MACHINE = """
-import importlib.metadata as metadata, platform, torch
+import importlib.metadata as metadata, platform, sys, torch
+if sys.argv[1] != "cpu" and not torch.cuda.is_available():
+    sys.exit("torch finds no GPU. DEVICE=cpu or DEVICE=simulated rehearses the report without one.")
 cards = [torch.cuda.get_device_properties(each) for each in range(torch.cuda.device_count())]
 print(*(f"{each.name}, {each.total_memory / 1e9:.0f} GB." for each in cards), f"Python {platform.python_version()}.")
 names = "torch triton transformers accelerate peft bitsandbytes deepspeed trl liger-kernel".split()
@@ -58,7 +61,9 @@ def main() -> None:
         variables |= {"HF_ENDPOINT": address, "HF_HOME": f"{scratch}/hub", "HF_HUB_DISABLE_TELEMETRY": "1"}
         kind = "GPU report" if options.device == "cuda" else f"Rehearsal on no GPU ({options.device})"
         write(f"\n# {kind}, {datetime.datetime.now():%Y-%m-%d %H:%M}\n")
-        are_passed = [_run(["-c", _DESCRIBE_MACHINE], variables, write)]
+        if not _run(["-c", _DESCRIBE_MACHINE, options.device], variables, write):
+            sys.exit(1)
+        are_passed = []
         for part in options.parts or PARTS:
             write(f"\n## {part}\n")
             command = _checks(options.device) if part == "checks" else _benchmark(part, options, tokenizer)
@@ -70,11 +75,22 @@ def main() -> None:
 def _unpack(scratch: Path, device: str) -> tuple[dict[str, str], Path | None]:
     """The environment in which gpu-wheels/ comes before the machine's own packages, and the tokenizer's folder."""
     for wheel in ROOT.glob("gpu-wheels/*.whl"):
+        name, version, *_, abi, _ = wheel.stem.split("-")
+        if any(each.version == version for each in metadata.distributions(name=name)):
+            continue
+        if abi not in ("none", "abi3", "cp{}{}".format(*sys.version_info)):
+            python = "{}.{}".format(*sys.version_info)
+            sys.exit(f"{wheel.name} is not for this Python. Run: make gpu-wheels GPU_PYTHON={python}")
         zipfile.ZipFile(wheel).extractall(scratch / "packages")
     if has_tokenizer := (archive := ROOT / "gpu-wheels/tokenizer.zip").exists():
         zipfile.ZipFile(archive).extractall(scratch / "tokenizer")
     path = [ROOT, scratch / "packages", *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "0", "LLMFOUNDRY_CACHE": str(scratch / "tokens")}
+    variables = {
+        "PYTHONUNBUFFERED": "1",
+        "TYPER_STANDARD_TRACEBACK": "1",
+        "HF_HUB_OFFLINE": "0",
+        "LLMFOUNDRY_CACHE": str(scratch / "tokens"),
+    }
     if device == "simulated":
         path.append(ROOT / "tests/cuda/simulator")
         variables["SIMULATED_CUDA_BYTES"] = str(_SIMULATED_CARD_BYTES)

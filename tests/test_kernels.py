@@ -169,6 +169,7 @@ def test_a_device_that_cannot_run_flex_gets_the_reason():
 def test_a_length_for_which_flex_does_not_compile_goes_to_sdpa(monkeypatch):
     forest = build_forest(NESTED)
     inputs, expected = _inputs_and_expected(forest, None, None)
+    monkeypatch.setattr(attention_flex, "TILE", 4)
     failing = mock.Mock(side_effect=torch._dynamo.exc.TorchDynamoException)
     monkeypatch.setattr(attention_flex, "_compiled", lambda: failing)
     monkeypatch.setattr(attention_flex.FlexAttention, "_failed_lengths", set())

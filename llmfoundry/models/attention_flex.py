@@ -32,7 +32,8 @@ class FlexAttention:
     ) -> Tensor:
         assert not dropout, "FlexAttention has none"
         count, length = query.shape[2], self._mask.seq_lengths[0]
-        if length not in self._failed_lengths:
+        # A few tokens are not worth a bucket's padding. The probes of memory are that short, and run uncompiled.
+        if count > TILE // 4 and length not in self._failed_lengths:
             # Contiguous, because a kernel is compiled for its inputs' strides.
             padded = (F.pad(each, (0, 0, 0, length - count)).contiguous() for each in (query, key, value))
             try:

@@ -46,11 +46,17 @@ class SlicedHead:
     labels_per_slice: int | None = None
     """Set where memory is too short for the device's usual number."""
 
+    labels_per_slice_in_evaluation: int | None = None
+
+    def slice_size(self, device: torch.device, is_training: bool) -> int:
+        own = None if is_training else self.labels_per_slice_in_evaluation
+        return own or self.labels_per_slice or LABELS_PER_SLICE[device.type]
+
     def __call__(
         self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the labels' losses, and in evaluation that of the labels predicted right."""
-        count = -(-len(hidden) // (self.labels_per_slice or LABELS_PER_SLICE[hidden.device.type]))
+        count = -(-len(hidden) // self.slice_size(hidden.device, head.training))
         if head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear:
             loss = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, weights, count, self)
             return loss, weights.new_zeros(())

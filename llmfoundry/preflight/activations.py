@@ -8,6 +8,7 @@ from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models import architectures
 from llmfoundry.models.attention_blocks import BLOCK_TOKENS
 from llmfoundry.models.attention_choice import can_use_flash
+from llmfoundry.models.attention_flash import KEYS_PER_CALL
 from llmfoundry.models.head import LABELS_PER_SLICE
 
 if TYPE_CHECKING:
@@ -25,15 +26,29 @@ def estimate_activations(plan: Plan) -> float:
     if plan.compiles:
         # The compiled loss writes out no fp32 values.
         logits = logits * _width(plan) // 4
-    casts = _weight_cast_bytes(plan) / (layers if is_checkpointed else 1)
+    casts = _weight_cast_bytes(plan, is_checkpointed)
     # The last norm, the states that the head reads, and their gradient in fp32.
     outside = (8 + 2 * _width(plan)) * getattr(shape, "hidden_size", 0)
-    return (layers * kept + outside) * tokens + casts + max(logits + _head_gradient_bytes(plan), passing * tokens)
+    return (
+        (layers * kept + outside) * tokens
+        + casts
+        + max(logits + _head_gradient_bytes(plan), passing * tokens + gather_bytes(plan))
+    )
 
 
-def fixed_bytes(plan: Plan) -> int:
+def fixed_bytes(plan: Plan, is_checkpointed: bool) -> int:
     """What a micro-batch takes however few tokens it has."""
-    return _head_gradient_bytes(plan) + _weight_cast_bytes(plan)
+    return _head_gradient_bytes(plan) + _weight_cast_bytes(plan, is_checkpointed)
+
+
+def gather_bytes(plan: Plan) -> int:
+    """FlashAttention's backward copies a shared prefix's keys for each segment, and has a gradient for each head."""
+    if plan.task.why_not_fast or not _has_flash(plan):
+        return 0
+    examples, tokens = plan.work.largest_microbatch(plan.ample_limit)
+    heads, key_heads, size = architectures.head_shape(plan.task.architecture)
+    repeated = min(sum(each.tokens for each in examples), max(KEYS_PER_CALL, tokens)) - tokens
+    return repeated * size * _width(plan) * (2 * heads + 4 * key_heads)
 
 
 def bytes_per_label(plan: Plan) -> int:
@@ -85,18 +100,23 @@ def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
 
 def _attention_values(plan: Plan, queries: int, keys: int, tokens: int) -> int:
     device = plan.world.device
-    if can_use_flash(plan.task.architecture, COMPUTE_DTYPES[plan.precision], device):
+    if _has_flash(plan):
         return 2 * queries + 2 * keys
     # Blocks keep their outputs, the joined output and a mask. Off the CPU they repeat the keys for each head.
     return 3 * queries + 2 * (keys if device.type == "cpu" else queries) + min(tokens, BLOCK_TOKENS[device.type])
 
 
-def _weight_cast_bytes(plan: Plan) -> int:
-    """Autocast keeps a 16-bit copy of each fp32 matrix of the layers until backward."""
-    vocabulary = plan.task.architecture.get_text_config().vocab_size
-    matrices = sum(each.numel() for each in plan.trained.values() if each.dim() > 1 and len(each) != vocabulary)
-    is_gathered_in_16_bits = plan.config.fsdp_config and plan.engine.is_sharded
-    return 0 if _width(plan) == 4 or is_gathered_in_16_bits else _width(plan) * matrices
+def _has_flash(plan: Plan) -> bool:
+    return can_use_flash(plan.task.architecture, COMPUTE_DTYPES[plan.precision], plan.world.device)
+
+
+def _weight_cast_bytes(plan: Plan, is_checkpointed: bool) -> int:
+    """Autocast keeps a 16-bit copy of each fp32 matrix until backward: of all layers, or of one under checkpointing."""
+    shape = plan.task.architecture.get_text_config()
+    if _width(plan) == 4 or (plan.config.fsdp_config and plan.engine.is_sharded):
+        return 0
+    matrices = sum(each.numel() for each in plan.trained.values() if each.dim() > 1 and len(each) != shape.vocab_size)
+    return _width(plan) * matrices // (getattr(shape, "num_hidden_layers", 1) if is_checkpointed else 1)
 
 
 def _width(plan: Plan) -> int:

@@ -30,7 +30,7 @@ class Work:
         return 1 - sum(cost for _, cost in self._microbatches(limit)) / tokens
 
     def largest_microbatch(self, limit: MicroBatchLimit) -> Run:
-        """The longest example counts, whichever step it is in."""
+        """Of those in the first steps, and of the longest example of all, whichever step that is in."""
         return max(*self._microbatches(limit), *runs_within([self.longest], self.layout, limit), key=lambda run: run[1])
 
     def _microbatches(self, limit: MicroBatchLimit) -> list[Run]:

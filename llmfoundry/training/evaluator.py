@@ -78,10 +78,11 @@ class Evaluator:
 
     def _shrink(self, groups: list[list[TokenSequence]]) -> None:
         most, head = max(map(len, groups), default=0), self._engine.module.head
+        labels = head.slice_size(self._world.device, is_training=False) if head else 0
         if most > 1 and self._engine.can_abandon_a_step and not self._engine.setup.config.device_eval_batch_size:
             self._limit = replace(self._limit, examples=most // 2)
-        elif head and self._engine.can_abandon_a_step and head.labels_per_slice != FEWEST_LABELS_PER_SLICE:
-            head.labels_per_slice = FEWEST_LABELS_PER_SLICE
+        elif head and self._engine.can_abandon_a_step and labels > FEWEST_LABELS_PER_SLICE:
+            head.labels_per_slice_in_evaluation = labels // 2
         else:
             fewer = f"Lower device_eval_batch_size to {most // 2}."
             advice = fewer if most > 1 else "Lower the evaluation data's max_seq_len."

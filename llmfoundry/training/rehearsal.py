@@ -1,7 +1,7 @@
 """Steps that change nothing, taken before step 1 to create the optimizer's state and to size the micro-batches."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from accelerate.utils.memory import clear_device_cache
 from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.models.head import LABELS_PER_SLICE
 from llmfoundry.preflight import activations, remedies
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
@@ -35,74 +36,81 @@ def rehearse(engine: Engine, plan: Plan) -> int:
     return rehearsal.find_budget()
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """A micro-batch to try. Its tokens are those that count against a budget."""
+
+    examples: Sequence[Example]
+    tokens: int
+    batch: MicroBatch
+
+
 class _Rehearsal:
     """Predicts a budget from two short probes, and then tries the largest micro-batch that it would give."""
 
     def __init__(self, engine: Engine, plan: Plan) -> None:
         self._engine, self._plan, self._setting = engine, plan, plan.config.activation_checkpointing
-        self._longest = self._largest_of([plan.data.longest], microbatch_limit(plan.config, 1))
+        self._is_auto = plan.config.device_train_microbatch_size == "auto"
+        # The example that computes the most tokens, in a micro-batch of its own.
+        self._costliest = self._largest(MicroBatchLimit(tokens=1) if self._is_auto else MicroBatchLimit(examples=1))
         self._use_slices_of(FEWEST_LABELS_PER_SLICE)
-        fixed, kept = self._probe()
-        model = engine.module.model
+        model, (fixed, kept) = engine.module.model, self._probe()
         # Backward makes one layer's gradients at a time, and under checkpointing that layer's activations again.
         self._passing = 2 * kept / getattr(model.config.get_text_config(), "num_hidden_layers", 1)
         self._passing += activations.logit_bytes_per_token(plan)
-        self._budget = self._predict(fixed, kept)
+        self._budget = self._predict(fixed, kept, is_checkpointed=False)
         self._can_checkpoint = bool(model.supports_gradient_checkpointing)
-        is_fixed = plan.config.device_train_microbatch_size != "auto"
-        needed = plan.work.largest_microbatch(plan.ample_limit)[1] if is_fixed else self._longest.computed_tokens
-        is_short = self._budget.tokens < needed
+        needed = self._costliest if self._is_auto else self._largest(plan.ample_limit)
+        is_short = self._budget.tokens < needed.tokens
         if self._can_checkpoint and (self._setting is True or (self._setting == "auto" and is_short)):
             self._checkpoint_activations()
 
     def find_budget(self) -> int:
-        longest, world = self._longest.computed_tokens, self._engine.world
+        least, world = self._costliest.tokens, self._engine.world
+        # On a CPU a trial takes as long as a step, and the system pages or kills where a GPU raises an error.
+        is_gpu = world.device.type != "cpu"
         while True:
-            tokens = max(longest, min(self._budget.tokens, ample_budget(world, longest)))
+            limit = max(least, min(self._budget.tokens, ample_budget(world, least)))
             self._use_slices_of(self._budget.labels_per_slice)
-            if world.device.type == "cpu":
-                # A trial takes as long as a step here, and the system pages or kills where a GPU raises an error.
-                examples, largest, batches = [self._plan.data.longest], self._longest, [self._longest]
-            else:
-                limit = microbatch_limit(self._plan.config, tokens)
-                examples, _ = self._plan.work.largest_microbatch(limit)
-                largest = self._largest_of(examples, limit)
-                # After the first, they meet a gradient that is there already, as in a step of several.
-                batches = [largest, largest, self._longest]
-            if self._fits(batches):
+            largest = self._largest(microbatch_limit(self._plan.config, limit)) if is_gpu else self._costliest
+            # The later ones meet a gradient that is there already, as in a step of several micro-batches.
+            if self._fits([largest, largest, self._costliest] if is_gpu else [largest]):
                 break
-            self._shrink(examples, largest.computed_tokens)
-        # A micro-batch may be larger than the one that was tried only where twice its size would fit.
-        is_tried = world.device.type != "cpu"
-        return max(largest.computed_tokens, min(tokens, self._budget.tokens // 2)) if is_tried else tokens
+            self._shrink(largest, can_halve=self._is_auto and min(limit, largest.tokens) > least)
+        if is_gpu:
+            # A micro-batch may be larger than the one that was tried only where twice its size would fit.
+            limit = max(largest.tokens, min(limit, self._budget.tokens // 2))
+        if self._engine.module.head and (labels := self._budget.labels_per_slice) < LABELS_PER_SLICE[world.device.type]:
+            log.info(f"Memory is short, so the head takes {labels:,} labels at a time.")
+        return limit
 
-    def _shrink(self, examples: Sequence[Example], tokens: int) -> None:
+    def _shrink(self, failed: _Trial, can_halve: bool) -> None:
         """Takes the cheapest step towards less memory, or raises."""
-        plan, labels = self._plan, self._budget.labels_per_slice
-        can_retry, is_cut = self._engine.can_abandon_a_step, tokens > self._longest.computed_tokens
-        if can_retry and is_cut and plan.config.device_train_microbatch_size == "auto":
-            self._budget = Budget(tokens // 2, min(labels, max(labels // 2, FEWEST_LABELS_PER_SLICE)))
+        plan, labels, can_retry = self._plan, self._budget.labels_per_slice, self._engine.can_abandon_a_step
+        fewer_labels = min(labels, max(labels // 2, FEWEST_LABELS_PER_SLICE))
+        if can_retry and can_halve:
+            self._budget = Budget(failed.tokens // 2, fewer_labels)
         elif can_retry and self._can_checkpoint and self._setting == "auto":
             with if_out_of_memory(remedies.model_does_not_fit(plan)):
                 self._checkpoint_activations()
-        elif can_retry and self._engine.module.head and labels > FEWEST_LABELS_PER_SLICE:
-            self._budget = replace(self._budget, labels_per_slice=FEWEST_LABELS_PER_SLICE)
-        elif is_cut:
-            raise remedies.microbatch_does_not_fit(plan, len(examples), tokens)
+        elif can_retry and self._engine.module.head and fewer_labels < labels:
+            self._budget = replace(self._budget, labels_per_slice=fewer_labels)
+        elif failed.tokens > self._costliest.tokens:
+            raise remedies.microbatch_does_not_fit(plan, len(failed.examples), failed.tokens)
         else:
-            raise remedies.example_does_not_fit(plan, plan.data.longest, self._can_checkpoint)
+            raise remedies.example_does_not_fit(plan, self._costliest.examples[0], self._can_checkpoint)
 
     def _checkpoint_activations(self) -> None:
         if self._setting == "auto":
             log.info("Activation checkpointing is on, since a micro-batch would not fit without it.")
         self._engine.checkpoint_activations()
         self._can_checkpoint = False
-        self._budget = self._predict(*self._probe())
+        self._budget = self._predict(*self._probe(), is_checkpointed=True)
 
-    def _predict(self, fixed: float, kept: float) -> Budget:
+    def _predict(self, fixed: float, kept: float, is_checkpointed: bool) -> Budget:
         plan, engine = self._plan, self._engine
         gradients = sum(piece.values.nbytes for piece in engine.pieces() if piece.kind == WEIGHT)
-        fixed = max(fixed, gradients + activations.fixed_bytes(plan))
+        fixed = max(fixed, gradients + activations.fixed_bytes(plan, is_checkpointed)) + activations.gather_bytes(plan)
         per_label = activations.bytes_per_label(plan) if engine.module.head else 0
         return affordable(Needs(fixed, kept + self._passing, per_label), engine.world)
 
@@ -118,9 +126,9 @@ class _Rehearsal:
             kept = _kept_bytes(self._engine, long) - _kept_bytes(self._engine, short)
             return _peak_bytes(self._engine, [short, short]), max(kept, 1) / max(lengths[1] - lengths[0], 1)
 
-    def _fits(self, batches: Sequence[MicroBatch]) -> bool:
+    def _fits(self, trials: Sequence[_Trial]) -> bool:
         try:
-            _empty_step(self._engine, batches)
+            _empty_step(self._engine, [each.batch for each in trials])
             return True
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -130,8 +138,10 @@ class _Rehearsal:
         clear_device_cache(garbage_collection=True)
         return False
 
-    def _largest_of(self, examples: Sequence[Example], limit: MicroBatchLimit) -> MicroBatch:
-        return max(cut(examples, self._plan.task.layout, limit), key=lambda each: each.computed_tokens)
+    def _largest(self, limit: MicroBatchLimit) -> _Trial:
+        examples, tokens = self._plan.work.largest_microbatch(limit)
+        batches = cut(examples, self._plan.task.layout, limit)
+        return _Trial(examples, tokens, max(batches, key=lambda each: each.computed_tokens))
 
     def _use_slices_of(self, labels: int) -> None:
         if head := self._engine.module.head:

@@ -51,7 +51,8 @@ class Start:
 
     def stored_budget(self, plan: Plan) -> int | None:
         """Dropout follows the micro-batches, so a resumed run keeps its budget on the same kind of device."""
-        if not self.continued or self.continued.settings.get("device", "cpu") != plan.world.device.type:
+        device = plan.world.device.type
+        if not self.continued or self.continued.settings.get("device", device) != device:
             return None
         return self.continued.state.microbatch_tokens
 

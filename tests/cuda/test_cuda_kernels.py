@@ -107,7 +107,7 @@ COMPILED = {
     **{tuning: ("llama", tuning, {}) for tuning in TUNINGS},
     "checkpointed": ("llama", "lora", {"activation_checkpointing": True}),
     "fsdp": ("llama", "full", {"fsdp_config": {}}),
-    "soft-capped": ("gemma2", "lora", {}),
+    "soft-capped": ("gemma2", "lora", {"activation_checkpointing": True}),
 }
 
 

@@ -203,3 +203,20 @@ def test_merging_an_adapter_into_a_classifier_takes_nothing_on_the_card(base_con
     settings |= {"train_loader.dataset.path": write_jsonl(tmp_path / "rows.jsonl", rows)}
     llmfoundry.train(changed(base_config, {**settings, "save_folder": str(tmp_path / "run")}))
     assert added == [0]
+
+
+def test_the_example_that_computes_most_is_named_although_another_has_more_tokens(causal, card, tmp_path, monkeypatch):
+    """Tokens after the last label are not computed."""
+    turns = [("user", 1), ("assistant", 1), ("user", 200), ("assistant", 1)], [("user", 1), ("assistant", 200)]
+    rows = [{"messages": [{"role": role, "content": "cat " * count} for role, count in each]} for each in turns]
+    dataset = {"path": write_jsonl(tmp_path / "rows.jsonl", rows), "on_too_long": "truncate"}
+    backward = Engine.backward
+
+    def limited(self, batch, *arguments, **options):
+        if batch.computed_tokens > 50:
+            raise torch.OutOfMemoryError("out of memory")
+        return backward(self, batch, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "backward", limited)
+    with pytest.raises(OutOfMemoryError, match=r"rows.jsonl:2: "):
+        train(causal, tmp_path / "run", {"train_loader.dataset": dataset, "max_seq_len": 100})
