@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # Python, torch and the tokenizer on a CPU; the context and kernels on a GPU.
 _RUNTIME_BYTES = 600_000_000
+# Resident bytes for each byte of activations, measured with glibc, which cannot reuse all that is freed.
+_CPU_FRAGMENTATION = 1.35
 # Of the free memory, for micro-batches. The rest is for fragmentation, and outside CUDA for other programs.
 USABLE_SHARE = {"cuda": 0.85, "mps": 0.6, "cpu": 0.6}
 
@@ -50,7 +52,7 @@ def estimate_memory(plan: Plan) -> Memory:
         weights=int(held.weights * weights),
         gradients=int(held.gradients * 4 * trained),
         optimizer=int(4 * trained * (held.moments * config.moments + held.master_weights)),
-        activations=int(estimate_activations(plan)),
+        activations=int(estimate_activations(plan) * (_CPU_FRAGMENTATION if plan.world.device.type == "cpu" else 1)),
     )
     if plan.world.device.type == "cuda" and config.device_train_microbatch_size == "auto":
         # The micro-batches shrink to what the card has left.
