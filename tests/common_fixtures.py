@@ -1,6 +1,5 @@
 """The fixtures of all tests. `conftest.py` loads them once the device is chosen, because they import torch."""
 
-import gc
 import os
 import socket
 import subprocess
@@ -10,6 +9,8 @@ import tempfile
 import pytest
 import torch
 from support import ROOT, environment, make_chats, make_model, write_jsonl
+
+from llmfoundry.utils.compat import freeze_objects
 
 # Tiny models only lose time to threads.
 torch.set_num_threads(1)
@@ -23,7 +24,7 @@ def _own_token_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _warm_server(request):
     # The libraries' own objects would otherwise be searched at each collection.
-    gc.freeze()
+    freeze_objects()
     # A process that has met CUDA cannot be forked.
     if request.config.getoption("device"):
         yield

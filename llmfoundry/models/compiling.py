@@ -38,8 +38,10 @@ def compile_layers(model: Any) -> None:
     model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            # Only the forward, which leaves activation checkpointing and the engines' hooks outside.
-            layer.forward = torch.compile(layer.forward, dynamic=True)
+            # A break in the graph inside a checkpoint, as SDPA's blocks make, would leave all of the layer uncompiled.
+            for part in layer.children() if layer.gradient_checkpointing else [layer]:
+                # Only the forward, which leaves the engines' hooks outside.
+                part.forward = torch.compile(part.forward, dynamic=True)
 
 
 def _needing_a_gradient(module: torch.nn.Module, inputs: Any, output: Tensor) -> None:
