@@ -25,6 +25,7 @@ from llmfoundry.utils.compat import enable_activation_checkpointing
 Parameters = Mapping[str, torch.nn.Parameter]
 
 WEIGHT = "weight"
+AVERAGE = "average"
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A rank's live part of a trained weight or of one of its moments: a run of the flattened tensor."""
+class TensorShard:
+    """A rank's contiguous slice of a flattened weight or optimizer moment. `values` is a view of the live tensor."""
 
     parameter: str
-    kind: str  # WEIGHT, or the optimizer's name for the moment
+    kind: str  # WEIGHT, AVERAGE, or the optimizer's name for the moment
     shape: tuple[int, ...]
     start: int
     values: Tensor
@@ -114,7 +115,7 @@ class Engine(ABC):
         """Unscale, clip and apply the gradient, then clear it. Returns its norm; if not finite, nothing changes."""
 
     @abstractmethod
-    def pieces(self) -> Iterator[Piece]:
+    def tensor_shards(self) -> Iterator[TensorShard]:
         """What this rank holds of the training state. Writing into it and then calling `resume_at` restores it."""
 
     @abstractmethod
@@ -139,8 +140,8 @@ class Engine(ABC):
                 state["step"].fill_(steps)
         self.use_written_weights()
 
-    def use_written_weights(self) -> None:  # noqa: B027 - a replica's pieces are its live weights
-        """After the pieces of the weights have been written to."""
+    def use_written_weights(self) -> None:  # noqa: B027 - a replica's shards are its live weights
+        """After the shards of the weights have been written to."""
 
     def checkpoint_activations(self) -> None:
         # torch replays the generators of the CPU and of CUDA itself, but not that of Apple's GPU.

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.data.layout import MicroBatch
-from llmfoundry.engines.engine import WEIGHT, Autocast, Piece, Setup, moments, trained_parameters
+from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, moments, trained_parameters
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.sharded import ShardedEngine
@@ -46,11 +46,11 @@ class FSDPEngine(ShardedEngine):
         (squared,) = self.world.sum([squared_norm(gradients)])
         return self._apply(gradients, math.sqrt(squared / self._replicas), loss_scale)
 
-    def pieces(self) -> Iterator[Piece]:
+    def tensor_shards(self) -> Iterator[TensorShard]:
         for number, (name, parameter) in enumerate(self._trained.items()):
             is_spare = number % self._replicas != self.world.rank // self._shards
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
-                yield Piece(name, kind, tuple(parameter.shape), *self._own_run(tensor), is_spare)
+                yield TensorShard(name, kind, tuple(parameter.shape), *self._own_run(tensor), is_spare)
 
     def use_written_weights(self) -> None:
         for module in self.module.modules():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from llmfoundry.data.layout import MicroBatch
-from llmfoundry.engines.engine import WEIGHT, Autocast, Engine, Piece, Setup, moments, trained_parameters
+from llmfoundry.engines.engine import WEIGHT, Autocast, Engine, Setup, TensorShard, moments, trained_parameters
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.tasks.task import TaskModule
 from llmfoundry.utils.compat import ddp_without_buffer_sync
@@ -33,11 +33,11 @@ class SingleEngine(Engine):
         gradients = gradients_of(self._trained.values())
         return self._apply(gradients, math.sqrt(squared_norm(gradients)), loss_scale)
 
-    def pieces(self) -> Iterator[Piece]:
+    def tensor_shards(self) -> Iterator[TensorShard]:
         for number, (name, parameter) in enumerate(self._trained.items()):
             is_spare = number % self.world.size != self.world.rank
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
-                yield Piece(name, kind, tuple(parameter.shape), 0, tensor.detach().view(-1), is_spare)
+                yield TensorShard(name, kind, tuple(parameter.shape), 0, tensor.detach().view(-1), is_spare)
 
     def whole_module(self, scratch: Path) -> TaskModule | None:
         return self.module if self.world.is_main else None

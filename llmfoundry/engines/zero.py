@@ -14,7 +14,7 @@ from torch import Tensor
 
 from llmfoundry.config.deepspeed import Zero
 from llmfoundry.data.layout import MicroBatch
-from llmfoundry.engines.engine import WEIGHT, Autocast, Piece, Setup, moments, trained_parameters
+from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, moments, trained_parameters
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.sharded import ShardedEngine
 from llmfoundry.tasks.task import TaskModule
@@ -64,13 +64,13 @@ class ZeroEngine(ShardedEngine):
         self.wrapped.step()
         return math.inf if self._zero.overflow else self._norm()
 
-    def pieces(self) -> Iterator[Piece]:
+    def tensor_shards(self) -> Iterator[TensorShard]:
         for name, parameter in self._trained.items():
             start, own = self._own_runs(parameter)
             shape = self._shapes[name]
             for kind, values in own.items():
                 # A run may end in padding.
-                yield Piece(name, kind, shape, start, values.detach()[: max(0, math.prod(shape) - start)])
+                yield TensorShard(name, kind, shape, start, values.detach()[: max(0, math.prod(shape) - start)])
 
     def use_written_weights(self) -> None:
         self._zero.update_lp_params()

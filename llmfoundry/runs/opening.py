@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
+from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, find_checkpoint
 from llmfoundry.config import Config, load_config
 from llmfoundry.config.model import ModelConfig
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.pairs.vocabulary import Vocabularies
-from llmfoundry.engines.engine import WEIGHT, Piece, trained_parameters
+from llmfoundry.engines.engine import WEIGHT, TensorShard, trained_parameters
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import open_data
@@ -29,8 +30,6 @@ from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.heads import LabelParser
 from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
-from llmfoundry.training import checkpoints
-from llmfoundry.training.checkpoints import Checkpoint, find_checkpoint
 from llmfoundry.training.records import METRICS, read_records
 from llmfoundry.training.run_folder import CONFIG, FINAL, REPORT
 from llmfoundry.utils.exceptions import RunFolderError, UserError
@@ -116,7 +115,8 @@ class Run:
             for parameter in trained.values():
                 parameter.data = parameter.data.contiguous()
             self.checkpoint.read_weights(
-                Piece(name, WEIGHT, tuple(each.shape), 0, each.detach().view(-1)) for name, each in trained.items()
+                TensorShard(name, WEIGHT, tuple(each.shape), 0, each.detach().view(-1))
+                for name, each in trained.items()
             )
         return module
 
@@ -153,7 +153,7 @@ def _starts_with_chats(config: Config) -> bool:
 def opened_run(path: Path) -> Iterator[Run]:
     """In this block the working directory is the run's own, where its relative paths start."""
     named = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 - Path.expanduser raises for an unknown user
-    folder = named.parent.parent if named.parent.name == checkpoints.FOLDER else named
+    folder = named.parent.parent if named.parent.name == CHECKPOINTS else named
     if named.name == FINAL and not (named / CONFIG).exists():
         folder = named.parent
     if not (named.is_dir() and (folder / CONFIG).is_file()):

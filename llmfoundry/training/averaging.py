@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine
 
-AVERAGE = "average"
 _STEP = "averaged_step"
 
 
@@ -46,9 +45,9 @@ def averaged_weights(engine: Engine) -> Iterator[None]:
 def _swap(engine: Engine) -> None:
     if not engine.setup.config.averages_weights:
         return
-    pieces = {(piece.kind, piece.parameter): piece.values for piece in engine.pieces()}
-    for name in (name for kind, name in pieces if kind == AVERAGE):
-        raw = pieces[WEIGHT, name].clone()
-        pieces[WEIGHT, name].copy_(pieces[AVERAGE, name])
-        pieces[AVERAGE, name].copy_(raw)
+    shards = {(shard.kind, shard.parameter): shard.values for shard in engine.tensor_shards()}
+    for name in (name for kind, name in shards if kind == AVERAGE):
+        raw = shards[WEIGHT, name].clone()
+        shards[WEIGHT, name].copy_(shards[AVERAGE, name])
+        shards[AVERAGE, name].copy_(raw)
     engine.use_written_weights()

@@ -4,6 +4,8 @@ import datetime
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from llmfoundry.checkpoints import resuming
+from llmfoundry.checkpoints.start import Start
 from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.preflight.findings import Findings, Notice
@@ -11,13 +13,11 @@ from llmfoundry.preflight.pairs import check_gpus
 from llmfoundry.preflight.plan import Plan, make_plan
 from llmfoundry.preflight.remedies import check_memory
 from llmfoundry.preflight.report import describe_plan, plan_figures
-from llmfoundry.training import resuming
 from llmfoundry.training.disk import disk_needed
 from llmfoundry.training.model_writer import check_hf_checkpointer
 from llmfoundry.training.optimizers import decay_warning, parameter_groups
 from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.schedules import RecipeSchedule, Schedule, schedule_for
-from llmfoundry.training.start import Start
 from llmfoundry.training.trackers import check_trackers
 from llmfoundry.utils.exceptions import LaunchError, NoModelError, UserError
 from llmfoundry.utils.reports import Report, make_report
@@ -81,7 +81,7 @@ def _check(
 ) -> CheckedRun:
     """Raises only if there can be no plan. Other errors are left in the findings."""
     passed_over: list[str] = []
-    start = findings.attempt(Start.find, config, folder, passed_over) or Start()
+    start = findings.attempt(Start.find, config, folder.checkpoints, passed_over) or Start()
     if start.checkpoint:
         resuming.inherit_pins(config, start.checkpoint)
     if not start.is_own:

@@ -2,9 +2,9 @@
 
 import math
 
+from llmfoundry.checkpoints.store import NEWEST_KEPT
 from llmfoundry.config.duration import Duration
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.training.checkpoints import NEWEST_KEPT
 
 
 def disk_needed(plan: Plan) -> int:

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 import transformers
 
+from llmfoundry.checkpoints.start import Start
+from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
 from llmfoundry.distributed.launchers import refuse_unusable_launch
 from llmfoundry.distributed.lifeline import failing_together
@@ -28,8 +30,6 @@ from llmfoundry.training.rehearsal import rehearse
 from llmfoundry.training.result import TrainResult
 from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.signals import catching_stop_signals
-from llmfoundry.training.start import Start
-from llmfoundry.training.state import TrainState
 from llmfoundry.training.trackers import tracking
 from llmfoundry.utils import files
 from llmfoundry.utils.terminal import console, log, start_logging

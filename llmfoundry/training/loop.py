@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 
+from llmfoundry.checkpoints.resuming import settings_of
+from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.duration import Clock
 from llmfoundry.data.parallel import one_ahead
 from llmfoundry.data.steps import Step
@@ -16,10 +18,8 @@ from llmfoundry.training.intervals import Every
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
 from llmfoundry.training.progress import ProgressDisplay
 from llmfoundry.training.records import Records
-from llmfoundry.training.resuming import settings_of
 from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.signals import StopRequest, resume_command
-from llmfoundry.training.state import TrainState
 from llmfoundry.training.stepper import BatchSize, Stepper
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
 from llmfoundry.utils.terminal import log
@@ -141,7 +141,8 @@ class Loop:
 
     def _check_weights(self, step: Step) -> None:
         """An update can overflow although its gradient was finite, and that must not replace a good checkpoint."""
-        is_finite = all(piece.values.isfinite().all() for piece in self._engine.pieces() if piece.kind == WEIGHT)
+        weights = (shard.values for shard in self._engine.tensor_shards() if shard.kind == WEIGHT)
+        is_finite = all(values.isfinite().all() for values in weights)
         if self._world.max([not is_finite])[0]:
             raise self._stepper.non_finite_error(self._state.clock.steps, step.examples)
 

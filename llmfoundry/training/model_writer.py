@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from llmfoundry.checkpoints.atomic import write_folder
 from llmfoundry.config import Config
 from llmfoundry.config.duration import Clock
 from llmfoundry.config.outputs import HfCheckpointerConfig
 from llmfoundry.engines.engine import Engine
-from llmfoundry.training.atomic import write_folder
 from llmfoundry.training.averaging import averaged_weights
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError, ConfigError

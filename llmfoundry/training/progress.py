@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.intervals import Every
-from llmfoundry.training.state import TrainState
 from llmfoundry.utils.terminal import console, log
 
 _STEPS_AVERAGED = 20

@@ -109,7 +109,7 @@ class _Rehearsal:
 
     def _predict(self, fixed: float, kept: float, is_checkpointed: bool) -> Budget:
         plan, engine = self._plan, self._engine
-        gradients = sum(piece.values.nbytes for piece in engine.pieces() if piece.kind == WEIGHT)
+        gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
         fixed = max(fixed, gradients + activations.fixed_bytes(plan, is_checkpointed)) + activations.gather_bytes(plan)
         per_label = activations.bytes_per_label(plan) if engine.module.head else 0
         return affordable(Needs(fixed, kept + self._passing, per_label), engine.world)

@@ -11,14 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, Checkpoints
 from llmfoundry.config import Config
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.tasks.task import RUN_INFO
-from llmfoundry.training import checkpoints
-from llmfoundry.training.checkpoints import Checkpoint, Checkpoints
 from llmfoundry.training.disk import checkpoint_bytes, disk_needed
 from llmfoundry.training.records import LEDGER, METRICS, PREDICTIONS, rewind_records
 from llmfoundry.utils import files
@@ -27,7 +26,7 @@ from llmfoundry.utils.reports import Report
 
 CONFIG, FINAL, REPORT = "config.yaml", "final", f"{RUN_INFO}/validation.json"
 _PREVIOUS_FINAL = "previous-final"
-_ENTRIES = (checkpoints.FOLDER, FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, RUN_INFO, CONFIG)
+_ENTRIES = (CHECKPOINTS, FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, RUN_INFO, CONFIG)
 _CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
 
 
@@ -44,9 +43,7 @@ class RunFolder:
         config.run_name = config.run_name or self.path.resolve().name
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG
         self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
-        self.checkpoints = Checkpoints(
-            self.path / checkpoints.FOLDER, config.save_num_checkpoints_to_keep, config.keep_best
-        )
+        self.checkpoints = Checkpoints(self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best)
         self._config, self._world = config, world
 
     @contextmanager
@@ -81,7 +78,7 @@ class RunFolder:
 
     def check_room(self, plan: Plan, is_resuming: bool) -> None:
         # What is there now is either replaced, or counts among the checkpoints kept.
-        own = [file for name in (checkpoints.FOLDER, FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
+        own = [file for name in (CHECKPOINTS, FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         free = shutil.disk_usage(nearest).free
         needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), checkpoint_bytes(plan) * is_resuming)

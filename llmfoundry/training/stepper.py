@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from accelerate.utils.memory import clear_device_cache
 
+from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.data.layout import MicroBatchLimit, as_many_on_all_ranks, cut, group
 from llmfoundry.data.steps import Example, Step
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.training.out_of_memory import is_out_of_memory
-from llmfoundry.training.state import TrainState
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
 from llmfoundry.utils.seeds import derive_seed
 from llmfoundry.utils.terminal import log

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from llmfoundry.checkpoints import resuming
+from llmfoundry.checkpoints.state import TrainState
+from llmfoundry.checkpoints.store import Checkpoint, Checkpoints, find_checkpoint
 from llmfoundry.config import Config
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.training import resuming
-from llmfoundry.training.checkpoints import Checkpoint, find_checkpoint
-from llmfoundry.training.run_folder import RunFolder
-from llmfoundry.training.state import TrainState
 from llmfoundry.utils.exceptions import ConfigError
 
 
@@ -22,15 +21,15 @@ class Start:
     takes_weights_only: bool = False
 
     @classmethod
-    def find(cls, config: Config, folder: RunFolder, warnings: list[str]) -> Self:
-        if config.autoresume and (newest := folder.checkpoints.newest(warnings)):
+    def find(cls, config: Config, checkpoints: Checkpoints, warnings: list[str]) -> Self:
+        if config.autoresume and (newest := checkpoints.newest(warnings)):
             return cls(newest, is_own=True)
         if not config.load_path:
             return cls()
         checkpoint = _checkpoint_at(config.load_path, config)
         step = checkpoint.state.clock.steps
-        is_own = not config.load_weights_only and checkpoint.folder.resolve() == folder.checkpoints.path(step).resolve()
-        if is_own and step < folder.checkpoints.steps()[-1] and not config.save_overwrite:
+        is_own = not config.load_weights_only and checkpoint.folder.resolve() == checkpoints.path(step).resolve()
+        if is_own and step < checkpoints.steps()[-1] and not config.save_overwrite:
             reason = (
                 f"going back to step {step} deletes this run's later checkpoints. Set save_overwrite: true for that."
             )

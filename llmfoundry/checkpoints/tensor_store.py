@@ -12,7 +12,7 @@ from typing import Any
 import safetensors
 from safetensors.torch import save_file
 
-from llmfoundry.engines.engine import Piece
+from llmfoundry.engines.engine import TensorShard
 from llmfoundry.utils.exceptions import CheckpointError
 
 INDEX = "index.json"
@@ -23,12 +23,12 @@ _BYTES_PER_FILE = 2**30
 Entry = tuple[str, tuple[int, ...], dict[str, Any]]
 
 
-def write_pieces(folder: Path, pieces: Iterable[Piece], rank: int) -> list[Entry]:
+def write_shards(folder: Path, shards: Iterable[TensorShard], rank: int) -> list[Entry]:
     entries = []
-    for number, group in enumerate(_files(piece for piece in pieces if not piece.is_spare and len(piece.values))):
+    for number, group in enumerate(_files(shard for shard in shards if not shard.is_spare and len(shard.values))):
         file = f"tensors_{rank:05d}_{number:03d}.safetensors"
-        # Copies, because pieces may be views of one flat buffer, which safetensors refuses.
-        save_file({piece.name: piece.values.to("cpu", copy=True) for piece in group}, folder / file)
+        # Copies, because shards may be views of one flat buffer, which safetensors refuses.
+        save_file({shard.name: shard.values.to("cpu", copy=True) for shard in group}, folder / file)
         entries += [(p.name, p.shape, {"file": file, "start": p.start, "length": len(p.values)}) for p in group]
     return entries
 
@@ -50,31 +50,31 @@ def check_files(folder: Path) -> None:
         safetensors.safe_open(folder / file, "pt")
 
 
-def read_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
-    """Fill each piece from the stored runs that overlap it."""
+def read_shards(folder: Path, shards: Iterable[TensorShard]) -> None:
+    """Fill each shard from the stored runs that overlap it."""
     index = read_index(folder)
     opened = cache(lambda file: safetensors.safe_open(folder / file, "pt"))
-    for piece in pieces:
-        stored, filled = index.get(piece.name), 0
-        for run in stored["runs"] if stored and tuple(stored["shape"]) == piece.shape else ():
+    for shard in shards:
+        stored, filled = index.get(shard.name), 0
+        for run in stored["runs"] if stored and tuple(stored["shape"]) == shard.shape else ():
             start, stop = (
-                max(piece.start, run["start"]),
-                min(piece.start + len(piece.values), run["start"] + run["length"]),
+                max(shard.start, run["start"]),
+                min(shard.start + len(shard.values), run["start"] + run["length"]),
             )
             if start < stop:
-                values = opened(run["file"]).get_slice(piece.name)[start - run["start"] : stop - run["start"]]
-                piece.values[start - piece.start : stop - piece.start].copy_(values)
+                values = opened(run["file"]).get_slice(shard.name)[start - run["start"] : stop - run["start"]]
+                shard.values[start - shard.start : stop - shard.start].copy_(values)
                 filled += stop - start
-        if filled != len(piece.values):
-            raise CheckpointError(f"It has no {piece.name} of shape {piece.shape}.").at(str(folder))
+        if filled != len(shard.values):
+            raise CheckpointError(f"It has no {shard.name} of shape {shard.shape}.").at(str(folder))
 
 
-def _files(pieces: Iterable[Piece]) -> Iterator[Sequence[Piece]]:
-    group: list[Piece] = []
+def _files(shards: Iterable[TensorShard]) -> Iterator[Sequence[TensorShard]]:
+    group: list[TensorShard] = []
     size = 0
-    for piece in pieces:
-        group.append(piece)
-        size += piece.values.nbytes
+    for shard in shards:
+        group.append(shard)
+        size += shard.values.nbytes
         if size >= _BYTES_PER_FILE:
             yield group
             group, size = [], 0

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from llmfoundry.checkpoints.store import Checkpoint
 from llmfoundry.config import Config
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.training.checkpoints import Checkpoint
 from llmfoundry.utils.exceptions import CheckpointError
 
 _WEIGHTS, _TOKENS, _CHUNK = "weights", "tokens", "chunk "

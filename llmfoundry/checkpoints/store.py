@@ -12,17 +12,16 @@ from typing import Any
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
-from llmfoundry.engines.engine import WEIGHT, Engine, Piece
-from llmfoundry.training import tensor_store
-from llmfoundry.training.atomic import write_folder
-from llmfoundry.training.averaging import AVERAGE
-from llmfoundry.training.state import TrainState
+from llmfoundry.checkpoints import tensor_store
+from llmfoundry.checkpoints.atomic import write_folder
+from llmfoundry.checkpoints.state import TrainState
+from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine, TensorShard
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
 
 FORMAT_VERSION = 1
 NEWEST_KEPT = 2
-FOLDER = "checkpoints"
+CHECKPOINTS = "checkpoints"
 
 _STATE = "train_state_00000.json"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, SafetensorError)
@@ -44,19 +43,19 @@ class Checkpoint:
 
     def restore(self, engine: Engine) -> None:
         with engine.world.together():
-            tensor_store.read_pieces(self.folder, engine.pieces())
+            tensor_store.read_shards(self.folder, engine.tensor_shards())
 
     def restore_weights(self, engine: Engine) -> None:
         """The rest of the engine's state stays as it is, but for an average, which starts from these."""
         with engine.world.together():
-            self.read_weights(piece for piece in engine.pieces() if piece.kind in (WEIGHT, AVERAGE))
+            self.read_weights(shard for shard in engine.tensor_shards() if shard.kind in (WEIGHT, AVERAGE))
         engine.use_written_weights()
 
-    def read_weights(self, pieces: Iterable[Piece]) -> None:
+    def read_weights(self, shards: Iterable[TensorShard]) -> None:
         """The model that was evaluated: the average, where the run kept one."""
         is_averaged = any(name.startswith(f"{AVERAGE}/") for name in tensor_store.read_index(self.folder))
-        tensor_store.read_pieces(
-            self.folder, (replace(each, kind=AVERAGE if is_averaged else WEIGHT) for each in pieces)
+        tensor_store.read_shards(
+            self.folder, (replace(each, kind=AVERAGE if is_averaged else WEIGHT) for each in shards)
         )
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -67,7 +66,7 @@ class Checkpoint:
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """`path` is a checkpoint, or a run folder that stands for its newest."""
     if not (path / _STATE).exists():
-        return Checkpoints(path / FOLDER).newest([])
+        return Checkpoints(path / CHECKPOINTS).newest([])
     try:
         tensor_store.check_files(path)
         return Checkpoint.open(path)
@@ -113,7 +112,7 @@ class Checkpoints:
         world, target = engine.world, self.path(state.clock.steps)
         with write_folder(target, world) as writer:
             with writer.together():
-                own = tensor_store.write_pieces(writer.staging, engine.pieces(), world.rank)
+                own = tensor_store.write_shards(writer.staging, engine.tensor_shards(), world.rank)
                 for file in {run["file"] for *_, run in own}:
                     files.flush_to_disk(writer.staging / file)
             entries = [entry for of_rank in world.gather(own) for entry in of_rank]
