@@ -1,12 +1,14 @@
 """The settings that a checkpoint was made with, and what changing each does to a resumed run."""
 
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from llmfoundry.checkpoints.store import Checkpoint
 from llmfoundry.config import Config
+from llmfoundry.config.flat import defaults_of_newer_keys, effect_of_changing, flatten, is_under
+from llmfoundry.config.on_resume import OnResume
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import CheckpointError
@@ -16,7 +18,6 @@ _DIGESTS = {
     _WEIGHTS: "the base model's weights (model.pretrained_model_name_or_path, model.revision)",
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
 }
-# A change in these would repeat or skip examples, or give the stored tensors another meaning.
 _PAIR_ORDER = (
     "corpus_weights",
     "seed",
@@ -25,50 +26,10 @@ _PAIR_ORDER = (
     "training.batch_type",
     "training.bucket_size",
 )
-_FIXED = (
-    *_PAIR_ORDER,
-    "eole_model",
-    "averages_weights",
-    "task.name",
-    "global_train_batch_size",
-    "train_subset_num_batches",
-    "train_loader.drop_last",
-    "train_loader.dataset.sources",
-    "train_loader.dataset.holdout",
-    "train_loader.dataset.carve",
-    "train_loader.dataset.shuffle",
-    "train_loader.dataset.shuffle_seed",
-    "model.config_overrides",
-    "model.peft_config",
-    "model.load_in_4bit",
-    "optimizer.name",
-    "optimizer.amsgrad",
-    "optimizer.disable_grad",
-)
 _FREE_IN_A_RECIPE = (
     "accum_count", "accum_steps", "attention_dropout", "average_decay", "average_every", "decay_method", "dropout",
     "dropout_steps", "label_smoothing", "normalization", "warmup_steps", "world_size",
 )  # fmt: skip
-# A user may mean to change these. The curve then differs from the unbroken run's.
-_FREE = (
-    "max_duration",
-    "optimizer",
-    "scheduler",
-    "algorithms",
-    "precision",
-    *(f"training.{key}" for key in _FREE_IN_A_RECIPE),
-)
-# These tell which setting changed the tokens.
-_FORMATTING = (
-    "max_seq_len",
-    "target_prompts",
-    "target_responses",
-    "apply_chat_template",
-    "on_too_long",
-    "system_prompt",
-    "add_bos",
-    "add_eos",
-)
 
 
 def settings_of(plan: Plan) -> dict[str, Any]:
@@ -77,7 +38,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
         config |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
         config["averages_weights"] = plan.config.averages_weights
         config["corpus_weights"] = " ".join(str(each.weight) for each in recipe.training_corpora.values())
-    flat = dict(_flatten({key: value for key, value in config.items() if key != "metadata"}))
+    flat = dict(flatten({key: value for key, value in config.items() if key != "metadata"}))
     return {**flat, _WEIGHTS: weights_identity(plan.config.model), **plan.data.identity}
 
 
@@ -93,28 +54,36 @@ def inherit_pins(config: Config, checkpoint: Checkpoint) -> None:
         config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or datetime.date.fromisoformat(date)
 
 
-def check_settings(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:
-    """Raises for changes that would break the run, and returns warnings for those that only bend its curve."""
-    then = checkpoint.settings
-    changes = {
-        key: f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-        for key in {**then, **now}
-        if then.get(key) != now.get(key)
-    }
-    refused = [change for key, change in changes.items() if _is_under(key, _FIXED)]
-    refused += [f"{what} have changed" for key, what in _DIGESTS.items() if key in changes]
-    if _TOKENS in changes:
-        places = (now[f"train_loader.dataset.{name}"] for name in ("path", "hf_name", "root_dir"))
-        refused[-1] += f" in {next(filter(None, places), 'dataset.parts')}"
-        refused += [changes[key] for name in _FORMATTING if (key := f"train_loader.dataset.{name}") in changes]
-    for key in (key for key in changes if key.startswith(_CHUNK)):
+def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any]) -> list[str]:
+    """Raises for changes that would break the run, and returns warnings for those that only bend its curve.
+
+    `now` holds the settings of the run that is about to resume, and `config` is that run's config.
+    """
+    then = checkpoint.settings | dict(defaults_of_newer_keys(config, checkpoint.settings))
+    changed = [key for key in {**then, **now} if then.get(key) != now.get(key)]
+
+    def describe(effect: OnResume, under: str | None = None) -> list[str]:
+        return [
+            f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+            for key in changed
+            # hf_kwargs may hold an access token.
+            if _effect_of(config, key) is effect and (not under or is_under(key, under)) and ".hf_kwargs." not in key
+        ]
+
+    refused = describe(OnResume.FIXED)
+    if _WEIGHTS in changed:
+        refused.append(f"{_DIGESTS[_WEIGHTS]} have changed")
+    if _TOKENS in changed:
+        refused.append(f"{_DIGESTS[_TOKENS]} have changed in {config.train_loader.dataset.source}")
+        refused += describe(OnResume.DIGESTED, under="train_loader.dataset")
+    for key in (key for key in changed if key.startswith(_CHUNK)):
         refused.append(f"{key} {'is new' if key not in then else 'is gone' if key not in now else 'has changed'}")
     if refused:
         advice = (
             "Undo that, or start a new run in another save_folder, from these weights with load_weights_only: true."
         )
         raise CheckpointError(f"Cannot resume exactly: {'; '.join(refused)}. {advice}").at(str(checkpoint.folder))
-    return [f"{change}, so the curve differs from here on." for key, change in changes.items() if _is_under(key, _FREE)]
+    return [f"{change}, so the curve differs from here on." for change in describe(OnResume.BENDS_CURVE)]
 
 
 def with_new_corpora(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint | None:
@@ -132,7 +101,7 @@ def check_weights_fit(checkpoint: Checkpoint, plan: Plan) -> None:
         reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
         raise CheckpointError(reason).at(str(checkpoint.folder))
     for key, value in settings_of(plan).items():
-        if _is_under(key, ("eole_model",)) and checkpoint.settings.get(key) != value:
+        if is_under(key, "eole_model") and checkpoint.settings.get(key) != value:
             reason = f"Its {key.removeprefix('eole_')} is {checkpoint.settings.get(key)}, not {value}."
             raise CheckpointError(reason).at(str(checkpoint.folder))
     is_partial = plan.trained_count < plan.parameter_count
@@ -141,23 +110,21 @@ def check_weights_fit(checkpoint: Checkpoint, plan: Plan) -> None:
         raise CheckpointError(reason).at(str(checkpoint.folder))
 
 
-def differences(of_ranks: Sequence[Mapping[str, Any]]) -> str:
-    """What decides the result and is not the same on all ranks. Paths may differ from node to node."""
-    keys = {key for settings in of_ranks for key in settings}
-    keys = {key for key in keys if key.startswith(_CHUNK) or _is_under(key, (*_DIGESTS, *_FIXED, *_FREE))}
-    differing = (key for key in sorted(keys) if any(each.get(key) != of_ranks[0].get(key) for each in of_ranks))
+def differences(config: Config, of_ranks: Sequence[Mapping[str, Any]]) -> str:
+    """Lists what decides the result and is not the same on all ranks. Paths may differ from node to node."""
+
+    def decides_the_result(key: str) -> bool:
+        is_digest = key in _DIGESTS or key.startswith(_CHUNK)
+        return is_digest or _effect_of(config, key) in (OnResume.FIXED, OnResume.BENDS_CURVE)
+
+    keys = sorted(filter(decides_the_result, {key for settings in of_ranks for key in settings}))
+    differing = (key for key in keys if any(each.get(key) != of_ranks[0].get(key) for each in of_ranks))
     return ", ".join(_DIGESTS.get(key, key) for key in differing)
 
 
-def _is_under(key: str, roots: tuple[str, ...]) -> bool:
-    return any(f"{key}.".startswith(f"{root}.") for root in roots)
-
-
-def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif isinstance(value, list) and value and isinstance(value[0], Mapping):
-            yield from _flatten({str(index): item for index, item in enumerate(value)}, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _effect_of(config: Config, key: str) -> OnResume | None:
+    if key in (*_PAIR_ORDER, "averages_weights") or is_under(key, "eole_model"):
+        return OnResume.FIXED
+    if key.removeprefix("training.") in _FREE_IN_A_RECIPE:
+        return OnResume.BENDS_CURVE
+    return effect_of_changing(type(config), key)

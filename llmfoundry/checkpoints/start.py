@@ -66,7 +66,7 @@ class Start:
         if plan.config.recipe and not self.is_own and (moved := resuming.with_new_corpora(self.checkpoint, now)):
             self.checkpoint = moved
             warnings.append("The pairs or their batches differ from the checkpoint's, so they are read from the top.")
-        warnings += resuming.check_settings(self.checkpoint, now)
+        warnings += resuming.check_settings(self.checkpoint, plan.config, now)
         if not self.is_own and self.state.is_over(plan.config):
             reason = f"the run at load_path has reached it already, at step {self.state.clock.steps}."
             raise ConfigError("max_duration", f"{reason} Raise it, or count anew with load_weights_only: true.")

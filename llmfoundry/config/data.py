@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from llmfoundry.config.on_resume import Digested, Fixed, Free
 from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share, refusing
 
 HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
@@ -49,15 +50,15 @@ def _text_encoding(name: str) -> str:
 class FormatConfig(Section):
     """How a row becomes tokens. Keys that are None by default are filled in by the loader's name, or from the top."""
 
-    columns: dict[ExampleKey, Name] | None = None
-    ignore_extra_keys: bool = False
-    apply_chat_template: bool | None = None
-    system_prompt: Name | None = None
-    target_prompts: Annotated[str, AnyCase, AfterValidator(_prompt_rule)] = "none"
-    target_responses: Annotated[Literal["last", "all"], AnyCase] | None = None
-    max_seq_len: Count | None = None
-    on_too_long: Annotated[Literal["drop", "truncate", "stop"], AnyCase] | None = None
-    on_bad_rows: Annotated[Literal["stop", "skip"], AnyCase] = "stop"
+    columns: Digested[dict[ExampleKey, Name] | None] = None
+    ignore_extra_keys: Digested[bool] = False
+    apply_chat_template: Digested[bool | None] = None
+    system_prompt: Digested[Name | None] = None
+    target_prompts: Digested[Annotated[str, AnyCase, AfterValidator(_prompt_rule)]] = "none"
+    target_responses: Digested[Annotated[Literal["last", "all"], AnyCase] | None] = None
+    max_seq_len: Digested[Count | None] = None
+    on_too_long: Digested[Annotated[Literal["drop", "truncate", "stop"], AnyCase] | None] = None
+    on_bad_rows: Digested[Annotated[Literal["stop", "skip"], AnyCase]] = "stop"
 
     def trains_prompt_of(self, tokens: int) -> bool:
         rule = self.target_prompts
@@ -67,13 +68,13 @@ class FormatConfig(Section):
 class SourceConfig(FormatConfig):
     """One data set."""
 
-    path: Name | Annotated[list[Name], Field(min_length=1)] | None = None
-    hf_name: Name | None = None
-    split: Name | None = None
-    hf_kwargs: dict[str, Any] = Field(default_factory=dict)
-    encoding: Annotated[Name, AfterValidator(_text_encoding)] | None = None
-    sheet: Name | None = None
-    preprocessing_fn: Name | None = None
+    path: Digested[Name | Annotated[list[Name], Field(min_length=1)] | None] = None
+    hf_name: Digested[Name | None] = None
+    split: Digested[Name | None] = None
+    hf_kwargs: Digested[dict[str, Any]] = Field(default_factory=dict)
+    encoding: Digested[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
+    sheet: Digested[Name | None] = None
+    preprocessing_fn: Digested[Name | None] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -104,16 +105,16 @@ class SourceConfig(FormatConfig):
 
 class DatasetConfig(SourceConfig):
     parts: Annotated[list[SourceConfig], Field(min_length=1)] | None = None
-    holdout: Share = 0.0
-    carve: dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)]] = Field(default_factory=dict)
-    shuffle: bool = True
-    shuffle_seed: Seed | None = None
-    decoder_only_format: bool | None = None
+    holdout: Fixed[Share] = 0.0
+    carve: Fixed[dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)]]] = Field(default_factory=dict)
+    shuffle: Fixed[bool] = True
+    shuffle_seed: Fixed[Seed | None] = None
+    decoder_only_format: Free[bool | None] = None
 
-    root_dir: Name | None = None
-    sources: dict[Name, Positive] | None = None
-    add_bos: bool | None = None
-    add_eos: bool | None = None
+    root_dir: Digested[Name | None] = None
+    sources: Fixed[dict[Name, Positive] | None] = None
+    add_bos: Digested[bool | None] = None
+    add_eos: Digested[bool | None] = None
 
     NO_EFFECT: ClassVar = {
         "allow_pad_trimming": "nothing is padded to max_seq_len",
@@ -154,9 +155,11 @@ class DatasetConfig(SourceConfig):
 
 
 class LoaderConfig(Section):
-    name: Annotated[Literal["examples", "finetuning", "chunked"], refusing(text=_NO_MDS), AnyCase] = "examples"
+    name: Digested[Annotated[Literal["examples", "finetuning", "chunked"], refusing(text=_NO_MDS), AnyCase]] = (
+        "examples"
+    )
     dataset: DatasetConfig
-    drop_last: bool = False
+    drop_last: Fixed[bool] = False
 
     NO_EFFECT: ClassVar = dict.fromkeys(
         ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "timeout"), _NO_WORKERS

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from llmfoundry.config.on_resume import Digested, Fixed, Free
 from llmfoundry.config.section import Count, EmptyIsUnset, Name, Positive, Section, Share, UpperCase, refusing
 
 NO_MODEL = "(none)"
@@ -44,20 +45,20 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    name: Annotated[Literal["hf_causal_lm", "hf_t5"], refusing(mpt_causal_lm=_NO_MPT)] = "hf_causal_lm"
-    pretrained_model_name_or_path: Name
-    revision: Name | None = None
-    config_path: Name | None = None
-    pretrained: bool = True
-    ignore_mismatched_sizes: bool = True
-    config_overrides: dict[str, Any] = Field(default_factory=dict)
-    trust_remote_code: bool = False
-    use_safetensors: bool = True
-    use_kernels: bool = False
-    peft_config: LoraConfig | None = None
-    pretrained_lora_id_or_path: Annotated[Name | None, EmptyIsUnset] = None
-    load_in_4bit: bool = False
-    allow_embedding_resizing: bool = False
+    name: Free[Annotated[Literal["hf_causal_lm", "hf_t5"], refusing(mpt_causal_lm=_NO_MPT)]] = "hf_causal_lm"
+    pretrained_model_name_or_path: Digested[Name]
+    revision: Digested[Name | None] = None
+    config_path: Digested[Name | None] = None
+    pretrained: Digested[bool] = True
+    ignore_mismatched_sizes: Free[bool] = True
+    config_overrides: Fixed[dict[str, Any]] = Field(default_factory=dict)
+    trust_remote_code: Free[bool] = False
+    use_safetensors: Digested[bool] = True
+    use_kernels: Free[bool] = False
+    peft_config: Fixed[LoraConfig | None] = None
+    pretrained_lora_id_or_path: Free[Annotated[Name | None, EmptyIsUnset]] = None
+    load_in_4bit: Fixed[bool] = False
+    allow_embedding_resizing: Fixed[bool] = False
 
     NO_EFFECT: ClassVar = {
         "attn_implementation": "attention follows fast_path",

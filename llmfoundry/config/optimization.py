@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from llmfoundry.config.duration import Duration
+from llmfoundry.config.on_resume import BendsCurve, Fixed
 from llmfoundry.config.section import (
     REQUIRED,
     AnyCase,
@@ -34,16 +35,16 @@ class OptimizerConfig(NamedSection):
         "decoupled_lionw": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
     }
 
-    name: Annotated[Literal["adamw", "decoupled_adamw", "decoupled_lionw"], AnyCase] = "adamw"
-    lr: Positive | None = None
-    betas: tuple[Share, Share] | None = None
-    eps: Positive | None = None
-    weight_decay: NonNegative | None = None
-    amsgrad: bool | None = None
-    disable_grad: Annotated[list[Regex], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = Field(
-        default_factory=list
+    name: Fixed[Annotated[Literal["adamw", "decoupled_adamw", "decoupled_lionw"], AnyCase]] = "adamw"
+    lr: BendsCurve[Positive | None] = None
+    betas: BendsCurve[tuple[Share, Share] | None] = None
+    eps: BendsCurve[Positive | None] = None
+    weight_decay: BendsCurve[NonNegative | None] = None
+    amsgrad: Fixed[bool | None] = None
+    disable_grad: Fixed[Annotated[list[Regex], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]] = (
+        Field(default_factory=list)
     )
-    param_groups: list[ParamGroup] = Field(default_factory=list)
+    param_groups: BendsCurve[list[ParamGroup]] = Field(default_factory=list)
 
     @property
     def moments(self) -> int:

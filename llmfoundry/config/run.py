@@ -13,6 +13,7 @@ from llmfoundry.config.eole import Recipe
 from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
+from llmfoundry.config.on_resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
 from llmfoundry.config.outputs import CallbacksConfig, LoggersConfig
 from llmfoundry.config.section import (
@@ -57,56 +58,56 @@ class Config(Section):
 
     task: TaskConfig = Field(default_factory=TaskConfig)
     model: ModelConfig
-    tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
+    tokenizer: Digested[TokenizerConfig] = Field(default_factory=TokenizerConfig)
     train_loader: LoaderConfig
-    eval_loader: EvalLoaderConfig | list[EvalLoaderConfig] | None = None
-    test_loader: TestLoaderConfig | None = None
-    data: LinguaData | None = Field(default=None, exclude=True)
-    max_seq_len: Count | None = None
-    code_paths: list[Name] = Field(default_factory=list)
+    eval_loader: Free[EvalLoaderConfig | list[EvalLoaderConfig] | None] = None
+    test_loader: Free[TestLoaderConfig | None] = None
+    data: Free[LinguaData | None] = Field(default=None, exclude=True)
+    max_seq_len: Digested[Count | None] = None
+    code_paths: Digested[list[Name]] = Field(default_factory=list)
 
-    max_duration: Annotated[PositiveSpan, AfterValidator(_absolute)] = Duration(1, "ep")
-    global_train_batch_size: Count = 16
-    device_train_microbatch_size: Count | Annotated[Literal["auto"], AnyCase] = "auto"
-    train_subset_num_batches: CountOrAll = -1
+    max_duration: BendsCurve[Annotated[PositiveSpan, AfterValidator(_absolute)]] = Duration(1, "ep")
+    global_train_batch_size: Fixed[Count] = 16
+    device_train_microbatch_size: Free[Count | Annotated[Literal["auto"], AnyCase]] = "auto"
+    train_subset_num_batches: Fixed[CountOrAll] = -1
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
-    scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
-    algorithms: AlgorithmsConfig | None = None
-    accumulate_train_batch_on_tokens: Annotated[bool, only(True, reason=_MEAN_OF_TOKENS)] = True
-    seed: Seed = 17
+    scheduler: BendsCurve[SchedulerConfig] = Field(default_factory=SchedulerConfig)
+    algorithms: BendsCurve[AlgorithmsConfig | None] = None
+    accumulate_train_batch_on_tokens: Free[Annotated[bool, only(True, reason=_MEAN_OF_TOKENS)]] = True
+    seed: Fixed[Seed] = 17
 
-    precision: Precision = "auto"
-    fast_path: bool = True
-    activation_checkpointing: bool | Annotated[Literal["auto"], AnyCase] = "auto"
-    compile: bool | Annotated[Literal["auto"], AnyCase] = "auto"
-    fsdp_config: FsdpConfig | None = None
-    deepspeed_config: DeepSpeedConfig | None = None
-    ort: bool = False
-    dist_timeout: Positive = 600.0
+    precision: BendsCurve[Precision] = "auto"
+    fast_path: Free[bool] = True
+    activation_checkpointing: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
+    compile: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
+    fsdp_config: Free[FsdpConfig | None] = None
+    deepspeed_config: Free[DeepSpeedConfig | None] = None
+    ort: Free[bool] = False
+    dist_timeout: Free[Positive] = 600.0
 
-    eval_interval: Interval = Duration(1, "ep")
-    eval_first: bool = False
-    eval_subset_num_batches: CountOrAll = -1
-    device_eval_batch_size: Count | None = None
-    keep_best: bool = False
-    early_stopping_patience: Count | None = None
+    eval_interval: Free[Interval] = Duration(1, "ep")
+    eval_first: Free[bool] = False
+    eval_subset_num_batches: Free[CountOrAll] = -1
+    device_eval_batch_size: Free[Count | None] = None
+    keep_best: Free[bool] = False
+    early_stopping_patience: Free[Count | None] = None
 
-    run_name: Name | None = None
-    save_folder: Name | None = None
-    save_interval: Interval = Duration(30, "min")
-    save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] | None = None
-    save_overwrite: bool = False
-    autoresume: bool = False
-    load_path: Annotated[Name | None, EmptyIsUnset] = None
-    load_weights_only: bool = False
-    ledger: bool = False
+    run_name: Free[Name | None] = None
+    save_folder: Free[Name | None] = None
+    save_interval: Free[Interval] = Duration(30, "min")
+    save_num_checkpoints_to_keep: Free[Annotated[int, Field(ge=-1)] | None] = None
+    save_overwrite: Free[bool] = False
+    autoresume: Free[bool] = False
+    load_path: Free[Annotated[Name | None, EmptyIsUnset]] = None
+    load_weights_only: Free[bool] = False
+    ledger: Free[bool] = False
 
-    progress_bar: bool = True
-    log_to_console: bool = True
-    console_log_interval: Interval = Duration(1, "ba")
-    callbacks: CallbacksConfig | None = None
-    loggers: Annotated[LoggersConfig | None, EmptyIsUnset] = None
-    metadata: dict[str, Any] | None = None
+    progress_bar: Free[bool] = True
+    log_to_console: Free[bool] = True
+    console_log_interval: Free[Interval] = Duration(1, "ba")
+    callbacks: Free[CallbacksConfig | None] = None
+    loggers: Free[Annotated[LoggersConfig | None, EmptyIsUnset]] = None
+    metadata: Free[dict[str, Any] | None] = None
 
     _idle_keys: list[str] = PrivateAttr(default_factory=list)
     _batch_size_per_rank: int | None = PrivateAttr(default=None)

@@ -9,7 +9,10 @@ from llmfoundry.config.duration import TRAINING_UNITS, Duration
 
 
 class Section(BaseModel):
-    """A mapping in the YAML file. A key set to null counts as left out."""
+    """A mapping in the YAML file. A key set to null counts as left out.
+
+    Each field declares what changing it does to a resumed run: see `config/on_resume.py`.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
 
@@ -35,6 +38,10 @@ class Section(BaseModel):
             and not (key in cls.model_fields and value is None)
         }
 
+    def default_of(self, name: str) -> Any:
+        """Returns the value that the field `name` has where a file leaves it out."""
+        return type(self).model_fields[name].get_default(call_default_factory=True)
+
 
 REQUIRED = object()
 
@@ -58,6 +65,10 @@ class NamedSection(Section):
             if getattr(self, key) is None:
                 setattr(self, key, default)
         return self
+
+    def default_of(self, name: str) -> Any:
+        default = self.KEYS[self.name].get(name)
+        return super().default_of(name) if default is None or default is REQUIRED else default
 
 
 def only(*allowed: object, reason: str) -> AfterValidator:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from llmfoundry.config.on_resume import Digested, Fixed, Free
 from llmfoundry.config.section import Count, Name, NamedSection
 
 TEXT_GENERATION, TEXT_TO_TEXT = "text-generation", "text-to-text"
@@ -53,28 +54,30 @@ class TaskConfig(NamedSection):
         "translation": {**_GENERATION, "prefix": None, "source_lang": None, "target_lang": None},
     }
 
-    name: Annotated[
-        Literal[
-            "text-generation",
-            "text-to-text",
-            "text-classification",
-            "multi-label-classification",
-            "token-classification",
-            "question-answering",
-            "summarization",
-            "translation",
-        ],
-        BeforeValidator(task_named),
+    name: Fixed[
+        Annotated[
+            Literal[
+                "text-generation",
+                "text-to-text",
+                "text-classification",
+                "multi-label-classification",
+                "token-classification",
+                "question-answering",
+                "summarization",
+                "translation",
+            ],
+            BeforeValidator(task_named),
+        ]
     ] = "text-generation"
-    max_new_tokens: Count | None = None
-    num_beams: Count | None = None
-    prefix: str | None = None
-    source_lang: Name | None = None
-    target_lang: Name | None = None
-    doc_stride: Annotated[int, Field(ge=0)] | None = None
-    max_answer_length: Count | None = None
-    answer_start_key: Name | None = None
-    answer_text_key: Name | None = None
+    max_new_tokens: Free[Count | None] = None
+    num_beams: Free[Count | None] = None
+    prefix: Digested[str | None] = None
+    source_lang: Digested[Name | None] = None
+    target_lang: Digested[Name | None] = None
+    doc_stride: Digested[Annotated[int, Field(ge=0)] | None] = None
+    max_answer_length: Free[Count | None] = None
+    answer_start_key: Digested[Name | None] = None
+    answer_text_key: Digested[Name | None] = None
 
     @model_validator(mode="before")
     @classmethod

@@ -36,7 +36,7 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
     with world.together():
         run = _check(config, world, folder, today, findings, of_this_machine=findings)
         findings.raise_errors()
-    if differing := resuming.differences(world.gather(resuming.settings_of(run.plan))):
+    if differing := resuming.differences(config, world.gather(resuming.settings_of(run.plan))):
         raise LaunchError(f"The ranks do not agree on {differing}. Each node needs the same config, model and data.")
     figures = _tell(run, findings, with_histogram=False)
     return run, make_report(None, map(asdict, findings.warnings), figures)

@@ -1,0 +1,67 @@
+"""A config as dotted keys and plain values, which is how a checkpoint stores it."""
+
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llmfoundry.config.on_resume import OnResume, declared_on
+from llmfoundry.config.section import Section
+from llmfoundry.config.walking import dotted, section_in
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value with its dotted key. A list of mappings is numbered, and any other list is one value."""
+    for name, value in mapping.items():
+        key = dotted(prefix, name)
+        if isinstance(value, Mapping):
+            yield from flatten(value, key)
+        elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+            yield from flatten({str(index): item for index, item in enumerate(value)}, key)
+        else:
+            yield key, value
+
+
+def is_under(key: str, root: str) -> bool:
+    return key == root or key.startswith(f"{root}.")
+
+
+def effect_of_changing(schema: type[Section], key: str) -> OnResume | None:
+    """Returns the outermost declaration on the way to `key`, or None if `key` is not a setting of `schema`."""
+    name, _, rest = key.partition(".")
+    if name.isdigit():
+        return effect_of_changing(schema, rest)
+    if not (field := schema.model_fields.get(name)):
+        return None
+    if declared := declared_on(field):
+        return declared
+    if not (inner := section_in(field.annotation)):
+        # A test keeps fields from being undeclared. Refusing is the safe answer for one that is.
+        return OnResume.FIXED
+    if typing.get_origin(field.annotation) is dict:
+        rest = rest.partition(".")[2]
+    return effect_of_changing(inner, rest)
+
+
+def defaults_of_newer_keys(section: Section, stored: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the default of each key that the schema has gained since the flat settings in `stored` were written."""
+    for name, field in type(section).model_fields.items():
+        key, value = dotted(prefix, name), getattr(section, name)
+        if _has_keys_inside(stored, key):
+            for inner_key, inner in _sections_in(value, key):
+                if _has_keys_inside(stored, inner_key):
+                    yield from defaults_of_newer_keys(inner, stored, inner_key)
+        elif key not in stored and not field.is_required():
+            at_default = section.model_copy(update={name: section.default_of(name)})
+            yield from flatten(at_default.model_dump(mode="json", include={name}), prefix)
+
+
+def _has_keys_inside(stored: Mapping[str, Any], section_key: str) -> bool:
+    return any(key.startswith(f"{section_key}.") for key in stored)
+
+
+def _sections_in(value: Any, key: str) -> Iterator[tuple[str, Section]]:
+    if isinstance(value, Section):
+        yield key, value
+    elif isinstance(value, list | dict):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _sections_in(item, dotted(key, name))
