@@ -15,7 +15,7 @@ from llmfoundry.data.layout import MicroBatchLimit, cut, deal, runs_within
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.findings import Findings
-from llmfoundry.preflight.plan import make_plan
+from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.work import AMPLE_TOKENS
 
 WORKLOADS = "orders", "math", "intents"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from llmfoundry.utils.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping
 
@@ -12,7 +14,6 @@ if TYPE_CHECKING:
     from llmfoundry.utils.reports import Report
 
 __all__ = ["train", "validate"]
-__version__ = "0.1.0"
 
 
 def train(
@@ -51,7 +52,7 @@ def validate(config: ConfigSource, *, data: Iterable[Mapping[str, Any]] | None =
     except UserError as error:
         return make_report(error)
 
-    from llmfoundry.training import checks
+    from llmfoundry.preflight import checks
 
     return checks.validate(checked)[0]
 

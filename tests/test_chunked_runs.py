@@ -33,7 +33,7 @@ import llmfoundry
 from llmfoundry.cli.main import app
 from llmfoundry.config import load_config
 from llmfoundry.data.chunked import writer
-from llmfoundry.training import checks
+from llmfoundry.preflight import checks
 from llmfoundry.utils.exceptions import BrokenLineError, CheckpointError, InputFileError
 
 DATASET = "train_loader.dataset"

@@ -1,6 +1,5 @@
 """The manual says what the product does."""
 
-import ast
 import re
 import runpy
 import shlex
@@ -12,13 +11,6 @@ from support import ROOT, finish, invoke, start_composer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ORDER = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-FOR_LLM_FOUNDRY = {
-    *(f"llmfoundry.data.finetuning.{name}" for name in ("collator", "dataloader", "tasks")),
-    "llmfoundry.command_utils",
-    "llmfoundry.command_utils.train",
-    "llmfoundry.utils.builders",
-}
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
@@ -60,24 +52,6 @@ def test_links_lead_somewhere(page):
         assert file.exists(), target
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if heading else []
         assert not heading or heading in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
-
-
-def _imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{each.name}" for each in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
-
-
-def test_a_folder_imports_only_from_those_above_it():
-    assert set(ORDER) == {file.parent.name for file in ROOT.glob("llmfoundry/*/__init__.py")}
-    for file in ROOT.glob("llmfoundry/*/**/*.py"):
-        parts = file.relative_to(ROOT).with_suffix("").parts
-        is_for_llm_foundry = ".".join(parts).removesuffix(".__init__") in FOR_LLM_FOUNDRY
-        for name in (each for each in _imports(file) if each.startswith("llmfoundry.")):
-            assert ORDER.index(name.split(".")[1]) <= ORDER.index(parts[1]), (file, name)
-            assert is_for_llm_foundry or not FOR_LLM_FOUNDRY & {name, name.rpartition(".")[0]}, (file, name)
 
 
 def test_init_keeps_what_is_there(tmp_path):

@@ -9,7 +9,7 @@ from support import changed, evaluations_of, steps_of, stock_loss
 
 import llmfoundry
 from llmfoundry.config.optimization import OptimizerConfig
-from llmfoundry.training.optimizers import build_optimizer
+from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.utils.exceptions import ConfigError
 
 

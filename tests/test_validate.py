@@ -184,8 +184,15 @@ def test_several_data_sets_in_one_loader_each_have_their_own_settings(config, ch
     assert llmfoundry.validate(run / "config.yaml")["plan"]["examples"] == 13
 
 
-def test_the_json_preview_is_what_is_trained(config, tmp_path):
-    config = changed(config, {"max_duration": "1ep", "train_loader.dataset.holdout": 0.3})
+@pytest.mark.parametrize(
+    "set_aside",
+    [{"holdout": 0.3}, {"holdout": 1e-9}, {"holdout": 0.2, "carve": {"validation": 0.3}}],
+    ids=["holdout", "the least holdout is one row", "carve"],
+)
+def test_the_json_preview_is_what_is_trained(config, set_aside, tmp_path):
+    config = changed(
+        config, {"max_duration": "1ep", "train_loader.dataset": config["train_loader"]["dataset"] | set_aside}
+    )
     lines, run = previewed(config, tmp_path), llmfoundry.train(config).folder
     assert [line["line"] for line in lines] == sorted(each["line"] for each in ledger_of(run))
     labels = [(token, label) for line in lines for token, label in zip(line["input_ids"], line["labels"], strict=True)]

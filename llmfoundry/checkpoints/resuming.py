@@ -10,7 +10,6 @@ from llmfoundry.config import Config
 from llmfoundry.config.flat import defaults_of_newer_keys, effect_of_changing, flatten, is_under
 from llmfoundry.config.on_resume import OnResume
 from llmfoundry.models.hub import weights_identity
-from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import CheckpointError
 
 _WEIGHTS, _TOKENS, _CHUNK = "weights", "tokens", "chunk "
@@ -32,14 +31,14 @@ _FREE_IN_A_RECIPE = (
 )  # fmt: skip
 
 
-def settings_of(plan: Plan) -> dict[str, Any]:
-    config = {**plan.config.model_dump(mode="json"), "precision": plan.precision, "device": plan.world.device.type}
-    if recipe := plan.config.recipe:
-        config |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
-        config["averages_weights"] = plan.config.averages_weights
-        config["corpus_weights"] = " ".join(str(each.weight) for each in recipe.training_corpora.values())
-    flat = dict(flatten({key: value for key, value in config.items() if key != "metadata"}))
-    return {**flat, _WEIGHTS: weights_identity(plan.config.model), **plan.data.identity}
+def settings_of(config: Config, precision: str, device: str, data_digests: Mapping[str, str]) -> dict[str, Any]:
+    """Returns what a checkpoint stores of its run: the flat config, and digests of the base weights and the data."""
+    settings = {**config.model_dump(mode="json", exclude={"metadata"}), "precision": precision, "device": device}
+    if recipe := config.recipe:
+        settings |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
+        settings["averages_weights"] = config.averages_weights
+        settings["corpus_weights"] = " ".join(str(each.weight) for each in recipe.training_corpora.values())
+    return {**dict(flatten(settings)), _WEIGHTS: weights_identity(config.model), **data_digests}
 
 
 def inherit_pins(config: Config, checkpoint: Checkpoint) -> None:
@@ -95,17 +94,21 @@ def with_new_corpora(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoi
     return replace(checkpoint, state=state, settings=checkpoint.settings | order)
 
 
-def check_weights_fit(checkpoint: Checkpoint, plan: Plan) -> None:
-    stored, needed = checkpoint.weight_shapes(), {name: tuple(each.shape) for name, each in plan.trained.items()}
-    if misfits := sorted(stored.items() ^ needed.items()):
+def check_weights_fit(
+    checkpoint: Checkpoint, now: Mapping[str, Any], trained_shapes: Mapping[str, tuple[int, ...]], is_partial: bool
+) -> None:
+    """Raises unless a run with the settings `now` can start from the checkpoint's weights.
+
+    `is_partial` says that some of the model is frozen, and so is not in the checkpoint.
+    """
+    if misfits := sorted(checkpoint.weight_shapes().items() ^ trained_shapes.items()):
         reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
         raise CheckpointError(reason).at(str(checkpoint.folder))
-    for key, value in settings_of(plan).items():
+    for key, value in now.items():
         if is_under(key, "eole_model") and checkpoint.settings.get(key) != value:
             reason = f"Its {key.removeprefix('eole_')} is {checkpoint.settings.get(key)}, not {value}."
             raise CheckpointError(reason).at(str(checkpoint.folder))
-    is_partial = plan.trained_count < plan.parameter_count
-    if is_partial and checkpoint.settings[_WEIGHTS] != weights_identity(plan.config.model):
+    if is_partial and checkpoint.settings[_WEIGHTS] != now[_WEIGHTS]:
         reason = f"It holds only what was trained, and {_DIGESTS[_WEIGHTS]} have changed."
         raise CheckpointError(reason).at(str(checkpoint.folder))
 

@@ -1,14 +1,14 @@
 """Where a run starts: afresh, at its own newest checkpoint, or at the one that `load_path` names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from llmfoundry.checkpoints import resuming
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.checkpoints.store import Checkpoint, Checkpoints, find_checkpoint
 from llmfoundry.config import Config
-from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import ConfigError
 
 
@@ -48,26 +48,21 @@ class Start:
         state = self.continued.state
         return state if self.is_own else replace(state, best_eval_loss=None, evaluations_since_best=0)
 
-    def stored_budget(self, plan: Plan) -> int | None:
+    def stored_budget(self, device: str) -> int | None:
         """Dropout follows the micro-batches, so a resumed run keeps its budget on the same kind of device."""
-        device = plan.world.device.type
         if not self.continued or self.continued.settings.get("device", device) != device:
             return None
         return self.continued.state.microbatch_tokens
 
-    def check(self, plan: Plan) -> list[str]:
-        """Raises if the run cannot start there, and returns warnings."""
-        if not self.checkpoint:
-            return []
-        if self.takes_weights_only:
-            resuming.check_weights_fit(self.checkpoint, plan)
-            return []
-        now, warnings = resuming.settings_of(plan), []
-        if plan.config.recipe and not self.is_own and (moved := resuming.with_new_corpora(self.checkpoint, now)):
+    def check_resume(self, config: Config, now: Mapping[str, Any]) -> list[str]:
+        """Raises if a run with the settings `now` cannot continue from the checkpoint, and returns warnings."""
+        assert self.checkpoint
+        warnings = []
+        if config.recipe and not self.is_own and (moved := resuming.with_new_corpora(self.checkpoint, now)):
             self.checkpoint = moved
             warnings.append("The pairs or their batches differ from the checkpoint's, so they are read from the top.")
-        warnings += resuming.check_settings(self.checkpoint, plan.config, now)
-        if not self.is_own and self.state.is_over(plan.config):
+        warnings += resuming.check_settings(self.checkpoint, config, now)
+        if not self.is_own and self.state.is_over(config):
             reason = f"the run at load_path has reached it already, at step {self.state.clock.steps}."
             raise ConfigError("max_duration", f"{reason} Raise it, or count anew with load_weights_only: true.")
         return warnings

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from llmfoundry.cli.main import Version
+from llmfoundry.cli.version import Version
 from llmfoundry.training.signals import LAUNCH_COMMAND, STOP_SIGNALS
 from llmfoundry.utils.compat import set_shutdown_timeout
 from llmfoundry.utils.exceptions import LaunchError, RankFailedError

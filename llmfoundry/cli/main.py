@@ -7,10 +7,10 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-import llmfoundry
 from llmfoundry.cli import using
 from llmfoundry.cli.job import read_job, wording_for
 from llmfoundry.cli.process import exiting_on_failure, importing_libraries
+from llmfoundry.cli.version import Version
 from llmfoundry.config import Config
 from llmfoundry.config.azureml import AzureJob
 from llmfoundry.config.reading import dump_config, load_config
@@ -23,13 +23,6 @@ from llmfoundry.utils.terminal import reworded, show, start_logging
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"llmfoundry {llmfoundry.__version__}")
-        raise typer.Exit
-
-
-Version = Annotated[bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version.")]
 ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's.")
@@ -106,7 +99,7 @@ def validate(
                 _print(job.config)
 
             with importing_libraries():
-                from llmfoundry.training import checks
+                from llmfoundry.preflight import checks
 
             found, failure = checks.validate(job.config, ranks or (job.azure.ranks if job.azure else None), scan)
         for each in (*found["errors"], *found["warnings"]):

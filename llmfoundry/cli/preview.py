@@ -46,10 +46,11 @@ def print_text(preview: Preview, rows: int) -> None:
 
 def _marked(preview: Preview, sequence: TokenSequence, has_colour: bool) -> Text:
     text = Text()
-    for is_trained, pieces in groupby(preview.pieces(sequence), key=lambda piece: piece.is_trained):
-        is_bracketed = is_trained and not has_colour
-        text.append("[[" * is_bracketed)
-        for piece in pieces:
-            text.append(printable(piece.text), ("green" if is_trained else "dim") + " reverse" * piece.is_special)
-        text.append("]]" * is_bracketed)
+    for is_trained, spans in groupby(preview.spans(sequence), key=lambda span: span.is_trained):
+        opening, closing = ("[[", "]]") if is_trained and not has_colour else ("", "")
+        style = "green" if is_trained else "dim"
+        text.append(opening)
+        for span in spans:
+            text.append(printable(span.text), f"{style} reverse" if span.is_special else style)
+        text.append(closing)
     return text

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
+from llmfoundry.config.duration import Clock
 from llmfoundry.config.section import AnyCase, EmptyIsUnset, Interval, Name, Section
 
 _IN_METRICS = "metrics.jsonl and the progress line hold these figures"
@@ -38,6 +39,14 @@ class HfCheckpointerConfig(Section):
     overwrite: bool = True
 
     REFUSED: ClassVar = dict.fromkeys(("mlflow_registered_model_name", "mlflow_logging_config"), _NO_REGISTRY)
+
+    @property
+    def folder_pattern(self) -> str:
+        return str(Path(self.save_folder, "huggingface", self.huggingface_folder_name).expanduser())
+
+    def folder_at(self, clock: Clock, run_name: str | None) -> Path:
+        now = {"batch": clock.steps, "epoch": int(clock.epochs), "sample": clock.examples, "token": clock.tokens}
+        return Path(self.folder_pattern.format(**now, run_name=run_name))
 
 
 class CallbacksConfig(Section):

@@ -9,14 +9,14 @@ from typing import Any
 
 from filelock import FileLock
 
-import llmfoundry
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.version import __version__
 
 
 def built_once(identity: list[Any], build: Callable[[Path], None]) -> Path:
     """One process builds a missing entry while the others wait on a lock that dies with it."""
-    key = json.dumps([llmfoundry.__version__, *identity], sort_keys=True, default=str)
+    key = json.dumps([__version__, *identity], sort_keys=True, default=str)
     folder = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not folder.exists():

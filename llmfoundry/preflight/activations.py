@@ -1,18 +1,12 @@
 """The memory that one micro-batch takes, from the model's shapes. The terms are those of a Llama-like layer."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models import architectures
 from llmfoundry.models.attention_blocks import BLOCK_TOKENS
 from llmfoundry.models.attention_choice import can_use_flash
 from llmfoundry.models.attention_flash import KEYS_PER_CALL
 from llmfoundry.models.head import LABELS_PER_SLICE
-
-if TYPE_CHECKING:
-    from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.plan import Plan
 
 
 def estimate_activations(plan: Plan) -> float:

@@ -1,9 +1,6 @@
 """Warnings about settings that can run, and are often not what was meant."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,10 +13,7 @@ from llmfoundry.models import hub
 from llmfoundry.models.architectures import overflows_in_fp16, wants_router_loss
 from llmfoundry.preflight.data import count_rows
 from llmfoundry.preflight.findings import Findings, Notice
-from llmfoundry.tasks.causal_lm import CausalLMTask
-
-if TYPE_CHECKING:
-    from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.plan import Plan
 
 FEW_STEPS = 20
 
@@ -50,14 +44,14 @@ def advice(plan: Plan) -> Iterator[Notice]:
         fix = "For more, raise max_duration or lower global_train_batch_size."
         fix = "For more, raise training.train_steps." if config.recipe else fix
         yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
-    if isinstance(plan.task, CausalLMTask):
-        yield from _about_templates(plan, plan.task)
+    if plan.task.template:
+        yield from _about_templates(plan)
     if plan.task.saves_adapter:
         yield from _about_adapters(plan)
 
 
-def _about_templates(plan: Plan, task: CausalLMTask) -> Iterator[Notice]:
-    config, data = plan.config, plan.data
+def _about_templates(plan: Plan) -> Iterator[Notice]:
+    config, data, task = plan.config, plan.data, plan.task
     if data.templated_rows and not task.has_own_template:
         message = (
             "The tokenizer has no chat template. Chats are written as ChatML with turns ended by EOS; final/ has it."
@@ -100,7 +94,7 @@ def _untrained_special_tokens(plan: Plan) -> dict[int, str]:
     config, task, lora = plan.config, plan.task, plan.config.model.peft_config
     added = {number: text for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
     used = {number: added[number] for number in plan.data.used_ids.intersection(added)}
-    if not isinstance(task, CausalLMTask) or not lora or not used:
+    if not task.template or not lora or not used:
         return {}
     if any("embed" in name or "wte" in name for name in lora.modules_to_save or ()):
         return {}

@@ -21,7 +21,6 @@ from llmfoundry.preflight import indexed
 from llmfoundry.preflight.chunked import chunked_data
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
-from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.task import RowParser, Task
 
 
@@ -59,7 +58,7 @@ def build_loaders(
     """The training data unless it has errors, and the evaluation loaders by label."""
     digest = tokenizer_digest(task.tokenizer)
     data, evaluated = _read_indexed(config, opened, task.encoder, digest, task.layout, world, findings)
-    if opened.chunked and isinstance(task, CausalLMTask):
+    if opened.chunked:
         with findings.located("train_loader"):
             encoder = task.record_encoder(config.train_loader.dataset)
             data = chunked_data(config, opened.chunked, encoder, digest, world, scans_all, findings)
@@ -101,7 +100,7 @@ def _joined(parts: Sequence[TokenizedRows | None]) -> ExampleSet | None:
 
 
 def _validation_sets(
-    config: Config, sources: Sequence[ChunkedSource], task: CausalLMTask, digest: str, findings: Findings
+    config: Config, sources: Sequence[ChunkedSource], task: Task, digest: str, findings: Findings
 ) -> dict[str, ExampleSet]:
     """These are indexed, so that a bad line in them is found now and not at the first evaluation."""
     dataset, sets = config.train_loader.dataset, {}

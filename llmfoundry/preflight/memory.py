@@ -1,9 +1,6 @@
 """The memory that each device will need, from shapes alone."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -11,9 +8,7 @@ import torch
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models.quantized import BYTES_PER_WEIGHT
 from llmfoundry.preflight.activations import estimate_activations
-
-if TYPE_CHECKING:
-    from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.plan import Plan
 
 # Python, torch and the tokenizer on a CPU; the context and kernels on a GPU.
 _RUNTIME_BYTES = 600_000_000

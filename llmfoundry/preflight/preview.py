@@ -1,4 +1,7 @@
-"""The first rows as they will be trained. Only those are tokenized, so it is quick at any size."""
+"""The first rows as they will be trained.
+
+Only those rows are tokenized, so it is quick at any size. The exception is `carve`, which draws from all rows.
+"""
 
 import datetime
 from collections.abc import Iterator
@@ -6,18 +9,23 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.cache import tokenize_once
 from llmfoundry.data.finetuning.encoding import CONTENT_HASHES, EncodedRow, Encoder, encode_raw
+from llmfoundry.data.finetuning.loader import ExampleSet
 from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.readers.rows import ReadOptions, Remark
 from llmfoundry.data.sources import Files, Source
 from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.hub import tokenizer_digest
 from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.indexed import set_aside
 from llmfoundry.preflight.loaders import open_data
 from llmfoundry.preflight.pairs import open_translator
 from llmfoundry.preflight.task import prepare_parser, prepare_task
-from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.utils.exceptions import InvalidDatasetError, UserError
 
 
@@ -33,7 +41,7 @@ class PreviewRow:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextSpan:
     text: str
     is_trained: bool
     is_special: bool
@@ -45,6 +53,9 @@ class Preview:
         self._sources: list[tuple[Source, Encoder, FormatConfig]]
         self._label_names: Any = None
         self._special: set[int] = set()
+        self._held_out: set[tuple[int, str, int | None]] = set()
+        """The number of the data set, the file and the line of rows whose hash does not say that they are held out."""
+
         if config.recipe:
             self._open_corpora()
         else:
@@ -74,15 +85,41 @@ class Preview:
         self._sources = [
             (Files([chunk.path for chunk in each.chunks], ReadOptions()), task.record_encoder(dataset), dataset)
             for each in opened.chunked
-            if isinstance(task, CausalLMTask)
         ] or [
             (opened.indexed[key], task.encoder(part), part)
             for key, part in config.train_loader.sources("train_loader").items()
         ]
+        if dataset.carve or (dataset.holdout and not self._holds_out_any_by_hash()):
+            self._find_held_out_rows(tokenizer_digest(task.tokenizer))
+
+    def _is_held_out_by_hash(self, encoded: EncodedRow | UserError) -> bool:
+        if not isinstance(encoded, EncodedRow) or not encoded.sequences:
+            return False
+        return encoded.content_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES
+
+    def _holds_out_any_by_hash(self) -> bool:
+        """If no row's hash is under the share, `holdout` takes the lowest, and finding that one needs all rows."""
+        return any(
+            self._is_held_out_by_hash(encode_raw(encoder, raw))
+            for source, encoder, _ in self._sources
+            for *_, raw in source.rows()
+            if not isinstance(raw, Remark)
+        )
+
+    def _find_held_out_rows(self, digest: str) -> None:
+        """Splits the whole training data, as a run does."""
+        parts = [tokenize_once(source, encoder, digest) for source, encoder, _ in self._sources]
+        if not (all_rows := ExampleSet.of_all(parts)):
+            return
+        ends = np.cumsum([len(part.table) for part in parts])
+        for rows in set_aside(self._config, all_rows)[1].values():
+            numbers = np.searchsorted(ends, rows.indices, side="right").tolist()
+            examples = zip(numbers, rows.examples(), strict=True)
+            self._held_out.update((number, example.file, example.line) for number, example in examples)
 
     def rows(self, count: int | None) -> Iterator[PreviewRow]:
         """`count` trained rows of each data set, and the others met on the way. Bad ones are raised at the end."""
-        for source, encoder, dataset in self._sources:
+        for number, (source, encoder, dataset) in enumerate(self._sources):
             trained = bad = 0
             for file, line, raw in source.rows():
                 encoded = raw if isinstance(raw, Remark) else encode_raw(encoder, raw)
@@ -90,7 +127,7 @@ class Preview:
                     self._findings.errors.append(encoded.at(source.files[file], line))
                     bad += 1
                 else:
-                    row = self._row(source.files[file], line, encoded)
+                    row = self._row(number, source.files[file], line, encoded)
                     trained += bool(row.sequences)
                     yield row
                 if trained + bad == count:
@@ -99,11 +136,11 @@ class Preview:
                 self._findings.errors.append(InvalidDatasetError("it has no row to train.").at(source.files[0]))
         self._findings.raise_errors()
 
-    def pieces(self, sequence: TokenSequence) -> Iterator[Piece]:
+    def spans(self, sequence: TokenSequence) -> Iterator[TextSpan]:
         if self._config.recipe:
             for vocabulary, is_target in zip(self._vocabularies, (False, True), strict=True):
                 ids = sequence.ids[sequence.labelled == is_target].tolist()
-                yield Piece(
+                yield TextSpan(
                     " ".join(vocabulary.tokens[each] for each in ids) + "\n" * (not is_target), is_target, False
                 )
             return
@@ -112,21 +149,23 @@ class Preview:
         for (is_trained, is_special), run in groupby(tokens, key=lambda pair: (pair[1], pair[0] in self._special)):
             ids = [token for token, _ in run]
             # Decoded alone, a SentencePiece run would lose its leading space.
-            yield Piece(self.decode(before + ids).removeprefix(self.decode(before)), is_trained, is_special)
+            yield TextSpan(self.decode(before + ids).removeprefix(self.decode(before)), is_trained, is_special)
             before = ids[-4:] if "\ufffd" not in self.decode(ids[-4:]) else []
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def _row(self, file: str, line: int, encoded: EncodedRow | UserError | Remark) -> PreviewRow:
+    def _row(self, number: int, file: str, line: int, encoded: EncodedRow | UserError | Remark) -> PreviewRow:
         if not isinstance(encoded, EncodedRow):
             note = encoded.text if isinstance(encoded, Remark) else f"skipped as bad: {encoded.error}"
             return PreviewRow(file, line, [], [note], [])
-        if encoded.sequences and encoded.content_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES:
+        if self._is_held_out_by_hash(encoded) or (number, file, line) in self._held_out:
             return PreviewRow(file, line, [], ["held out for evaluation"], [])
         targets = [each for sequence in encoded.sequences for each in sequence.targets.tolist() if each >= 0]
         names = [self._label_names[each] for each in targets] if self._label_names else [*map(str, targets)]
-        notes = [*sorted(encoded.shortfalls), *[f"targets: {' '.join(names)}"] * bool(names)]
+        notes: list[str] = [*sorted(encoded.shortfalls)]
+        if names:
+            notes.append(f"targets: {' '.join(names)}")
         return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids)
 
 

@@ -12,7 +12,6 @@ from llmfoundry.data.sources import Source
 from llmfoundry.models import hub
 from llmfoundry.models.lora import adopt_adapter
 from llmfoundry.preflight.findings import Findings, Notice
-from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.heads import LabelParser
 from llmfoundry.tasks.task import RowParser, Task
@@ -64,7 +63,7 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     if task_type.KIND.has_new_head and stored_labels:
         _about_head(config, stored_labels, [*architecture.id2label.values()], findings)
     for dataset in config.datasets.values():
-        if dataset.apply_chat_template is None and isinstance(task, CausalLMTask):
+        if dataset.apply_chat_template is None and task and task.template:
             dataset.apply_chat_template = task.has_own_template
     return task
 

@@ -17,15 +17,16 @@ from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.engine import Setup
 from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models.attention import without_cudnn_attention
+from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.findings import Findings
-from llmfoundry.preflight.plan import Plan, make_plan
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.work import ample_budget
 from llmfoundry.runs.opening import Run
 from llmfoundry.runs.requests import UserFile, like_training
 from llmfoundry.tasks.overlap import rouge
 from llmfoundry.tasks.task import Prediction, Task, WritingTask
 from llmfoundry.training.evaluator import Evaluator
-from llmfoundry.training.optimizers import build_optimizer
 from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import how_to_install, is_installed

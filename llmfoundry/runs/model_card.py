@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-import llmfoundry
 from llmfoundry.config import Config
 from llmfoundry.runs.opening import Run
+from llmfoundry.utils.version import __version__
 
 _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("task", "max_duration", "global_train_batch_size", "max_seq_len", "seed"), True),
@@ -44,7 +44,7 @@ def model_card(run: Run) -> str:
     return "\n".join([
         f"---\n{yaml.safe_dump(about)}---\n",
         f"# {_as_text(str(config.run_name))}\n",
-        f"{origin} with llmfoundry {llmfoundry.__version__}.\n",
+        f"{origin} with llmfoundry {__version__}.\n",
         "## Figures\n\n| figure | value |\n|---|---|", *figures,
         "\n## Settings\n", *code, "",
     ])  # fmt: skip

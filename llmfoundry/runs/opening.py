@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from llmfoundry.checkpoints.records import METRICS, read_records
+from llmfoundry.checkpoints.run_folder import CONFIG, FINAL, REPORT
 from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, find_checkpoint
 from llmfoundry.config import Config, load_config
 from llmfoundry.config.model import ModelConfig
@@ -30,8 +32,6 @@ from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.heads import LabelParser
 from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
-from llmfoundry.training.records import METRICS, read_records
-from llmfoundry.training.run_folder import CONFIG, FINAL, REPORT
 from llmfoundry.utils.exceptions import RunFolderError, UserError
 from llmfoundry.utils.terminal import log
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from llmfoundry.checkpoints.records import LEDGER
 from llmfoundry.config import Config
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.jsonl import parsed
@@ -18,9 +19,8 @@ from llmfoundry.data.pairs.corpus import open_corpus
 from llmfoundry.distributed.world import imagined_world
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import open_data
-from llmfoundry.preflight.plan import make_plan
+from llmfoundry.preflight.planning import make_plan
 from llmfoundry.runs.opening import Run
-from llmfoundry.training.records import LEDGER
 from llmfoundry.utils.exceptions import UserError
 
 MOST_SPIKES, MOST_EXAMPLES, MOST_CHARACTERS = 5, 64, 2000

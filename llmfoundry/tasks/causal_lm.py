@@ -37,6 +37,7 @@ class CausalLMTask(WritingTask):
     PARSER = ExampleParser
     # Generating costs many times what the loss does.
     predicts_in_validation = False
+    template: ChatTemplate
     _ends: list[int]
     """The tokens that end a reply. Some are the model's own, so they are known once it has loaded."""
 

@@ -9,9 +9,11 @@ from typing import Any, ClassVar
 import torch
 
 from llmfoundry.config import Config
-from llmfoundry.config.data import FormatConfig
+from llmfoundry.config.data import DatasetConfig, FormatConfig
+from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.data.layout import Layout
 from llmfoundry.models import saving
 from llmfoundry.models.head import SlicedHead
@@ -91,6 +93,12 @@ class Task(ABC):
     """Whether each micro-batch is sure to reach all trained parameters."""
 
     predicts_in_validation = True
+    template: ChatTemplate | None = None
+    """How chats are written as text, in a task that trains on chats."""
+
+    has_own_template = False
+    """Whether the tokenizer brings a chat template that the task uses."""
+
     is_templated = False
     """Set once it is known that some training row goes through a chat template."""
 
@@ -113,6 +121,10 @@ class Task(ABC):
 
     @abstractmethod
     def _module(self, model: Any) -> TaskModule: ...
+
+    def record_encoder(self, dataset: DatasetConfig) -> RecordEncoder:
+        """Returns the encoder for the chunked loader. The config refuses chunks for the tasks that have none."""
+        raise NotImplementedError
 
     def check_can_score(self) -> None:
         if self.METRIC_LIBRARY:

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 import transformers
 
+from llmfoundry.checkpoints.records import Listener, Records
+from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
@@ -16,19 +18,17 @@ from llmfoundry.distributed.world import join_world
 from llmfoundry.engines.engine import Engine, Parameters, Setup
 from llmfoundry.engines.precision import LossScale
 from llmfoundry.models.attention import without_cudnn_attention
+from llmfoundry.optim.averaging import keep_average
+from llmfoundry.optim.optimizers import build_optimizer
+from llmfoundry.preflight.checks import check_on_all_ranks
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.remedies import model_does_not_fit
-from llmfoundry.training.averaging import keep_average
-from llmfoundry.training.checks import check_on_all_ranks
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.loop import Loop
-from llmfoundry.training.optimizers import build_optimizer
 from llmfoundry.training.out_of_memory import if_out_of_memory
 from llmfoundry.training.progress import summary
-from llmfoundry.training.records import Listener, Records
 from llmfoundry.training.rehearsal import rehearse
 from llmfoundry.training.result import TrainResult
-from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
 from llmfoundry.utils import files
@@ -50,7 +50,7 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
             engine = plan.engine.build(setup)
         with closing(engine), without_cudnn_attention(), ExitStack() as stack:
             state = _get_ready(engine, plan, start)
-            folder.begin(start.checkpoint if start.is_own else None, plan, report)
+            folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.data.identity["tokens"], report)
             listeners = []
             if world.is_main:
                 trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
@@ -79,7 +79,7 @@ def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
     engine.resume_at(state.clock.steps)
     state = dataclasses.replace(
         state,
-        microbatch_tokens=min(budget, start.stored_budget(plan) or budget),
+        microbatch_tokens=min(budget, start.stored_budget(plan.world.device.type) or budget),
         loss_scale=(state.loss_scale or LossScale()) if plan.precision == "amp_fp16" else None,
     )
     for label, loader in plan.eval_loaders.items():

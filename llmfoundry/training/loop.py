@@ -5,20 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 
-from llmfoundry.checkpoints.resuming import settings_of
+from llmfoundry.checkpoints.records import Records
+from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.duration import Clock
 from llmfoundry.data.parallel import one_ahead
 from llmfoundry.data.steps import Step
 from llmfoundry.engines.engine import WEIGHT, Engine
-from llmfoundry.training.averaging import averaged_weights, set_averaged_step
-from llmfoundry.training.checks import CheckedRun
+from llmfoundry.optim.averaging import averaged_weights, set_averaged_step
+from llmfoundry.preflight.checks import CheckedRun
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import Every
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
 from llmfoundry.training.progress import ProgressDisplay
-from llmfoundry.training.records import Records
-from llmfoundry.training.run_folder import RunFolder
 from llmfoundry.training.signals import StopRequest, resume_command
 from llmfoundry.training.stepper import BatchSize, Stepper
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
@@ -29,7 +28,7 @@ class Loop:
     def __init__(self, run: CheckedRun, engine: Engine, folder: RunFolder, state: TrainState, records: Records) -> None:
         self._plan, self._schedule, self._config, self._world = run.plan, run.schedule, run.plan.config, run.plan.world
         self._engine, self._folder, self._state, self._records = engine, folder, state, records
-        self._settings = settings_of(run.plan)
+        self._settings = run.plan.settings
         self._stepper = Stepper(engine, state)
         self._display = ProgressDisplay(run.plan, state)
 

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llmfoundry.checkpoints.records import Listener
 from llmfoundry.config import Config
 from llmfoundry.config.outputs import MlflowConfig, TensorBoardConfig, WandbConfig
-from llmfoundry.training.records import Listener
-from llmfoundry.utils.extras import require
 from llmfoundry.utils.terminal import log
 
 _SECONDS_TO_FINISH = 60
@@ -55,12 +54,6 @@ class TrackedRun:
             **dict.fromkeys(("data", "train_loader", "eval_loader", "test_loader"), True),
         }
         return (self.config.recipe or self.config).model_dump(mode="json", exclude_none=True, exclude=secret)
-
-
-def check_trackers(config: Config) -> None:
-    for name, settings in config.loggers or ():
-        if settings:
-            require(name, f"loggers.{name}")
 
 
 @contextmanager

@@ -5,20 +5,20 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from llmfoundry.checkpoints import resuming
+from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
+from llmfoundry.optim.optimizers import decay_warning, parameter_groups
+from llmfoundry.optim.schedules import RecipeSchedule, Schedule, schedule_for
+from llmfoundry.preflight.disk import check_room, disk_needed
 from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.preflight.outputs import check_hf_checkpointer, check_trackers
 from llmfoundry.preflight.pairs import check_gpus
-from llmfoundry.preflight.plan import Plan, make_plan
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.remedies import check_memory
 from llmfoundry.preflight.report import describe_plan, plan_figures
-from llmfoundry.training.disk import disk_needed
-from llmfoundry.training.model_writer import check_hf_checkpointer
-from llmfoundry.training.optimizers import decay_warning, parameter_groups
-from llmfoundry.training.run_folder import RunFolder
-from llmfoundry.training.schedules import RecipeSchedule, Schedule, schedule_for
-from llmfoundry.training.trackers import check_trackers
 from llmfoundry.utils.exceptions import LaunchError, NoModelError, UserError
 from llmfoundry.utils.reports import Report, make_report
 from llmfoundry.utils.terminal import log, start_logging
@@ -36,9 +36,9 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
     with world.together():
         run = _check(config, world, folder, today, findings, of_this_machine=findings)
         findings.raise_errors()
-    if differing := resuming.differences(config, world.gather(resuming.settings_of(run.plan))):
+    if differing := resuming.differences(config, world.gather(run.plan.settings)):
         raise LaunchError(f"The ranks do not agree on {differing}. Each node needs the same config, model and data.")
-    figures = _tell(run, findings, with_histogram=False)
+    figures = _log_plan(run, findings, with_histogram=False)
     return run, make_report(None, map(asdict, findings.warnings), figures)
 
 
@@ -56,7 +56,7 @@ def validate(config: Config, ranks: int | None = None, scans_all: bool = False) 
         findings.warnings += [
             Notice("would_not_start", f"train would stop here: {each}") for each in of_this_machine.errors
         ]
-        figures = _tell(run, findings, with_histogram=True)
+        figures = _log_plan(run, findings, with_histogram=True)
         findings.raise_errors()
     except NoModelError as error:
         findings.warnings.append(Notice("no_model", "There is no model, so only what needs none has been checked."))
@@ -99,8 +99,8 @@ def _check(
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
     (findings if world.device.type == "cuda" else of_this_machine).attempt(check_memory, plan)
     if world.is_main:
-        findings.attempt(folder.check_room, plan, is_resuming=start.is_own)
-    changes = findings.attempt(start.check, plan)
+        findings.attempt(check_room, folder, plan, is_resuming=start.is_own)
+    changes = findings.attempt(_check_start, start, plan)
     findings.warnings += [Notice("resume", text) for text in (*passed_over, *(changes or ()))]
     schedule = findings.attempt(schedule_for, config, plan.length, plan.data.loader)
     if not schedule:
@@ -112,7 +112,18 @@ def _check(
     return CheckedRun(plan, schedule, start)
 
 
-def _tell(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str, Any] | None:
+def _check_start(start: Start, plan: Plan) -> list[str]:
+    """Raises if the run cannot start from its checkpoint, and returns warnings."""
+    if start.continued:
+        return start.check_resume(plan.config, plan.settings)
+    if start.checkpoint:
+        shapes = {name: tuple(parameter.shape) for name, parameter in plan.trained.items()}
+        is_partial = plan.trained_count < plan.parameter_count
+        resuming.check_weights_fit(start.checkpoint, plan.settings, shapes, is_partial)
+    return []
+
+
+def _log_plan(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str, Any] | None:
     if not run.plan.world.is_main:
         return None
     figures = plan_figures(run.plan, disk_needed(run.plan))

@@ -1,10 +1,26 @@
-"""The bytes that a run will write."""
+"""How many bytes a run will write, and whether its disk has room for them."""
 
 import math
+import shutil
 
-from llmfoundry.checkpoints.store import NEWEST_KEPT
+from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
+from llmfoundry.checkpoints.store import CHECKPOINTS, NEWEST_KEPT
 from llmfoundry.config.duration import Duration
 from llmfoundry.preflight.plan import Plan
+from llmfoundry.utils.exceptions import RunFolderError
+
+
+def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
+    # What is there now is either replaced, or counts among the checkpoints kept.
+    own = [file for name in (CHECKPOINTS, FINAL) for file in (folder.path / name).rglob("*") if file.is_file()]
+    nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
+    free = shutil.disk_usage(nearest).free
+    needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), checkpoint_bytes(plan) * is_resuming)
+    if needed > free:
+        raise RunFolderError(
+            f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
+            "Free some space, lower save_num_checkpoints_to_keep, or choose another save_folder."
+        ).at(str(folder.path))
 
 
 def disk_needed(plan: Plan) -> int:

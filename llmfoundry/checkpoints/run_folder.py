@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import shutil
 import socket
 import uuid
 from collections.abc import Iterator
@@ -11,15 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from llmfoundry.checkpoints.records import LEDGER, METRICS, PREDICTIONS, rewind_records
 from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, Checkpoints
 from llmfoundry.config import Config
 from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.models.hub import weights_identity
-from llmfoundry.preflight.plan import Plan
-from llmfoundry.tasks.task import RUN_INFO
-from llmfoundry.training.disk import checkpoint_bytes, disk_needed
-from llmfoundry.training.records import LEDGER, METRICS, PREDICTIONS, rewind_records
+from llmfoundry.tasks.task import RUN_INFO, Task
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.reports import Report
@@ -76,31 +73,19 @@ class RunFolder:
                     f"Replacing its run would delete {path}, which this run reads. Choose another save_folder."
                 )
 
-    def check_room(self, plan: Plan, is_resuming: bool) -> None:
-        # What is there now is either replaced, or counts among the checkpoints kept.
-        own = [file for name in (CHECKPOINTS, FINAL) for file in (self.path / name).rglob("*") if file.is_file()]
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        free = shutil.disk_usage(nearest).free
-        needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), checkpoint_bytes(plan) * is_resuming)
-        if needed > free:
-            raise self._error(
-                f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
-                "Free some space, lower save_num_checkpoints_to_keep, or choose another save_folder."
-            )
-
-    def begin(self, checkpoint: Checkpoint | None, plan: Plan, report: Report) -> None:
+    def begin(self, checkpoint: Checkpoint | None, task: Task, data_digest: str, report: Report) -> None:
         """The first change to what the folder holds. By now every check has passed and the weights have loaded."""
         with self._world.together():
             try:
                 if self._world.is_main:
                     self._clear_past(checkpoint)
-                    files.write_whole(self.config_file, (_CONFIG_HEADER + dump_config(self._config)).encode())
+                    files.write_whole(self.config_file, (_CONFIG_HEADER + dump_config(task.config)).encode())
                     self.info.mkdir(exist_ok=True)
-                    digests = {"weights": weights_identity(self._config.model), "tokens": plan.data.identity["tokens"]}
+                    digests = {"weights": weights_identity(task.config.model), "tokens": data_digest}
                     # The config's relative paths start there.
                     stored = {**report, "working_directory": str(Path.cwd()), "digests": digests}
                     files.write_whole(self.path / REPORT, json.dumps(stored, indent=2).encode())
-                    plan.task.store_info(self.info)
+                    task.store_info(self.info)
             except OSError as error:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 

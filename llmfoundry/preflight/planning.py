@@ -1,0 +1,82 @@
+"""Makes the plan: opens the data, builds the task and its loaders, and chooses the engine."""
+
+import datetime
+
+from llmfoundry.config import Config
+from llmfoundry.data.finetuning.loader import IndexedLoader
+from llmfoundry.distributed.world import World
+from llmfoundry.engines.choice import choose_engine
+from llmfoundry.engines.engine import trained_parameters
+from llmfoundry.engines.precision import choose_precision
+from llmfoundry.models.architectures import layer_drop_settings
+from llmfoundry.models.quantized import quantizable_count
+from llmfoundry.preflight.advice import advice, idle_settings
+from llmfoundry.preflight.data import TrainingData
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.loaders import build_loaders, check_rows, open_data
+from llmfoundry.preflight.ort import check_ort
+from llmfoundry.preflight.pairs import prepare_translator
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.task import prepare_parser, prepare_task
+from llmfoundry.tasks.task import Task
+from llmfoundry.utils.exceptions import ConfigError, NoModelError
+
+_NEED_VALIDATION = "keep_best", "early_stopping_patience"
+
+
+def make_plan(config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool = False) -> Plan:
+    """Check the run, raising if there can be no plan. What was left open in `config` is filled in."""
+    engine = findings.attempt(choose_engine, config, world)
+    precision = findings.attempt(choose_precision, config.precision, world.device)
+    task: Task
+    if config.recipe:
+        task, data, eval_loaders = prepare_translator(config, world, findings)
+    else:
+        task, data, eval_loaders = _prepare_pretrained(config, world, today, findings, scans_all)
+
+    module = findings.attempt(task.empty_module)
+    if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:
+        findings.errors.append(ConfigError("activation_checkpointing", "this type of model does not support it."))
+    if engine and engine.is_sharded and (names := layer_drop_settings(task.architecture)):
+        reason = f"ranks that shard a model must run the same layers. Set {' and '.join(names)} to 0 there."
+        findings.errors.append(ConfigError("model.config_overrides", reason))
+    if data and set(eval_loaders) <= {config.test_label}:
+        reason = "there is no validation data to judge by. Set dataset.holdout or eval_loader."
+        findings.errors += [ConfigError(key, reason) for key in _NEED_VALIDATION if getattr(config, key)]
+    if not (module and precision and engine and data):
+        findings.raise_errors()
+    assert module and precision and engine and data  # noqa: PT018 - their errors have been raised
+
+    count = sum(parameter.numel() for parameter in module.parameters())
+    counts = count, quantizable_count(module.model) if config.task.is_causal else 0
+    plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts)
+    findings.warnings += advice(plan)
+    return plan
+
+
+def _prepare_pretrained(
+    config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool
+) -> tuple[Task, TrainingData | None, dict[str, IndexedLoader]]:
+    opened = open_data(config, findings)
+    parser = prepare_parser(config, opened.indexed, findings)
+    task = prepare_task(config, parser, today, findings)
+    if config.ort:
+        findings.attempt(check_ort, config, task and task.architecture, world)
+    if not task:
+        data, evaluated = check_rows(config, opened, parser, world, findings)
+        findings.raise_errors()
+        findings.warnings += idle_settings(config, bool(evaluated))
+        known = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
+        raise NoModelError(known | ({"labels": parser.labels} if parser.labels else {}))
+    data, eval_loaders = build_loaders(config, opened, task, world, scans_all, findings)
+    if data:
+        used = data.used_ids.union(*(part.used_ids for each in eval_loaders.values() for part in each.examples.parts))
+        findings.attempt(_check_vocabulary, max(used), task.architecture.get_text_config().vocab_size)
+        task.is_templated = bool(data.templated_rows)
+    return task, data, eval_loaders
+
+
+def _check_vocabulary(largest_id: int, size: int) -> None:
+    if largest_id >= size:
+        reason = f"it gives the id {largest_id}, and the model has {size} embeddings."
+        raise ConfigError("tokenizer", f"{reason} Use the model's own tokenizer, or model.allow_embedding_resizing.")

@@ -1,0 +1,46 @@
+"""The source keeps to the layout that docs/architecture.md describes."""
+
+import ast
+import graphlib
+import re
+
+from support import ROOT
+
+ORDER = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+FOR_LLM_FOUNDRY = {
+    *(f"llmfoundry.data.finetuning.{name}" for name in ("collator", "dataloader", "tasks")),
+    "llmfoundry.command_utils",
+    "llmfoundry.command_utils.train",
+    "llmfoundry.utils.builders",
+}
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in ROOT.glob("llmfoundry/**/*.py")
+}
+
+
+def _imported_by(module):
+    """Our modules that it imports anywhere: at its top, in a function, or only for type checking."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import."
+            submodules = (f"{node.module}.{each.name}" for each in node.names)
+            names.update(name if name in MODULES else node.module for name in submodules)
+        elif isinstance(node, ast.Import):
+            names.update(each.name for each in node.names)
+    return names & MODULES.keys()
+
+
+def test_a_folder_imports_only_from_those_above_it():
+    assert set(ORDER) == {file.parent.name for file in ROOT.glob("llmfoundry/*/__init__.py")}
+    for module in MODULES.keys() - {"llmfoundry", "llmfoundry.__main__"}:
+        for imported in _imported_by(module) - {"llmfoundry"}:
+            assert ORDER.index(imported.split(".")[1]) <= ORDER.index(module.split(".")[1]), (module, imported)
+            assert module in FOR_LLM_FOUNDRY or imported not in FOR_LLM_FOUNDRY, (module, imported)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    # The error names the modules of a circle.
+    order = graphlib.TopologicalSorter({module: _imported_by(module) for module in MODULES}).static_order()
+    assert set(order) == set(MODULES)
