@@ -1,0 +1,193 @@
+"""The release's two promises: what it stored still opens, and programs written against it still work.
+
+`released/` holds what the release wrote, and the scripts that it ran. If a test here fails, mend the code.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import ctranslate2
+import pytest
+import sentencepiece
+import torch
+import transformers
+from released.public_surface import REQUIRED, facts, owner_of
+from safetensors.torch import load_file
+from support import (
+    ROOT,
+    assert_same_curve,
+    evaluations_of,
+    invoke,
+    ledger_of,
+    make_chats,
+    read_jsonl,
+    steps_of,
+    stock_loss,
+    write_jsonl,
+)
+
+from llmfoundry.data.chunked import ChunkedDataset
+
+RELEASE = ROOT / "tests/released/8e19e00"
+RUNS = ["lora", "sharded", "chunked", "classifier", "eole"]
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """The working directory becomes a copy of the fixtures, as if the release had written them there."""
+    folder = tmp_path.resolve() / "release"
+    shutil.copytree(RELEASE, folder)
+    for file in folder.rglob("*"):
+        if file.suffix in (".json", ".yaml"):
+            file.write_bytes(file.read_bytes().replace(b"/FIXTURES", bytes(folder)))
+    monkeypatch.chdir(folder)
+
+
+def _trained_examples(run):
+    return sorted((line["step"], line["file"], line.get("line"), line.get("offset")) for line in ledger_of(run))
+
+
+@pytest.mark.parametrize("config_file", ["{}.yaml", "stopped/{}/config.yaml"], ids=["own file", "stored file"])
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_resumes_to_the_curve_of_the_release(release, name, config_file):
+    """The sharded run was on two ranks, and goes on in one process."""
+    run, unbroken = Path("stopped", name), Path("unbroken", name)
+    before = steps_of(run)
+    messages = invoke("train", config_file.format(name), "autoresume=true").stderr
+    assert "the curve differs" not in messages
+    # A step's line has its duration, so a run that began again would not repeat these.
+    assert (len(before), steps_of(run)[:4]) == (4, before)
+    assert_same_curve(run, unbroken)
+    assert _trained_examples(run) == _trained_examples(unbroken)
+
+
+def test_a_resumed_run_writes_the_adapter_of_the_release_and_keeps_its_tracked_run(release):
+    invoke("train", "lora.yaml", "autoresume=true")
+    ours, theirs = (load_file(f"{each}/lora/final/adapter_model.safetensors") for each in ("stopped", "unbroken"))
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+    # The unbroken run had taken the name `lora`.
+    assert [folder.name for folder in Path("tensorboard").iterdir()] == ["lora-2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("lora", "model.peft_config.lora_alpha=9", "lora_alpha"),
+        ("lora", "train_loader.dataset.holdout=0.5", "holdout"),
+        ("lora", "train_loader.dataset.system_prompt=red", "tokens"),
+        ("chunked", "train_loader.dataset.add_bos=true", "tokens"),
+        ("chunked", "train_loader.dataset.system_prompt=red", "tokens"),
+        ("chunked", "train_loader.dataset.sources.web=5", "sources"),
+        ("eole", "data.news.weight=2", "weight"),
+        ("eole", "training.average_decay=0", "averag"),
+        ("eole", "training.bucket_size=41", "bucket_size"),
+        ("eole", "model.mlp_activation_fn=gelu", "mlp_activation_fn"),
+    ],
+)
+def test_a_change_that_would_break_a_stopped_run_is_still_refused(release, name, change, complaint):
+    messages = invoke("train", f"{name}.yaml", "autoresume=true", change, status=2).stderr
+    assert complaint in messages.partition("Cannot resume exactly")[2]
+
+
+def test_a_finished_run_is_extended_and_is_a_start_for_another(release):
+    invoke(
+        "train", "lora.yaml", "save_folder=new", "load_path=unbroken/lora", "load_weights_only=true", "eval_first=true"
+    )
+    assert evaluations_of("new")[0]["loss"] == pytest.approx(evaluations_of("unbroken/lora")[-1]["loss"], rel=1e-5)
+    before = steps_of("unbroken/lora")
+    invoke("train", "unbroken/lora/config.yaml", "autoresume=true", "max_duration=3ep")
+    assert (len(steps_of("unbroken/lora")), steps_of("unbroken/lora")[:8]) == (12, before)
+
+
+@pytest.mark.parametrize("name", ["lora", "sharded", "chunked", "classifier"])
+def test_eval_prints_what_the_release_did(release, name):
+    printed = invoke("eval", f"stopped/{name}", "--json", "--max-new-tokens", 2).stdout.splitlines()
+    for ours, theirs in zip(map(json.loads, printed), read_jsonl(f"evaluated/{name}.jsonl"), strict=True):
+        assert ours["label"] == theirs["label"]
+        for model in ("base", "tuned"):
+            assert ours[model].keys() >= theirs[model].keys()
+            assert ours[model]["loss"] == pytest.approx(theirs[model]["loss"], rel=1e-5)
+        for our_row, their_row in zip(ours["rows"], theirs["rows"], strict=True):
+            assert all(our_row[key] == their_row[key] for key in ("file", "line", "prompt", "reference"))
+
+
+def test_final_is_evaluated_and_generates(release):
+    printed = json.loads(invoke("eval", "unbroken/lora", "--json", "--max-new-tokens", 2).stdout)
+    assert printed["tuned"]["loss"] == pytest.approx(evaluations_of("unbroken/lora")[-1]["loss"], rel=1e-5)
+    # These lines hold a prompt and a response.
+    row = next(each for each in printed["rows"] if 12 < each["line"] <= 24)
+    generated = invoke("generate", "unbroken/lora", "--prompt", row["prompt"], "--max-new-tokens", 2).stdout
+    assert generated.strip() == row["tuned"].strip()
+
+
+def test_the_report_shows_every_run(release):
+    invoke("report", *(f"stopped/{name}" for name in RUNS), "unbroken/lora", "--out", "page.html")
+    page = Path("page.html").read_text()
+    for name in RUNS:
+        assert f"{steps_of(f'stopped/{name}')[-1]['loss']:.4f}" in page
+    assert (page.count("4 of 8"), page.count("4 of 9"), page.count("8 of 8")) == (4, 1, 1)
+
+
+@pytest.mark.parametrize("run", ["stopped/lora", "unbroken/lora", "stopped/sharded", "stopped/chunked"])
+def test_an_exported_model_has_the_loss_that_eval_gives(release, run):
+    # With a system prompt of its own, a chat does not get the run's.
+    chats = write_jsonl("chats.jsonl", make_chats(3)[1:])
+    printed = json.loads(invoke("eval", run, "--data", chats, "--json", "--max-new-tokens", 1).stdout)
+    invoke("export", run, "--out", "out")
+    loss = stock_loss(transformers.AutoModelForCausalLM.from_pretrained("out"), "out", chats).item()
+    assert loss == pytest.approx(printed["tuned"]["loss"], rel=1e-5)
+    assert loss != pytest.approx(printed["base"]["loss"], rel=1e-4)
+
+
+def test_an_exported_classifier_has_the_loss_of_the_release(release):
+    invoke("export", "stopped/classifier", "--out", "out")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    evaluated, all_rows = read_jsonl("evaluated/classifier.jsonl")[0], read_jsonl("data/rows.jsonl")
+    rows = [all_rows[each["line"] - 1] for each in evaluated["rows"]]
+    inputs = tokenizer([(row["text"], row["question"]) for row in rows], padding=True, return_tensors="pt")
+    labels = torch.tensor([model.config.label2id[row["label"]] for row in rows])
+    assert model(**inputs, labels=labels).loss.item() == pytest.approx(evaluated["tuned"]["loss"], rel=1e-5)
+
+
+def test_the_eole_run_translates_and_its_export_scores_as_that_of_the_release(release):
+    translated = invoke("translate", "stopped/eole", "--src", "data/valid.src", "--max-new-tokens", 3).stdout
+    assert translated.count("\n") == 5
+    invoke("export", "stopped/eole", "--format", "ctranslate2", "--out", "out")
+    sides = (
+        sentencepiece.SentencePieceProcessor(f"out/{side}.spm.model").encode(
+            Path(f"data/valid.{side}").read_text(encoding="utf-8").splitlines(), out_type=str
+        )
+        for side in ("src", "tgt")
+    )
+    scores = [score for each in ctranslate2.Translator("out").score_batch(*sides) for score in each.log_probs]
+    assert scores == pytest.approx(json.loads(Path("evaluated/eole.json").read_text()), abs=1e-3)
+
+
+def test_a_chunked_dataset_goes_on_from_a_state_of_the_release(release):
+    stored = json.loads(Path("chunked_dataset.json").read_text())
+    tokenizer = transformers.AutoTokenizer.from_pretrained("models/llama")
+
+    def rest_after(state, **changes):
+        dataset = ChunkedDataset("chunks", tokenizer=tokenizer, **{**stored["arguments"], **changes})
+        dataset.load_state_dict(state)
+        return [
+            {"input_ids": item["input_ids"].tolist(), "labels": item["labels"].tolist()}
+            | {"file": item["file"], "offset": item["offset"]}
+            for item in dataset
+        ]
+
+    first, second = stored["ranks"]
+    assert first["rest"] == rest_after(first["state"], rank=0) != []
+    assert second["rest"] == rest_after(second["state"], rank=1) != []
+    alone = rest_after([first["state"], second["state"]], rank=0, world_size=1)
+    assert sorted(map(json.dumps, alone)) == sorted(map(json.dumps, first["rest"] + second["rest"]))
+
+
+def test_the_public_surface_only_grows():
+    released, today = set(RELEASE.with_suffix(".txt").read_text().splitlines()), set(facts())
+    assert sorted(fact for fact in released - today if not fact.endswith(REQUIRED)) == []
+    # Old files and programs do not have what has become required since.
+    newly_required = (fact.removesuffix(REQUIRED) for fact in today - released if fact.endswith(REQUIRED))
+    assert sorted(subject for subject in newly_required if {subject, owner_of(subject)} & released) == []
