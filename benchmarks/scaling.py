@@ -11,7 +11,7 @@ from benchmarks.contenders import Job, ours
 from benchmarks.measuring import measure, print_table, processor, timed
 from llmfoundry.config import load_config
 from llmfoundry.data.forest import ForestLayout
-from llmfoundry.data.layout import MicroBatchLimit, cut, deal, runs_within
+from llmfoundry.data.layout import MicroBatchLimit, assign_to_ranks, cut, runs_within
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.findings import Findings
@@ -42,7 +42,7 @@ def balance(file: Path, ranks: int, seed: int) -> tuple[float, float, float]:
     """The busiest rank's excess over the mean, the share of tokens computed, and the seconds that dealing takes."""
     examples, limit = examples_of(file, ranks * EXAMPLES_PER_RANK, seed), MicroBatchLimit(AMPLE_TOKENS["cuda"])
     shares: list[list[Example]] = []
-    seconds = timed(lambda: shares.extend(deal(examples, LAYOUT, ranks)))
+    seconds = timed(lambda: shares.extend(assign_to_ranks(examples, LAYOUT, ranks)))
     loads = [sum(cost for _, cost in runs_within(share, LAYOUT, limit)) for share in shares]
     return max(loads) / mean(loads) - 1, sum(loads) / sum(each.tokens for each in examples), seconds
 

@@ -13,7 +13,7 @@ from support import make_documents, make_tokenizer, offsets_in, write_chunks
 
 from llmfoundry.config.data import LoaderConfig
 from llmfoundry.data.chunked import ChunkedDataset, chunks, stream
-from llmfoundry.data.chunked.dealing import TOLERANCE, Part, deal
+from llmfoundry.data.chunked.assignment import TOLERANCE, Part, assign_chunks
 from llmfoundry.data.chunked.loader import ChunkedLoader
 from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.finetuning.encoding import RowEncoder
@@ -60,7 +60,7 @@ def states_of(shares):
 
 @given(st.lists(st.integers(0, 10**12) | st.integers(0, 9), min_size=1, max_size=40), st.integers(1, 70))
 def test_dealing_covers_every_byte_once_and_evenly(sizes, ranks):
-    shares = deal(tuple(sizes), ranks)
+    shares = assign_chunks(tuple(sizes), ranks)
     for chunk, size in enumerate(sizes):
         parts = sorted(part for share in shares for part in share if part.chunk == chunk)
         assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), size]
@@ -70,9 +70,14 @@ def test_dealing_covers_every_byte_once_and_evenly(sizes, ranks):
 
 
 def test_even_chunks_go_to_ranks_by_modulo():
-    assert deal((100, 101, 99), 3) == ((Part(0, 0, 100),), (Part(1, 0, 101),), (Part(2, 0, 99),))
-    assert [[part.chunk for part in share] for share in deal((100,) * 6, 3)] == [[0, 3], [1, 4], [2, 5]]
-    assert deal((100, 100), 4) == ((Part(0, 0, 50),), (Part(1, 0, 50),), (Part(0, 50, 100),), (Part(1, 50, 100),))
+    assert assign_chunks((100, 101, 99), 3) == ((Part(0, 0, 100),), (Part(1, 0, 101),), (Part(2, 0, 99),))
+    assert [[part.chunk for part in share] for share in assign_chunks((100,) * 6, 3)] == [[0, 3], [1, 4], [2, 5]]
+    assert assign_chunks((100, 100), 4) == (
+        (Part(0, 0, 50),),
+        (Part(1, 0, 50),),
+        (Part(0, 50, 100),),
+        (Part(1, 50, 100),),
+    )
 
 
 @pytest.mark.parametrize("is_even", [True, False])

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llmfoundry.data.forest import ForestLayout, build_forest
-from llmfoundry.data.layout import MicroBatchLimit, cut, deal
+from llmfoundry.data.layout import MicroBatchLimit, assign_to_ranks, cut
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.models import attention_blocks, head
@@ -88,7 +88,7 @@ def _examples(sequences):
 
 @given(sequences=forests(), ranks=st.integers(1, 10), layout=st.sampled_from([ForestLayout(), PaddedLayout()]))
 def test_dealing_gives_each_example_to_one_rank_and_leaves_none_idle_needlessly(sequences, ranks, layout):
-    shares = deal(_examples(sequences), layout, ranks)
+    shares = assign_to_ranks(_examples(sequences), layout, ranks)
     assert len(shares) == ranks
     assert sorted(each.line for share in shares for each in share) == list(range(len(sequences)))
     assert sum(map(bool, shares)) == min(ranks, len(sequences))
@@ -120,5 +120,5 @@ def test_the_busiest_rank_is_near_the_mean(ranks, shared):
     random = np.random.default_rng(ranks + shared)
     lengths = random.lognormal(5, 0.5, 8 * ranks).astype(int)
     sequences = [sequence([4] * shared + [*random.integers(5, 999, n)], [shared + n - 1]) for n in lengths]
-    loads = [*map(_computed, deal(_examples(sequences), ForestLayout(), ranks))]
+    loads = [*map(_computed, assign_to_ranks(_examples(sequences), ForestLayout(), ranks))]
     assert max(loads) <= 1.05 * np.mean(loads)

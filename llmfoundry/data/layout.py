@@ -52,7 +52,7 @@ class MicroBatchLimit:
     examples: int | None = None
 
 
-def deal(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[Example]]:
+def assign_to_ranks(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[Example]]:
     """A share for each rank: runs of neighbours, which share the most, and then a few exchanges between them."""
     if ranks == 1:
         return [list(examples)]

@@ -17,7 +17,7 @@ from llmfoundry.utils.extras import require
 
 
 @dataclass(frozen=True)
-class Held:
+class ShardFractions:
     """The share of each that one device keeps."""
 
     weights: float = 1.0
@@ -31,7 +31,7 @@ class Held:
 class EngineChoice:
     name: str
     build: Callable[[Setup], Engine]
-    held: Held = Held()
+    fractions: ShardFractions = ShardFractions()
     is_sharded: bool = False
 
 
@@ -53,19 +53,19 @@ def _engine_for(config: Config, world: World) -> EngineChoice:
             for each in (zero.offload_param, zero.offload_optimizer)
         )
         if zero.stage == 3:
-            held = Held(weights, moments, moments)
+            fractions = ShardFractions(weights, moments, moments)
         else:
-            held = Held(1, moments if zero.stage == 2 else 1, moments, master_weights=moments)
+            fractions = ShardFractions(1, moments if zero.stage == 2 else 1, moments, master_weights=moments)
         return EngineChoice(
-            f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), held, is_sharded=True
+            f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), fractions, is_sharded=True
         )
     if (fsdp := config.fsdp_config) and fsdp.sharding_strategy != "NO_SHARD":
         _refuse_apple_gpu("fsdp_config", world)
         shards = _shard_count(fsdp, world)
         name = "FSDP2" if shards == world.size else f"FSDP2 ({world.size // shards} replicas of {shards} shards)"
         share = _share(world, shards, fsdp.cpu_offload)
-        held = Held(share + (fsdp.sharding_strategy == "SHARD_GRAD_OP"), share, share)
-        return EngineChoice(name, lambda setup: _build_fsdp(setup, fsdp, shards), held, is_sharded=True)
+        fractions = ShardFractions(share + (fsdp.sharding_strategy == "SHARD_GRAD_OP"), share, share)
+        return EngineChoice(name, lambda setup: _build_fsdp(setup, fsdp, shards), fractions, is_sharded=True)
     if fsdp and fsdp.cpu_offload:
         raise ConfigError("fsdp_config.cpu_offload", "NO_SHARD is DDP, which cannot offload.")
     return EngineChoice("DDP", DDPEngine) if world.size > 1 else EngineChoice("one process", SingleEngine)

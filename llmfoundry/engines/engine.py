@@ -63,7 +63,7 @@ class TensorShard:
         return f"{self.kind}/{self.parameter}"
 
 
-class Asked:
+class SequencesToPredict:
     """The sequences to predict for, in an object that engines do not search for tensors."""
 
     def __init__(self, sequences: Sequence[TokenSequence]) -> None:
@@ -78,8 +78,8 @@ class Autocast(torch.nn.Module):
         self.inner = inner
         self._device, self._dtype = setup.world.device, COMPUTE_DTYPES[setup.precision]
 
-    def forward(self, batch: MicroBatch, asked: Asked | None = None) -> Sums:
-        arguments = batch.to(self._device), asked.sequences if asked else None
+    def forward(self, batch: MicroBatch, sequences_to_predict: SequencesToPredict | None = None) -> Sums:
+        arguments = batch.to(self._device), sequences_to_predict.sequences if sequences_to_predict else None
         if self._dtype == torch.float32:
             return self.inner(*arguments)
         # The cache would hold a second copy of every weight that sharding has just released.
@@ -123,8 +123,8 @@ class Engine(ABC):
         """The trained module, unsharded, on the main rank. It may be backed by files in `scratch`."""
 
     @torch.no_grad()
-    def evaluate(self, batch: MicroBatch, asked: Sequence[TokenSequence] | None) -> Sums:
-        return self.wrapped(batch, None if asked is None else Asked(asked))
+    def evaluate(self, batch: MicroBatch, sequences_to_predict: Sequence[TokenSequence] | None) -> Sums:
+        return self.wrapped(batch, None if sequences_to_predict is None else SequencesToPredict(sequences_to_predict))
 
     def set_training(self, is_training: bool) -> None:
         self.wrapped.train(is_training)

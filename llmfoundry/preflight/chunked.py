@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from llmfoundry.config import Config
+from llmfoundry.data.chunked.assignment import assign_chunks
 from llmfoundry.data.chunked.chunks import ChunkedSource, at_offset
-from llmfoundry.data.chunked.dealing import deal
 from llmfoundry.data.chunked.loader import ChunkedLoader
 from llmfoundry.data.chunked.records import RecordEncoder
 from llmfoundry.data.chunked.stream import Reading
@@ -113,7 +113,7 @@ def _describe(source: ChunkedSource, survey: Survey, passes: float, ranks: int) 
         f"{source.name}: {len(source.chunks)} chunks, {about}{survey.tokens:,.0f} tokens, weight {source.weight:g}; "
         f"the run covers {100 * passes:.4g}% of it"
     )
-    shares = deal(source.sizes, ranks)
+    shares = assign_chunks(source.sizes, ranks)
     for rank, share in enumerate(shares[:_RANKS_SHOWN]):
         parts = [
             source.chunks[chunk].name + f" (bytes {start:,} to {stop:,})" * (stop - start < source.sizes[chunk])

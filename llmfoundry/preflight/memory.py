@@ -39,14 +39,14 @@ class Memory:
 
 
 def estimate_memory(plan: Plan) -> Memory:
-    config, held, trained = plan.config, plan.engine.held, plan.trained_count
+    config, fractions, trained = plan.config, plan.engine.fractions, plan.trained_count
     width = COMPUTE_DTYPES[plan.precision].itemsize
     weights = 4 * trained + (width if config.model.peft_config else 4) * (plan.parameter_count - trained)
     weights -= int((width - BYTES_PER_WEIGHT) * plan.quantized_count)
     memory = Memory(
-        weights=int(held.weights * weights),
-        gradients=int(held.gradients * 4 * trained),
-        optimizer=int(4 * trained * (held.moments * config.moments + held.master_weights)),
+        weights=int(fractions.weights * weights),
+        gradients=int(fractions.gradients * 4 * trained),
+        optimizer=int(4 * trained * (fractions.moments * config.moments + fractions.master_weights)),
         activations=int(estimate_activations(plan) * (_CPU_FRAGMENTATION if plan.world.device.type == "cpu" else 1)),
     )
     if plan.world.device.type == "cuda" and config.device_train_microbatch_size == "auto":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from llmfoundry.config import Config
-from llmfoundry.data.layout import Layout, MicroBatchLimit, deal, runs_within
+from llmfoundry.data.layout import Layout, MicroBatchLimit, assign_to_ranks, runs_within
 from llmfoundry.data.steps import Example
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData
@@ -60,5 +60,7 @@ def evaluation_limit(config: Config, budget: int | None) -> MicroBatchLimit:
 
 def simulate_work(data: TrainingData, layout: Layout, world: World) -> Work:
     return Work(
-        [share for batch in data.first_batches for share in deal(batch, layout, world.size)], layout, data.longest
+        [share for batch in data.first_batches for share in assign_to_ranks(batch, layout, world.size)],
+        layout,
+        data.longest,
     )

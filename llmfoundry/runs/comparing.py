@@ -25,7 +25,7 @@ from llmfoundry.preflight.work import ample_budget
 from llmfoundry.runs.opening import Run
 from llmfoundry.runs.requests import UserFile, like_training
 from llmfoundry.tasks.overlap import rouge
-from llmfoundry.tasks.task import Prediction, Task, WritingTask
+from llmfoundry.tasks.task import GenerativeTask, Prediction, Task
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import ConfigError
@@ -57,7 +57,7 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
         reason = "the training data has changed, so the rows that carve set aside cannot be found. Name a file of them."
         raise ConfigError("--data", reason)
     plan.task.check_can_score()
-    if isinstance(plan.task, WritingTask) and not is_installed("rouge_score"):
+    if isinstance(plan.task, GenerativeTask) and not is_installed("rouge_score"):
         log.warning(f"rougeL is left out: {how_to_install('rouge_score')}")
     if not run.has_its_base(plan.config):
         log.warning("The base model no longer has the weights that the run started from.")
@@ -110,7 +110,7 @@ def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run:
     evaluator = Evaluator(engine, ample_budget(plan.world, 0))
     with without_cudnn_attention():
         results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
-    for figures, predictions in results.values() if isinstance(task, WritingTask) else ():
+    for figures, predictions in results.values() if isinstance(task, GenerativeTask) else ():
         if run and (blank := sum(not each["reference"] for each in predictions)):
             log.warning(f"Nothing is generated for {blank:,} rows, in which all tokens but the first are trained.")
         if pairs := [

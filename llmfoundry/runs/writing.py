@@ -17,7 +17,7 @@ from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import fetch_hub_kernels
 from llmfoundry.runs.opening import Run
-from llmfoundry.tasks.task import WritingTask
+from llmfoundry.tasks.task import GenerativeTask
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.terminal import counting, log
 
@@ -42,7 +42,7 @@ class Writer:
         # On a CPU, a token at a time is no faster in 16 bits.
         precision = "fp32" if self._device.type == "cpu" else choose_precision(config.precision, self._device)
         task, module = run.load(config, COMPUTE_DTYPES[precision], self._device)
-        if not isinstance(task, WritingTask):
+        if not isinstance(task, GenerativeTask):
             raise ConfigError(
                 "task", f"a model for {config.task.name} writes no text. Load final/ in a transformers pipeline."
             )

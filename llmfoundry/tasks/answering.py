@@ -63,15 +63,15 @@ class AnsweringModule(TaskModule):
         output = self.model(**inputs)
         return torch.stack([output.start_logits, output.end_logits], dim=-1)
 
-    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         # Otherwise padding would take a share of the probability, and the loss would depend on the micro-batch.
         logits = self.logits(**batch.inputs).masked_fill(batch.inputs["attention_mask"][..., None] == 0, -torch.inf)
         loss = F.cross_entropy(logits, batch.targets[:, :2], ignore_index=UNLABELLED, reduction="sum") / 2
-        if asked is None:
+        if sequences_to_predict is None:
             return {"loss": loss}
         return {
             "loss": loss,
-            "outputs": [row[: len(each.ids)].tolist() for row, each in zip(logits, asked, strict=False)],
+            "outputs": [row[: len(each.ids)].tolist() for row, each in zip(logits, sequences_to_predict, strict=False)],
         }
 
 

@@ -24,7 +24,7 @@ from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
 from llmfoundry.tasks.overlap import exact_and_f1
-from llmfoundry.tasks.task import Prediction, RowParser, TaskModule, WritingTask, token_metrics
+from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule, token_metrics
 
 
 class ExampleParser(RowParser):
@@ -32,7 +32,7 @@ class ExampleParser(RowParser):
         return parse_row(row, dataset)
 
 
-class CausalLMTask(WritingTask):
+class CausalLMTask(GenerativeTask):
     KIND = ModelKind("CausalLM", "CAUSAL_LM")
     PARSER = ExampleParser
     # Generating costs many times what the loss does.

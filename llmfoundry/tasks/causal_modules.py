@@ -25,9 +25,13 @@ from llmfoundry.tasks.task import Sums, TaskModule
 class CausalLM(TaskModule):
     decoding: Decoding
 
-    def forward(self, batch: Any, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: Any, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         sums = self._sums(batch)
-        return sums if asked is None else {**sums, "outputs": self._replies(asked, batch.input_ids.device)}
+        return (
+            sums
+            if sequences_to_predict is None
+            else {**sums, "outputs": self._replies(sequences_to_predict, batch.input_ids.device)}
+        )
 
     def _sums(self, batch: Any) -> Sums:
         raise NotImplementedError

@@ -37,19 +37,21 @@ class TextParser(LabelParser):
 
 
 class SingleLabelModule(TaskModule):
-    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         logits = self.logits(**batch.inputs)
         loss = F.cross_entropy(logits, batch.targets[:, 0], ignore_index=UNLABELLED, reduction="sum")
-        return {"loss": loss} if asked is None else {"loss": loss, "outputs": logits.softmax(-1).tolist()}
+        return (
+            {"loss": loss} if sequences_to_predict is None else {"loss": loss, "outputs": logits.softmax(-1).tolist()}
+        )
 
 
 class MultiLabelModule(TaskModule):
-    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         logits = self.logits(**batch.inputs)
         wanted = (batch.targets[:, :, None] == torch.arange(logits.shape[1], device=logits.device)).any(1)
         losses = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(1)
         loss = (losses * batch.labelled[:, 0]).sum()
-        return {"loss": loss} if asked is None else {"loss": loss, "outputs": logits.sigmoid().tolist()}
+        return {"loss": loss} if sequences_to_predict is None else {"loss": loss, "outputs": logits.sigmoid().tolist()}
 
 
 class SingleLabelTask(HeadTask):

@@ -43,10 +43,10 @@ class TagParser(LabelParser):
 
 
 class EntityModule(TaskModule):
-    def forward(self, batch: HeadBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         logits = self.logits(**batch.inputs)
         loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), ignore_index=UNLABELLED, reduction="sum")
-        if asked is None:
+        if sequences_to_predict is None:
             return {"loss": loss}
         rows = zip(logits.argmax(-1), batch.labelled, strict=True)
         return {"loss": loss, "outputs": [chosen[labelled].tolist() for chosen, labelled in rows]}

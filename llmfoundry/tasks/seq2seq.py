@@ -27,7 +27,7 @@ from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.cells import text_in
 from llmfoundry.tasks.heads import TaskEncoder
 from llmfoundry.tasks.overlap import bleu_and_chrf, exact_and_f1, rouge
-from llmfoundry.tasks.task import Prediction, RowParser, Sums, TaskModule, WritingTask
+from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, Sums, TaskModule
 from llmfoundry.utils.exceptions import InvalidConversationError
 
 
@@ -84,15 +84,15 @@ class Seq2SeqModule(TaskModule):
         super().__init__(model)
         self._decoding = decoding
 
-    def forward(self, batch: PairBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: PairBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
         loss = self.model(**inputs, labels=batch.labels, use_cache=False).loss.float() * batch.label_count
-        if asked is None:
+        if sequences_to_predict is None:
             return {"loss": loss}
         return {"loss": loss, "outputs": self._decoding(self.model, **inputs).tolist()}
 
 
-class Seq2SeqTask(WritingTask):
+class Seq2SeqTask(GenerativeTask):
     KIND = ModelKind("Seq2SeqLM", "SEQ_2_SEQ_LM")
     PARSER: ClassVar[type[RowParser]] = PairParser
 

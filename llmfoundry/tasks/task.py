@@ -28,22 +28,23 @@ RUN_INFO = "run-info"
 
 
 class TaskModule(torch.nn.Module):
-    """What an engine wraps. `forward(batch, asked=None)` returns `Sums` over a micro-batch's labels, with `loss`.
+    """The module that an engine wraps: the model together with its loss.
 
-    `asked` is the micro-batch's sequences. With it there is `outputs` too: plain data for each, to predict from.
+    `forward(batch)` returns named sums over a micro-batch, among them `loss`. If it is also given the micro-batch's
+    sequences, as `sequences_to_predict`, it adds `outputs`: the model's prediction for each, as plain Python data.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.stand_in: Callable[..., torch.Tensor] | None = None
+        self.ort_forward: Callable[..., torch.Tensor] | None = None
         """Another runtime's `stock_logits`, for training."""
 
         self.head: SlicedHead | None = None
         """Where the logits are computed a slice at a time."""
 
     def logits(self, **inputs: torch.Tensor) -> torch.Tensor:
-        return (self.stand_in if self.stand_in and self.training else self.stock_logits)(**inputs).float()
+        return (self.ort_forward if self.ort_forward and self.training else self.stock_logits)(**inputs).float()
 
     def stock_logits(self, **inputs: torch.Tensor) -> torch.Tensor:
         return self.model(**inputs).logits
@@ -169,7 +170,7 @@ class Task(ABC):
             saving.save_whole(model, folder, dtype)
 
 
-class WritingTask(Task):
+class GenerativeTask(Task):
     """One whose model answers a text with a text."""
 
     @abstractmethod

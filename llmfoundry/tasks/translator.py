@@ -23,7 +23,7 @@ from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.tasks.overlap import bleu_and_chrf
 from llmfoundry.tasks.seq2seq import PairBatch, PairLayout, PairParser, Seq2SeqTask, as_source
-from llmfoundry.tasks.task import Prediction, Sums, TaskModule, WritingTask, token_metrics
+from llmfoundry.tasks.task import GenerativeTask, Prediction, Sums, TaskModule, token_metrics
 
 
 class TranslatorModule(TaskModule):
@@ -38,7 +38,7 @@ class TranslatorModule(TaskModule):
     def borrowed_modules(self) -> list[torch.nn.Module]:
         return [self.model.generator] if self.head else []
 
-    def forward(self, batch: PairBatch, asked: Sequence[TokenSequence] | None = None) -> Sums:
+    def forward(self, batch: PairBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         model = self.model
         earlier = F.pad(batch.labels[:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
         context = model.encoder(batch.input_ids, batch.attention_mask).last_hidden_state
@@ -46,7 +46,11 @@ class TranslatorModule(TaskModule):
         loss, correct = self._sums(hidden, batch.labels, batch.label_places)
         # A micro-batch that only keeps this rank in step with the others counts for nothing.
         sums = {"loss": loss * bool(batch.label_count), "correct": correct * bool(batch.label_count)}
-        return sums if asked is None else {**sums, "outputs": self._translations(batch, asked)}
+        return (
+            sums
+            if sequences_to_predict is None
+            else {**sums, "outputs": self._translations(batch, sequences_to_predict)}
+        )
 
     def _sums(self, hidden: Tensor, labels: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
         if self.head:
@@ -56,16 +60,16 @@ class TranslatorModule(TaskModule):
         loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=smoothing)
         return loss, (logits.argmax(-1) == labels.flatten()).sum()
 
-    def _translations(self, batch: PairBatch, asked: Sequence[TokenSequence]) -> list[list[int]]:
+    def _translations(self, batch: PairBatch, sequences_to_predict: Sequence[TokenSequence]) -> list[list[int]]:
         """Each pair has a limit of its own, so that its neighbours do not decide where a runaway is cut."""
-        limits = [2 * int(max(each.labelled.sum(), (~each.labelled).sum())) + 5 for each in asked]
+        limits = [2 * int(max(each.labelled.sum(), (~each.labelled).sum())) + 5 for each in sequences_to_predict]
         written = Decoding(max(limits, default=1), {"min_new_tokens": 1})(
             self.model, batch.input_ids, batch.attention_mask
         )
         return [ids[1 : limit + 1] for ids, limit in zip(written.tolist(), limits, strict=False)]
 
 
-class TranslatorTask(WritingTask):
+class TranslatorTask(GenerativeTask):
     KIND = Seq2SeqTask.KIND
     PARSER = PairParser
     METRIC_LIBRARY = "sacrebleu"

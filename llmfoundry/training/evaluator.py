@@ -44,7 +44,7 @@ class Evaluator:
         scores = self._task.score(*([each[key] for each in predictions] for key in ("prediction", "reference")))
         return figures | {name: float(value) for name, value in scores.items()}, predictions
 
-    def rehearse(self, loader: IndexedLoader, predicts: bool) -> None:
+    def dry_run(self, loader: IndexedLoader, predicts: bool) -> None:
         """Fail now if its longest rows do not fit."""
         count = (self._limit.examples or 1) * self._world.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])

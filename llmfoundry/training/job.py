@@ -23,11 +23,11 @@ from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.checks import check_on_all_ranks
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.remedies import model_does_not_fit
+from llmfoundry.training.dry_run import dry_run
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.loop import Loop
 from llmfoundry.training.out_of_memory import if_out_of_memory
 from llmfoundry.training.progress import summary
-from llmfoundry.training.rehearsal import rehearse
 from llmfoundry.training.result import TrainResult
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
@@ -71,7 +71,7 @@ def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optim
 
 
 def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
-    budget, state = rehearse(engine, plan), start.state
+    budget, state = dry_run(engine, plan), start.state
     if start.continued:
         start.continued.restore(engine)
     elif start.checkpoint:
@@ -83,5 +83,5 @@ def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
         loss_scale=(state.loss_scale or LossScale()) if plan.precision == "amp_fp16" else None,
     )
     for label, loader in plan.eval_loaders.items():
-        Evaluator(engine, state.microbatch_tokens).rehearse(loader, plan.predicts_for(label))
+        Evaluator(engine, state.microbatch_tokens).dry_run(loader, plan.predicts_for(label))
     return state

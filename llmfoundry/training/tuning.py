@@ -37,7 +37,7 @@ def choose_kernels(engine: Engine, compiles: bool) -> None:
     if config.ort:
         from llmfoundry.engines.ort import OrtLogits
 
-        engine.module.stand_in = OrtLogits(engine.module)
+        engine.module.ort_forward = OrtLogits(engine.module)
     if config.model.use_kernels:
         fetch_hub_kernels(engine.module.model)
     if not engine.gathers_for_each_module:

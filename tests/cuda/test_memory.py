@@ -13,7 +13,7 @@ import llmfoundry
 from llmfoundry.engines.engine import Engine
 from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models import saving
-from llmfoundry.training import rehearsal
+from llmfoundry.training import dry_run
 from llmfoundry.training.stepper import Stepper
 from llmfoundry.utils.exceptions import OutOfMemoryError
 
@@ -93,7 +93,7 @@ def test_a_prediction_that_is_too_hopeful_is_found_out_before_step_1(
     roomy = train(config, tmp_path / "roomy")
     wanted = card.peak() - baseline
     monkeypatch.setattr("llmfoundry.training.budget.free_bytes", lambda device: 10**12)
-    fits, left = rehearsal._Rehearsal._fits, []
+    fits, left = dry_run._BudgetSearch._fits, []
 
     def watched(self, batches):
         before = card.live()
@@ -101,7 +101,7 @@ def test_a_prediction_that_is_too_hopeful_is_found_out_before_step_1(
             left.append(card.live() - before)
         return has_fitted
 
-    monkeypatch.setattr(rehearsal._Rehearsal, "_fits", watched)
+    monkeypatch.setattr(dry_run._BudgetSearch, "_fits", watched)
     attempts.clear()
     with card.limited_to(baseline + wanted / 4):
         assert_near(train(config, tmp_path / "small"), roomy)

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from llmfoundry.data.chunked.assignment import assign_chunks
 from llmfoundry.data.chunked.chunks import ChunkedSource
-from llmfoundry.data.chunked.dealing import deal
 
 MOST_PLACES_KEPT = 10
 
@@ -57,7 +57,10 @@ class Position:
 
 
 def whole_share(source: ChunkedSource, epoch: int, rank: int, ranks: int) -> list[Span]:
-    return [Span(epoch, chunk, first, last, 0, last - first) for chunk, first, last in deal(source.sizes, ranks)[rank]]
+    return [
+        Span(epoch, chunk, first, last, 0, last - first)
+        for chunk, first, last in assign_chunks(source.sizes, ranks)[rank]
+    ]
 
 
 def deal_again(source: ChunkedSource, old: Sequence[Position], rank: int, ranks: int) -> Position:
@@ -72,7 +75,7 @@ def deal_again(source: ChunkedSource, old: Sequence[Position], rank: int, ranks:
         for span in (*each.unread, *(s for epoch in behind for s in whole_share(source, epoch, old_rank, len(old)))):
             by_epoch.setdefault(span.epoch, []).append(span)
     for _, spans in sorted(by_epoch.items()):
-        for index, start, stop in deal(tuple(span.size for span in spans), ranks)[rank]:
+        for index, start, stop in assign_chunks(tuple(span.size for span in spans), ranks)[rank]:
             span = spans[index]
             position.unread.append(replace(span, start=span.start + start, stop=span.start + stop))
     if rank == 0:

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from llmfoundry.data.census import Census
+from llmfoundry.data.chunked.assignment import Part
 from llmfoundry.data.chunked.chunks import ChunkedSource
-from llmfoundry.data.chunked.dealing import Part
 from llmfoundry.data.chunked.records import RecordEncoder, as_examples
 from llmfoundry.data.parallel import map_in_workers
 from llmfoundry.data.steps import Example

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.data.finetuning.cache import TokenizedRows
 from llmfoundry.data.finetuning.encoding import CONTENT_HASHES
-from llmfoundry.data.layout import Layout, deal
+from llmfoundry.data.layout import Layout, assign_to_ranks
 from llmfoundry.data.steps import Example, LoaderState, Step
 from llmfoundry.distributed.world import World
 
@@ -87,7 +87,7 @@ class IndexedLoader:
     def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
         first = states[0]["steps"] if states else 0
         for done, batch in enumerate(self.global_batches(first), start=first + 1):
-            share = deal(batch, self.layout, self.world.size)[self.world.rank]
+            share = assign_to_ranks(batch, self.layout, self.world.size)[self.world.rank]
             yield Step(share, {"steps": done}, done, self.steps_per_epoch)
 
     def global_batches(self, first_step: int = 0) -> Iterator[list[Example]]:

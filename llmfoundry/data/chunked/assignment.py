@@ -15,7 +15,7 @@ class Part(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def deal(sizes: tuple[int, ...], ranks: int) -> tuple[tuple[Part, ...], ...]:
+def assign_chunks(sizes: tuple[int, ...], ranks: int) -> tuple[tuple[Part, ...], ...]:
     """Each rank's ranges of bytes, which together cover every chunk once.
 
     Turn t gives chunk `t mod C` to rank `t mod W`, and the ranks on one chunk split it. A rank with too much then

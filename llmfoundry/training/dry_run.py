@@ -22,7 +22,7 @@ from llmfoundry.utils.terminal import log
 _PROBE_TOKENS = 16
 
 
-def rehearse(engine: Engine, plan: Plan) -> int:
+def dry_run(engine: Engine, plan: Plan) -> int:
     """Fail now if a step will not fit. Returns the token budget of a micro-batch, the same on every rank."""
     engine.set_training(True)
     engine.set_rate_factor(0)
@@ -30,10 +30,10 @@ def rehearse(engine: Engine, plan: Plan) -> int:
     with if_out_of_memory(remedies.model_does_not_fit(plan)):
         tuning.choose_kernels(engine, compiles)
         _empty_step(engine, [plan.task.layout.collate([])])
-        rehearsal = _Rehearsal(engine, plan)
+        search = _BudgetSearch(engine, plan)
     if compiles:
         engine.module.compile_kernels(with_layers=not engine.gathers_for_each_module)
-    return rehearsal.find_budget()
+    return search.find_budget()
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Trial:
     batch: MicroBatch
 
 
-class _Rehearsal:
+class _BudgetSearch:
     """Predicts a budget from two short probes, and then tries the largest micro-batch that it would give."""
 
     def __init__(self, engine: Engine, plan: Plan) -> None:
