@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic.fields import FieldInfo
 
-from llmfoundry.config import Config
-from llmfoundry.config.eole import Recipe
+from llmfoundry.config.front_ends import FOR_FILES
+from llmfoundry.config.run import UserConfig
 from llmfoundry.config.section import REQUIRED, NamedSection, Section
 from llmfoundry.config.walking import section_in
 
@@ -33,7 +33,7 @@ _NAMES = {
 
 def page() -> str:
     parts = [_HEAD]
-    for title, root in (("A run", Config), ("An eole YAML", Recipe)):
+    for title, root in (("A run", UserConfig), *((each.TITLE, each.SCHEMA) for each in FOR_FILES)):
         parts.append(f"## {title}")
         for key, section, base in _sections(root, "", {}):
             parts.append(f"### `{key}`" if key else "### The top level")

@@ -18,12 +18,12 @@ from typing import Any
 import psutil
 import typer
 
-from llmfoundry.config.reading import holds_a_recipe
+from llmfoundry.config import load_config
 
 
 def start(config: Path, ranks: int, run: Path) -> psutil.Popen:
     """Returns once the run has made its first change to the folder."""
-    every_step = "training.save_checkpoint_steps=1" if holds_a_recipe(config) else "save_interval=1ba"
+    every_step = "training.save_checkpoint_steps=1" if load_config(config).translator else "save_interval=1ba"
     settings = f"save_folder={run}", every_step, "autoresume=true", "ledger=true"
     command = [Path(sys.executable).with_name("composer"), "-n", ranks, "-m", "llmfoundry", "train", config, *settings]
     with run.with_suffix(".log").open("a") as log:

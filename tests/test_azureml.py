@@ -13,7 +13,7 @@ from task_support import make_pretrained, make_task_rows
 from typer.testing import CliRunner
 
 from llmfoundry.cli.main import app
-from llmfoundry.config.azureml import AzureJob
+from llmfoundry.config.front_ends.azureml import AzureJob
 
 COMPONENT = yaml.safe_load((ROOT / "yamls/azureml/validation.yaml").read_text())
 SWITCHES = ("auto_find_batch_size", "apply_lora", "apply_deepspeed", "apply_ort", "ignore_mismatched_sizes")

@@ -6,6 +6,9 @@ import re
 
 from support import ROOT
 
+from llmfoundry.config.front_ends.azureml import AzureJob
+from llmfoundry.config.front_ends.eole_schema import Training
+
 ORDER = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 FOR_LLM_FOUNDRY = {
     *(f"llmfoundry.data.finetuning.{name}" for name in ("collator", "dataloader", "tasks")),
@@ -44,3 +47,22 @@ def test_no_modules_import_each_other_in_a_circle():
     # The error names the modules of a circle.
     order = graphlib.TopologicalSorter({module: _imported_by(module) for module in MODULES}).static_order()
     assert set(order) == set(MODULES)
+
+
+def test_nothing_below_config_knows_a_front_end():
+    tools = ["eole", "azure", r"lingua\b", "axolotl", "recipe", "front_end"]
+    their_keys = [
+        *(rf"(?<![.\w])training\.{name}\b" for name in Training.model_fields),
+        *(f"--{name}" for name in AzureJob.model_fields),
+        "filtertoolong",
+        "(src|tgt)_vocab",
+    ]
+    # These read a foreign file format, whichever front end named the file.
+    may_mention = {"models.translator": "eole", "models.translator_weights": "eole", "data.mltable": "azure"}
+    folders = ORDER[ORDER.index("config") + 1 : ORDER.index("cli")]
+    below = [module.removeprefix("llmfoundry.") for module in MODULES if set(module.split(".")[1:2]) & set(folders)]
+    assert "training.loop" in below
+    for module in below:
+        words = [each for each in (*tools, *their_keys) if each != may_mention.get(module)]
+        found = re.search("|".join(words), MODULES[f"llmfoundry.{module}"].read_text(), re.IGNORECASE)
+        assert not found, f"{module} mentions {found[0]}. Read a typed section of the config, or use user_key."

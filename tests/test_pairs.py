@@ -75,7 +75,7 @@ def test_the_stored_config_is_the_recipe(recipe, tmp_path, monkeypatch):
     assert config.save_folder == f"{tmp_path}/{tmp_path}"
     (tmp_path / "again.yaml").write_text(dump_config(config))
     again = load_config(tmp_path / "again.yaml")
-    assert (again.recipe, again.ledger, again.recipe.training.accum_count) == (config.recipe, True, [3])
+    assert (again == config, again.ledger, again.translator.batching.batches_per_step) == (True, True, [3])
 
 
 def test_messages_use_the_recipes_keys(recipe, tmp_path):
@@ -190,7 +190,8 @@ def test_an_inherited_vocabulary_is_held_against_the_corpus(recipe, tmp_path):
 
 def test_variables_are_filled_in_within_lists(recipe, monkeypatch):
     monkeypatch.setenv("BATCHES", "4")
-    assert load_config(changed(recipe, {"training.accum_count": ["$BATCHES"]})).recipe.training.accum_count == [4]
+    config = load_config(changed(recipe, {"training.accum_count": ["$BATCHES"]}))
+    assert config.translator.batching.batches_per_step == [4]
 
 
 def test_keys_that_others_leave_idle_are_listed(recipe):

@@ -72,6 +72,7 @@ def test_a_later_release_with_more_keys_resumes_the_run(config, tmp_path, monkey
     config["save_folder"] = str(copy)
 
     monkeypatch.setattr(reading, "Config", NewerConfig)
+    monkeypatch.setattr(reading, "UserConfig", NewerConfig)
     changes = {"model.peft_config.lora_bias": True, "train_loader.dataset.dummy": 2, "section.size": 4, "forgotten": 1}
     with pytest.raises(CheckpointError) as refusal:
         llmfoundry.train(changed(config, changes))

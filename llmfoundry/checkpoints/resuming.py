@@ -11,33 +11,18 @@ from llmfoundry.config.flat import defaults_of_newer_keys, effect_of_changing, f
 from llmfoundry.config.on_resume import OnResume
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.utils.key_names import user_key
 
 _WEIGHTS, _TOKENS, _CHUNK = "weights", "tokens", "chunk "
 _DIGESTS = {
-    _WEIGHTS: "the base model's weights (model.pretrained_model_name_or_path, model.revision)",
+    _WEIGHTS: "the base model's weights (its folder, or its revision on the hub)",
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
 }
-_PAIR_ORDER = (
-    "corpus_weights",
-    "seed",
-    "training.batch_size",
-    "training.batch_size_multiple",
-    "training.batch_type",
-    "training.bucket_size",
-)
-_FREE_IN_A_RECIPE = (
-    "accum_count", "accum_steps", "attention_dropout", "average_decay", "average_every", "decay_method", "dropout",
-    "dropout_steps", "label_smoothing", "normalization", "warmup_steps", "world_size",
-)  # fmt: skip
 
 
 def settings_of(config: Config, precision: str, device: str, data_digests: Mapping[str, str]) -> dict[str, Any]:
     """Returns what a checkpoint stores of its run: the flat config, and digests of the base weights and the data."""
     settings = {**config.model_dump(mode="json", exclude={"metadata"}), "precision": precision, "device": device}
-    if recipe := config.recipe:
-        settings |= {"eole_model": recipe.model.model_dump(), "training": recipe.training.model_dump()}
-        settings["averages_weights"] = config.averages_weights
-        settings["corpus_weights"] = " ".join(str(each.weight) for each in recipe.training_corpora.values())
     return {**dict(flatten(settings)), _WEIGHTS: weights_identity(config.model), **data_digests}
 
 
@@ -63,10 +48,12 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
 
     def describe(effect: OnResume, under: str | None = None) -> list[str]:
         return [
-            f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+            f"{user_key(key)} was {then.get(key)!r} and is now {now.get(key)!r}"
             for key in changed
             # hf_kwargs may hold an access token.
-            if _effect_of(config, key) is effect and (not under or is_under(key, under)) and ".hf_kwargs." not in key
+            if effect_of_changing(type(config), key) is effect
+            and (not under or is_under(key, under))
+            and ".hf_kwargs." not in key
         ]
 
     refused = describe(OnResume.FIXED)
@@ -79,19 +66,25 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
         refused.append(f"{key} {'is new' if key not in then else 'is gone' if key not in now else 'has changed'}")
     if refused:
         advice = (
-            "Undo that, or start a new run in another save_folder, from these weights with load_weights_only: true."
+            f"Undo that, or start a new run in another {user_key('save_folder')}, from these weights with "
+            f"{user_key('load_weights_only: true')}."
         )
         raise CheckpointError(f"Cannot resume exactly: {'; '.join(refused)}. {advice}").at(str(checkpoint.folder))
     return [f"{change}, so the curve differs from here on." for change in describe(OnResume.BENDS_CURVE)]
 
 
 def with_new_corpora(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint | None:
-    """eole's `train_from` goes on with other pairs, from their top. None if they are the same."""
-    order = {key: now[key] for key in (_TOKENS, *_PAIR_ORDER)}
-    if order.items() <= checkpoint.settings.items():
+    """Lets a translator go on with other pairs or batches, from their top. Returns None if they are the same."""
+
+    def decides_the_batches(key: str) -> bool:
+        is_about_pairs = is_under(key, "translator.corpora") or is_under(key, "translator.batching")
+        return key == _TOKENS or (is_about_pairs and effect_of_changing(Config, key) is OnResume.FIXED)
+
+    batches = {key: now.get(key) for key in {**checkpoint.settings, **now} if decides_the_batches(key)}
+    if batches.items() <= checkpoint.settings.items():
         return None
     state = replace(checkpoint.state, loaders=[{"steps": checkpoint.state.clock.steps}])
-    return replace(checkpoint, state=state, settings=checkpoint.settings | order)
+    return replace(checkpoint, state=state, settings=checkpoint.settings | batches)
 
 
 def check_weights_fit(
@@ -105,8 +98,8 @@ def check_weights_fit(
         reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
         raise CheckpointError(reason).at(str(checkpoint.folder))
     for key, value in now.items():
-        if is_under(key, "eole_model") and checkpoint.settings.get(key) != value:
-            reason = f"Its {key.removeprefix('eole_')} is {checkpoint.settings.get(key)}, not {value}."
+        if is_under(key, "translator.shape") and checkpoint.settings.get(key) != value:
+            reason = f"Its {user_key(key)} is {checkpoint.settings.get(key)}, not {value}."
             raise CheckpointError(reason).at(str(checkpoint.folder))
     if is_partial and checkpoint.settings[_WEIGHTS] != now[_WEIGHTS]:
         reason = f"It holds only what was trained, and {_DIGESTS[_WEIGHTS]} have changed."
@@ -118,16 +111,8 @@ def differences(config: Config, of_ranks: Sequence[Mapping[str, Any]]) -> str:
 
     def decides_the_result(key: str) -> bool:
         is_digest = key in _DIGESTS or key.startswith(_CHUNK)
-        return is_digest or _effect_of(config, key) in (OnResume.FIXED, OnResume.BENDS_CURVE)
+        return is_digest or effect_of_changing(type(config), key) in (OnResume.FIXED, OnResume.BENDS_CURVE)
 
     keys = sorted(filter(decides_the_result, {key for settings in of_ranks for key in settings}))
     differing = (key for key in keys if any(each.get(key) != of_ranks[0].get(key) for each in of_ranks))
-    return ", ".join(_DIGESTS.get(key, key) for key in differing)
-
-
-def _effect_of(config: Config, key: str) -> OnResume | None:
-    if key in (*_PAIR_ORDER, "averages_weights") or is_under(key, "eole_model"):
-        return OnResume.FIXED
-    if key.removeprefix("training.") in _FREE_IN_A_RECIPE:
-        return OnResume.BENDS_CURVE
-    return effect_of_changing(type(config), key)
+    return ", ".join(_DIGESTS.get(key, user_key(key)) for key in differing)

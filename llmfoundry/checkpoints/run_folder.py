@@ -19,6 +19,7 @@ from llmfoundry.models.hub import weights_identity
 from llmfoundry.tasks.task import RUN_INFO, Task
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.reports import Report
 
 CONFIG, FINAL, REPORT = "config.yaml", "final", f"{RUN_INFO}/validation.json"
@@ -35,7 +36,7 @@ class RunFolder:
             config.run_name = config.run_name or world.from_main(f"{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
             config.save_folder = (config.save_folder or "runs/{run_name}").replace("{run_name}", config.run_name)
         if "://" in config.save_folder or "\0" in config.save_folder:
-            raise RunFolderError("save_folder must be a local or mounted folder, not a URL.")
+            raise RunFolderError(f"{user_key('save_folder')} must be a local or mounted folder, not a URL.")
         self.path = Path(config.save_folder).expanduser()
         config.run_name = config.run_name or self.path.resolve().name
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG
@@ -58,19 +59,22 @@ class RunFolder:
         config = self._config
         present = [name for name in _ENTRIES if (self.path / name).exists()]
         if CONFIG in present and not self.config_file.read_bytes().startswith(_CONFIG_HEADER[:23].encode()):
-            raise self._error(f"It has a {CONFIG} that no run wrote. Choose another save_folder.")
+            raise self._error(f"It has a {CONFIG} that no run wrote. Choose another {user_key('save_folder')}.")
         died_before_saving = config.autoresume and FINAL not in present and CONFIG in present
         if present and not (config.save_overwrite or died_before_saving):
             resume = "" if config.autoresume else "autoresume: true to continue it, "
             raise self._error(
-                f"It already holds a run. Set {resume}save_overwrite: true to replace it, or another save_folder."
+                f"It already holds a run. Set {resume}save_overwrite: true to replace it, "
+                f"or another {user_key('save_folder')}."
             )
-        start = config.recipe.training.train_from if config.recipe else config.load_path
         for path in config.input_paths if present else ():
             place, own = Path(path).resolve(), self.path.resolve()
-            if (path == start and place == own) or any(place.is_relative_to(own / name) for name in present):
+            if (path == config.start_path and place == own) or any(
+                place.is_relative_to(own / name) for name in present
+            ):
                 raise self._error(
-                    f"Replacing its run would delete {path}, which this run reads. Choose another save_folder."
+                    f"Replacing its run would delete {path}, which this run reads. "
+                    f"Choose another {user_key('save_folder')}."
                 )
 
     def begin(self, checkpoint: Checkpoint | None, task: Task, data_digest: str, report: Report) -> None:
@@ -108,9 +112,11 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(self.path / ".lock", timeout=0))
         except Timeout:
-            raise self._error("Another run is using it. Wait for that one, or choose another save_folder.") from None
+            raise self._error(
+                f"Another run is using it. Wait for that one, or choose another {user_key('save_folder')}."
+            ) from None
         except OSError as error:
-            raise self._error(f"Cannot use it as save_folder: {error.strerror}.") from None
+            raise self._error(f"Cannot use it as {user_key('save_folder')}: {error.strerror}.") from None
 
     def _check_shared(self) -> None:
         world = self._world
@@ -124,7 +130,9 @@ class RunFolder:
         if world.is_main:
             marker.unlink()
         if blind:
-            raise self._error(f"Ranks on {', '.join(blind)} cannot see it. save_folder must be on shared storage.")
+            raise self._error(
+                f"Ranks on {', '.join(blind)} cannot see it. {user_key('save_folder')} must be on shared storage."
+            )
 
     def _error(self, message: str) -> Exception:
         return RunFolderError(message).at(str(self.path))

@@ -10,6 +10,7 @@ from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.checkpoints.store import Checkpoint, Checkpoints, find_checkpoint
 from llmfoundry.config import Config
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.key_names import user_key
 
 
 @dataclass
@@ -58,21 +59,23 @@ class Start:
         """Raises if a run with the settings `now` cannot continue from the checkpoint, and returns warnings."""
         assert self.checkpoint
         warnings = []
-        if config.recipe and not self.is_own and (moved := resuming.with_new_corpora(self.checkpoint, now)):
+        if config.translator and not self.is_own and (moved := resuming.with_new_corpora(self.checkpoint, now)):
             self.checkpoint = moved
             warnings.append("The pairs or their batches differ from the checkpoint's, so they are read from the top.")
         warnings += resuming.check_settings(self.checkpoint, config, now)
         if not self.is_own and self.state.is_over(config):
-            reason = f"the run at load_path has reached it already, at step {self.state.clock.steps}."
-            raise ConfigError("max_duration", f"{reason} Raise it, or count anew with load_weights_only: true.")
+            reason = f"the run at {user_key('load_path')} has reached it already, at step {self.state.clock.steps}."
+            raise ConfigError(
+                "max_duration", f"{reason} Raise it, or count anew with {user_key('load_weights_only: true')}."
+            )
         return warnings
 
 
 def _checkpoint_at(path: str, config: Config) -> Checkpoint:
     if checkpoint := find_checkpoint(Path(path)):
         return checkpoint
-    if config.recipe:
-        raise ConfigError("training.train_from", f"{path} is no run folder, checkpoint or final/, here or of eole's.")
+    if config.translator:
+        raise ConfigError("load_path", f"{path} is no run folder, checkpoint or folder of weights.")
     if path.endswith((".pt", ".distcp", ".symlink")):
         raise ConfigError(
             "load_path",

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from llmfoundry.checkpoints import tensor_store
 from llmfoundry.checkpoints.atomic import write_folder
 from llmfoundry.checkpoints.state import TrainState
+from llmfoundry.config import upgrade_stored_settings
 from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine, TensorShard
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
@@ -39,7 +40,11 @@ class Checkpoint:
         if stored["format_version"] > FORMAT_VERSION:
             reason = f"It has format version {stored['format_version']}, which needs a newer llmfoundry."
             raise CheckpointError(reason).at(str(folder))
-        return cls(folder, TypeAdapter(TrainState).validate_python(stored["state"]), stored["settings"])
+        return cls(
+            folder,
+            TypeAdapter(TrainState).validate_python(stored["state"]),
+            upgrade_stored_settings(stored["settings"]),
+        )
 
     def restore(self, engine: Engine) -> None:
         with engine.world.together():

@@ -13,6 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from llmfoundry.cli.process import count_gpus
 from llmfoundry.cli.version import Version
 from llmfoundry.training.signals import LAUNCH_COMMAND, STOP_SIGNALS
 from llmfoundry.utils.compat import set_shutdown_timeout
@@ -75,7 +76,7 @@ def composer(
             raise LaunchError(f"There is no script {script}. Without a clone, use: composer -m llmfoundry train CONFIG")
         if stdout or stderr:
             show("warning: --stdout and --stderr have no effect: one rank speaks for all, and errors are shown.")
-        per_node = nproc or _gpu_count() or 1
+        per_node = nproc or count_gpus() or 1
         topology = find_topology(
             per_node, world_size, _node_rank(node_rank, base_rank, per_node), master_addr, master_port
         )
@@ -122,12 +123,6 @@ def _node_rank(given: int | None, base_rank: int | None, per_node: int) -> int |
     if base_rank % per_node or given not in (None, base_rank // per_node):
         raise LaunchError(f"--base_rank {base_rank} must be --node_rank times the {per_node} ranks per node (-n).")
     return base_rank // per_node
-
-
-def _gpu_count() -> int:
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def _free_port() -> int:

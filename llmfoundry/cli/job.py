@@ -1,71 +1,21 @@
-"""A job as the command line gives it: a YAML file or Azure ML's flags, and then overrides."""
+"""A run as the command line gives it: a YAML file or Azure ML's flags, and then overrides."""
 
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 from llmfoundry.config import Config, load_config
-from llmfoundry.config.azureml import AzureJob, in_terms_of_flags
-from llmfoundry.config.eole import Recipe
-from llmfoundry.config.from_eole import in_terms_of_eole
-from llmfoundry.config.reading import escaped, holds_a_recipe
-from llmfoundry.utils.exceptions import ConfigError, LaunchError
+from llmfoundry.config.reading import load_flags
+from llmfoundry.utils.exceptions import ConfigError
 
 
-@dataclass(frozen=True)
-class Job:
-    config: Config
-    azure: AzureJob | None = None
-
-    def ranks_to_start(self) -> int:
-        """More than one only where the flags or a recipe ask for ranks that no launcher has started."""
-        if self.config.recipe:
-            return _ranks_for(self.config.recipe)
-        if not self.azure:
-            return 1
-        if started := os.environ.get("WORLD_SIZE"):
-            if int(started) != self.azure.ranks:
-                asked = f"--num_nodes_finetune times --number_of_gpu_to_use_finetuning is {self.azure.ranks}"
-                raise LaunchError(f"{asked}, and the launcher has started {started} ranks. Make them agree.")
-            return 1
-        if self.azure.num_nodes_finetune > 1:
-            raise LaunchError("--num_nodes_finetune: start this on each node with `composer -m llmfoundry train ...`.")
-        return self.azure.ranks
-
-
-def _ranks_for(recipe: Recipe) -> int:
-    """A step has the same batches on any number of ranks, so a launcher's number need not be the recipe's."""
-    training = recipe.training
-    if training.world_size == 1 or int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        return 1
-    from llmfoundry.preflight.pairs import check_gpus
-
-    check_gpus(recipe)
-    if 0 < len(training.gpu_ranks) < training.world_size:
-        raise LaunchError("training.gpu_ranks has only some of the ranks. Start `composer train.py ...` on each node.")
-    return training.world_size
-
-
-def read_job(arguments: Sequence[str]) -> Job:
+def read_job(arguments: Sequence[str]) -> Config:
     flags, others = _split(arguments)
     if not flags:
         if not others:
             raise ConfigError("", "Give a YAML file, or Azure ML's flags. --help lists them.")
-        return Job(load_config(others[0], others[1:]))
+        return load_config(others[0], others[1:])
     if files := [each for each in others if "=" not in each]:
         raise ConfigError(f"--{next(iter(flags))}", f"flags cannot go with {files[0]}. After a file, write key=value.")
-    azure = AzureJob.of(flags)
-    config = load_config(escaped(azure.settings()), others)
-    config.idle_keys.extend(azure.idle_flags())
-    return Job(config, azure)
-
-
-def wording_for(arguments: Sequence[str]) -> Callable[[str], str]:
-    """Messages name what the user wrote."""
-    if any(each.startswith("--") for each in arguments):
-        return in_terms_of_flags
-    return in_terms_of_eole if arguments and holds_a_recipe(Path(arguments[0])) else str
+    return load_flags(flags, others)
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -8,17 +8,18 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from llmfoundry.cli import using
-from llmfoundry.cli.job import read_job, wording_for
-from llmfoundry.cli.process import exiting_on_failure, importing_libraries
+from llmfoundry.cli.job import read_job
+from llmfoundry.cli.process import count_gpus, exiting_on_failure, importing_libraries
 from llmfoundry.cli.version import Version
 from llmfoundry.config import Config
-from llmfoundry.config.azureml import AzureJob
+from llmfoundry.config.front_ends import FOR_FLAGS
 from llmfoundry.config.reading import dump_config, load_config
 from llmfoundry.config.section import MOST_RANKS
 from llmfoundry.starter import write_starter
 from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.reports import make_report, write_report
-from llmfoundry.utils.terminal import reworded, show, start_logging
+from llmfoundry.utils.terminal import show, start_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -36,7 +37,7 @@ PrintConfig = Annotated[bool, typer.Option("--print-config", help="Print the run
 _TAKES_FLAGS: dict[str, Any] = {
     "context_settings": {"ignore_unknown_options": True},
     "epilog": "In place of CONFIG, the inputs of Azure ML's ft_nlp_common_validation work as flags, each with a value: "
-    + ", ".join(f"--{name}" for name in AzureJob.model_fields),
+    + ", ".join(f"--{name}" for name in FOR_FLAGS.SCHEMA.model_fields),
 }
 
 
@@ -57,11 +58,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="By def
 def train(arguments: JobArguments = None, print_config: PrintConfig = False) -> None:
     """Check a run, then train it."""
     arguments = arguments or []
-    with reworded(wording_for(arguments)), exiting_on_failure():
-        job = read_job(arguments)
+    with exiting_on_failure():
+        config = read_job(arguments)
         if print_config:
-            _print(job.config)
-        if (ranks := job.ranks_to_start()) > 1:
+            _print(config)
+        if (ranks := config.origin.launch.ranks_to_start(count_gpus)) > 1:
             from llmfoundry.cli.composer import Topology, torchrun
 
             raise typer.Exit(torchrun(["-m", "llmfoundry", "train", *arguments], Topology(ranks)))
@@ -69,7 +70,7 @@ def train(arguments: JobArguments = None, print_config: PrintConfig = False) -> 
         with importing_libraries():
             from llmfoundry.training.job import run_job
 
-        run_job(job.config)
+        run_job(config)
 
 
 @app.command(**_TAKES_FLAGS)
@@ -88,22 +89,20 @@ def validate(
     print_config: PrintConfig = False,
 ) -> None:
     """Report every problem of a run, and its plan. No weights are opened."""
-    with reworded(reword := wording_for(arguments or ())), exiting_on_failure():
+    with exiting_on_failure():
         failure: UserError | None
         try:
-            job = read_job(arguments or ())
+            config = read_job(arguments or ())
         except UserError as error:
             found, failure = make_report(error), error
         else:
             if print_config:
-                _print(job.config)
+                _print(config)
 
             with importing_libraries():
                 from llmfoundry.preflight import checks
 
-            found, failure = checks.validate(job.config, ranks or (job.azure.ranks if job.azure else None), scan)
-        for each in (*found["errors"], *found["warnings"]):
-            each["message"] = reword(each["message"])
+            found, failure = checks.validate(config, ranks, scan)
         if validation_info:
             write_report(found, validation_info)
         if failure:
@@ -125,10 +124,11 @@ def preview(
         with importing_libraries():
             from llmfoundry.cli.preview import Preview, print_json, print_text
 
-        if as_json:
-            print_json(Preview(checked), rows)
-        else:
-            print_text(Preview(checked), rows or 5)
+        with using_key_names(checked.origin.key_names):
+            if as_json:
+                print_json(Preview(checked), rows)
+            else:
+                print_text(Preview(checked), rows or 5)
 
 
 @app.command()

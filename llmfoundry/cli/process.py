@@ -26,6 +26,12 @@ def importing_libraries() -> Iterator[None]:
         gc.enable()
 
 
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
 @contextmanager
 def exiting_on_failure() -> Iterator[None]:
     try:

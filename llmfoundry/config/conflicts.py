@@ -6,11 +6,12 @@ from llmfoundry.config.data import HOLDOUT_LABEL
 from llmfoundry.config.run import Config
 from llmfoundry.config.task import COLUMNS
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.key_names import user_key
 
 
 def conflicts(config: Config) -> Iterator[ConfigError]:
     train = config.train_loader.dataset
-    labels: list[str] = [*[HOLDOUT_LABEL] * bool(train.holdout), *train.carve]
+    labels: list[str] = [HOLDOUT_LABEL, *train.carve] if train.holdout else [*train.carve]
     yield from _task_conflicts(config)
     for key, loader in config.eval_loaders.items():
         if loader.label in labels:
@@ -26,10 +27,11 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("train_subset_num_batches", "the chunked loader does not count an epoch. Set max_duration.")
     if config.autoresume and not (config.save_folder or config.run_name):
         yield ConfigError("autoresume", "needs save_folder, to know which run to continue.")
+    no_checkpoints = f"needs checkpoints, and {user_key('save_num_checkpoints_to_keep')} is 0."
     if config.autoresume and config.save_num_checkpoints_to_keep == 0:
-        yield ConfigError("autoresume", "needs checkpoints, and save_num_checkpoints_to_keep is 0.")
+        yield ConfigError("autoresume", no_checkpoints)
     if config.keep_best and config.save_num_checkpoints_to_keep == 0:
-        yield ConfigError("keep_best", "needs checkpoints, and save_num_checkpoints_to_keep is 0.")
+        yield ConfigError("keep_best", no_checkpoints)
 
 
 def _task_conflicts(config: Config) -> Iterator[ConfigError]:

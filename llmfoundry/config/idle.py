@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llmfoundry.config.run import Config
+from llmfoundry.config.run import Config, UserConfig
 from llmfoundry.config.section import Section
 from llmfoundry.config.walking import dotted, written_sections
+from llmfoundry.utils.key_names import user_key
 
 _EVALUATION_KEYS = ("eval_interval", "eval_first", "eval_subset_num_batches", "device_eval_batch_size")
 
@@ -18,7 +19,7 @@ def always_idle_keys(root: type[Section], written: Mapping[str, Any]) -> Iterato
 
 
 def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
-    yield from always_idle_keys(Config, written)
+    yield from always_idle_keys(UserConfig, written)
     if config.load_weights_only and not config.load_path:
         yield "load_weights_only (there is no load_path)"
     for key, loader in config.eval_loaders.items():
@@ -28,8 +29,6 @@ def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}.dataset.shuffle (evaluation reads rows in order)"
     if not config.task.is_causal:
         yield from (f"{key} (it is for text generation)" for key in _changed_for_generation(config))
-    if config.data and "batch_size" in config.data.model_fields_set and written.get("global_train_batch_size"):
-        yield "data.batch_size (global_train_batch_size is set)"
 
 
 def _changed_for_generation(config: Config) -> Iterator[str]:
@@ -45,4 +44,4 @@ def idle_evaluation_keys(config: Config) -> Iterator[str]:
     """For a run that turns out to have nothing to evaluate."""
     for key in _EVALUATION_KEYS:
         if getattr(config, key) != Config.model_fields[key].default:
-            yield f"{key} (there is no data to evaluate on)"
+            yield f"{user_key(key)} (there is no data to evaluate on)"

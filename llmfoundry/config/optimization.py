@@ -92,6 +92,27 @@ class SchedulerConfig(NamedSection):
     alpha_f_cooldown: NonNegative | None = None
 
 
+class StepSchedule(Section):
+    """A learning-rate schedule that depends on the step's number alone, and not on the length of the run.
+
+    `noam` is the schedule of Vaswani et al. (2017). `halving` halves the rate at step 50,000 and every 10,000 after.
+    """
+
+    name: Literal["noam", "halving"]
+    warmup_steps: int
+    model_width: int
+
+
+class WeightAverage(Section):
+    """A moving average of the weights. It is what is evaluated, and what final/ holds."""
+
+    enabled: Fixed[bool] = False
+    decay: BendsCurve[float] = 0.0
+    """The share that the newest weights get in each update."""
+
+    every: BendsCurve[int] = 1
+
+
 class ClippingConfig(Section):
     clipping_type: Annotated[Literal["norm", "value"], refusing(adaptive="clip by norm or by value"), AnyCase] = "norm"
     clipping_threshold: Positive = 1.0

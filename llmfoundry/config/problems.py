@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from llmfoundry.config.run import Config
+from llmfoundry.config.run import UserConfig
 from llmfoundry.config.section import Section
 from llmfoundry.config.walking import dotted, section_in, written_sections
 from llmfoundry.utils.exceptions import ConfigError
@@ -28,7 +28,7 @@ _SYNONYMS = {
 }
 
 
-def explain(error: ValidationError, written: Mapping[str, Any], root: type[Section] = Config) -> list[ConfigError]:
+def explain(error: ValidationError, written: Mapping[str, Any], root: type[Section] = UserConfig) -> list[ConfigError]:
     """One problem per key. A key that takes several forms fails each of them, and those complaints are merged."""
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
@@ -49,7 +49,7 @@ def explain(error: ValidationError, written: Mapping[str, Any], root: type[Secti
 def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield dotted(prefix, name)
-        if (inner := section_in(field.annotation)) and name not in ("data", "parts", "test_loader"):
+        if (inner := section_in(field.annotation)) and name not in ("parts", "test_loader"):
             yield from _schema_keys(inner, dotted(prefix, name))
 
 
@@ -81,7 +81,7 @@ def _unknown_key(root: type[Section], section: type[Section], parent: str, name:
     candidates = [*siblings, *_schema_keys(root)]
     nearest = spelled if spelled in candidates and "." in spelled else max(candidates, key=likeness)
     hint = "" if parent else " Values of your own go under `variables`."
-    meant = _SYNONYMS.get(spelled) if root is Config else None
+    meant = _SYNONYMS.get(spelled) if root is UserConfig else None
     return f"{root.UNKNOWN_KEY}. The nearest valid key is {meant or nearest}.{hint}"
 
 

@@ -1,6 +1,6 @@
-"""YAML file or mapping, then dotted overrides, then `${...}`, then the schema. And the way back to YAML."""
+"""Reads a config: the file or mapping, dotted overrides, `${...}`, a front end if it needs one, and the schema."""
 
-import glob
+import dataclasses
 import json
 import os
 import re
@@ -13,13 +13,15 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 from pydantic import ValidationError
 
-from llmfoundry.config import from_eole, idle, problems, restated
+from llmfoundry.config import front_ends, idle, restated
 from llmfoundry.config.conflicts import conflicts
-from llmfoundry.config.eole import Recipe
-from llmfoundry.config.lingua import LinguaData
+from llmfoundry.config.flat import is_under
+from llmfoundry.config.front_ends.front_end import Conversion, add_problems
 from llmfoundry.config.outputs import LoggersConfig
-from llmfoundry.config.run import Config
-from llmfoundry.utils.exceptions import ConfigError, InputFileError, UserError, raise_together
+from llmfoundry.config.paths import anchored
+from llmfoundry.config.run import Config, UserConfig
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, raise_together
+from llmfoundry.utils.key_names import using_key_names
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -31,40 +33,47 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     file = None if isinstance(source, Mapping) else Path(source)
     tree = _parse_file(file) if file else _parse_mapping(source)
     found = [problem for override in overrides if (problem := _apply_override(tree, override))]
-    if is_eole := from_eole.is_eole(dict.fromkeys(tree)):
-        tree = OmegaConf.create(from_eole.with_variables(OmegaConf.to_container(tree)))
-    written = _resolve(tree, found)
-    written.pop("variables", None)
-    written.setdefault("run_name", os.environ.get("RUN_NAME") or os.environ.get("COMPOSER_RUN_NAME") or None)
     folder = file.parent if file else Path()
-    if isinstance(written.get("deepspeed_config"), str):
-        written["deepspeed_config"] = _read_deepspeed_file(_anchored(written["deepspeed_config"], folder), found)
-    config = _checked_recipe(written, folder, found) if is_eole else _checked(written, found)
+    if front_end := front_ends.front_end_for(list(tree)):
+        conversion = front_end.convert(_resolve_root(front_end.preprocess(tree), found), folder, found)
+    else:
+        conversion = Conversion(_resolve_root(tree, found))
+    config = _checked(conversion, folder, found) if conversion else None
     if file:
         _locate(found, file, overrides)
     raise_together(found)
     assert config
-    _anchor_paths(config, folder)
     return config
 
 
-def holds_a_recipe(file: Path) -> bool:
-    try:
-        return from_eole.is_eole(dict.fromkeys(_parse_file(file)))
-    except UserError:
-        return False
+def load_flags(flags: Mapping[str, str], overrides: Sequence[str] = ()) -> Config:
+    """Read and check a run that is given as flags. Its overrides are written in our own keys."""
+    found: list[ConfigError] = []
+    conversion = front_ends.FOR_FLAGS.convert(dict(flags), Path(), found)
+    raise_together(found)
+    assert conversion
+    tree = _parse_mapping(escaped(conversion.settings))
+    found += [problem for override in overrides if (problem := _apply_override(tree, override))]
+    # A key that is overridden was written under our name for it.
+    overridden = {override.partition("=")[0] for override in overrides}
+    key_names = {key: name for key, name in conversion.origin.key_names.items() if key not in overridden}
+    origin = dataclasses.replace(conversion.origin, key_names=key_names)
+    config = _checked(Conversion(_resolve_root(tree, found), conversion.internal_settings, origin), Path(), found)
+    raise_together(found)
+    assert config
+    return config
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back to the same settings."""
-    settings = config.model_dump(mode="json", exclude_none=True)
-    if config.recipe:
-        settings = config.recipe.model_dump(mode="json", exclude_unset=True) | from_eole.split_keys(settings)[1]
+    """Returns YAML that `load_config` reads back to the same settings."""
+    settings = config.model_dump(mode="json", include=set(UserConfig.model_fields), exclude_none=True)
+    if stored := config.origin.stored_file:
+        settings = {**stored.settings, **{key: value for key, value in settings.items() if key in stored.our_keys}}
     return OmegaConf.to_yaml(escaped(settings))
 
 
 def escaped(value: Any) -> Any:
-    """With each `${` made literal."""
+    """Returns `value` with each `${` in it made literal."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -72,35 +81,23 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _checked(written: dict[str, Any], found: list[ConfigError]) -> Config | None:
-    complete = _with_lingua_data(written, found) if written.get("data") is not None else written
-    try:
-        config = Config.model_validate(restated.with_gaps_filled(complete, Config.model_validate(complete)))
-    except ValidationError as error:
-        reported = {problem.key for problem in found} | ({"train_loader"} if "data" in written else set())
-        found += [each for each in problems.explain(error, written) if each.key not in reported]
-        return None
-    found += [*conflicts(config), *restated.disagreements(config)]
-    config.idle_keys.extend(idle.idle_keys(config, written))
-    if config.data and not written.get("global_train_batch_size"):
-        config._batch_size_per_rank = config.data.batch_size
-    return config
-
-
-def _checked_recipe(written: dict[str, Any], folder: Path, found: list[ConfigError]) -> Config | None:
-    theirs, own = from_eole.split_keys(written)
-    try:
-        recipe = Recipe.model_validate(theirs)
-    except ValidationError as error:
-        reported = {problem.key for problem in found}
-        found += [each for each in problems.explain(error, theirs, Recipe) if each.key not in reported]
-        return None
-    from_eole.anchor_paths(recipe, lambda path: _anchored(path, folder))
-    found += from_eole.conflicts(recipe)
-    if config := _checked(from_eole.settings_for(recipe, own), found):
-        config._recipe = recipe
-        config.idle_keys.extend([*idle.always_idle_keys(Recipe, theirs), *from_eole.idle_keys(recipe)])
-    return config
+def _checked(conversion: Conversion, folder: Path, found: list[ConfigError]) -> Config | None:
+    written = dict(conversion.settings)
+    written.setdefault("run_name", os.environ.get("RUN_NAME") or os.environ.get("COMPOSER_RUN_NAME") or None)
+    with using_key_names(conversion.origin.key_names):
+        if isinstance(written.get("deepspeed_config"), str):
+            written["deepspeed_config"] = _read_deepspeed_file(anchored(written["deepspeed_config"], folder), found)
+        try:
+            # The first pass knows only the public keys, so a file cannot set an internal one.
+            complete = restated.with_gaps_filled(written, UserConfig.model_validate(written))
+            config = Config.model_validate({**complete, **conversion.internal_settings})
+        except ValidationError as error:
+            add_problems(error, written, UserConfig, found)
+            return None
+        found += [*conflicts(config), *restated.disagreements(config)]
+    idle_keys = [*idle.idle_keys(config, written), *conversion.origin.idle_keys]
+    origin = dataclasses.replace(conversion.origin, idle_keys=idle_keys)
+    return _with_anchored_paths(config, folder).with_origin(origin)
 
 
 def _parse_file(file: Path) -> DictConfig:
@@ -112,7 +109,7 @@ def _parse_file(file: Path) -> DictConfig:
         raise InputFileError(f"Cannot read the config: {reason}.").at(str(file)) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        hint = " Indent with spaces, not tabs." * ("cannot start any token" in str(error.problem))
+        hint = " Indent with spaces, not tabs." if "cannot start any token" in str(error.problem) else ""
         raise ConfigError("", f"Not valid YAML: {error.problem}.{hint}").at(str(file), line) from None
     except yaml.YAMLError as error:
         raise ConfigError("", f"Not valid YAML; save it as UTF-8 ({_first_line(error)}).").at(str(file)) from None
@@ -128,19 +125,6 @@ def _parse_mapping(mapping: Any) -> DictConfig:
         return OmegaConf.create(mapping if isinstance(mapping, DictConfig) else dict(mapping))
     except OmegaConfBaseException as error:
         raise _omegaconf_problem(error) from None
-
-
-def _with_lingua_data(written: dict[str, Any], found: list[ConfigError]) -> dict[str, Any]:
-    if written.get("train_loader"):
-        found.append(ConfigError("data", "lingua's block stands in for train_loader; keep one of them."))
-    try:
-        settings = LinguaData.model_validate(written["data"]).as_settings(written)
-    except ValidationError:
-        # The whole schema reports this.
-        return written
-    if written.get("max_seq_len") not in (None, settings["max_seq_len"]):
-        found.append(ConfigError("data.seq_len", f"it is {settings['max_seq_len']}, but max_seq_len differs."))
-    return {**written, **settings}
 
 
 def _read_deepspeed_file(path: str, found: list[ConfigError]) -> Any:
@@ -176,6 +160,10 @@ def _apply_override(tree: DictConfig, override: str) -> ConfigError | None:
     return None
 
 
+def _resolve_root(tree: DictConfig, found: list[ConfigError]) -> dict[str, Any]:
+    return {key: value for key, value in _resolve(tree, found).items() if key != "variables"}
+
+
 def _resolve(node: DictConfig | ListConfig, found: list[ConfigError], prefix: str = "") -> Any:
     """Plain containers with `${...}` filled in, key by key, so that every broken reference is reported."""
     resolved: dict[Any, Any] = {}
@@ -200,7 +188,7 @@ def _locate(found: Sequence[ConfigError], file: Path, overrides: Sequence[str]) 
     overridden = [override.partition("=")[0] for override in overrides]
     for problem in found:
         key = problem.key
-        if any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in overridden):
+        if any(is_under(key, each) or is_under(each, key) for each in overridden):
             continue
         node, line = root, None
         for part in key.split("."):
@@ -212,25 +200,16 @@ def _locate(found: Sequence[ConfigError], file: Path, overrides: Sequence[str]) 
         problem.at(str(file), line)
 
 
-def _anchor_paths(config: Config, config_folder: Path) -> None:
-    for dataset in config.datasets.values():
-        paths = [_anchored(path, config_folder) for path in dataset.paths]
-        dataset.path = paths[0] if len(paths) == 1 else paths or None
+def _with_anchored_paths(config: Config, folder: Path) -> Config:
+    changes: dict[str, Any] = {"code_paths": [anchored(path, folder) for path in config.code_paths]}
+    for key, dataset in config.datasets.items():
+        paths = [anchored(path, folder) for path in dataset.paths]
+        changes[f"{key}.path"] = paths[0] if len(paths) == 1 else paths or None
     if root := config.train_loader.dataset.root_dir:
-        config.train_loader.dataset.root_dir = _anchored(root, config_folder)
-    config.code_paths = [_anchored(path, config_folder) for path in config.code_paths]
-    config.load_path = config.load_path and _anchored(config.load_path, config_folder)
+        changes["train_loader.dataset.root_dir"] = anchored(root, folder)
+    if config.load_path:
+        changes["load_path"] = anchored(config.load_path, folder)
     template = config.tokenizer.chat_template
     if template and "{" not in template:
-        config.tokenizer.chat_template = _anchored(template, config_folder)
-
-
-def _anchored(written: str, config_folder: Path) -> str:
-    """A relative path starts at the working directory, or else beside the config file."""
-    path = os.path.expanduser(written)  # noqa: PTH111 - Path.expanduser raises for an unknown user
-    beside_config = str(config_folder / path)
-    return beside_config if not _matches(path) and _matches(beside_config) else path
-
-
-def _matches(pattern: str) -> bool:
-    return os.path.lexists(pattern) or any(glob.iglob(pattern, recursive=True))  # noqa: PTH207
+        changes["tokenizer.chat_template"] = anchored(template, folder)
+    return config.with_changes(changes)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llmfoundry.config.run import Config
+from llmfoundry.config.run import UserConfig
 from llmfoundry.utils.exceptions import ConfigError
 
 _CLIPPING = "algorithms.gradient_clipping"
 
 
-def with_gaps_filled(written: Mapping[str, Any], config: Config) -> dict[str, Any]:
+def with_gaps_filled(written: Mapping[str, Any], config: UserConfig) -> dict[str, Any]:
     """`written`, and what only an engine's section says. `config` is what `written` gives alone."""
     filled = dict(written)
     for _, key, value in _statements(config):
@@ -24,7 +24,7 @@ def with_gaps_filled(written: Mapping[str, Any], config: Config) -> dict[str, An
     return filled
 
 
-def disagreements(config: Config) -> Iterator[ConfigError]:
+def disagreements(config: UserConfig) -> Iterator[ConfigError]:
     settings = config.model_dump()
     for source, key, value in _statements(config):
         section, _, name = key.rpartition(".")
@@ -44,7 +44,7 @@ def disagreements(config: Config) -> Iterator[ConfigError]:
             yield ConfigError(f"deepspeed_config.{name}.enabled", f"it is false, but precision is amp_{name}.")
 
 
-def _statements(config: Config) -> Iterator[tuple[str, str, Any]]:
+def _statements(config: UserConfig) -> Iterator[tuple[str, str, Any]]:
     """(the key in the engine's section, the run's own key, the value in the run's terms)."""
     if config.fsdp_config and (is_on := config.fsdp_config.activation_checkpointing) is not None:
         yield "fsdp_config.activation_checkpointing", "activation_checkpointing", is_on

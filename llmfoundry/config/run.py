@@ -9,12 +9,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_
 from llmfoundry.config.data import TEST_LABEL, EvalLoaderConfig, LoaderConfig, SourceConfig, TestLoaderConfig
 from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
-from llmfoundry.config.eole import Recipe
 from llmfoundry.config.fsdp import FsdpConfig
-from llmfoundry.config.lingua import LinguaData
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.config.on_resume import BendsCurve, Digested, Fixed, Free
-from llmfoundry.config.optimization import AlgorithmsConfig, ClippingConfig, OptimizerConfig, SchedulerConfig
+from llmfoundry.config.optimization import (
+    AlgorithmsConfig,
+    ClippingConfig,
+    OptimizerConfig,
+    SchedulerConfig,
+    StepSchedule,
+    WeightAverage,
+)
+from llmfoundry.config.origin import Origin
 from llmfoundry.config.outputs import CallbacksConfig, LoggersConfig
 from llmfoundry.config.section import (
     AnyCase,
@@ -31,6 +37,7 @@ from llmfoundry.config.section import (
     refusing,
 )
 from llmfoundry.config.task import TEXT_TO_TEXT, TaskConfig
+from llmfoundry.config.translator import TranslatorSettings
 
 _PRECISION_ALIASES = {"16": "amp_fp16", "fp16": "amp_fp16", "bf16": "amp_bf16", "32": "fp32"}
 _NO_ICL = "in-context-learning evaluation is not offered; run an evaluation harness on final/"
@@ -53,8 +60,8 @@ Precision = Annotated[
 ]
 
 
-class Config(Section):
-    """A whole run. docs/configuration.md explains each key."""
+class UserConfig(Section):
+    """The keys of our own YAML, which docs/configuration.md explains. They are public, and so are kept for good."""
 
     task: TaskConfig = Field(default_factory=TaskConfig)
     model: ModelConfig
@@ -62,7 +69,6 @@ class Config(Section):
     train_loader: LoaderConfig
     eval_loader: Free[EvalLoaderConfig | list[EvalLoaderConfig] | None] = None
     test_loader: Free[TestLoaderConfig | None] = None
-    data: Free[LinguaData | None] = Field(default=None, exclude=True)
     max_seq_len: Digested[Count | None] = None
     code_paths: Digested[list[Name]] = Field(default_factory=list)
 
@@ -108,10 +114,6 @@ class Config(Section):
     callbacks: Free[CallbacksConfig | None] = None
     loggers: Free[Annotated[LoggersConfig | None, EmptyIsUnset]] = None
     metadata: Free[dict[str, Any] | None] = None
-
-    _idle_keys: list[str] = PrivateAttr(default_factory=list)
-    _batch_size_per_rank: int | None = PrivateAttr(default=None)
-    _recipe: Recipe | None = PrivateAttr(default=None)
 
     NO_EFFECT: ClassVar = {
         **dict.fromkeys(
@@ -164,11 +166,6 @@ class Config(Section):
             loader.fill_for_task(self.task.default_columns)
         return self
 
-    def size_batch_for(self, ranks: int, resumed: int | None) -> None:
-        """lingua's batch size counts for each rank. A resumed run keeps the global batch that it began with."""
-        if self._batch_size_per_rank:
-            self.global_train_batch_size = resumed or ranks * self._batch_size_per_rank
-
     @property
     def clipping(self) -> ClippingConfig | None:
         return self.algorithms.gradient_clipping if self.algorithms else None
@@ -197,13 +194,6 @@ class Config(Section):
         return {name: each for key, loader in self.loaders.items() for name, each in loader.sources(key).items()}
 
     @property
-    def input_paths(self) -> list[str]:
-        """What the run reads, and so must not replace."""
-        start = self.recipe.training.train_from if self.recipe else self.load_path
-        models = self.model.pretrained_model_name_or_path, self.model.pretrained_lora_id_or_path, start
-        return [*filter(None, models), *(path for each in self.datasets.values() for path in each.paths)]
-
-    @property
     def first_dataset(self) -> SourceConfig:
         """Of those that are trained. Prompts are written in its way."""
         return next(iter(self.datasets.values()))
@@ -212,25 +202,47 @@ class Config(Section):
     def is_chunked(self) -> bool:
         return self.train_loader.name == "chunked"
 
-    @property
-    def recipe(self) -> Recipe | None:
-        """The eole YAML that these settings were made from."""
-        return self._recipe
+
+class Config(UserConfig):
+    """A whole run: the public keys, and internal settings that only a front end can give."""
+
+    translator: TranslatorSettings | None = None
+    step_schedule: BendsCurve[StepSchedule | None] = None
+    """It takes the place of `scheduler`."""
+
+    weight_average: WeightAverage = Field(default_factory=WeightAverage)
+    stays_on_cpu: Free[bool] = False
+    batch_size_per_rank: Free[int | None] = None
+    """If it is set, a new run's `global_train_batch_size` is this times the number of ranks."""
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @property
-    def averages_weights(self) -> bool:
-        return bool(self.recipe and self.recipe.training.average_decay)
+    def origin(self) -> Origin:
+        return self._origin
+
+    def with_origin(self, origin: Origin) -> Self:
+        copy = self.model_copy()
+        copy._origin = origin
+        return copy
+
+    @property
+    def idle_keys(self) -> list[str]:
+        """The keys that were written and have no effect, each with the reason."""
+        return list(self.origin.idle_keys)
+
+    @property
+    def start_path(self) -> str | None:
+        """The checkpoint, run folder or folder of weights that this run starts from."""
+        return self.load_path or (self.translator.weights_folder if self.translator else None)
+
+    @property
+    def input_paths(self) -> list[str]:
+        """The files and folders that the run reads, and so must not replace."""
+        models = self.model.pretrained_model_name_or_path, self.model.pretrained_lora_id_or_path, self.start_path
+        return [*filter(None, models), *(path for each in self.datasets.values() for path in each.paths)]
 
     @property
     def moments(self) -> int:
         """How many values the optimizer's state has for each trained one."""
-        return self.optimizer.moments + self.averages_weights
-
-    @property
-    def stays_on_cpu(self) -> bool:
-        return bool(self.recipe and not self.recipe.training.gpu_ranks)
-
-    @property
-    def idle_keys(self) -> list[str]:
-        """Keys that were written and have no effect, each with the reason."""
-        return self._idle_keys
+        return self.optimizer.moments + self.weight_average.enabled

@@ -1,6 +1,7 @@
 """What all sections of the schema share."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -41,6 +42,26 @@ class Section(BaseModel):
     def default_of(self, name: str) -> Any:
         """Returns the value that the field `name` has where a file leaves it out."""
         return type(self).model_fields[name].get_default(call_default_factory=True)
+
+    def with_changes(self, changes: Mapping[str, Any]) -> Self:
+        """Returns a copy in which each dotted key has its new value. The values are not validated."""
+        changed = self
+        for key, value in changes.items():
+            changed = _replaced(changed, key.split("."), value)
+        return changed
+
+
+def _replaced(node: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(node, list):
+        return [_replaced(item, rest, value) if index == int(name) else item for index, item in enumerate(node)]
+    if isinstance(node, dict):
+        return {**node, name: _replaced(node.get(name), rest, value)}
+    if name not in type(node).model_fields:
+        raise KeyError(f"{type(node).__name__} has no key {name}.")
+    return node.model_copy(update={name: _replaced(getattr(node, name), rest, value)})
 
 
 REQUIRED = object()

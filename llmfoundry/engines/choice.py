@@ -14,6 +14,7 @@ from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import require
+from llmfoundry.utils.key_names import user_key
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def _settle_accumulation(config: Config, deepspeed: DeepSpeedConfig, world: Worl
     if steps * microbatch * world.size != batch:
         raise ConfigError(
             "deepspeed_config.gradient_accumulation_steps",
-            f"{steps} micro-batches of {microbatch} on {world.size} ranks do not make global_train_batch_size "
+            f"{steps} micro-batches of {microbatch} on {world.size} ranks do not make "
+            f"{user_key('global_train_batch_size')} "
             f'({batch}). Write "auto" here.',
         )

@@ -1,4 +1,4 @@
-"""A recipe's model: its shape, and its first weights, drawn or read."""
+"""Builds a translator, and draws its first weights or reads them. It reads eole's stored weights too."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from llmfoundry.config.eole import Model, Training
+from llmfoundry.config.translator import TranslatorShape, WeightInit
 from llmfoundry.data.pairs.vocabulary import END, PADDING, START, Vocabularies
 from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.translator import Translator, TranslatorConfig
@@ -21,20 +21,20 @@ _IN_EOLE = {
     "encoder.embeddings.weight": "src_emb.embeddings.weight",
     "decoder.embeddings.weight": "tgt_emb.embeddings.weight",
 }
-_IN_NO_SHAPE = "mlp_activation_fn", "norm_eps", "share_embeddings", "share_decoder_embeddings"
-_STACK_KEYS = {"layers": "layers", "heads": "attention_heads", "transformer_ff": "ffn_dim"}
+# The settings that no tensor's shape reveals, with the values that they have where eole's config leaves them out.
+_EOLE_DEFAULTS = {
+    "mlp_activation_fn": "relu",
+    "norm_eps": 1e-5,
+    "share_embeddings": False,
+    "share_decoder_embeddings": False,
+}
+_EOLE_DEFAULT_HEADS = 8
 
 
-def architecture_of(model: Model, vocabularies: Vocabularies) -> TranslatorConfig:
-    shared = model.model_dump(include=set(TranslatorConfig.__annotations__), exclude_none=True)
-    stacks = {
-        f"{stack}_{ours}": model.of_stack(stack)[theirs]
-        for stack in ("encoder", "decoder")
-        for theirs, ours in _STACK_KEYS.items()
-    }
+def architecture_of(shape: TranslatorShape, vocabularies: Vocabularies) -> TranslatorConfig:
     source, target = vocabularies
     return TranslatorConfig(
-        **{"add_final_linear_bias": model.add_qkvbias, **shared, **stacks, "hidden_size": model.width},
+        **shape.model_dump(),
         source_vocab_size=len(source.tokens),
         vocab_size=len(target.tokens),
         pad_token_id=target.ids[PADDING],
@@ -54,11 +54,11 @@ def build_translator(architecture: TranslatorConfig, is_empty: bool = False) -> 
 
 
 @torch.no_grad()
-def draw_weights(model: Translator, training: Training, seed: int) -> None:
+def draw_weights(model: Translator, init: WeightInit, seed: int) -> None:
     for name, parameter in model.named_parameters():
-        is_uniform = training.param_init_method == "uniform"
+        is_uniform = init.method == "uniform"
         if is_uniform or parameter.dim() > 1:
-            bound = training.param_init if is_uniform else math.sqrt(6 / sum(parameter.shape))
+            bound = init.uniform_bound if is_uniform else math.sqrt(6 / sum(parameter.shape))
             parameter.uniform_(-bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
         else:
             parameter.fill_(name.endswith(".weight"))
@@ -98,10 +98,11 @@ def _check_settings(architecture: TranslatorConfig, folder: Path) -> None:
     with reporting_unavailable(str(folder)):
         stored = json.loads((folder / "config.json").read_bytes())
         # eole stores the keys that were set, under `model`.
-        theirs = Model().model_dump() | stored.get("model", stored)
+        theirs = _EOLE_DEFAULTS | stored.get("model", stored)
         for stack in ("encoder", "decoder"):
-            theirs.setdefault(f"{stack}_attention_heads", theirs[stack].get("heads") or theirs["heads"])
-    for key in (*_IN_NO_SHAPE, "encoder_attention_heads", "decoder_attention_heads"):
+            heads = theirs.get(stack, {}).get("heads") or theirs.get("heads", _EOLE_DEFAULT_HEADS)
+            theirs.setdefault(f"{stack}_attention_heads", heads)
+    for key in (*_EOLE_DEFAULTS, "encoder_attention_heads", "decoder_attention_heads"):
         if theirs[key] != getattr(architecture, key):
             reason = f"its {key} is {theirs[key]}, not {getattr(architecture, key)}. The model's keys must be its own."
             raise ModelUnavailableError(str(folder), reason)

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from llmfoundry.config.optimization import WeightAverage
 from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine
 
 _STEP = "averaged_step"
 
 
-def keep_average(optimizer: torch.optim.Optimizer, decay: float, every: int) -> None:
-    """As in eole: the new weights count for `decay`, and for more early in the run."""
+def keep_average(optimizer: torch.optim.Optimizer, settings: WeightAverage) -> None:
+    """Updates the average after the optimizer's steps. Early in the run, the new weights get more than `decay`."""
 
     @torch.no_grad()
     def update(*_: Any) -> None:
@@ -22,8 +23,8 @@ def keep_average(optimizer: torch.optim.Optimizer, decay: float, every: int) -> 
             if AVERAGE not in state:
                 state[AVERAGE] = weight.detach().clone()
         step = optimizer.param_groups[0].get(_STEP, 1)
-        if (step - 1) % every == 0:
-            share = 1.0 if step == 1 else max(decay, 9 / (step + 10))
+        if (step - 1) % settings.every == 0:
+            share = 1.0 if step == 1 else max(settings.decay, 9 / (step + 10))
             torch._foreach_lerp_([state[AVERAGE] for state in states], weights, share)
 
     optimizer.register_step_post_hook(update)
@@ -43,7 +44,7 @@ def averaged_weights(engine: Engine) -> Iterator[None]:
 
 
 def _swap(engine: Engine) -> None:
-    if not engine.setup.config.averages_weights:
+    if not engine.setup.config.weight_average.enabled:
         return
     shards = {(shard.kind, shard.parameter): shard.values for shard in engine.tensor_shards()}
     for name in (name for kind, name in shards if kind == AVERAGE):

@@ -6,28 +6,30 @@ import math
 
 from llmfoundry.config import Config
 from llmfoundry.config.duration import Clock, Duration
-from llmfoundry.config.eole import Recipe
-from llmfoundry.config.optimization import SchedulerConfig
+from llmfoundry.config.optimization import SchedulerConfig, StepSchedule
 from llmfoundry.data.steps import Loader
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.key_names import user_key
 
 _SAMPLES = 1000
 
 
-def schedule_for(config: Config, length: Duration, loader: Loader) -> Schedule | RecipeSchedule:
-    return RecipeSchedule(config.recipe) if config.recipe else Schedule(config.scheduler, length, loader)
+def schedule_for(config: Config, length: Duration, loader: Loader) -> Schedule | StepCountSchedule:
+    if config.step_schedule:
+        return StepCountSchedule(config.step_schedule)
+    return Schedule(config.scheduler, length, loader)
 
 
-class RecipeSchedule:
-    """eole's two."""
+class StepCountSchedule:
+    """The schedules that depend on the step's number alone: noam, and halving."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._training, self._width = recipe.training, recipe.model.width
+    def __init__(self, settings: StepSchedule) -> None:
+        self._settings = settings
 
     def factor(self, two_steps_back: Clock, after_step: Clock) -> float:
-        step = after_step.steps
-        if self._training.decay_method == "noam":
-            return self._width**-0.5 * min(step**-0.5, step * self._training.warmup_steps**-1.5)
+        settings, step = self._settings, after_step.steps
+        if settings.name == "noam":
+            return settings.model_width**-0.5 * min(step**-0.5, step * settings.warmup_steps**-1.5)
         return 0.5 ** max(0, (step - 40_000) // 10_000)
 
 
@@ -58,7 +60,7 @@ class Schedule:
         is_own = config.t_warmup and config.t_warmup.unit != "dur" and not loader.is_counted
         self._own_warmup = config.t_warmup if is_own else None
         if self._end < self._length:
-            raise ConfigError("scheduler.t_max", f"{config.t_max} ends before max_duration does.")
+            raise ConfigError("scheduler.t_max", f"{config.t_max} ends before {user_key('max_duration')} does.")
 
     def factor(self, two_steps_back: Clock, after_step: Clock) -> float:
         """For the step that ends at `after_step`."""

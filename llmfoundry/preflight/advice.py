@@ -14,6 +14,7 @@ from llmfoundry.models.architectures import overflows_in_fp16, wants_router_loss
 from llmfoundry.preflight.data import count_rows
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.plan import Plan
+from llmfoundry.utils.key_names import user_key
 
 FEW_STEPS = 20
 
@@ -36,13 +37,14 @@ def advice(plan: Plan) -> Iterator[Notice]:
     if plan.precision == "amp_fp16" and overflows_in_fp16(plan.task.architecture):
         other = "precision: amp_bf16" if choose_precision("amp", world.device) == "amp_bf16" else "precision: fp32"
         kind = plan.task.architecture.model_type
-        yield Notice("fp16", f"A {kind} model often overflows in fp16, which stops the run. Set {other}.")
+        yield Notice("fp16", f"A {kind} model often overflows in fp16, which stops the run. Set {user_key(other)}.")
     gpus = torch.cuda.device_count()
     if world.size == 1 and world.device.type == "cuda" and gpus > 1:
         yield Notice("unused_gpus", f"This uses 1 of {gpus} GPUs. `composer train.py CONFIG` uses them all.")
     if plan.end.steps < FEW_STEPS:
-        fix = "For more, raise max_duration or lower global_train_batch_size."
-        fix = "For more, raise training.train_steps." if config.recipe else fix
+        fix = f"For more, raise {user_key('max_duration')}"
+        # A translator's batches are not counted in examples.
+        fix += "." if config.translator else f" or lower {user_key('global_train_batch_size')}."
         yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
     if plan.task.template:
         yield from _about_templates(plan)

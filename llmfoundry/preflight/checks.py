@@ -4,22 +4,24 @@ import datetime
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 from llmfoundry.checkpoints import resuming
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
-from llmfoundry.optim.schedules import RecipeSchedule, Schedule, schedule_for
+from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
 from llmfoundry.preflight.disk import check_room, disk_needed
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.outputs import check_hf_checkpointer, check_trackers
-from llmfoundry.preflight.pairs import check_gpus
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.remedies import check_memory
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.utils.exceptions import LaunchError, NoModelError, UserError
+from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.reports import Report, make_report
 from llmfoundry.utils.terminal import log, start_logging
 
@@ -27,7 +29,7 @@ from llmfoundry.utils.terminal import log, start_logging
 @dataclass(frozen=True)
 class CheckedRun:
     plan: Plan
-    schedule: Schedule | RecipeSchedule
+    schedule: Schedule | StepCountSchedule
     start: Start
 
 
@@ -45,11 +47,14 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
 def validate(config: Config, ranks: int | None = None, scans_all: bool = False) -> tuple[Report, UserError | None]:
     """Writes only the token cache and missing vocabularies. The run may be for another machine, or be finished."""
     start_logging(is_main=True)
+    with using_key_names(config.origin.key_names):
+        return _validate(config, ranks, scans_all)
+
+
+def _validate(config: Config, ranks: int | None, scans_all: bool) -> tuple[Report, UserError | None]:
     findings, of_this_machine, figures, failure = Findings(), Findings(), None, None
     try:
-        world = imagined_world(
-            ranks or (config.recipe.training.world_size if config.recipe else None), config.stays_on_cpu
-        )
+        world = imagined_world(ranks or config.origin.launch.ranks, config.stays_on_cpu)
         run = _check(
             config, world, RunFolder(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
         )
@@ -86,13 +91,15 @@ def _check(
         resuming.inherit_pins(config, start.checkpoint)
     if not start.is_own:
         of_this_machine.attempt(folder.check_replaceable)
-    if config.recipe:
-        of_this_machine.attempt(check_gpus, config.recipe)
+    of_this_machine.attempt(config.origin.launch.check_gpus, torch.cuda.device_count())
+    if config.translator:
         # Its corpora can take an hour to read.
         findings.raise_errors()
     of_this_machine.attempt(check_trackers, config)
     of_this_machine.attempt(check_hf_checkpointer, config)
-    config.size_batch_for(world.size, start.continued.settings["global_train_batch_size"] if start.continued else None)
+    if config.batch_size_per_rank:
+        resumed = start.continued.settings["global_train_batch_size"] if start.continued else None
+        config.global_train_batch_size = resumed or world.size * config.batch_size_per_rank
     plan = make_plan(config, world, today, findings, scans_all)
     if any(map(plan.predicts_for, plan.eval_loaders)):
         of_this_machine.attempt(plan.task.check_can_score)

@@ -20,6 +20,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData, account_for
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.utils.exceptions import InvalidDatasetError
+from llmfoundry.utils.key_names import user_key
 
 _RANKS_SHOWN, _PARTS_SHOWN = 8, 4
 
@@ -95,11 +96,13 @@ def _warnings(sources: Sequence[ChunkedSource], passes: dict[str, float], is_in_
         yield Notice(
             "weights",
             "An epoch trains every document of every source once, so the weights only say which runs out first. To "
-            "keep their shares throughout, give max_duration in ba or tok.",
+            f"keep their shares throughout, give {user_key('max_duration')} in ba or tok.",
         )
     for name, count in passes.items():
         if count > 1 and not is_in_epochs:
-            yield Notice("repeats", f"Source {name} will repeat: max_duration reads it about {count:.3g} times.")
+            yield Notice(
+                "repeats", f"Source {name} will repeat: {user_key('max_duration')} reads it about {count:.3g} times."
+            )
 
 
 def _figures(survey: Survey, passes: float) -> dict[str, float]:

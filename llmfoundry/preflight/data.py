@@ -10,7 +10,13 @@ from llmfoundry.data.census import MOST_KINDS, Census
 from llmfoundry.data.finetuning.encoding import Shortfall
 from llmfoundry.data.steps import Example, Loader
 from llmfoundry.preflight.findings import Findings, Notice
-from llmfoundry.utils.exceptions import BaseContextualError, InvalidDatasetError, describe_place, raise_together
+from llmfoundry.utils.exceptions import (
+    BaseContextualError,
+    InvalidDatasetError,
+    describe_place,
+    name_keys_as_the_user_does,
+    raise_together,
+)
 
 _PLACES_SHOWN = 5
 
@@ -47,6 +53,7 @@ def account_for(
     """Raises for bad rows unless they are to be skipped. Warns of all else, and returns those warnings."""
     if unnamed := census.bad_count - sum(tally.count for tally in census.bad_rows.values()):
         errors = [*errors, InvalidDatasetError(f"{unnamed:,} more rows are bad, in more than {MOST_KINDS} ways.")]
+    name_keys_as_the_user_does(errors)
     if config.on_bad_rows == "stop":
         raise_together(errors)
     notices = list(_notices(census, files, place))
@@ -69,9 +76,11 @@ def some_places(places: Sequence[str], count: int) -> str:
 def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], str]) -> Iterator[Notice]:
     for text, tally in census.remarks.items():
         file, line = tally.first[0]
-        yield Notice("file", text + f" So are {tally.count - 1:,} more." * (tally.count > 1), files[file], line)
+        yield Notice(
+            "file", text + (f" So are {tally.count - 1:,} more." if tally.count > 1 else ""), files[file], line
+        )
     for name, tally in census.shortfalls.items():
         places = [place(files[file], line) for file, line in tally.first[:_PLACES_SHOWN]]
-        message = f"{count_rows(tally.count)} {Shortfall[name]} ({some_places(places, tally.count)})."
+        message = f"{count_rows(tally.count)} {Shortfall[name].describe()} ({some_places(places, tally.count)})."
         file, line = tally.first[0]
         yield Notice(name.lower(), message, *((files[file], line) if place is describe_place else ()))

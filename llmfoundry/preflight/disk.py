@@ -8,6 +8,7 @@ from llmfoundry.checkpoints.store import CHECKPOINTS, NEWEST_KEPT
 from llmfoundry.config.duration import Duration
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.key_names import user_key
 
 
 def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
@@ -19,7 +20,8 @@ def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
     if needed > free:
         raise RunFolderError(
             f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
-            "Free some space, lower save_num_checkpoints_to_keep, or choose another save_folder."
+            f"Free some space, lower {user_key('save_num_checkpoints_to_keep')}, "
+            f"or choose another {user_key('save_folder')}."
         ).at(str(folder.path))
 
 

@@ -22,6 +22,7 @@ from llmfoundry.preflight.data import TrainingData, account_for, count_rows, som
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
+from llmfoundry.utils.key_names import user_key
 
 _BATCHES_SAMPLED = 8
 _ROWS_EVALUATED_AT_ONCE = 256
@@ -124,7 +125,7 @@ def leaks(train: ExampleSet, evaluated: dict[str, ExampleSet]) -> Iterator[Notic
 def _warnings(loader: IndexedLoader) -> Iterator[Notice]:
     rows = loader.examples
     if loader.batch_size > len(rows):
-        size = f"global_train_batch_size makes a step of {loader.batch_size:,} rows"
+        size = f"{user_key('global_train_batch_size')} makes a step of {loader.batch_size:,} rows"
         yield Notice("large_batch", f"{size}, and there are only {len(rows):,}. Each step trains them all.")
     if (idle := loader.world.size - min(loader.batch_size, len(rows))) > 0:
         yield Notice("idle_ranks", f"A step has fewer rows than there are ranks, so {idle:,} of those will be idle.")

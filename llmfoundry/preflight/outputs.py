@@ -10,6 +10,7 @@ from llmfoundry.config.duration import Clock
 from llmfoundry.config.outputs import HfCheckpointerConfig
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import require
+from llmfoundry.utils.key_names import user_key
 
 _COUNTER = re.compile(r"\{(batch|epoch|sample|token)\b[^}]*}")
 
@@ -17,7 +18,7 @@ _COUNTER = re.compile(r"\{(batch|epoch|sample|token)\b[^}]*}")
 def check_trackers(config: Config) -> None:
     for name, settings in config.loggers or ():
         if settings:
-            require(name, f"loggers.{name}")
+            require(name, user_key(f"loggers.{name}"))
 
 
 def check_hf_checkpointer(config: Config) -> None:

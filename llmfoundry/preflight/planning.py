@@ -29,7 +29,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     engine = findings.attempt(choose_engine, config, world)
     precision = findings.attempt(choose_precision, config.precision, world.device)
     task: Task
-    if config.recipe:
+    if config.translator:
         task, data, eval_loaders = prepare_translator(config, world, findings)
     else:
         task, data, eval_loaders = _prepare_pretrained(config, world, today, findings, scans_all)

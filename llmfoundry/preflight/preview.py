@@ -56,7 +56,7 @@ class Preview:
         self._held_out: set[tuple[int, str, int | None]] = set()
         """The number of the data set, the file and the line of rows whose hash does not say that they are held out."""
 
-        if config.recipe:
+        if config.translator:
             self._open_corpora()
         else:
             self._open_data()
@@ -66,8 +66,8 @@ class Preview:
         self._findings.raise_errors()
         self._vocabularies = task.vocabularies
         self._sources = [
-            (corpora[name], task.corpus_encoder(corpus), self._config.first_dataset)
-            for name, corpus in task.recipe.training_corpora.items()
+            (corpora[corpus.name], task.corpus_encoder(corpus), self._config.first_dataset)
+            for corpus in task.settings.corpora
         ]
 
     def _open_data(self) -> None:
@@ -137,11 +137,11 @@ class Preview:
         self._findings.raise_errors()
 
     def spans(self, sequence: TokenSequence) -> Iterator[TextSpan]:
-        if self._config.recipe:
+        if self._config.translator:
             for vocabulary, is_target in zip(self._vocabularies, (False, True), strict=True):
                 ids = sequence.ids[sequence.labelled == is_target].tolist()
                 yield TextSpan(
-                    " ".join(vocabulary.tokens[each] for each in ids) + "\n" * (not is_target), is_target, False
+                    " ".join(vocabulary.tokens[each] for each in ids) + ("" if is_target else "\n"), is_target, False
                 )
             return
         tokens = zip(sequence.ids.tolist(), sequence.labelled.tolist(), strict=True)
@@ -163,7 +163,7 @@ class Preview:
             return PreviewRow(file, line, [], ["held out for evaluation"], [])
         targets = [each for sequence in encoded.sequences for each in sequence.targets.tolist() if each >= 0]
         names = [self._label_names[each] for each in targets] if self._label_names else [*map(str, targets)]
-        notes: list[str] = [*sorted(encoded.shortfalls)]
+        notes = sorted(each.describe() for each in encoded.shortfalls)
         if names:
             notes.append(f"targets: {' '.join(names)}")
         return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids)

@@ -8,6 +8,7 @@ from llmfoundry.models.quantized import BYTES_PER_WEIGHT
 from llmfoundry.preflight.memory import device_capacity, estimate_memory
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import OutOfMemoryError, UserError
+from llmfoundry.utils.key_names import user_key
 
 _LORA, _4_BITS = "model.peft_config: {}", "model.load_in_4bit: true"
 
@@ -31,7 +32,7 @@ def example_does_not_fit(plan: Plan, example: Example, can_checkpoint: bool) -> 
     remedies = ["set activation_checkpointing: true"] if can_checkpoint else []
     if not plan.config.fast_path and plan.config.task.is_causal:
         remedies.append("set fast_path: true")
-    remedies.append("lower training.batch_size" if plan.config.recipe else "lower max_seq_len")
+    remedies.append(f"lower {user_key('max_seq_len')}")
     problem = f"The model, its optimizer and this example of {example.tokens:,} tokens do not fit in memory."
     return OutOfMemoryError(f"{problem} {_one_of([*remedies, *_smaller_model(plan)])}").at(example.file, example.line)
 
@@ -40,7 +41,7 @@ def microbatch_does_not_fit(plan: Plan, examples: int, tokens: int) -> UserError
     can_be_auto = plan.config.device_train_microbatch_size != "auto"
     setting = "auto" if can_be_auto else max(1, examples // 2)
     problem = f"A micro-batch of {examples:,} examples and {tokens:,} tokens does not fit in memory."
-    return OutOfMemoryError(f"{problem} Set device_train_microbatch_size: {setting}.")
+    return OutOfMemoryError(f"{problem} Set {user_key('device_train_microbatch_size')}: {setting}.")
 
 
 def _smaller_model(plan: Plan) -> Iterator[str]:
@@ -50,10 +51,10 @@ def _smaller_model(plan: Plan) -> Iterator[str]:
     width = COMPUTE_DTYPES[plan.precision].itemsize
     can_quantize = config.task.is_causal and config.model.pretrained and not config.model.load_in_4bit
     can_quantize &= not plan.engine.is_sharded
-    if not config.recipe and not config.model.has_adapter and width * plan.parameter_count < capacity:
-        yield f"set {_LORA}"
+    if not config.translator and not config.model.has_adapter and width * plan.parameter_count < capacity:
+        yield f"set {user_key(_LORA)}"
     elif can_quantize and width * plan.parameter_count - (width - BYTES_PER_WEIGHT) * plan.linear_count < capacity:
-        yield f"set {_4_BITS}" if config.model.has_adapter else f"set {_LORA} and {_4_BITS}"
+        yield f"set {_4_BITS}" if config.model.has_adapter else f"set {user_key(_LORA)} and {_4_BITS}"
     has_16_bits = choose_precision("auto", device) != "fp32"
     if config.model.has_adapter and width == 4 and has_16_bits and 2 * frozen < capacity:
         yield "set precision: auto"

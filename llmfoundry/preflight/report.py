@@ -43,14 +43,14 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
 
 
 def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) -> str:
-    config, end, about = plan.config, plan.end, "about " * plan.data.is_estimate
+    config, end, about = plan.config, plan.end, "about " if plan.data.is_estimate else ""
     evaluation = "".join(f"; {label}: {count:,}" for label, count in figures["eval_examples"].items())
-    ranks = f" on {plan.world.size} ranks" * (plan.world.size > 1)
+    ranks = f" on {plan.world.size} ranks" if plan.world.size > 1 else ""
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
     parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items())
     if plan.task.why_not_fast:
         path = f"stock path ({plan.task.why_not_fast})"
-    if config.recipe:
+    if config.translator:
         path = "batches sorted by length"
     rows = {
         "model": [
@@ -68,7 +68,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         "disk": [f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/"],
     }
     return "\n".join(
-        f"{name * (not index):8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
+        f"{'' if index else name:8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
     )
 
 

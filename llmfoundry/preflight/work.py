@@ -52,8 +52,8 @@ def microbatch_limit(config: Config, budget: int | None) -> MicroBatchLimit:
 
 def evaluation_limit(config: Config, budget: int | None) -> MicroBatchLimit:
     cap = config.device_eval_batch_size
-    if cap and config.recipe and config.recipe.training.batch_type == "tokens":
-        # eole counts the longer side of a pair, and a layout both.
+    if cap and config.translator and config.translator.batching.unit == "tokens":
+        # A translator's batch size counts the longer side of each pair, and a layout counts both sides.
         return MicroBatchLimit(tokens=2 * cap)
     return MicroBatchLimit(examples=cap) if cap else microbatch_limit(config, budget)
 

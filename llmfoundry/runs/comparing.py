@@ -74,7 +74,7 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
 
 def _config(run: Run, max_new_tokens: int | None) -> Config:
     config = run.config()
-    if config.recipe:
+    if config.translator:
         raise ConfigError("", "This model was trained from nothing. Score it with `llmfoundry translate --ref`.")
     config.task.max_new_tokens = config.task.max_new_tokens and (max_new_tokens or config.task.max_new_tokens)
     config.eval_subset_num_batches = -1

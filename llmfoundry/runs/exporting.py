@@ -71,8 +71,11 @@ def _write_mlflow(run: Run, folder: Path, dtype: str | None) -> None:
 
 def _write_ctranslate2(run: Run, folder: Path, dtype: str | None) -> None:
     config = run.config()
-    if not config.recipe:
-        reason = "ctranslate2 is for runs of an eole YAML. Export merged, and give that to ct2-transformers-converter."
+    if not config.translator:
+        reason = (
+            "ctranslate2 is for translators that were trained from scratch. Export merged, and give that to "
+            "ct2-transformers-converter."
+        )
         raise ConfigError("--format", reason)
     task, module = run.load(config, torch.float32)
     assert isinstance(task, TranslatorTask)

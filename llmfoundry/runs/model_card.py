@@ -16,7 +16,6 @@ _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("optimizer", "scheduler", "algorithms", "keep_best"), True),
     "model": {"revision", "peft_config", "load_in_4bit", "config_overrides"},
 }
-_RECIPE_SETTINGS: dict[str, Any] = {"model": True, "seed": True, "training": True}
 
 
 def model_card(run: Run) -> str:
@@ -25,9 +24,8 @@ def model_card(run: Run) -> str:
     is_on_hub = config.model.pretrained and not Path(base).is_absolute()
     about = {"tags": ["llmfoundry"], **({"base_model": base} if is_on_hub else {})}
     settings = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
-    if config.recipe:
-        places = {"training": {"model_path", "train_from"}}
-        settings = config.recipe.model_dump(mode="json", include=_RECIPE_SETTINGS, exclude=places, exclude_unset=True)
+    if stored := config.origin.stored_file:
+        settings = dict(stored.shareable)
     elif prompt := config.first_dataset.system_prompt:
         settings["system_prompt"] = prompt
     origin = (

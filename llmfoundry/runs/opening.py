@@ -84,8 +84,8 @@ class Run:
 
     def tuned_task(self, config: Config) -> Task:
         """Its `load_module`, and then `restore`, give the trained model. `config` is changed to that end."""
-        if config.recipe:
-            config.recipe.training.train_from = None if self.checkpoint else str(self.final)
+        if config.translator:
+            config.translator.weights_folder = None if self.checkpoint else str(self.final)
             return TranslatorTask(config, Vocabularies.load(self.folder / RUN_INFO))
         if not self.checkpoint:
             config.tokenizer.name, config.optimizer.disable_grad = str(self.final), []

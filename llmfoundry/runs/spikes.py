@@ -47,7 +47,7 @@ def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
     if not found:
         return []
     lines, config = {line["step"]: line for line, _ in found}, run.config()
-    is_indexed = not (config.recipe or config.is_chunked)
+    is_indexed = not (config.translator or config.is_chunked)
     replayed = _replayed(run, config, lines) if is_indexed else {}
     places = replayed or _from_ledger(run.folder, lines)
     # In data that has changed, the ledger's lines hold other rows.
@@ -105,8 +105,11 @@ def _texts(config: Config, places: Collection[Place]) -> dict[Place, str]:
             stream.seek(place[2])
             texts[place] = stream.readline(4 * MOST_CHARACTERS).decode(errors="replace")
     with suppress(UserError):
-        recipe, names = config.recipe, {file for file, *_ in places}
-        sources = map(open_corpus, recipe.data.values()) if recipe else open_data(config, Findings()).indexed.values()
+        names = {file for file, *_ in places}
+        if config.translator:
+            sources = [open_corpus(corpus) for corpus in config.translator.all_corpora]
+        else:
+            sources = list(open_data(config, Findings()).indexed.values())
         for source in (each for each in sources if names.intersection(each.files)):
             for file, line, row in source.rows():
                 if (place := (source.files[file], "line", line)) in places and isinstance(row, str | dict):

@@ -1,4 +1,4 @@
-"""Translation with a model that is trained from nothing, as an eole recipe describes it."""
+"""Translation with a model that is trained from scratch on parallel text."""
 
 import copy
 import itertools
@@ -12,8 +12,7 @@ from torch import Tensor
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
-from llmfoundry.config.eole import VALIDATION, Corpus, Training
-from llmfoundry.config.from_eole import weights_folder
+from llmfoundry.config.translator import ParallelCorpus, TranslatorSettings
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.pairs.encoding import PairEncoder, TextPair
 from llmfoundry.data.pairs.vocabulary import Vocabularies
@@ -27,13 +26,13 @@ from llmfoundry.tasks.task import GenerativeTask, Prediction, Sums, TaskModule, 
 
 
 class TranslatorModule(TaskModule):
-    def __init__(self, model: Any, training: Training, is_sliced: bool) -> None:
+    def __init__(self, model: Any, settings: TranslatorSettings, is_sliced: bool) -> None:
         super().__init__(model)
-        self._training = training
-        self.head = SlicedHead(smoothing=training.label_smoothing) if is_sliced else None
+        self._settings = settings
+        self.head = SlicedHead(smoothing=settings.label_smoothing) if is_sliced else None
 
     def begin_step(self, step: int) -> None:
-        self.model.config.dropout, self.model.config.attention_dropout = self._training.dropouts_at(step)
+        self.model.config.dropout, self.model.config.attention_dropout = self._settings.dropout.at(step)
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
         return [self.model.generator] if self.head else []
@@ -56,7 +55,7 @@ class TranslatorModule(TaskModule):
         if self.head:
             hidden, targets = (each.flatten(0, 1).index_select(0, places) for each in (hidden, labels))
             return self.head(self.model.generator, hidden, targets, torch.ones_like(targets, dtype=torch.float32))
-        logits, smoothing = self.model.generator(hidden).float().flatten(0, 1), self._training.label_smoothing
+        logits, smoothing = self.model.generator(hidden).float().flatten(0, 1), self._settings.label_smoothing
         loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=smoothing)
         return loss, (logits.argmax(-1) == labels.flatten()).sum()
 
@@ -77,10 +76,10 @@ class TranslatorTask(GenerativeTask):
     uses_every_parameter = True
 
     def __init__(self, config: Config, vocabularies: Vocabularies) -> None:
-        assert config.recipe
-        self.recipe, self.vocabularies, self.layout = config.recipe, vocabularies, PairLayout()
-        self.predicts_in_validation = bool(self.recipe.valid_metrics)
-        architecture = translator_weights.architecture_of(self.recipe.model, vocabularies)
+        assert config.translator
+        self.settings, self.vocabularies, self.layout = config.translator, vocabularies, PairLayout()
+        self.predicts_in_validation = self.settings.translates_in_validation
+        architecture = translator_weights.architecture_of(self.settings.shape, vocabularies)
         super().__init__(config, architecture, None, PairParser(config))
 
     @property
@@ -88,17 +87,15 @@ class TranslatorTask(GenerativeTask):
         return self.config.fast_path
 
     def encoder(self, dataset: FormatConfig) -> PairEncoder:
-        return self.corpus_encoder(self.recipe.data[VALIDATION])
+        assert self.settings.validation_corpus
+        return self.corpus_encoder(self.settings.validation_corpus)
 
-    def corpus_encoder(self, corpus: Corpus) -> PairEncoder:
-        recipe = self.recipe
-        lengths = recipe.transforms_configs.filtertoolong if recipe.applies("filtertoolong", corpus) else None
-        lowest_score = recipe.training.score_threshold if corpus.path_sco else None
-        return PairEncoder(self.vocabularies, not recipe.applies("sentencepiece", corpus), lengths, lowest_score)
+    def corpus_encoder(self, corpus: ParallelCorpus) -> PairEncoder:
+        return PairEncoder(self.vocabularies, not corpus.uses_subwords, corpus.length_limits, corpus.lowest_score)
 
     def loss_divisor(self, examples: int, labelled_tokens: int) -> int:
-        # eole leaves each target's end out of the count.
-        return labelled_tokens - examples if self.recipe.training.normalization == "tokens" else examples
+        # Each target's end token is left out of the count.
+        return labelled_tokens - examples if self.settings.loss_divisor == "tokens" else examples
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return token_metrics(means)
@@ -133,13 +130,13 @@ class TranslatorTask(GenerativeTask):
 
     def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
         model = translator_weights.build_translator(copy.deepcopy(self.architecture))
-        if folder := weights_folder(self.recipe):
-            translator_weights.read_weights(model, folder)
+        if folder := self.settings.weights_folder:
+            translator_weights.read_weights(model, Path(folder))
         else:
-            translator_weights.draw_weights(model, self.recipe.training, self.config.seed)
+            translator_weights.draw_weights(model, self.settings.init, self.config.seed)
         return self._module(model)
 
     def _module(self, model: Any) -> TaskModule:
-        module = TranslatorModule(model, self.recipe.training, self.slices_head)
+        module = TranslatorModule(model, self.settings, self.slices_head)
         module.begin_step(1)
         return module

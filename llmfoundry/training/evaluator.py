@@ -17,6 +17,7 @@ from llmfoundry.tasks.task import Prediction
 from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE
 from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
+from llmfoundry.utils.key_names import user_key
 
 
 class Evaluator:
@@ -84,8 +85,8 @@ class Evaluator:
         elif head and self._engine.can_abandon_a_step and labels > FEWEST_LABELS_PER_SLICE:
             head.labels_per_slice_in_evaluation = labels // 2
         else:
-            fewer = f"Lower device_eval_batch_size to {most // 2}."
-            advice = fewer if most > 1 else "Lower the evaluation data's max_seq_len."
+            fewer = f"Lower {user_key('device_eval_batch_size')} to {most // 2}."
+            advice = fewer if most > 1 else f"Lower the evaluation data's {user_key('max_seq_len')}."
             raise OutOfMemoryError(f"Evaluation does not fit in memory. {advice}")
         clear_device_cache(garbage_collection=True)
 

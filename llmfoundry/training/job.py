@@ -32,6 +32,7 @@ from llmfoundry.training.result import TrainResult
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
 from llmfoundry.utils import files
+from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.terminal import console, log, start_logging
 
 
@@ -42,7 +43,7 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
     if not (world.is_main and console.is_terminal):
         transformers.logging.disable_progress_bar()
     folder = RunFolder(config, world)
-    with failing_together(world), folder.held():
+    with using_key_names(config.origin.key_names), failing_together(world), folder.held():
         run, report = check_on_all_ranks(config, world, folder)
         plan, start = run.plan, run.start
         setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
@@ -65,8 +66,8 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
 
 def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optimizer:
     optimizer = build_optimizer(config.optimizer, parameters)
-    if config.recipe and config.averages_weights:
-        keep_average(optimizer, config.recipe.training.average_decay, config.recipe.training.average_every)
+    if config.weight_average.enabled:
+        keep_average(optimizer, config.weight_average)
     return optimizer
 
 

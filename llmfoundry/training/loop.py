@@ -134,7 +134,7 @@ class Loop:
     def _interruption(self, signal_number: int) -> TrainingInterruptedError:
         command = resume_command(str(self._folder.config_file), self._world.size)
         if self._config.save_num_checkpoints_to_keep == 0:
-            command += f" {'training.keep_checkpoint' if self._config.recipe else 'save_num_checkpoints_to_keep'}=1"
+            command += f" {self._config.origin.stored_key('save_num_checkpoints_to_keep')}=1"
         step = self._state.clock.steps
         return TrainingInterruptedError(signal_number, step, str(self._folder.checkpoints.path(step)), command)
 

@@ -62,7 +62,7 @@ def summary(plan: Plan, state: TrainState, final: Path) -> str:
     clock = state.clock
     work = f"Computed {state.computed_tokens:,} positions for {clock.tokens:,} tokens"
     if plan.task.why_not_fast:
-        work += ", padding included" + ("." if plan.config.recipe else "; the stock path skipped nothing.")
+        work += ", padding included" + ("." if plan.config.translator else "; the stock path skipped nothing.")
     else:
         skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens
         work += f": {skipped:.0%} of the work skipped. The head ran on the {labelled:.0%} that have labels."

@@ -14,6 +14,7 @@ from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
+from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.seeds import derive_seed
 from llmfoundry.utils.terminal import log
 
@@ -68,9 +69,9 @@ class Stepper:
     def non_finite_error(self, step: int, examples: Sequence[Example]) -> NonFiniteLossError:
         places = [place for own in self._world.gather([each.place for each in examples]) for place in own]
         advice = (
-            "Use precision: amp_bf16 or fp32, or lower optimizer.lr."
+            f"Use {user_key('precision: amp_bf16')} or fp32, or lower {user_key('optimizer.lr')}."
             if self._state.loss_scale
-            else "Lower optimizer.lr."
+            else f"Lower {user_key('optimizer.lr')}."
         )
         return NonFiniteLossError(step, sorted(set(places)), f"{advice} Earlier checkpoints are kept.")
 
@@ -105,7 +106,9 @@ class Stepper:
             raise OutOfMemoryError(f"{place} {advice}, and set autoresume: true.")
         if not self._engine.can_abandon_a_step or self._config.device_train_microbatch_size != "auto":
             fewer = max(1, len(examples) // len(batches) // 2)
-            raise OutOfMemoryError(f"{place} Lower device_train_microbatch_size to {fewer}, and set autoresume: true.")
+            raise OutOfMemoryError(
+                f"{place} Lower {user_key('device_train_microbatch_size')} to {fewer}, and set autoresume: true."
+            )
         budget = min(self._state.microbatch_tokens or math.inf, max(batch.computed_tokens for batch in batches))
         self._state.microbatch_tokens = max(1, int(budget) // 2)
         log.warning(f"{place} Repeating it in micro-batches of {self._state.microbatch_tokens:,} tokens.")

@@ -17,6 +17,7 @@ from typing import Any
 from llmfoundry.checkpoints.records import Listener
 from llmfoundry.config import Config
 from llmfoundry.config.outputs import MlflowConfig, TensorBoardConfig, WandbConfig
+from llmfoundry.config.run import UserConfig
 from llmfoundry.utils.terminal import log
 
 _SECONDS_TO_FINISH = 60
@@ -51,9 +52,12 @@ class TrackedRun:
         secret: dict[str, Any] = {
             "loggers": True,
             "tokenizer": {"kwargs"},
-            **dict.fromkeys(("data", "train_loader", "eval_loader", "test_loader"), True),
+            **dict.fromkeys(("train_loader", "eval_loader", "test_loader"), True),
         }
-        return (self.config.recipe or self.config).model_dump(mode="json", exclude_none=True, exclude=secret)
+        if stored := self.config.origin.stored_file:
+            return dict(stored.shareable)
+        public = set(UserConfig.model_fields)
+        return self.config.model_dump(mode="json", include=public, exclude_none=True, exclude=secret)
 
 
 @contextmanager

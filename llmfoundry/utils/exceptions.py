@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from llmfoundry.utils.key_names import user_key
+
 ALLOWED_PROMPT_KEYS = {"prompt"}
 ALLOWED_RESPONSE_KEYS = {"response", "completion"}
 ALLOWED_MESSAGES_KEYS = {"messages"}
@@ -30,6 +32,8 @@ class BaseContextualError(Exception):
     offset: int | None = None
     others: Sequence[BaseContextualError] = ()
     unlisted = 0
+    _keys_named: tuple[str, ...] = ()
+    """The config keys in the message of an error about a row."""
 
     def __init__(self, message: str, **attributes: Any) -> None:
         super().__init__(message)
@@ -63,6 +67,13 @@ def restore_error(kind: type[BaseContextualError], attributes: Mapping[str, Any]
     error.args = (attributes["error"],)
     vars(error).update(attributes)
     return error
+
+
+def name_keys_as_the_user_does(errors: Iterable[BaseContextualError]) -> None:
+    """Errors about rows are kept in the token cache for any later run, so they are made with our own key names."""
+    for error in errors:
+        for key in error._keys_named:
+            error.error = error.error.replace(key, user_key(key))
 
 
 def raise_together(problems: Sequence[BaseContextualError]) -> None:
@@ -121,6 +132,7 @@ class ConfigError(UserError):
     key: str
 
     def __init__(self, key: str, reason: str) -> None:
+        key = user_key(key)
         super().__init__(f"{key}: {reason}" if key else reason, key=key, reason=reason)
 
 
@@ -192,7 +204,7 @@ class NotEnoughDatasetSamplesError(UserError):
     ) -> None:
         super().__init__(
             f"{dataset_name} has {full_dataset_size} examples, and drop_last needs a whole batch of "
-            f"{minimum_dataset_size}. Set drop_last: false or lower global_train_batch_size.",
+            f"{minimum_dataset_size}. Set drop_last: false or lower {user_key('global_train_batch_size')}.",
             dataset_name=dataset_name,
             split=split,
             dataloader_batch_size=dataloader_batch_size,
@@ -203,6 +215,8 @@ class NotEnoughDatasetSamplesError(UserError):
 
 
 class UnknownExampleTypeError(UserError):
+    _keys_named = ("dataset.columns",)
+
     def __init__(self, example_keys: str | Iterable[Any]) -> None:
         """`example_keys` is the example's keys, the example itself, or a description of its keys."""
         found = example_keys if isinstance(example_keys, str) else _listed(example_keys)
@@ -218,6 +232,8 @@ class UnknownExampleTypeError(UserError):
 
 
 class PreferenceDataError(UserError):
+    _keys_named = ("dataset.columns",)
+
     def __init__(self, example_keys: Iterable[Any]) -> None:
         found = _listed(example_keys)
         super().__init__(
@@ -233,6 +249,8 @@ class UnableToProcessPromptResponseError(UserError):
 
 
 class MissingColumnError(UserError):
+    _keys_named = ("dataset.columns",)
+
     def __init__(self, column: str, example_keys: Iterable[Any], setting: str = "dataset.columns") -> None:
         found = _listed(example_keys)
         message = f"The row has the keys {found}, and no {column!r}. Name your columns in {setting}."
@@ -324,6 +342,8 @@ class InvalidConversationError(UserError):
 
 
 class ExampleTooLongError(UserError):
+    _keys_named = ("max_seq_len",)
+
     def __init__(self, max_seq_len: int) -> None:
         super().__init__(
             f"The example is longer than max_seq_len ({max_seq_len} tokens). Raise that, or set dataset.on_too_long "

@@ -5,14 +5,11 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("llmfoundry")
-
-_wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
 
 _REDRAW_SECONDS = 0.2
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -24,17 +21,7 @@ def printable(text: str) -> str:
 
 
 def show(text: str, style: str | None = None) -> None:
-    console.print(printable(_wording.get()(text)), style=style)
-
-
-@contextmanager
-def reworded(wording: Callable[[str], str]) -> Iterator[None]:
-    """All that is shown in this block goes through `wording`."""
-    token = _wording.set(wording)
-    try:
-        yield
-    finally:
-        _wording.reset(token)
+    console.print(printable(text), style=style)
 
 
 @contextmanager

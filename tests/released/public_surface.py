@@ -17,9 +17,10 @@ from pydantic import BaseModel
 
 import llmfoundry
 from llmfoundry.cli import composer, main
-from llmfoundry.config import Config
-from llmfoundry.config.azureml import AzureJob
-from llmfoundry.config.eole import Recipe
+from llmfoundry.config.front_ends.azureml import AzureJob
+from llmfoundry.config.front_ends.eole_schema import Recipe
+from llmfoundry.config.front_ends.lingua import LinguaFile
+from llmfoundry.config.run import UserConfig
 from llmfoundry.utils import exceptions
 
 # Those that the manual tells users to import, and that llm-foundry's own tests do.
@@ -55,7 +56,8 @@ def facts():
     found = [
         *_command("llmfoundry", typer.main.get_command(main.app)),
         *_command("composer", typer.main.get_command(composer.app)),
-        *_keys("key config", Config),
+        *_keys("key config", UserConfig),
+        *_keys("key config", LinguaFile),
         *_keys("key eole", Recipe),
         *_keys("key azureml", AzureJob),
         *_imports(),

@@ -84,7 +84,7 @@ class SourceStream:
         return passes * sum(span.size for span in self._share(0)) - left
 
     def state(self) -> dict[str, Any]:
-        """A `Position`, and for those who read it how many passes this rank has completed, as lingua counts them."""
+        """A `Position`, and for those who read it how many passes this rank has completed."""
         position, blocks, chunks = self._position, self._open_blocks(), self.source.chunks
         passes = {span.chunk: position.next_epoch for span in self._share(0)}
         for span in (*position.unread, *(block.span for block in blocks)):

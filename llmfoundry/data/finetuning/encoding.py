@@ -19,6 +19,7 @@ from llmfoundry.data.finetuning.tokenizing import ChatTokenizer
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.utils.exceptions import ExampleTooLongError, UserError
+from llmfoundry.utils.key_names import user_key
 
 CONTENT_HASHES = 2**56
 
@@ -28,8 +29,8 @@ _SETTINGS = set(FormatConfig.model_fields) - {"on_bad_rows"}
 class Shortfall(StrEnum):
     """Ways in which a valid row is not trained as it was written. Each finishes "N rows are ..."."""
 
-    CUT = "cut to fit max_seq_len"
-    TOO_LONG = "dropped as longer than max_seq_len"
+    CUT = "cut to fit {}"
+    TOO_LONG = "dropped as longer than {}"
     EMPTY = "dropped for an empty prompt, reply or text"
     UNLABELLED = "dropped because no reply is trained"
     EARLIER_REPLIES = "trained on the last of several replies, because target_responses is last"
@@ -37,9 +38,21 @@ class Shortfall(StrEnum):
     OPEN_TAG = "missing the reasoning that the template's generation prompt opens; add it, or turn thinking off"
     UNKNOWN_TOKENS = "partly lost, because the tokenizer does not know some of their characters"
     BLANK_SIDE = "dropped for a blank source or target"
-    LOW_SCORE = "dropped for a score under training.score_threshold"
-    FILTERED = "dropped as too long, by filtertoolong"
+    LOW_SCORE = "dropped for a score under {}"
+    FILTERED = "dropped as too long, by {}"
     PAST_POSITIONS = "dropped as longer than the model's 5,000 positions"
+
+    def describe(self) -> str:
+        """Returns the text, with the user's name for the setting that it mentions."""
+        return self.value.format(user_key(_SETTING_OF[self])) if self in _SETTING_OF else self.value
+
+
+_SETTING_OF = {
+    Shortfall.CUT: "max_seq_len",
+    Shortfall.TOO_LONG: "max_seq_len",
+    Shortfall.LOW_SCORE: "translator.corpora.lowest_score",
+    Shortfall.FILTERED: "translator.corpora.length_limits",
+}
 
 
 @dataclass(frozen=True)

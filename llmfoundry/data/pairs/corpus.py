@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from llmfoundry.config.eole import HUB, Corpus
+from llmfoundry.config.translator import HUB, ParallelCorpus
 from llmfoundry.data.readers import files
 from llmfoundry.data.readers.lines import NOT_UTF8, read_lines
 from llmfoundry.data.readers.rows import UNDECODED, RawRow, SourceRows
@@ -14,10 +14,10 @@ from llmfoundry.data.sources import HubStream, Source
 from llmfoundry.utils.exceptions import BrokenLineError, InputFileError, InvalidCellError, MissingColumnError
 
 
-def open_corpus(corpus: Corpus) -> Source:
-    if not corpus.path_src.startswith(HUB):
+def open_corpus(corpus: ParallelCorpus) -> Source:
+    if not corpus.paths[0].startswith(HUB):
         return ParallelFiles([_one_file(path) for path in corpus.paths])
-    owner, name, *subset, _ = corpus.path_src.removeprefix(HUB).split("/")
+    owner, name, *subset, _ = corpus.paths[0].removeprefix(HUB).split("/")
     columns = [path.rpartition("/")[2] for path in corpus.paths]
     return HubColumns(HubStream(f"{owner}/{name}", next(iter(subset), None), "train"), columns)
 

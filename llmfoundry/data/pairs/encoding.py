@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from llmfoundry.config.eole import LengthFilter
+from llmfoundry.config.translator import LengthLimits
 from llmfoundry.data.finetuning.encoding import EncodedRow, Shortfall, content_hash
 from llmfoundry.data.pairs.vocabulary import END, Vocabularies
 from llmfoundry.data.steps import Tokens, TokenSequence
@@ -28,7 +28,7 @@ def pair_sequence(ids: Tokens, source_length: int) -> TokenSequence:
 class PairEncoder:
     vocabularies: Vocabularies
     is_split_already: bool
-    lengths: LengthFilter | None
+    lengths: LengthLimits | None
     lowest_score: float | None
 
     def identity(self) -> list[Any]:
@@ -61,7 +61,7 @@ class PairEncoder:
             return Shortfall.BLANK_SIDE
         if self.lowest_score is not None and score < self.lowest_score:
             return Shortfall.LOW_SCORE
-        # eole counts the target's start and end.
-        if self.lengths and (source > self.lengths.src_seq_length or target + 2 > self.lengths.tgt_seq_length):
+        # The limits count the target's start and end tokens.
+        if self.lengths and (source > self.lengths.source or target + 2 > self.lengths.target):
             return Shortfall.FILTERED
         return Shortfall.PAST_POSITIONS if max(source, target + 2) > MOST_POSITIONS else None

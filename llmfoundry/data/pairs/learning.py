@@ -1,15 +1,15 @@
-"""Makes the SentencePiece models and vocabulary files that a recipe names and that do not exist yet."""
+"""Makes the SentencePiece models and vocabulary files that the config names and that do not exist yet."""
 
 import io
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from llmfoundry.config.eole import Recipe
+from llmfoundry.config.translator import VocabularyFiles
 from llmfoundry.data.cache import cache_root
 from llmfoundry.data.pairs.vocabulary import SIDES, SPECIALS, read_model, sentencepiece
 from llmfoundry.data.sources import Source
@@ -22,25 +22,25 @@ MOST_LINES = 500_000
 _ROOM_FOR_BYTES = 2000
 
 
-def make_missing(recipe: Recipe, corpora: Sequence[Source]) -> None:
+def make_missing(settings: Mapping[str, VocabularyFiles], corpora: Sequence[Source]) -> None:
     """One process makes them while the others wait. A file that both sides name is made from both."""
-    named = {side: recipe.vocabulary_of(side) for side in SIDES}
+    named = {side: (each.file, each.subword_model, each.max_size) for side, each in settings.items()}
     if all(Path(path).exists() for vocabulary, model, _ in named.values() for path in (vocabulary, model) if path):
         return
     cache_root().mkdir(parents=True, exist_ok=True)
     with FileLock(cache_root() / "vocabularies.lock"):
         for side, (vocabulary, model, size) in named.items():
-            assert vocabulary
             if model and not Path(model).exists():
                 if Path(vocabulary).exists():
                     reason = f"{vocabulary} exists, and its SentencePiece model {model} does not"
                     raise ConfigError(
-                        f"{side}_vocab", f"{reason}. Supply that, or remove the vocabulary to train both."
+                        f"translator.vocabularies.{side}.file",
+                        f"{reason}. Supply that, or remove the vocabulary to train both.",
                     )
                 trainer = sentencepiece().SentencePieceTrainer
                 lines = _sample(corpora, [each for each in SIDES if named[each][1] == model])
                 log.info(f"{model} does not exist, so SentencePiece is being trained on {len(lines):,} lines.")
-                _write(model, _train(trainer, lines, size, f"{side}_vocab_size"))
+                _write(model, _train(trainer, lines, size, f"translator.vocabularies.{side}.max_size"))
             if not Path(vocabulary).exists():
                 log.info(f"{vocabulary} does not exist, so it is being made from {model or 'the words of the corpus'}.")
                 sides = [each for each in SIDES if named[each][0] == vocabulary]
@@ -69,7 +69,7 @@ def _train(trainer: Any, lines: list[str], size: int, key: str) -> bytes:
         trainer.train(
             sentence_iterator=iter(lines),
             model_writer=model,
-            # eole's padding is the one special token that SentencePiece does not count.
+            # Padding is the one special token that SentencePiece does not count.
             vocab_size=size - 1,
             hard_vocab_limit=False,
             # The usual rule turns zero-width non-joiners into spaces.

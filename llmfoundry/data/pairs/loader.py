@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmfoundry.config.duration import Clock, Duration
-from llmfoundry.config.eole import Training
+from llmfoundry.config.translator import PairBatching
 from llmfoundry.data.pairs.encoding import pair_sequence
 from llmfoundry.data.pairs.store import PairStore, width_of
 from llmfoundry.data.steps import Example, LoaderState, Step, Tokens
@@ -26,7 +26,7 @@ MOST_PAIRS_COUNTED = 1_000_000
 
 
 class Bucket:
-    def __init__(self, runs: Sequence[tuple[PairStore, int, int]], training: Training, seed: int) -> None:
+    def __init__(self, runs: Sequence[tuple[PairStore, int, int]], batching: PairBatching, seed: int) -> None:
         self._runs = [(store, store.pairs(start, stop)) for store, start, stop in runs]
         self.pairs = pairs = np.concatenate([pairs for _, pairs in self._runs])
         self._run_of = np.repeat(np.arange(len(runs)), [stop - start for _, start, stop in runs])
@@ -34,7 +34,7 @@ class Bucket:
         # RandomState, unlike numpy's newer generators, promises the same numbers in every version.
         generator = np.random.RandomState(seed % 2**32)
         order = np.lexsort((generator.permutation(len(pairs)), pairs["target"], pairs["source"]))
-        batches = np.split(order, _batch_starts(width_of(pairs)[order].tolist(), training))
+        batches = np.split(order, _batch_starts(width_of(pairs)[order].tolist(), batching))
         self.batches = [batches[number] for number in generator.permutation(len(batches))]
 
     @cached_property
@@ -49,15 +49,15 @@ class Bucket:
         ]
 
 
-def _batch_starts(widths: list[int], training: Training) -> list[int]:
-    """A batch has a multiple of `batch_size_multiple` pairs, and the least such number even past its budget."""
-    multiple, starts, start = training.batch_size_multiple, [], 0
+def _batch_starts(widths: list[int], batching: PairBatching) -> list[int]:
+    """A batch has a multiple of `pairs_multiple` pairs, and the least such number even past its budget."""
+    multiple, starts, start = batching.pairs_multiple, [], 0
     while start < len(widths):
         count = widest = 0
         while start + count < len(widths):
             more = widths[start + count : start + count + multiple]
-            widest = max(widest, *more) if training.batch_type == "tokens" else 1
-            if count and (count + len(more)) * widest > training.batch_size:
+            widest = max(widest, *more) if batching.unit == "tokens" else 1
+            if count and (count + len(more)) * widest > batching.size:
                 break
             count += len(more)
         starts.append(start := start + count)
@@ -75,14 +75,16 @@ class _Batch:
 class PairLoader:
     is_counted = True
 
-    def __init__(self, corpora: Sequence[tuple[PairStore, int]], training: Training, seed: int, world: World) -> None:
+    def __init__(
+        self, corpora: Sequence[tuple[PairStore, int]], batching: PairBatching, seed: int, world: World
+    ) -> None:
         """Each corpus has its weight."""
         common = math.gcd(*(weight for _, weight in corpora))
         self._corpora = [(store, weight // common) for store, weight in corpora]
-        self._training, self._seed, self._world = training, seed, world
+        self._batching, self._seed, self._world = batching, seed, world
         self._round = sum(weight for _, weight in self._corpora)
         self.per_epoch = self._round * max(math.ceil(store.count / weight) for store, weight in self._corpora)
-        self._buckets_per_epoch = math.ceil(self.per_epoch / training.bucket_size)
+        self._buckets_per_epoch = math.ceil(self.per_epoch / batching.bucket_size)
 
     def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
         """A step has the same batches on any number of ranks."""
@@ -102,8 +104,8 @@ class PairLoader:
             counted += len(batches)
             if state["steps"] == last or state["pairs"] >= MOST_PAIRS_COUNTED:
                 break
-        stages = itertools.pairwise(sorted({0, last, *(each for each in self._training.accum_steps if each < last)}))
-        batch_count = sum((stop - start) * self._training.batches_at(stop) for start, stop in stages)
+        stages = itertools.pairwise(sorted({0, last, *(each for each in self._batching.after_steps if each < last)}))
+        batch_count = sum((stop - start) * self._batching.batches_at(stop) for start, stop in stages)
         examples, tokens, labelled = (round(total * batch_count / counted) for total in totals)
         return Clock(last, examples / self.per_epoch, examples, tokens, labelled)
 
@@ -113,14 +115,14 @@ class PairLoader:
     def _global_steps(self, state: LoaderState) -> Iterator[tuple[list[_Batch], dict[str, int]]]:
         batches, pairs = self._batches(state.get("bucket", 0), state.get("batch", 0)), state.get("pairs", 0)
         for step in itertools.count(state.get("steps", 0) + 1):
-            taken = list(itertools.islice(batches, self._training.batches_at(step)))
+            taken = list(itertools.islice(batches, self._batching.batches_at(step)))
             pairs += sum(len(each.members) for each in taken)
             yield taken, {"steps": step, "pairs": pairs, **taken[-1].following}
 
     def _batches(self, first_bucket: int, skipped: int) -> Iterator[_Batch]:
         for number in itertools.count(first_bucket):
             start, stop = (each * self.per_epoch // self._buckets_per_epoch for each in (number, number + 1))
-            bucket = Bucket(list(self._runs(start, stop)), self._training, derive_seed(self._seed, "bucket", number))
+            bucket = Bucket(list(self._runs(start, stop)), self._batching, derive_seed(self._seed, "bucket", number))
             for taken, members in enumerate(bucket.batches[skipped:], start=skipped + 1):
                 yield _Batch(bucket, members, {"bucket": number, "batch": taken})
             skipped = 0

@@ -57,7 +57,7 @@ class PairStore:
 
 
 def width_of(pairs: NDArray[np.void]) -> NDArray[np.int32]:
-    """What a pair takes of a batch's budget in eole: its longer side, with the target's start."""
+    """Returns what each pair takes of a batch's token budget: its longer side, with the target's start token."""
     return np.maximum(pairs["source"], pairs["target"] + 1)
 
 

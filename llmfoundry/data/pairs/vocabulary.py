@@ -1,4 +1,4 @@
-"""eole's vocabularies: text is split by SentencePiece, and each piece is then looked up in a list of its own."""
+"""A translator's vocabularies. SentencePiece splits the text, and each piece is looked up in a separate list."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class Vocabularies(NamedTuple):
 
 
 def stored_tokens(folder: Path) -> list[list[str]]:
-    """Of both sides, from a folder that we or eole wrote."""
+    """Returns the tokens of both sides, from the folder of a trained model."""
     try:
         stored = json.loads((folder / TOKENS_FILE).read_bytes())
         return [stored[side] for side in SIDES]

@@ -2,30 +2,34 @@
 
 import difflib
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from llmfoundry.config.mlflow_folder import model_settings
+from llmfoundry.config.front_ends.front_end import Conversion, FrontEnd
+from llmfoundry.config.front_ends.mlflow_folder import model_settings
 from llmfoundry.config.model import NO_MODEL
+from llmfoundry.config.origin import Launch, Origin
 from llmfoundry.config.section import MOST_RANKS, AnyCase, Count, CountOrAll, Positive, Share
 from llmfoundry.config.task import COLUMNS, TEXT_GENERATION, task_named
-from llmfoundry.utils.exceptions import ConfigError, UserError, raise_together
+from llmfoundry.utils.exceptions import ConfigError, LaunchError, UserError, raise_together
 
 _SPLITS = {"train": "train_loader", "validation": "eval_loader", "test": "test_loader"}
 _ONLY_FOR_AZURE = ("compute_finetune", "compute_model_import", "compute_data_preprocess", "system_properties")
-# Our keys, as the messages about them should name them.
+# The flag that sets each of our keys.
 _FLAGS = {
+    **{f"{loader}.dataset.columns": "user_column_names" for loader in _SPLITS.values()},
     "dataset.columns": "user_column_names",
     "deepspeed_config": "apply_deepspeed",
     "global_train_batch_size": "per_device_train_batch_size",
-    "max_duration": "num_train_epochs or --max_steps",
+    "max_duration": "num_train_epochs",
     "max_seq_len": "max_seq_length",
     "model.ignore_mismatched_sizes": "ignore_mismatched_sizes",
     "model.peft_config": "apply_lora",
+    "model.peft_config: {}": "apply_lora true",
     "model.pretrained_model_name_or_path": "mlflow_model_path",
     "optimizer.lr": "learning_rate",
     "ort": "apply_ort",
@@ -33,7 +37,6 @@ _FLAGS = {
     "task.source_lang": "user_column_names",
     "task.target_lang": "user_column_names",
 }
-_KEYS = re.compile(rf"(?<![\w./'-])(?:\w+_loader\.)?({'|'.join(map(re.escape, _FLAGS))})(?![\w/]|\.\w)")
 
 
 def _without_forbidden_characters(text: str) -> str:
@@ -99,7 +102,7 @@ class AzureJob(BaseModel):
 
     @property
     def ranks(self) -> int:
-        """A launcher's count stands in where the flags give none."""
+        """The number of ranks that the flags ask for, or the launcher's number if they name none."""
         is_given = self.model_fields_set & {"num_nodes_finetune", "number_of_gpu_to_use_finetuning"}
         asked = self.num_nodes_finetune * self.number_of_gpu_to_use_finetuning
         return asked if is_given else int(os.environ.get("WORLD_SIZE") or 1)
@@ -202,8 +205,36 @@ class AzureJob(BaseModel):
         return {"text": columns["prompt"]} if list(columns) == ["prompt"] else columns
 
 
-def in_terms_of_flags(message: str) -> str:
-    return _KEYS.sub(lambda match: f"--{_FLAGS[match[1]]}", message)
+@dataclass(frozen=True)
+class _Launch(Launch):
+    nodes: int = 1
+
+    def ranks_to_start(self, count_gpus: Callable[[], int]) -> int:
+        if started := os.environ.get("WORLD_SIZE"):
+            if int(started) != self.ranks:
+                wanted = f"--num_nodes_finetune times --number_of_gpu_to_use_finetuning is {self.ranks}"
+                raise LaunchError(f"{wanted}, and the launcher has started {started} ranks. Make them agree.")
+            return 1
+        if self.nodes > 1:
+            raise LaunchError("--num_nodes_finetune: start this on each node with `composer -m llmfoundry train ...`.")
+        return self.ranks or 1
+
+
+class AzureML(FrontEnd):
+    TITLE = "Azure ML's flags"
+    SCHEMA = AzureJob
+
+    def recognizes(self, keys: Collection[Any]) -> bool:
+        """These settings come as flags, and never as a file."""
+        return False
+
+    def convert(self, written: dict[str, Any], folder: Path, problems: list[ConfigError]) -> Conversion:
+        job = AzureJob.of(written)
+        key_names = {key: f"--{flag}" for key, flag in _FLAGS.items()}
+        if job.max_steps > 0:
+            key_names["max_duration"] = "--max_steps"
+        origin = Origin(key_names, list(job.idle_flags()), _Launch(job.ranks, job.num_nodes_finetune))
+        return Conversion(job.settings(), origin=origin)
 
 
 def _reason(detail: Any) -> str:

@@ -1,6 +1,5 @@
 """The schema of an eole YAML: the options that train an encoder-decoder translation model, with eole's defaults."""
 
-from bisect import bisect_left
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,9 +17,9 @@ from llmfoundry.config.section import (
     UpperCase,
     only,
 )
+from llmfoundry.config.translator import HUB
 
 VALIDATION = "valid"
-HUB = "hf://"
 
 _TOKENIZED_ONCE = "pairs are tokenized once, ahead of the run"
 _NO_SAMPLING = f"{_TOKENIZED_ONCE}, so their pieces are not sampled"
@@ -127,18 +126,6 @@ class Training(Section):
         if len(self.gpu_ranks) > self.world_size:
             raise ValueError(f"gpu_ranks lists {len(self.gpu_ranks)} ranks, and world_size is {self.world_size}")
         return self
-
-    def batches_at(self, step: int) -> int:
-        """Of all ranks together. Steps count from 1."""
-        return self.world_size * self.accum_count[_stage(self.accum_steps, step)]
-
-    def dropouts_at(self, step: int) -> tuple[float, float]:
-        stage = _stage(self.dropout_steps, step)
-        return self.dropout[stage], self.attention_dropout[stage]
-
-
-def _stage(starts: list[int], step: int) -> int:
-    return max(0, bisect_left(starts, step) - 1)
 
 
 class Stack(Section):

@@ -1,0 +1,241 @@
+"""An eole YAML, which trains a translation model from scratch."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import BaseModel, ValidationError
+
+from llmfoundry.config.flat import flatten
+from llmfoundry.config.front_ends import eole_sections
+from llmfoundry.config.front_ends.eole_schema import VALIDATION, Model, Recipe, Training
+from llmfoundry.config.front_ends.front_end import Conversion, FrontEnd, add_problems
+from llmfoundry.config.idle import always_idle_keys
+from llmfoundry.config.origin import Launch, Origin, StoredFile
+from llmfoundry.config.paths import anchored
+from llmfoundry.config.section import Section
+from llmfoundry.utils.exceptions import ConfigError, LaunchError
+
+OUR_KEYS = (
+    "activation_checkpointing", "autoresume", "deepspeed_config", "dist_timeout", "early_stopping_patience",
+    "fast_path", "fsdp_config", "keep_best", "ledger", "log_to_console", "loggers", "metadata", "progress_bar",
+    "run_name", "save_overwrite",
+)  # fmt: skip
+"""The keys of ours that may stand beside eole's."""
+
+_MODEL_NAME = "eole's transformer"
+_ANY_NUMBER = 10**9
+
+
+class Eole(FrontEnd):
+    TITLE = "An eole YAML"
+    SCHEMA = Recipe
+
+    def recognizes(self, keys: Collection[Any]) -> bool:
+        return "train_loader" not in keys and ("src_vocab" in keys or "transforms_configs" in keys)
+
+    def preprocess(self, tree: DictConfig) -> DictConfig:
+        return OmegaConf.create(_with_variables(OmegaConf.to_container(tree)))
+
+    def convert(self, written: dict[str, Any], folder: Path, problems: list[ConfigError]) -> Conversion | None:
+        ours = {key: value for key, value in written.items() if key in OUR_KEYS}
+        theirs = {key: value for key, value in written.items() if key not in OUR_KEYS}
+        if isinstance(theirs.get("training"), dict) and (save_folder := theirs.pop("save_folder", None)):
+            theirs["training"] = {**theirs["training"], "model_path": save_folder}
+        try:
+            recipe = _with_anchored_paths(Recipe.model_validate(theirs), folder)
+        except ValidationError as error:
+            add_problems(error, theirs, Recipe, problems)
+            return None
+        problems += _conflicts(recipe)
+        origin = Origin(
+            eole_sections.key_names(recipe, ours),
+            [*always_idle_keys(Recipe, theirs), *_idle_keys(recipe)],
+            _Launch(recipe.training.world_size, len(recipe.training.gpu_ranks), recipe.training.compute_dtype),
+            _stored_file(recipe),
+        )
+        internal = eole_sections.internal_settings(recipe, _weights_folder(recipe))
+        return Conversion(_settings(recipe, ours), internal, origin)
+
+    def upgrade_stored_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Version 0.1.0 stored eole's `model` and `training` sections, and the corpora's weights as one text."""
+        if "corpus_weights" not in stored:
+            return stored
+        model = Model.model_validate(_section_of(stored, "eole_model"))
+        training = Training.model_validate(_section_of(stored, "training"))
+        sections = eole_sections.of_model_and_training(model, training)
+        sections["translator"]["corpora"] = [{"weight": int(each)} for each in stored["corpus_weights"].split()]
+        replaced = ("eole_model", "training", "corpus_weights", "averages_weights")
+        kept = {key: value for key, value in stored.items() if key.partition(".")[0] not in replaced}
+        return kept | dict(flatten(sections))
+
+
+@dataclass(frozen=True)
+class _Launch(Launch):
+    gpus: int = 0
+    compute_dtype: str = "fp32"
+
+    def ranks_to_start(self, count_gpus: Callable[[], int]) -> int:
+        """A step has the same batches on any number of ranks, so a launcher's number need not be the recipe's."""
+        if not self.ranks or self.ranks == 1 or int(os.environ.get("WORLD_SIZE") or 1) > 1:
+            return 1
+        self.check_gpus(count_gpus())
+        if 0 < self.gpus < self.ranks:
+            raise LaunchError(
+                "training.gpu_ranks has only some of the ranks. Start `composer train.py ...` on each node."
+            )
+        return self.ranks
+
+    def check_gpus(self, available: int) -> None:
+        if self.gpus <= available:
+            return
+        overrides = [f"'training.gpu_ranks=[{','.join(map(str, range(available)))}]'"]
+        if self.ranks != 1:
+            overrides.append(f"training.world_size={available or 1}")
+        if not available and self.compute_dtype != "fp32":
+            overrides.append("training.compute_dtype=fp32")
+        wanted = "1 GPU" if self.gpus == 1 else f"{self.gpus} GPUs"
+        reason = f"it asks for {wanted}, and this machine has {available or 'none'}"
+        raise ConfigError("training.gpu_ranks", f"{reason}. To train here, pass: {' '.join(overrides)}")
+
+
+def _settings(recipe: Recipe, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of the recipe that our own YAML could say, together with our keys that stood beside it."""
+    training = recipe.training
+    paths = [path for each in recipe.data.values() for path in each.paths]
+    clipping = {"gradient_clipping": {"clipping_threshold": training.max_grad_norm}}
+    settings = {
+        "task": "translation",
+        "model": {"pretrained_model_name_or_path": _MODEL_NAME, "pretrained": False},
+        "train_loader": {"dataset": {"path": paths or "-", "on_bad_rows": recipe.on_bad_rows}},
+        "seed": recipe.seed if recipe.seed >= 0 else None,
+        "max_duration": f"{training.train_steps}ba",
+        # The loader's batches are the micro-batches.
+        "device_train_microbatch_size": _ANY_NUMBER,
+        "precision": training.compute_dtype,
+        "optimizer": {
+            "name": "adamw",
+            "lr": training.learning_rate,
+            "betas": [training.adam_beta1, training.adam_beta2],
+            "eps": training.adam_eps,
+            "weight_decay": training.weight_decay,
+        },
+        "algorithms": clipping if training.max_grad_norm else {},
+        "device_eval_batch_size": training.valid_batch_size if VALIDATION in recipe.data else None,
+        "eval_interval": f"{training.valid_steps}ba" if VALIDATION in recipe.data else None,
+        "console_log_interval": f"{recipe.report_every}ba",
+        "save_folder": training.model_path,
+        "save_interval": f"{training.save_checkpoint_steps}ba",
+        "save_num_checkpoints_to_keep": training.keep_checkpoint,
+        **own,
+    }
+    if training.train_from and not _weights_folder(recipe):
+        settings |= {"load_path": training.train_from, "load_weights_only": training.reset_optim == "all"}
+    if recipe.tensorboard and isinstance(loggers := own.get("loggers") or {}, Mapping):
+        settings["loggers"] = {"tensorboard": {"log_dir": recipe.tensorboard_log_dir}, **loggers}
+    return settings
+
+
+def _stored_file(recipe: Recipe) -> StoredFile:
+    shareable = recipe.model_dump(
+        mode="json",
+        include={"model", "seed", "training"},
+        exclude={"training": {"model_path", "train_from"}},
+        exclude_none=True,
+    )
+    return StoredFile(recipe.model_dump(mode="json", exclude_unset=True), OUR_KEYS, shareable)
+
+
+def _with_anchored_paths(recipe: Recipe, folder: Path) -> Recipe:
+    def changes(section: Section, names: Collection[str], prefix: str = "") -> dict[str, Any]:
+        return {prefix + name: anchored(path, folder) for name in names if (path := getattr(section, name))}
+
+    corpora = {
+        name: corpus.with_changes(changes(corpus, ("path_src", "path_tgt", "path_sco")))
+        for name, corpus in recipe.data.items()
+    }
+    subword_models = ("src_subword_model", "tgt_subword_model")
+    return recipe.with_changes(
+        {"data": corpora}
+        | changes(recipe, ("src_vocab", "tgt_vocab"))
+        | changes(recipe.training, ("train_from",), "training.")
+        | changes(recipe.transforms_configs.sentencepiece, subword_models, "transforms_configs.sentencepiece.")
+    )
+
+
+def _weights_folder(recipe: Recipe) -> str | None:
+    """Returns `train_from` if it holds weights alone, as a checkpoint of eole's or a run's final/ does."""
+    folder = recipe.training.train_from
+    return folder if folder and any(Path(folder).glob("model*.safetensors")) else None
+
+
+def _conflicts(recipe: Recipe) -> Iterator[ConfigError]:
+    if not recipe.training_corpora:
+        yield ConfigError("data", f"it needs a corpus to train on, beside {VALIDATION}.")
+    for side in ("src",) if recipe.share_vocab else ("src", "tgt"):
+        vocabulary, model, _ = recipe.vocabulary_of(side)
+        if not vocabulary:
+            yield ConfigError(f"{side}_vocab", "this key is required, unless share_vocab is true.")
+        if recipe.uses_sentencepiece and not model:
+            key = f"transforms_configs.sentencepiece.{side}_subword_model"
+            yield ConfigError(key, "name the file. If it does not exist, it is trained.")
+    if recipe.model.share_embeddings and not recipe.share_vocab:
+        yield ConfigError("model.share_embeddings", "one table needs share_vocab: true.")
+    if _weights_folder(recipe) and recipe.training.reset_optim != "all":
+        reason = "only its weights can be read, since eole's optimizer.pt is a pickle. Set training.reset_optim: all."
+        yield ConfigError("training.train_from", reason)
+
+
+def _idle_keys(recipe: Recipe) -> Iterator[str]:
+    """Yields the keys that were written, and that other keys leave without effect."""
+    training, transforms = recipe.training, recipe.transforms_configs
+    filters = any(recipe.applies("filtertoolong", corpus) for corpus in recipe.data.values())
+    is_scored, is_xavier = any(each.path_sco for each in recipe.data.values()), training.param_init_method != "uniform"
+    is_other_size = recipe.share_vocab and recipe.tgt_vocab_size != recipe.src_vocab_size
+    pieces = transforms.sentencepiece
+    is_other_model = recipe.share_vocab and pieces.tgt_subword_model != pieces.src_subword_model
+    cases: list[tuple[BaseModel, str, str, bool, str]] = [
+        (recipe, "", "tgt_vocab_size", is_other_size, "share_vocab is true"),
+        (recipe, "", "tgt_vocab", recipe.share_vocab and recipe.tgt_vocab != recipe.src_vocab, "share_vocab is true"),
+        (recipe, "", "valid_metrics", VALIDATION not in recipe.data, f"data has no {VALIDATION}"),
+        (training, "training.", "valid_steps", VALIDATION not in recipe.data, f"data has no {VALIDATION}"),
+        (training, "training.", "warmup_steps", training.decay_method != "noam", "decay_method is not noam"),
+        (training, "training.", "average_every", not training.average_decay, "average_decay is 0"),
+        (pieces, "transforms_configs.sentencepiece.", "tgt_subword_model", is_other_model, "share_vocab is true"),
+        (training, "training.", "param_init", is_xavier, "it is for the uniform method"),
+        (training, "training.", "score_threshold", not is_scored, "no corpus has path_sco"),
+        (transforms, "transforms_configs.", "sentencepiece", not recipe.uses_sentencepiece, "it is not in transforms"),
+        (transforms, "transforms_configs.", "filtertoolong", not filters, "it is not in transforms"),
+    ]
+    if validation := recipe.data.get(VALIDATION):
+        cases.append((validation, f"data.{VALIDATION}.", "weight", validation.weight != 1, "it is not trained"))
+    if training.train_from:
+        yield "src_vocab, tgt_vocab, their sizes, and any subword model it has (training.train_from brings its own)"
+    for section, prefix, key, is_idle, reason in cases:
+        if is_idle and key in section.model_fields_set:
+            yield f"{prefix}{key} ({reason})"
+
+
+def _with_variables(value: Any) -> Any:
+    """Fills in each `$NAME` from the environment."""
+    if isinstance(value, dict):
+        return {key: _with_variables(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_with_variables, value)]
+    return os.path.expandvars(value) if isinstance(value, str) else value
+
+
+def _section_of(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Returns the nested mapping that the flat keys under `name` were made from."""
+    tree: dict[str, Any] = {}
+    for key, value in stored.items():
+        *parents, last = key.split(".")
+        if parents[:1] == [name]:
+            section = tree
+            for parent in parents[1:]:
+                section = section.setdefault(parent, {})
+            section[last] = value
+    return tree

@@ -1,0 +1,60 @@
+"""The seam between another tool's settings and our config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from omegaconf import DictConfig
+from pydantic import BaseModel, ValidationError
+
+from llmfoundry.config.origin import Origin
+from llmfoundry.config.problems import explain
+from llmfoundry.utils.exceptions import ConfigError
+
+
+@dataclass(frozen=True)
+class Conversion:
+    settings: Mapping[str, Any]
+    """The run in the keys of our own YAML. They are checked as if the user had written them."""
+
+    internal_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Values for the fields of `Config` that no YAML of ours can set."""
+
+    origin: Origin = field(default_factory=Origin)
+
+
+class FrontEnd(ABC):
+    """Turns the settings of one foreign format into ours."""
+
+    TITLE: ClassVar[str]
+    """The heading of its keys in the key reference."""
+
+    SCHEMA: ClassVar[type[BaseModel]]
+
+    @abstractmethod
+    def recognizes(self, keys: Collection[Any]) -> bool:
+        """Whether a file with these top-level keys is in this format."""
+
+    @abstractmethod
+    def convert(self, written: dict[str, Any], folder: Path, problems: list[ConfigError]) -> Conversion | None:
+        """Returns what `written` means, or None if its problems leave nothing more to check.
+
+        Overrides and `${...}` have been applied. `folder` holds the file. Each problem is added to `problems`, under
+        the format's own key, so that it can be given its line.
+        """
+
+    def preprocess(self, tree: DictConfig) -> DictConfig:
+        """Applies the format's own substitutions, before `${...}` is resolved."""
+        return tree
+
+    def upgrade_stored_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Returns a checkpoint's flat settings in today's keys, where an earlier release stored this format's own."""
+        return stored
+
+
+def add_problems(error: ValidationError, written: Mapping[str, Any], schema: Any, problems: list[ConfigError]) -> None:
+    """Adds what `schema` refused in `written`, except for keys that have a problem already."""
+    reported = {problem.key for problem in problems}
+    problems += [each for each in explain(error, written, schema) if each.key not in reported]

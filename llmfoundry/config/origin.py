@@ -1,0 +1,50 @@
+"""What a config remembers of the file or the flags that it was made from. None of it changes what is trained."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The processes and GPUs that a job asks for. Our own files leave both to the launcher."""
+
+    ranks: int | None = None
+    """How many ranks `validate` plans for."""
+
+    def ranks_to_start(self, count_gpus: Callable[[], int]) -> int:
+        """Returns how many ranks `llmfoundry train` must start itself, or 1 to train in this process."""
+        return 1
+
+    def check_gpus(self, available: int) -> None:
+        """Raises if the job asks for more GPUs than this machine has."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """What a run's config.yaml holds, if our own keys cannot describe the run."""
+
+    settings: Mapping[str, Any]
+    """The foreign file's keys."""
+
+    our_keys: Sequence[str]
+    """The keys of ours that may stand beside them."""
+
+    shareable: Mapping[str, Any]
+    """The settings for trackers and model cards, which have no paths in them."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    key_names: Mapping[str, str] = field(default_factory=dict)
+    """The user's name for each of our dotted keys that has another one. Messages look it up with `user_key`."""
+
+    idle_keys: Sequence[str] = ()
+    """The keys that were written and have no effect, each with the reason."""
+
+    launch: Launch = Launch()
+    stored_file: StoredFile | None = None
+
+    def stored_key(self, key: str) -> str:
+        """Returns the name that one of our keys has in the run's config.yaml."""
+        return self.key_names.get(key, key) if self.stored_file else key
