@@ -165,16 +165,20 @@ def _patches() -> dict[str, Any]:
     import torch
 
     from llmfoundry.data import forest
+    from llmfoundry.models import architectures
 
-    def with_every_token_in_the_head(sequences: Any, build: Any = forest.build_forest) -> forest.Forest:
-        built = build(sequences)
-        others = torch.isin(torch.arange(built.computed_tokens), built.sources, invert=True).nonzero().flatten()
+    def with_every_token_in_the_head(*arguments: Any, build: Any = forest.build_forest) -> forest.Forest:
+        built = build(*arguments)
+        labels = built.labels
+        others = torch.isin(torch.arange(built.computed_tokens), labels.sources, invert=True).nonzero().flatten()
         added = {"sources": others, "targets": 0 * others, "weights": 0.0 * others}
-        return dataclasses.replace(built, **{key: torch.cat([getattr(built, key), added[key]]) for key in added})
+        longer: dict[str, Any] = {key: torch.cat([getattr(labels, key), added[key]]) for key in added}
+        return dataclasses.replace(built, labels=dataclasses.replace(labels, **longer))
 
+    only_packing = dataclasses.replace(architectures.FAST_PATH, shares_prefixes=False)
     return {
         "head on labels only": mock.patch.object(forest, "build_forest", with_every_token_in_the_head),
-        "shared prefixes": mock.patch.object(forest, "MIN_SHARED_TOKENS", 2**31),
+        "shared prefixes": mock.patch.object(architectures, "FAST_PATH", only_packing),
         "fused LoRA": mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"),
         "FlashAttention": mock.patch("llmfoundry.models.attention_choice.has_flash_kernel", return_value=False),
         "allocator": mock.patch("llmfoundry.training.tuning.keep_freed_memory"),

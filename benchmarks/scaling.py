@@ -11,7 +11,7 @@ from benchmarks.contenders import Job, ours
 from benchmarks.measuring import measure, print_table, processor, timed
 from llmfoundry.config import load_config
 from llmfoundry.data.forest import ForestLayout
-from llmfoundry.data.layout import MicroBatchLimit, assign_to_ranks, cut, runs_within
+from llmfoundry.data.layout import MicroBatchLimit, assign_to_ranks, collate_microbatches, runs_within
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.findings import Findings
@@ -65,7 +65,7 @@ def grow_the_batch(data: Path) -> None:
             measure(ours, Job(file, steps=5 if size == 16 else 2, batch_size=size)),
             examples_of(file, size),
         )
-        forests = min(timed(lambda: cut(examples, LAYOUT, limit)) for _ in range(5))  # noqa: B023 - called at once
+        forests = min(timed(lambda: collate_microbatches(examples, LAYOUT, limit)) for _ in range(5))  # noqa: B023 - called at once
         seconds, tokens = (mean(result[key][1:]) for key in ("seconds", "tokens"))
         rows.append(
             [str(size), f"{tokens:,.0f}", f"{seconds:.2f}", f"{result['peak_gb']:.2f}", f"{1000 * forests:.1f}"]

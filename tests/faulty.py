@@ -8,15 +8,15 @@ import sys
 import torch
 
 from llmfoundry.cli.main import train_script
-from llmfoundry.training.stepper import Stepper
+from llmfoundry.training.loop import Loop
 
 
 def fail(error):
     raise error
 
 
-def run_out_of_memory(stepper):
-    stepper._engine.backward = lambda *arguments, **options: fail(torch.OutOfMemoryError("out of memory"))
+def run_out_of_memory(loop):
+    loop._engine.backward = lambda *arguments, **options: fail(torch.OutOfMemoryError("out of memory"))
 
 
 FAULTS = {
@@ -29,7 +29,7 @@ FAULTS = {
 
 fault, rank, step = sys.argv[1:4]
 del sys.argv[1:4]
-train = Stepper.train
+train = Loop._train_step
 
 
 def train_after_the_fault(self, *arguments):
@@ -39,5 +39,5 @@ def train_after_the_fault(self, *arguments):
     return train(self, *arguments)
 
 
-Stepper.train = train_after_the_fault
+Loop._train_step = train_after_the_fault
 train_script()

@@ -10,6 +10,7 @@ import llmfoundry
 from llmfoundry.data.forest import ForestLayout
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models import architectures, attention_blocks, head
+from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import ForestCausalLM
 
 MODEL = "model.pretrained_model_name_or_path"
@@ -71,7 +72,7 @@ def test_longrope_counts_the_tokens_that_are_not_computed(tmp_path):
     stock, fast = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
     ids, labelled = np.arange(4, 46, dtype=np.int32), np.arange(42) == 30
     expected = stock(torch.tensor(ids[None]).long(), labels=torch.tensor(np.where(labelled, ids, -100)[None]).long())
-    loss = ForestCausalLM(fast)(ForestLayout(41).collate([TokenSequence(ids, labelled)]))["loss"]
+    loss = ForestCausalLM(fast, Supervised())(ForestLayout(41).collate([TokenSequence(ids, labelled)]))["loss"]
     assert loss.item() == pytest.approx(expected.loss.item(), rel=1e-5)
 
 
@@ -94,7 +95,7 @@ def test_the_routers_loss_is_added_when_it_is_asked_for(config, tmp_path, capsys
 
 def test_the_fast_path_never_waits_for_the_device(llama):
     """A meta tensor has no values, so whatever reads one back raises."""
-    module = ForestCausalLM(transformers.AutoModelForCausalLM.from_pretrained(llama)).train().to("meta")
+    module = ForestCausalLM(transformers.AutoModelForCausalLM.from_pretrained(llama), Supervised()).train().to("meta")
     sequences = [TokenSequence(np.array([4, 5, 6, 7, 8, last, 9], np.int32), np.arange(7) > 3) for last in (1, 2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(head.LABELS_PER_SLICE, "meta", 2)

@@ -1,5 +1,7 @@
 """Random forests against the stock forward. A small alphabet makes duplicates and nested prefixes common."""
 
+import copy
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
@@ -11,10 +13,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llmfoundry.data.forest import ForestLayout, build_forest
-from llmfoundry.data.layout import MicroBatchLimit, assign_to_ranks, cut
+from llmfoundry.data.layout import MicroBatchLimit, assign_to_ranks, collate_microbatches, split_into_microbatches
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.models import attention_blocks, head
+from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import ForestCausalLM, PlainCausalLM
 
 
@@ -44,7 +47,7 @@ LABELS_IN_THE_SHARED_PREFIX = [sequence([*STEM, 7, 7], [2, 3, 9]), sequence([*ST
 def twins(request):
     folder = request.getfixturevalue(request.param)
     return [
-        kind(transformers.AutoModelForCausalLM.from_pretrained(folder)).train()
+        kind(transformers.AutoModelForCausalLM.from_pretrained(folder), Supervised()).train()
         for kind in (ForestCausalLM, PlainCausalLM)
     ]
 
@@ -53,7 +56,9 @@ def _loss_and_gradient(module, batch):
     module.zero_grad()
     loss = module(batch)["loss"]
     loss.backward()
-    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
+    return loss.item(), torch.cat(
+        [parameter.grad.flatten() for parameter in module.parameters() if parameter.requires_grad]
+    )
 
 
 @settings(max_examples=80)
@@ -68,6 +73,45 @@ def test_a_forest_has_the_loss_and_gradient_of_its_sequences_alone(twins, sequen
     expected_loss, expected = _loss_and_gradient(plain, PaddedLayout().collate(sequences))
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert (gradient - expected).norm() <= 1e-4 * expected.norm()
+
+
+class WeightedByReward(Supervised):
+    """A loss that is not a sum over tokens, and that tells the sequences apart."""
+
+    def loss(self, scores, extras):
+        return {"loss": (scores.log_probs() * extras["reward"] / 20).sigmoid().sum()}
+
+
+@settings(max_examples=30)
+@given(sequences=forests(), is_head_trained=st.booleans(), shares_prefixes=st.booleans())
+@example(sequences=DUPLICATES, is_head_trained=False, shares_prefixes=True)
+@example(sequences=LABELS_IN_THE_SHARED_PREFIX[::-1], is_head_trained=True, shares_prefixes=True)
+def test_an_objective_gets_each_sequences_own_log_prob_and_extras(twins, sequences, is_head_trained, shares_prefixes):
+    rewarded = [replace(each, extras={"reward": 1 + number / 3}) for number, each in enumerate(sequences)]
+    outcomes = []
+    for module, layout in zip(twins, (ForestLayout(shares_prefixes=shares_prefixes), PaddedLayout()), strict=True):
+        module = copy.deepcopy(module)
+        module.objective = WeightedByReward()
+        module.model.get_output_embeddings().requires_grad_(is_head_trained)
+        with mock.patch.dict(head.LABELS_PER_SLICE, cpu=5):
+            outcomes.append(_loss_and_gradient(module, layout.collate(rewarded)))
+    (loss, gradient), (expected_loss, expected) = outcomes
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert (gradient - expected).norm() <= 1e-4 * expected.norm()
+
+
+@given(sequences=forests(), budget=st.integers(1, 60), short_context=st.sampled_from([None, 8]))
+def test_examples_that_must_stay_whole_are_not_split_between_micro_batches(sequences, budget, short_context):
+    pairs = [Example("rows", line, (replace(a), replace(b))) for line, (a, b) in enumerate(pairwise(sequences))]
+    layout = ForestLayout(short_context, keeps_examples_whole=True)
+    microbatches = split_into_microbatches(pairs, layout, MicroBatchLimit(tokens=budget))
+    found = [(id(a), id(b)) for each in microbatches for a, b in zip(each[::2], each[1::2], strict=True)]
+    assert sorted(found) == sorted(tuple(map(id, pair.sequences)) for pair in pairs)
+
+
+def test_packing_alone_shares_nothing():
+    layout = ForestLayout(shares_prefixes=False)
+    assert layout.collate(DUPLICATES).computed_tokens == layout.arrange(_examples(DUPLICATES))[1].of_run(0, 3) == 21
 
 
 def test_shared_tokens_and_those_after_the_last_label_are_not_computed():
@@ -96,8 +140,8 @@ def test_dealing_gives_each_example_to_one_rank_and_leaves_none_idle_needlessly(
 
 @given(sequences=forests(), budget=st.integers(1, 60))
 def test_micro_batches_keep_every_label_and_stay_within_the_budget(sequences, budget):
-    batches = cut(_examples(sequences), ForestLayout(), MicroBatchLimit(tokens=budget))
-    assert sum(batch.weights.sum() for batch in batches) == sum(each.labelled.sum() for each in sequences)
+    batches = collate_microbatches(_examples(sequences), ForestLayout(), MicroBatchLimit(tokens=budget))
+    assert sum(batch.labels.weights.sum() for batch in batches) == sum(each.labelled.sum() for each in sequences)
     longest = max(build_forest([each]).computed_tokens for each in sequences)
     assert all(batch.computed_tokens <= max(budget, longest) for batch in batches)
 

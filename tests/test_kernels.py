@@ -22,8 +22,12 @@ from llmfoundry.data.forest import build_forest
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models import attention_blocks, attention_flash, attention_flex
 from llmfoundry.models.attention_choice import BLOCKS, FLEX, why_not
+from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.recomputing import replaying_dropout
+from llmfoundry.objectives.supervised import Supervised
+from llmfoundry.tasks.causal_modules import ForestCausalLM
+from llmfoundry.utils.exceptions import ConfigError
 
 CPU = torch.device("cpu")
 WINDOWS = st.sampled_from([None, 1, 3, 10])
@@ -117,7 +121,7 @@ def _plain_flash_backward(gradient, query, key, value, output, totals, *others, 
 
 @given(forests(), WINDOWS, st.sampled_from([1, 1000]))
 def test_flash_is_given_each_segment_with_its_ancestors(sequences, window, keys_per_call):
-    """The kernel itself exists only on CUDA, where tests/cuda/test_kernels.py checks it."""
+    """The kernel itself exists only on CUDA, where tests/cuda/test_cuda_kernels.py checks it."""
     forest = build_forest(sequences)
     (*tensors, scale, cap, dropout), expected = _inputs_and_expected(forest, window, None)
     tensors = [each.requires_grad_() for each in tensors]
@@ -232,3 +236,28 @@ def test_the_lean_lora_forward_has_pefts_curve(config, lora, tmp_path):
         plain = llmfoundry.train({**config, "save_folder": str(tmp_path / "plain")}).folder
     with mock.patch.object(peft.tuners.lora.Linear, "forward", side_effect=AssertionError):
         assert_same_curve(llmfoundry.train(config).folder, plain)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3], ids=["fused", "lean"])
+def test_fused_lora_follows_pefts_switches(llama, dropout):
+    def logits():
+        return model(torch.arange(9)[None]).logits
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    of_base = logits()
+    model = peft.get_peft_model(model, peft.LoraConfig(**LORA, lora_dropout=dropout)).eval()
+    adapted = logits()
+    fuse_adapters(model)
+    with model.disable_adapter():
+        torch.testing.assert_close(logits(), of_base)
+    torch.testing.assert_close(logits(), adapted)
+    model.merge_adapter()
+    torch.testing.assert_close(logits(), adapted)
+    assert not torch.allclose(adapted, of_base, atol=1e-2)
+
+
+def test_attention_refuses_an_argument_that_it_does_not_compute(tmp_path):
+    shape = {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
+    model = transformers.AutoModelForCausalLM.from_pretrained(make_model(tmp_path, "gpt_oss", **shape))
+    with pytest.raises(ConfigError, match="`s_aux`"):
+        ForestCausalLM(model, Supervised())(build_forest(NESTED))

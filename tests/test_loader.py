@@ -19,7 +19,7 @@ from support import (
 
 import llmfoundry
 from llmfoundry.data.finetuning import cache
-from llmfoundry.data.layout import MicroBatchLimit, cut
+from llmfoundry.data.layout import MicroBatchLimit, collate_microbatches
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.utils import exceptions as errors
@@ -152,5 +152,5 @@ def test_changed_data_templates_and_tokenizers_are_not_served_from_the_cache(con
 def test_a_long_row_does_not_pad_many_short_ones():
     lengths = [10] * 12 + [11, 70]
     rows = [Example("a", 1, (TokenSequence(np.ones(n, np.int32), np.arange(n) > 0),)) for n in lengths]
-    batches = cut(rows, PaddedLayout(), MicroBatchLimit(tokens=1024))
+    batches = collate_microbatches(rows, PaddedLayout(), MicroBatchLimit(tokens=1024))
     assert [tuple(each.input_ids.shape) for each in batches] == [(13, 11), (1, 70)]

@@ -10,8 +10,8 @@ from support import LORA, assert_each_example_once_per_epoch, assert_same_curve,
 import llmfoundry
 from llmfoundry.engines.engine import Engine
 from llmfoundry.tasks import task
-from llmfoundry.training import budget
-from llmfoundry.training.stepper import Stepper
+from llmfoundry.training import budget, intervals, loop
+from llmfoundry.training.loop import Loop
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError, RunFolderError
 
 
@@ -75,14 +75,14 @@ def test_an_evaluation_that_cannot_fit_fails_before_step_1(config, chats, monkey
 def test_a_loss_that_stays_non_finite_names_its_examples_and_keeps_the_checkpoint(
     config, precision, monkeypatch, tmp_path
 ):
-    train = Stepper.train
+    train = Loop._train_step
 
     def spoiling_step_3(self, *arguments):
         if self._state.clock.steps == 2:
             self._engine.module.model.lm_head.weight.data[0] = torch.nan
         return train(self, *arguments)
 
-    monkeypatch.setattr(Stepper, "train", spoiling_step_3)
+    monkeypatch.setattr(Loop, "_train_step", spoiling_step_3)
     with pytest.raises(NonFiniteLossError, match=r"at step 3\..*Examples: \S+chats.jsonl:\d+\.$"):
         llmfoundry.train({**config, "precision": precision, "save_interval": "2ba"})
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-2"]
@@ -107,3 +107,16 @@ def test_too_little_disk_is_an_error_before_the_weights_load(config, monkeypatch
     monkeypatch.delattr(task, "load_model")
     with pytest.raises(RunFolderError, match="Free some space"):
         llmfoundry.train(config)
+
+
+def test_the_save_timer_restarts_although_no_checkpoint_is_kept(config, monkeypatch):
+    checked_steps = []
+    monkeypatch.setattr(loop, "check_weights", lambda engine, state, step: checked_steps.append(state.clock.steps))
+    clock = mock.Mock(**{"monotonic.return_value": 0})
+    monkeypatch.setattr(intervals, "time", clock)
+
+    def take_a_minute(line):
+        clock.monotonic.return_value += 60
+
+    llmfoundry.train({**config, "save_interval": "2min", "save_num_checkpoints_to_keep": 0}, callback=take_a_minute)
+    assert checked_steps == [2, 4, 6]

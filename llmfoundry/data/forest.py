@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from llmfoundry.data.labels import Labels, all_to_device, stack_extras, to_device
 from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, Tokens, TokenSequence
 
@@ -34,43 +35,45 @@ class Forest:
     depth: torch.Tensor  # the same, on the host, where attention is planned without waiting for the device
     subtree_end: torch.Tensor  # [tokens], on the host
     segments: tuple[int, ...]  # the lengths of the unbranched chains that the tokens were appended in
-    sources: torch.Tensor  # [labels], the token that predicts each target
-    targets: torch.Tensor  # [labels]
-    weights: torch.Tensor  # [labels], how many sequences have that same label
+    labels: Labels
+    extras: dict[str, torch.Tensor]  # each [sequences]
 
     @property
     def computed_tokens(self) -> int:
         return len(self.input_ids)
 
     def to(self, device: torch.device) -> Forest:
-        names = ("input_ids", "position_ids", "sources", "targets", "weights")
-        moved: dict[str, Any] = {name: to_device(getattr(self, name), device) for name in names}
-        return dataclasses.replace(self, **moved)
-
-
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting for what the device is still working on."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        return dataclasses.replace(
+            self,
+            input_ids=to_device(self.input_ids, device),
+            position_ids=to_device(self.position_ids, device),
+            labels=self.labels.to(device),
+            extras=all_to_device(self.extras, device),
+        )
 
 
 @dataclass(frozen=True)
 class ForestLayout:
     short_context: int | None = None
+    keeps_examples_whole: bool = False
+    shares_prefixes: bool = True
+    """Without this the sequences are only packed."""
 
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
+        shared = _shared if self.shares_prefixes else _nothing_shared
         keyed = [(sorted(map(_inputs, example.sequences), key=_sort_key), example) for example in examples]
         keyed.sort(key=lambda pair: _sort_key(pair[0][0]))
         trees = [tree for tree, _ in keyed]
-        alone = [len(tree[0]) + sum(len(new) - _shared(old, new) for old, new in pairwise(tree)) for tree in trees]
-        saved = [0, *(_shared(old[-1], new[0]) for old, new in pairwise(trees))]
+        alone = [len(tree[0]) + sum(len(new) - shared(old, new) for old, new in pairwise(tree)) for tree in trees]
+        saved = [0, *(shared(old[-1], new[0]) for old, new in pairwise(trees))]
         return [example for _, example in keyed], _ForestCosts(alone, saved)
 
     def collate(self, sequences: Sequence[TokenSequence]) -> Forest:
         if not sequences:
             return _unlabelled_forest()
-        forest = build_forest(sequences)
-        if self.short_context and forest.depth.max() < self.short_context < len(sequences[0].ids):
-            # The model goes by the greatest position, and the tokens that reached it have been left out.
+        forest = build_forest(sequences, self.shares_prefixes)
+        if self.short_context and forest.depth.max() < self.short_context < max(len(each.ids) for each in sequences):
+            # The model picks its rotary frequencies by the greatest position, and the tokens there have been left out.
             return _with_lone_token(forest, self.short_context)
         return forest
 
@@ -90,23 +93,21 @@ class _ForestCosts:
         return sum(self._alone[item] for item in items) - int(saved)
 
 
-def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
-    ordered = sorted(((_inputs(each), each) for each in sequences), key=lambda pair: _sort_key(pair[0]))
-    subtree_end = np.empty(sum(len(inputs) for inputs, _ in ordered), np.int64)
-    chains, positions, labels = [], [], []
+def build_forest(sequences: Sequence[TokenSequence], shares_prefixes: bool = True) -> Forest:
+    all_inputs = [_inputs(each) for each in sequences]
+    subtree_end = np.empty(sum(map(len, all_inputs)), np.int64)
+    chains, positions, paths = [], [], {}
     previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
-    for inputs, sequence in ordered:
-        shared = _shared(previous, inputs)
+    for number, inputs in sorted(enumerate(all_inputs), key=lambda pair: _sort_key(pair[1])):
+        shared = _shared(previous, inputs) if shares_prefixes else 0
         subtree_end[path[shared:]] = size
-        path = np.concatenate([path[:shared], np.arange(size, size + len(inputs) - shared)])
+        # A sequence's path holds the index in the forest of each of its tokens.
+        paths[number] = path = np.concatenate([path[:shared], np.arange(size, size + len(inputs) - shared)])
         size += len(inputs) - shared
         chains.append(inputs[shared:])
         positions.append(np.arange(shared, len(inputs)))
-        labelled = np.flatnonzero(sequence.labelled)
-        labels.append(path[labelled - 1] << 32 | sequence.ids[labelled])
         previous = inputs
     subtree_end[path] = size
-    pairs, repeats = np.unique(np.concatenate(labels), return_counts=True)
     depth = torch.from_numpy(np.concatenate(positions))
     return Forest(
         input_ids=torch.from_numpy(np.concatenate(chains)).long(),
@@ -114,16 +115,14 @@ def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
         depth=depth,
         subtree_end=torch.from_numpy(subtree_end[:size]),
         segments=tuple(len(chain) for chain in chains if len(chain)),
-        sources=torch.from_numpy(pairs >> 32),
-        targets=torch.from_numpy(pairs & 0xFFFFFFFF),
-        weights=torch.from_numpy(repeats).float(),
+        labels=Labels.of(sequences, [paths[number] for number in range(len(sequences))]),
+        extras=stack_extras(sequences),
     )
 
 
 def _unlabelled_forest() -> Forest:
-    """One token with a label of weight zero: every parameter takes part in it, as the engines require."""
     zero = torch.zeros(1, dtype=torch.long)
-    return Forest(zero, zero, zero, zero + 1, (1,), zero, zero, torch.zeros(1))
+    return Forest(zero, zero, zero, zero + 1, (1,), Labels.none(), {})
 
 
 def _with_lone_token(forest: Forest, position: int) -> Forest:
@@ -147,3 +146,7 @@ def _shared(old: Tokens, new: Tokens) -> int:
     differences = np.flatnonzero(old[:length] != new[:length])
     common = int(differences[0]) if len(differences) else length
     return common if common >= MIN_SHARED_TOKENS or common == len(new) else 0
+
+
+def _nothing_shared(old: Tokens, new: Tokens) -> int:
+    return 0

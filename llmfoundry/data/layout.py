@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import torch
 
 from llmfoundry.data.balancing import even_out
-from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.data.steps import Example, Step, TokenSequence
 from llmfoundry.distributed.world import World
 
 # What one more forward and backward costs whatever its size, as a share of a micro-batch's budget of tokens.
@@ -39,6 +39,10 @@ class Layout(Protocol):
     def short_context(self) -> int | None:
         """Sequences that are longer than this never share a micro-batch with those that are not."""
 
+    @property
+    def keeps_examples_whole(self) -> bool:
+        """Whether all sequences of an example must be in the same micro-batch, side by side and in their order."""
+
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         """The examples with cheap neighbours side by side."""
 
@@ -62,32 +66,39 @@ def assign_to_ranks(examples: Sequence[Example], layout: Layout, ranks: int) -> 
     return shares + [[] for _ in range(ranks - len(shares))]
 
 
-def cut(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[MicroBatch]:
-    return [*map(layout.collate, group(examples, layout, limit))]
+def microbatches_of(step: Step, layout: Layout, limit: MicroBatchLimit) -> list[list[TokenSequence]]:
+    return step.microbatches or split_into_microbatches(step.examples, layout, limit)
 
 
-def group(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[list[TokenSequence]]:
-    """The sequences of each micro-batch."""
-    groups: list[list[TokenSequence]] = []
+def collate_microbatches(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[MicroBatch]:
+    return [layout.collate(each) for each in split_into_microbatches(examples, layout, limit)]
+
+
+def split_into_microbatches(
+    examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit
+) -> list[list[TokenSequence]]:
+    """Return the sequences of each micro-batch."""
+    microbatches: list[list[TokenSequence]] = []
     for run, _ in runs_within(examples, layout, limit):
-        sides: dict[bool, list[TokenSequence]] = {}
-        for sequence in (sequence for example in run for sequence in example.sequences):
-            sides.setdefault(len(sequence.ids) > (layout.short_context or 0), []).append(sequence)
-        groups += sides.values()
-    return groups
+        short_and_long: dict[bool, list[TokenSequence]] = {}
+        for part in separable_parts(run, layout):
+            is_long = any(len(each.ids) > (layout.short_context or 0) for each in part.sequences)
+            short_and_long.setdefault(is_long, []).extend(part.sequences)
+        microbatches += short_and_long.values()
+    return microbatches
 
 
-def as_many_on_all_ranks(groups: list[list[TokenSequence]], world: World) -> list[list[TokenSequence]]:
-    """For the engines' collectives. The micro-batches that are added to make it so are empty."""
-    (count,) = world.max([len(groups)])
-    return groups + [[] for _ in range(int(count) - len(groups))]
+def pad_to_same_count(microbatches: list[list[TokenSequence]], world: World) -> list[list[TokenSequence]]:
+    """Add empty micro-batches until every rank has the same number, which the engines' collectives need."""
+    (count,) = world.max([len(microbatches)])
+    return microbatches + [[] for _ in range(int(count) - len(microbatches))]
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
     """Micro-batches within `limit`, each with its cost. A sequence that is over it alone gets its own."""
     if not examples:
         return []
-    ordered, costs = layout.arrange(examples if limit.examples else one_per_sequence(examples))
+    ordered, costs = layout.arrange(examples if limit.examples else separable_parts(examples, layout))
     count, most = len(ordered), limit.examples or len(ordered)
     budget = limit.tokens or costs.of_run(0, count)
     runs = _even_runs(costs, count, len(_fill(costs, count, budget, most)), most)
@@ -96,7 +107,10 @@ def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLi
     return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
 
 
-def one_per_sequence(examples: Sequence[Example]) -> list[Example]:
+def separable_parts(examples: Sequence[Example], layout: Layout) -> list[Example]:
+    """Split examples into the smallest parts that may go into different micro-batches."""
+    if layout.keeps_examples_whole:
+        return list(examples)
     return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
 
 

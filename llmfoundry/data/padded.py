@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llmfoundry.data.forest import to_device
+from llmfoundry.data.labels import all_to_device, stack_extras, to_device
 from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, TokenSequence
 
@@ -23,29 +23,34 @@ class PaddedBatch:
     input_ids: torch.Tensor  # [sequences, width]
     attention_mask: torch.Tensor
     labels: torch.Tensor  # aligned with input_ids
+    sequence_count: int  # 0 if the only row is a placeholder without labels
+    extras: dict[str, torch.Tensor]  # each [sequences]
 
     @property
     def computed_tokens(self) -> int:
         return self.input_ids.numel()
 
     def to(self, device: torch.device) -> PaddedBatch:
-        return PaddedBatch(*(to_device(each, device) for each in (self.input_ids, self.attention_mask, self.labels)))
+        ids, mask, labels = (to_device(each, device) for each in (self.input_ids, self.attention_mask, self.labels))
+        return PaddedBatch(ids, mask, labels, self.sequence_count, all_to_device(self.extras, device))
 
 
 @dataclass(frozen=True)
 class PaddedLayout:
     short_context: int | None = None
+    keeps_examples_whole: bool = False
 
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         ordered = sorted(examples, key=_width)
         return ordered, _PaddedCosts(ordered)
 
     def collate(self, sequences: Sequence[TokenSequence]) -> PaddedBatch:
-        sequences = sequences or [TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))]
+        rows = sequences or [TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))]
         # Padding is masked by its position, so its id does not matter and a real EOS keeps its label.
-        labels = pad([np.where(each.labelled, each.ids, UNLABELLED) for each in sequences], UNLABELLED)
-        ids = [each.ids for each in sequences]
-        return PaddedBatch(pad(ids, 0), pad([*map(np.ones_like, ids)], 0), labels)
+        labels = pad([np.where(each.labelled, each.ids, UNLABELLED) for each in rows], UNLABELLED)
+        ids = [each.ids for each in rows]
+        mask = pad([*map(np.ones_like, ids)], 0)
+        return PaddedBatch(pad(ids, 0), mask, labels, len(sequences), stack_extras(sequences))
 
 
 def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tensor:

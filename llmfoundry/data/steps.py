@@ -1,13 +1,16 @@
 """What a loader hands to the training loop."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llmfoundry.config.duration import Clock, Duration
+from llmfoundry.distributed.world import World
 
 Tokens = NDArray[np.int32]
 LoaderState = Mapping[str, Any]
@@ -17,17 +20,20 @@ _NONE = np.empty(0, np.int32)
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """Each labelled position is one term of the loss.
+    """Token ids, and which of their positions the loss is computed on.
 
-    For a causal model `labelled[i]` asks for `ids[i]` from the tokens before it, so `labelled[0]` is false.
+    For a causal model, `labelled[i]` means that `ids[i]` is predicted from the tokens before it. `labelled[0]` is
+    therefore false.
     """
 
     ids: Tokens
     labelled: NDArray[np.bool_]
     targets: Tokens = field(default_factory=lambda: _NONE)
-    """What a head is to give, where that is not the tokens themselves."""
+    """What a task's own head should predict, such as class numbers. Empty where the tokens are the targets."""
 
     token_types: Tokens = field(default_factory=lambda: _NONE)
+    extras: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    """Numbers that an objective needs for this sequence, such as a reference model's log-probability or a reward."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,24 @@ class Example:
 
 
 @dataclass(frozen=True)
+class BatchSize:
+    """The example and token counts of a batch."""
+
+    examples: int
+    tokens: int
+    labelled_tokens: int
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> BatchSize:
+        """A document counts as an example only in the window that starts it."""
+        started = sum(not each.is_continuation for each in examples)
+        return cls(started, sum(each.tokens for each in examples), sum(each.labelled_tokens for each in examples))
+
+    def over_all_ranks(self, world: World) -> BatchSize:
+        return BatchSize(*map(int, world.sum(astuple(self))))
+
+
+@dataclass(frozen=True)
 class Step:
     """This rank's share of one global batch, which may be empty, and where its loader stands after it."""
 
@@ -69,7 +93,7 @@ class Step:
     """This rank has nothing now, and will have nothing later."""
 
     microbatches: list[list[TokenSequence]] | None = None
-    """Where the loader cuts them itself."""
+    """Set by a loader that makes its own micro-batches."""
 
 
 class Loader(Protocol):

@@ -6,7 +6,7 @@ import atexit
 import functools
 import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -42,6 +42,10 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM, self.group)
+
+    def sum_by_name(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Every rank must give the same names, in the same order."""
+        return dict(zip(values, self.sum(list(values.values())), strict=True))
 
     def max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX, self.group)

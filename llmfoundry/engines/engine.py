@@ -104,11 +104,14 @@ class Engine(ABC):
         self.setup = setup
         self.world = setup.world
 
-    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
-        """Add the gradient of `scale` times the summed loss, and return that loss. Ranks' gradients are averaged."""
-        loss = self.wrapped(batch)["loss"]
-        (loss * scale).backward()
-        return loss.detach()
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
+        """Accumulate the gradient of `scale` times the summed loss, and return the module's named sums.
+
+        The gradients are averaged over the ranks, at the latest with the step's last micro-batch.
+        """
+        sums = self.wrapped(batch)
+        self._backpropagate(sums["loss"] * scale)
+        return {name: value.detach() for name, value in sums.items()}
 
     @abstractmethod
     def update(self, loss_scale: float) -> float:
@@ -129,7 +132,7 @@ class Engine(ABC):
     def set_training(self, is_training: bool) -> None:
         self.wrapped.train(is_training)
 
-    def set_rate_factor(self, factor: float) -> None:
+    def set_lr_factor(self, factor: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
 
@@ -150,6 +153,9 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
         """Undo what the engine did to the process."""
+
+    def _backpropagate(self, loss: Tensor) -> None:
+        loss.backward()
 
     def _apply(self, gradients: Sequence[Tensor], scaled_norm: float, loss_scale: float) -> float:
         """`update`, given this rank's gradients and the norm over all ranks."""

@@ -17,6 +17,7 @@ from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, mome
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.sharded import ShardedEngine
+from llmfoundry.tasks.task import Sums
 from llmfoundry.utils.compat import reduce_unused_parameters
 
 
@@ -35,7 +36,7 @@ class FSDPEngine(ShardedEngine):
         self.wrapped = Autocast(self.module, setup)
         self.optimizer = setup.make_optimizer(self._trained)
 
-    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         root = cast(FSDPModule, self.module)
         root.set_requires_all_reduce(is_last)
         root.set_reshard_after_backward(is_last or self._config.sharding_strategy != "SHARD_GRAD_OP")

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from llmfoundry.data.layout import MicroBatch
 from llmfoundry.engines.engine import WEIGHT, Autocast, Engine, Setup, TensorShard, moments, trained_parameters
 from llmfoundry.engines.gradients import gradients_of, squared_norm
-from llmfoundry.tasks.task import TaskModule
+from llmfoundry.tasks.task import Sums, TaskModule
 from llmfoundry.utils.compat import ddp_without_buffer_sync
 
 
@@ -59,6 +58,6 @@ class DDPEngine(SingleEngine):
             **ddp_without_buffer_sync(),
         )
 
-    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         with nullcontext() if is_last else self.wrapped.no_sync():
             return super().backward(batch, scale, is_last)

@@ -17,7 +17,7 @@ from llmfoundry.data.layout import MicroBatch
 from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, moments, trained_parameters
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.sharded import ShardedEngine
-from llmfoundry.tasks.task import TaskModule
+from llmfoundry.tasks.task import Sums, TaskModule
 
 # Its logger binds to whatever standard output is during the import.
 with redirect_stdout(sys.stderr):
@@ -53,11 +53,9 @@ class ZeroEngine(ShardedEngine):
                 model=Autocast(self.module, setup), optimizer=self.optimizer, config=self._settings
             )
 
-    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Tensor:
+    def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         self.wrapped.set_gradient_accumulation_boundary(is_last)
-        loss = self.wrapped(batch)["loss"]
-        self.wrapped.backward(loss * scale, scale_wrt_gas=False)
-        return loss.detach()
+        return super().backward(batch, scale, is_last)
 
     def update(self, loss_scale: float) -> float:
         self._loss_scale = loss_scale
@@ -77,6 +75,9 @@ class ZeroEngine(ShardedEngine):
 
     def close(self) -> None:
         self.wrapped.destroy()
+
+    def _backpropagate(self, loss: Tensor) -> None:
+        self.wrapped.backward(loss, scale_wrt_gas=False)
 
     def _load(self) -> None:
         # DeepSpeed sends the main rank's values to the others.

@@ -5,6 +5,7 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llmfoundry.config import Config
+from llmfoundry.models.capabilities import FAST_PATH, Capabilities
 
 # Types whose tokens meet only in attention, and that hand their window and soft-cap to the attention function. That
 # function gets no mask, so on another type it could be silently wrong. Each is tested against its stock forward.
@@ -18,7 +19,13 @@ FAST_TYPES = DENSE_TYPES | SPARSE_TYPES
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def why_not_fast(config: Config, architecture: Any) -> str | None:
+def capabilities_of(config: Config, architecture: Any) -> Capabilities:
+    """Return what can be skipped for a causal model under these settings."""
+    reason = _obstacle_to_fast_path(config, architecture)
+    return Capabilities(limited_because=reason) if reason else FAST_PATH
+
+
+def _obstacle_to_fast_path(config: Config, architecture: Any) -> str | None:
     text = architecture.get_text_config()
     if not config.fast_path:
         return "fast_path is false"

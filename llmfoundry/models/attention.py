@@ -9,8 +9,15 @@ import transformers
 from torch import Tensor
 
 from llmfoundry.data.forest import Forest
+from llmfoundry.utils.exceptions import ConfigError
 
 FOREST_ATTENTION = "llmfoundry_forest"
+
+# Models pass these on to every layer. They do not change what attention computes.
+_BOOKKEEPING = frozenset(
+    {"cache_position", "output_attentions", "output_hidden_states", "output_router_logits", "position_ids"}
+    | {"return_dict", "use_cache"}
+)
 
 
 class AttentionPlan(Protocol):
@@ -61,8 +68,12 @@ def forest_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    for name, argument in {"attention_mask": attention_mask, **others}.items():
+        if argument is not None and name not in _BOOKKEEPING:
+            reason = f"this model gives its attention `{name}`, which the fast path does not compute. Set it to false."
+            raise ConfigError("fast_path", reason)
     # Under autocast the rotary embedding leaves queries and keys wider than the values.
     tensors = query.to(value.dtype), key.to(value.dtype), value
     return attention_plan(*tensors, sliding_window, scaling, softcap, dropout), None

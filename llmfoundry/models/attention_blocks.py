@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from llmfoundry.data.forest import Forest, to_device
+from llmfoundry.data.forest import Forest
+from llmfoundry.data.labels import to_device
 
 # Short segments share a call up to this many tokens. That computes some masked scores, and saves calls and gathers.
 BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}

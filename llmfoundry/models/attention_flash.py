@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmfoundry.data.forest import Forest, to_device
+from llmfoundry.data.forest import Forest
+from llmfoundry.data.labels import to_device
 
 # One call of the kernel gathers up to this many keys, or as many as the forest has tokens.
 KEYS_PER_CALL = 32768

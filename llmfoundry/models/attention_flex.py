@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from llmfoundry.data.forest import Forest, to_device
+from llmfoundry.data.forest import Forest
+from llmfoundry.data.labels import to_device
 from llmfoundry.models.attention_blocks import BlockAttention
 from llmfoundry.utils.terminal import log
 

@@ -31,11 +31,18 @@ def _is_plain(layer: Any) -> bool:
     return type(layer.base_layer) is torch.nn.Linear and is_frozen and not has_dropout and not layer.lora_variant
 
 
+def _applies_its_adapter(layer: Any) -> bool:
+    """In any other state, such as under `disable_adapter()`, peft's own forward runs."""
+    return not layer.disable_adapters and not layer.merged and layer.active_adapters == [_ADAPTER]
+
+
 @functools.cache
-def _with_lean_forward(kind: type) -> type:
+def _with_lean_forward(kind: Any) -> type:
     """For dropout, or a base that is trained or quantized. The base layer is called, and its backward is its own."""
 
     def forward(self: Any, inputs: Tensor) -> Tensor:
+        if not _applies_its_adapter(self):
+            return kind.forward(self, inputs)
         rows = inputs.flatten(0, -2)
         narrow = F.linear(self.lora_dropout[_ADAPTER](rows), self.lora_A[_ADAPTER].weight) * self.scaling[_ADAPTER]
         return torch.addmm(self.base_layer(rows), narrow, self.lora_B[_ADAPTER].weight.T).view(*inputs.shape[:-1], -1)
@@ -45,6 +52,8 @@ def _with_lean_forward(kind: type) -> type:
 
 class FusedLoraLinear(lora.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
+        if not _applies_its_adapter(self):
+            return super().forward(inputs)
         base, dtype = self.base_layer, self.base_layer.weight.dtype
         down, up = (each[_ADAPTER].weight.to(dtype) for each in (self.lora_A, self.lora_B))
         rows = inputs.to(dtype).flatten(0, -2)
@@ -60,13 +69,24 @@ class _LoraProduct(torch.autograd.Function):
         narrow = (rows @ down.T).mul_(scale)  # [tokens, rank]
         ctx.save_for_backward(rows, weight, down, up, narrow)
         ctx.scale = scale
-        outputs = F.linear(rows, weight, bias)
-        # Compiled by torch 2.11, a result that was written in place gets a gradient of zero, without an error.
-        return outputs.addmm(narrow, up.T) if torch.compiler.is_compiling() else outputs.addmm_(narrow, up.T)
+        return _sum_of_products(rows, weight.T, narrow, up.T, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, down, up, narrow = ctx.saved_tensors
         narrow_grad = (gradient @ up).mul_(ctx.scale)
-        rows_grad = (gradient @ weight).addmm_(narrow_grad, down) if ctx.needs_input_grad[0] else None
+        rows_grad = _sum_of_products(gradient, weight, narrow_grad, down) if ctx.needs_input_grad[0] else None
         return rows_grad, None, None, narrow_grad.T @ rows, (narrow.T @ gradient).T, None
+
+
+def _sum_of_products(
+    wide: Tensor, weight: Tensor, narrow: Tensor, factor: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Return `wide @ weight + narrow @ factor + bias`, with as few passes over the result as possible."""
+    low_rank = F.linear(narrow, factor.T, bias)
+    if torch.compiler.is_compiling():
+        # The compiler fuses this sum into the next kernel. It would turn a product in place into a copy, and torch 2.11
+        # gives such a result a gradient of zero, without an error.
+        return wide @ weight + low_rank
+    # The large product is bound by arithmetic, so it reads the small one's result at almost no cost.
+    return low_rank.addmm_(wide, weight)

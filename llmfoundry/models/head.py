@@ -1,5 +1,6 @@
 """Cross-entropy through the output head, a slice of labels at a time, so that full logits never exist."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ LABELS_PER_SLICE = {"cuda": 2048, "cpu": 512, "mps": 256}
 def loss_and_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor, cap: float | None, smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, and its gradient for the logits. Works in their own memory where they are fp32."""
+    """Return each label's weighted loss, and the gradient of their sum. Logits in fp32 are overwritten."""
     values, targets, weights = logits.float(), targets[:, None], weights[:, None]
     if cap:
         slope = 1 - values.div_(cap).tanh_().square()
@@ -33,7 +34,7 @@ def loss_and_gradient(
         gradient, at_targets = gradient.mul_(slope), at_targets * slope.gather(1, targets)
     # The scatter comes last, so that a compiled kernel need not write out any fp32 values.
     gradient = gradient.to(logits.dtype).scatter_(1, targets, at_targets.to(logits.dtype))
-    return ((totals.log() - wanted) * weights).sum(), gradient
+    return ((totals.log() - wanted) * weights)[:, 0], gradient
 
 
 @dataclass
@@ -56,19 +57,69 @@ class SlicedHead:
         self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the labels' losses, and in evaluation that of the labels predicted right."""
-        count = -(-len(hidden) // self.slice_size(hidden.device, head.training))
-        if head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear:
+        count = self._slice_count(head, hidden)
+        if _is_training_a_linear(head):
             loss = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, weights, count, self)
             return loss, weights.new_zeros(())
         slices = zip(*(each.tensor_split(count) for each in (hidden, targets, weights)), strict=True)
-        sums = sum(checkpoint(self._through_module, head, *each, use_reentrant=False) for each in slices)
+        sums = sum(checkpoint(self._sums_of_slice, head, *each, use_reentrant=False) for each in slices)
         return sums[0], sums[1].detach()  # type: ignore[index]
 
-    def _through_module(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def log_probs(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return each label's log-probability, for a loss that weights the labels only once it has seen them all."""
+        count = self._slice_count(head, hidden)
+        if _is_training_a_linear(head) and not any(each.requires_grad for each in head.parameters()):
+            return -_FrozenLinearLosses.apply(hidden, head.weight, head.bias, targets, count, self)
+        # The gradient of a trained head mixes the labels, so backward has to compute each slice's logits again.
+        slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+        return -torch.cat([checkpoint(self._losses_of_slice, head, *each, use_reentrant=False) for each in slices])
+
+    def logits(self, head: torch.nn.Module, hidden: Tensor) -> Tensor:
         logits = head(hidden).float()
-        logits = (logits / self.cap).tanh() * self.cap if self.cap else logits
+        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+
+    def _slice_count(self, head: torch.nn.Module, hidden: Tensor) -> int:
+        return math.ceil(len(hidden) / self.slice_size(hidden.device, head.training))
+
+    def _sums_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        logits = self.logits(head, hidden)
         losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
         return (torch.stack([losses, logits.argmax(-1) == targets]) * weights).sum(1)
+
+    def _losses_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(head, hidden), targets, reduction="none")
+
+
+def _is_training_a_linear(head: torch.nn.Module) -> bool:
+    return head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear
+
+
+def _compute_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+class _FrozenLinearLosses(torch.autograd.Function):
+    """Each label's loss. Its gradient is taken while the logits are at hand, and is only scaled in backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, count: int, head: SlicedHead
+    ) -> Tensor:
+        matrix = weight.to(_compute_dtype(weight))
+        ctx.hidden_grad, all_losses = torch.empty_like(hidden, dtype=torch.float32), []
+        slices = (each.tensor_split(count) for each in (hidden.to(matrix.dtype), ctx.hidden_grad, targets))
+        for inputs, inputs_grad, wanted in zip(*slices, strict=True):
+            ones = torch.ones_like(wanted, dtype=torch.float32)
+            losses, logits_grad = head.score(F.linear(inputs, matrix, bias), wanted, ones, head.cap, 0.0)
+            inputs_grad.copy_(logits_grad @ matrix)
+            all_losses.append(losses)
+            del logits_grad
+        return torch.cat(all_losses)
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        return vars(ctx).pop("hidden_grad").mul_(scales[:, None]), None, None, None, None, None
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -85,8 +136,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         count: int,
         head: SlicedHead,
     ) -> Tensor:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = _compute_dtype(weight)
         matrix = weight.to(dtype)  # [vocabulary, width]
         loss = weights.new_zeros(())
         hidden_grad = torch.empty_like(hidden, dtype=torch.float32)
@@ -94,8 +144,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
         slices = (each.tensor_split(count) for each in (hidden.to(dtype), hidden_grad, targets, weights))
         for inputs, inputs_grad, *labels in zip(*slices, strict=True):
-            slice_loss, logits_grad = head.score(F.linear(inputs, matrix, bias), *labels, head.cap, head.smoothing)
-            loss += slice_loss
+            losses, logits_grad = head.score(F.linear(inputs, matrix, bias), *labels, head.cap, head.smoothing)
+            loss += losses.sum()
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
             inputs_grad.copy_(logits_grad @ matrix)

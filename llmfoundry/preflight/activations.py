@@ -16,7 +16,9 @@ def estimate_activations(plan: Plan) -> float:
     if is_checkpointed := plan.config.activation_checkpointing is True:
         kept, passing = _residual_width(plan) * getattr(shape, "hidden_size", 0), kept + passing
     labels = min(sum(each.labelled_tokens for each in examples), LABELS_PER_SLICE[plan.world.device.type])
-    logits = bytes_per_label(plan) * labels if plan.task.slices_head else logit_bytes_per_token(plan) * tokens
+    logits = (
+        bytes_per_label(plan) * labels if plan.task.capabilities.slices_head else logit_bytes_per_token(plan) * tokens
+    )
     if plan.compiles:
         # The compiled loss writes out no fp32 values.
         logits = logits * _width(plan) // 4
@@ -37,7 +39,7 @@ def fixed_bytes(plan: Plan, is_checkpointed: bool) -> int:
 
 def gather_bytes(plan: Plan) -> int:
     """FlashAttention's backward copies a shared prefix's keys for each segment, and has a gradient for each head."""
-    if plan.task.why_not_fast or not _has_flash(plan):
+    if not plan.task.capabilities.packs or not _has_flash(plan):
         return 0
     examples, tokens = plan.work.largest_microbatch(plan.ample_limit)
     heads, key_heads, size = architectures.head_shape(plan.task.architecture)
@@ -54,7 +56,7 @@ def bytes_per_label(plan: Plan) -> int:
 
 def logit_bytes_per_token(plan: Plan) -> int:
     """On the stock path: the log-probabilities and two gradients, all in fp32."""
-    if plan.task.slices_head or plan.task.KIND.has_new_head:
+    if plan.task.capabilities.slices_head or plan.task.KIND.has_new_head:
         return 0
     return 3 * 4 * plan.task.architecture.get_text_config().vocab_size
 
@@ -73,7 +75,7 @@ def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
     hidden = getattr(shape, "hidden_size", 0)
     inner = getattr(shape, "intermediate_size", None) or 4 * hidden
     inner = (inner if isinstance(inner, int) else max(inner)) * (getattr(shape, "num_experts_per_tok", None) or 1)
-    if plan.task.why_not_fast:
+    if not plan.task.capabilities.packs:
         queries = keys = hidden
         attention = 4 * hidden
     else:

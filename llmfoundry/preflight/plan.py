@@ -61,7 +61,7 @@ class Plan:
     @property
     def compiles(self) -> bool:
         pays = self.world.device.type == "cuda" and self.parameter_count * self.end.tokens > _WORTH_COMPILING
-        return not self.task.why_not_fast and (pays if self.config.compile == "auto" else self.config.compile)
+        return self.task.capabilities.packs and (pays if self.config.compile == "auto" else self.config.compile)
 
     def predicts_for(self, evaluation: str) -> bool:
         return evaluation == self.config.test_label or self.task.predicts_in_validation

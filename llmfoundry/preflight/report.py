@@ -34,7 +34,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "ranks": plan.world.size,
         "device": plan.world.device.type,
         "precision": plan.precision,
-        "fast_path": not plan.task.why_not_fast,
+        "fast_path": plan.task.capabilities.packs,
         "skipped_share": max(0.0, plan.work.skipped_share(plan.ample_limit)),
         "memory_bytes": memory.total,
         "memory_parts": asdict(memory),
@@ -48,8 +48,8 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     ranks = f" on {plan.world.size} ranks" if plan.world.size > 1 else ""
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
     parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items())
-    if plan.task.why_not_fast:
-        path = f"stock path ({plan.task.why_not_fast})"
+    if not plan.task.capabilities.packs:
+        path = f"stock path ({plan.task.capabilities.limited_because})"
     if config.translator:
         path = "batches sorted by length"
     rows = {

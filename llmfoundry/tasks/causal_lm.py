@@ -12,24 +12,31 @@ import torch
 from llmfoundry.config import Config
 from llmfoundry.config.data import DatasetConfig, FormatConfig
 from llmfoundry.data.chunked.records import RecordEncoder
-from llmfoundry.data.finetuning.encoding import RowEncoder
+from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
 from llmfoundry.data.finetuning.examples import Chat
-from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.finetuning.template import ChatTemplate, default_template, with_defaults
 from llmfoundry.data.forest import ForestLayout
+from llmfoundry.data.layout import Layout
 from llmfoundry.data.padded import PaddedLayout
+from llmfoundry.data.steps import BatchSize
 from llmfoundry.models import architectures
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import ModelKind
+from llmfoundry.objectives.objective import Objective
+from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
 from llmfoundry.tasks.overlap import exact_and_f1
-from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule, token_metrics
+from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule
 
 
 class ExampleParser(RowParser):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.objective: Objective = Supervised()
+
     def parse(self, row: object, dataset: FormatConfig) -> Any:
-        return parse_row(row, dataset)
+        return self.objective.parse(row, dataset)
 
 
 class CausalLMTask(GenerativeTask):
@@ -41,25 +48,28 @@ class CausalLMTask(GenerativeTask):
     _ends: list[int]
     """The tokens that end a reply. Some are the model's own, so they are known once it has loaded."""
 
-    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
+    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: ExampleParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
+        self.objective = parser.objective
         self.has_own_template = bool(tokenizer.chat_template)
         self._default_template = default_template(tokenizer)
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
-        self.why_not_fast = architectures.why_not_fast(config, architecture)
-        layout_type = PaddedLayout if self.why_not_fast else ForestLayout
-        self.layout = layout_type(architectures.short_context(architecture))
+        self.capabilities = architectures.capabilities_of(config, architecture)
+        self.layout = self._layout()
         self.uses_every_parameter = architecture.model_type in architectures.DENSE_TYPES
 
-    def encoder(self, dataset: FormatConfig) -> RowEncoder:
-        return RowEncoder(self.tokenizer, self.template, dataset)
+    def encoder(self, dataset: FormatConfig) -> Encoder:
+        return self.objective.encoder(self._row_encoder(dataset))
 
     def record_encoder(self, dataset: DatasetConfig) -> RecordEncoder:
-        return RecordEncoder(self.tokenizer, self.encoder(dataset), dataset)
+        return RecordEncoder(self.tokenizer, self._row_encoder(dataset), dataset)
 
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        return token_metrics(means)
+    def loss_divisor(self, size: BatchSize) -> int:
+        return self.objective.divisor(size)
+
+    def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+        return self.objective.metrics(sums, size)
 
     def prompt(self, request: Chat | str) -> list[int]:
         if isinstance(request, str) and self.is_templated:
@@ -94,14 +104,25 @@ class CausalLMTask(GenerativeTask):
 
     @cached_property
     def _prompt_encoder(self) -> RowEncoder:
-        return self.encoder(self.config.first_dataset)
+        return self._row_encoder(self.config.first_dataset)
+
+    def _row_encoder(self, dataset: FormatConfig) -> RowEncoder:
+        return RowEncoder(self.tokenizer, self.template, dataset)
+
+    def _layout(self) -> Layout:
+        short_context, keeps_whole = architectures.short_context(self.architecture), self.objective.keeps_examples_whole
+        if self.capabilities.packs:
+            return ForestLayout(short_context, keeps_whole, self.capabilities.shares_prefixes)
+        return PaddedLayout(short_context, keeps_whole)
 
     def _module(self, model: Any) -> TaskModule:
         module: CausalLM
-        if architectures.wants_router_loss(self.config):
-            module = PlainCausalLM(model, getattr(self.architecture, "router_aux_loss_coef", 0.0))
+        if self.capabilities.packs:
+            module = ForestCausalLM(model, self.objective)
+        elif architectures.wants_router_loss(self.config):
+            module = PlainCausalLM(model, self.objective, getattr(self.architecture, "router_aux_loss_coef", 0.0))
         else:
-            module = PlainCausalLM(model) if self.why_not_fast else ForestCausalLM(model)
+            module = PlainCausalLM(model, self.objective)
         self._ends = self.generation_settings(model)["eos_token_id"]
         ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0], "repetition_penalty": 1.0}
         context = context_length(self.architecture)

@@ -1,4 +1,4 @@
-"""Next-token loss on the labelled tokens: the fast path, and its plain twin."""
+"""A causal language model under an objective: the fast path, and its plain twin."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from llmfoundry.data.forest import Forest
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad_prompts
@@ -19,11 +18,17 @@ from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.hub import context_length
+from llmfoundry.objectives.objective import Objective
+from llmfoundry.tasks.label_scores import FullScores, SlicedScores
 from llmfoundry.tasks.task import Sums, TaskModule
 
 
 class CausalLM(TaskModule):
     decoding: Decoding
+
+    def __init__(self, model: Any, objective: Objective) -> None:
+        super().__init__(model)
+        self.objective = objective
 
     def forward(self, batch: Any, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         sums = self._sums(batch)
@@ -59,8 +64,8 @@ def _last_reply(sequence: TokenSequence) -> tuple[Tokens, Tokens] | None:
 class PlainCausalLM(CausalLM):
     """The stock padded forward with the model's own logits: the reference that the fast path must match."""
 
-    def __init__(self, model: Any, router_weight: float = 0.0) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, objective: Objective, router_weight: float = 0.0) -> None:
+        super().__init__(model, objective)
         self._router_weight = router_weight
         self._router_loss: Any = None
 
@@ -70,14 +75,12 @@ class PlainCausalLM(CausalLM):
         return output.logits
 
     def _sums(self, batch: PaddedBatch) -> Sums:
-        logits = self.logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask).flatten(0, 1)
-        targets = F.pad(batch.labels[:, 1:], (0, 1), value=UNLABELLED).flatten()
-        loss = F.cross_entropy(logits, targets, ignore_index=UNLABELLED, reduction="sum")
-        if not self.training:
-            return {"loss": loss, "correct": (logits.argmax(-1) == targets).sum()}
-        if self._router_weight:
-            loss = loss + self._router_weight * self._router_loss * (targets != UNLABELLED).sum()
-        return {"loss": loss}
+        logits = self.logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
+        sums = self.objective.loss(FullScores(logits, batch, self.training), batch.extras)
+        if self.training and self._router_weight:
+            labelled_tokens = (batch.labels != UNLABELLED).sum()
+            sums["loss"] = sums["loss"] + self._router_weight * self._router_loss * labelled_tokens
+        return sums
 
 
 class ForestCausalLM(CausalLM):
@@ -85,8 +88,8 @@ class ForestCausalLM(CausalLM):
 
     head: SlicedHead
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, objective: Objective) -> None:
+        super().__init__(model, objective)
         self._stock_attention = model.config._attn_implementation
         _without_adapter_wrapper(model).set_attn_implementation(FOREST_ATTENTION)
         self.make_attention_plan = BLOCKS
@@ -103,9 +106,9 @@ class ForestCausalLM(CausalLM):
             attention_plan=self.make_attention_plan(forest),
             use_cache=False,
         ).last_hidden_state[0]
-        predictors = hidden.index_select(0, forest.sources)
-        loss, correct = self.head(model.get_output_embeddings(), predictors, forest.targets, forest.weights)
-        return {"loss": loss, "correct": correct}
+        predictors = hidden.index_select(0, forest.labels.sources)
+        scores = SlicedScores(self.head, model.get_output_embeddings(), predictors, forest.labels)
+        return self.objective.loss(scores, forest.extras)
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
         _without_adapter_wrapper(self.model).set_attn_implementation(self._stock_attention)

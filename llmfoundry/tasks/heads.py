@@ -16,7 +16,7 @@ from torch import Tensor
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, Shortfall, content_hash
-from llmfoundry.data.forest import to_device
+from llmfoundry.data.labels import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.tasks.cells import in_order
@@ -107,7 +107,9 @@ class TaskEncoder:
 class HeadTask(Task):
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
-        self.layout = HeadLayout(None, tokenizer.pad_token_id, "token_type_ids" in tokenizer.model_input_names)
+        self.layout = HeadLayout(
+            pad_id=tokenizer.pad_token_id, has_token_types="token_type_ids" in tokenizer.model_input_names
+        )
         # A decoder finds a row's last token by it.
         architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
         own = [name for _, name in sorted(architecture.id2label.items())]

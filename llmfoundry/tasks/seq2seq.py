@@ -16,7 +16,7 @@ from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat, PromptResponse
 from llmfoundry.data.finetuning.formats import parse_row, pick_columns
-from llmfoundry.data.forest import to_device
+from llmfoundry.data.labels import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.pairs.encoding import TextPair
 from llmfoundry.data.steps import TokenSequence

@@ -1,6 +1,5 @@
 """The seam between a task and the loop."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,9 @@ from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.data.layout import Layout
+from llmfoundry.data.steps import BatchSize
 from llmfoundry.models import saving
+from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 from llmfoundry.utils.extras import require_for
@@ -89,7 +90,7 @@ class Task(ABC):
     """The module that `score` imports."""
 
     layout: Layout
-    why_not_fast: str | None = "the fast path is for causal language models"
+    capabilities = Capabilities(limited_because="the fast path is for causal language models")
     uses_every_parameter = False
     """Whether each micro-batch is sure to reach all trained parameters."""
 
@@ -139,21 +140,16 @@ class Task(ABC):
         """The module on the CPU, memory-mapped in the stored type if `dtype` is None; or quantized, on `device`."""
         return self._module(load_model(self.config, self.architecture, self.KIND, dtype, device))
 
-    def loss_divisor(self, examples: int, labelled_tokens: int) -> int:
-        """Of a global batch's summed loss, for its gradient."""
-        return labelled_tokens
+    def loss_divisor(self, size: BatchSize) -> int:
+        """Return what a global batch's summed loss is divided by before its gradient is taken."""
+        return size.labelled_tokens
 
     def store_info(self, folder: Path) -> None:  # noqa: B027 - most tasks have a tokenizer elsewhere
         """Store what its checkpoints cannot be used without."""
 
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        """An evaluation's figures, from the mean of each of the module's sums."""
-        return dict(means)
-
-    @property
-    def slices_head(self) -> bool:
-        """Whether its module has a `head`."""
-        return not self.why_not_fast
+    def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+        """Turn the module's sums over a step or an evaluation into the figures that are logged."""
+        return {name: total / size.labelled_tokens for name, total in sums.items()}
 
     @property
     def saves_adapter(self) -> bool:
@@ -186,6 +182,8 @@ class GenerativeTask(Task):
         """Those that the saved model has."""
 
 
-def token_metrics(means: Mapping[str, float]) -> dict[str, float]:
-    perplexity = math.exp(min(means["loss"], 700))
-    return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["correct"]}
+def add_up(of_microbatches: Sequence[Sums]) -> dict[str, float]:
+    """Add up the named sums of several micro-batches, with a single wait for the device."""
+    names = list(of_microbatches[0])
+    values = torch.stack([sums[name].float() for sums in of_microbatches for name in names]).tolist()
+    return {name: sum(values[number :: len(names)]) for number, name in enumerate(names)}

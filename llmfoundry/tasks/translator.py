@@ -16,13 +16,15 @@ from llmfoundry.config.translator import ParallelCorpus, TranslatorSettings
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.pairs.encoding import PairEncoder, TextPair
 from llmfoundry.data.pairs.vocabulary import Vocabularies
-from llmfoundry.data.steps import TokenSequence
+from llmfoundry.data.steps import BatchSize, TokenSequence
 from llmfoundry.models import translator_weights
+from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.head import SlicedHead
+from llmfoundry.objectives.supervised import token_metrics
 from llmfoundry.tasks.overlap import bleu_and_chrf
 from llmfoundry.tasks.seq2seq import PairBatch, PairLayout, PairParser, Seq2SeqTask, as_source
-from llmfoundry.tasks.task import GenerativeTask, Prediction, Sums, TaskModule, token_metrics
+from llmfoundry.tasks.task import GenerativeTask, Prediction, Sums, TaskModule
 
 
 class TranslatorModule(TaskModule):
@@ -44,12 +46,11 @@ class TranslatorModule(TaskModule):
         hidden = model.decoder(earlier, context, batch.attention_mask)
         loss, correct = self._sums(hidden, batch.labels, batch.label_places)
         # A micro-batch that only keeps this rank in step with the others counts for nothing.
-        sums = {"loss": loss * bool(batch.label_count), "correct": correct * bool(batch.label_count)}
-        return (
-            sums
-            if sequences_to_predict is None
-            else {**sums, "outputs": self._translations(batch, sequences_to_predict)}
-        )
+        weight = 1 if batch.label_count else 0
+        sums: Sums = {"loss": weight * loss} if self.training else {"loss": weight * loss, "correct": weight * correct}
+        if sequences_to_predict is not None:
+            sums["outputs"] = self._translations(batch, sequences_to_predict)
+        return sums
 
     def _sums(self, hidden: Tensor, labels: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
         if self.head:
@@ -72,7 +73,6 @@ class TranslatorTask(GenerativeTask):
     KIND = Seq2SeqTask.KIND
     PARSER = PairParser
     METRIC_LIBRARY = "sacrebleu"
-    why_not_fast = "pairs of one length are batched together"
     uses_every_parameter = True
 
     def __init__(self, config: Config, vocabularies: Vocabularies) -> None:
@@ -81,10 +81,8 @@ class TranslatorTask(GenerativeTask):
         self.predicts_in_validation = self.settings.translates_in_validation
         architecture = translator_weights.architecture_of(self.settings.shape, vocabularies)
         super().__init__(config, architecture, None, PairParser(config))
-
-    @property
-    def slices_head(self) -> bool:
-        return self.config.fast_path
+        reason = "pairs of one length are batched together"
+        self.capabilities = Capabilities(slices_head=config.fast_path, limited_because=reason)
 
     def encoder(self, dataset: FormatConfig) -> PairEncoder:
         assert self.settings.validation_corpus
@@ -93,12 +91,13 @@ class TranslatorTask(GenerativeTask):
     def corpus_encoder(self, corpus: ParallelCorpus) -> PairEncoder:
         return PairEncoder(self.vocabularies, not corpus.uses_subwords, corpus.length_limits, corpus.lowest_score)
 
-    def loss_divisor(self, examples: int, labelled_tokens: int) -> int:
+    def loss_divisor(self, size: BatchSize) -> int:
         # Each target's end token is left out of the count.
-        return labelled_tokens - examples if self.settings.loss_divisor == "tokens" else examples
+        is_by_tokens = self.settings.loss_divisor == "tokens"
+        return size.labelled_tokens - size.examples if is_by_tokens else size.examples
 
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        return token_metrics(means)
+    def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+        return token_metrics(sums, size)
 
     def prompt(self, request: Chat | str) -> list[int]:
         return self.vocabularies.source.encode([as_source(request).strip()])[0]
@@ -137,6 +136,6 @@ class TranslatorTask(GenerativeTask):
         return self._module(model)
 
     def _module(self, model: Any) -> TaskModule:
-        module = TranslatorModule(model, self.settings, self.slices_head)
+        module = TranslatorModule(model, self.settings, self.capabilities.slices_head)
         module.begin_step(1)
         return module

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache
 
-from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, cut
+from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, collate_microbatches
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.models.head import LABELS_PER_SLICE
@@ -25,7 +25,7 @@ _PROBE_TOKENS = 16
 def dry_run(engine: Engine, plan: Plan) -> int:
     """Fail now if a step will not fit. Returns the token budget of a micro-batch, the same on every rank."""
     engine.set_training(True)
-    engine.set_rate_factor(0)
+    engine.set_lr_factor(0)
     compiles = plan.compiles and tuning.can_compile(engine.world.device)
     with if_out_of_memory(remedies.model_does_not_fit(plan)):
         tuning.choose_kernels(engine, compiles)
@@ -140,7 +140,7 @@ class _BudgetSearch:
 
     def _largest(self, limit: MicroBatchLimit) -> _Trial:
         examples, tokens = self._plan.work.largest_microbatch(limit)
-        batches = cut(examples, self._plan.task.layout, limit)
+        batches = collate_microbatches(examples, self._plan.task.layout, limit)
         return _Trial(examples, tokens, max(batches, key=lambda each: each.computed_tokens))
 
     def _use_slices_of(self, labels: int) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.data.finetuning.loader import IndexedLoader
-from llmfoundry.data.layout import as_many_on_all_ranks, group, one_per_sequence
+from llmfoundry.data.layout import pad_to_same_count, separable_parts, split_into_microbatches
 from llmfoundry.data.padded import PaddedLayout
-from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.data.steps import BatchSize, Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import evaluation_limit
 from llmfoundry.tasks.task import Prediction
@@ -18,6 +18,8 @@ from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE
 from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
+
+_TOKEN_COUNTS = "tokens", "labelled_tokens"
 
 
 class Evaluator:
@@ -28,17 +30,15 @@ class Evaluator:
     def evaluate(self, loader: IndexedLoader, predicts: bool) -> tuple[dict[str, float], list[Prediction]]:
         """`examples` and the task's metrics, and each row's prediction."""
         sums: Counter[str] = Counter()
-        labelled, outputs = 0, {}
+        outputs = {}
         self._engine.set_training(False)
         for step in loader.one_epoch():
-            labelled += sum(example.labelled_tokens for example in step.examples)
             of_step, by_sequence = self._evaluate_step(step.examples, predicts)
             sums.update(of_step)
             for example in step.examples if predicts else ():
                 outputs[example.file, example.line] = [by_sequence[id(each)] for each in example.sequences]
-        labelled_everywhere, *totals = self._world.sum([labelled, *sums.values()])
-        means = {name: total / labelled_everywhere for name, total in zip(sums, totals, strict=True)}
-        figures = {"examples": len(loader.examples), **self._task.metrics(means)}
+        size = BatchSize(len(loader.examples), *(int(loader.examples.column(name).sum()) for name in _TOKEN_COUNTS))
+        figures = {"examples": size.examples, **self._task.metrics(self._world.sum_by_name(sums), size)}
         if not predicts:
             return figures, []
         predictions = self._predictions(loader, outputs)
@@ -56,9 +56,9 @@ class Evaluator:
         layout = self._task.layout
         if predicts and self._world.device.type != "cpu":
             # Generation shares no prefix, so the memory that it takes follows the padded size.
-            layout = PaddedLayout(layout.short_context)
+            layout = PaddedLayout(layout.short_context, layout.keeps_examples_whole)
         while True:
-            groups = group(one_per_sequence(examples), layout, self._limit)
+            groups = split_into_microbatches(separable_parts(examples, layout), layout, self._limit)
             try:
                 return self._evaluate_groups(groups, predicts)
             except (RuntimeError, MemoryError) as error:
@@ -71,7 +71,7 @@ class Evaluator:
     ) -> tuple[Counter[str], dict[int, Any]]:
         sums: Counter[str] = Counter()
         by_sequence: dict[int, Any] = {}
-        for sequences in as_many_on_all_ranks(groups, self._world):
+        for sequences in pad_to_same_count(groups, self._world):
             found = self._engine.evaluate(self._task.layout.collate(sequences), sequences if predicts else None)
             by_sequence.update(zip(map(id, sequences), found.pop("outputs", ()), strict=False))
             sums.update({name: value.item() for name, value in found.items()})

@@ -1,122 +1,174 @@
-"""The one training loop, for every loader, task and engine."""
+"""The one training loop. It is the same for every loader, task, objective, engine and front end."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+
+import torch
 
 from llmfoundry.checkpoints.records import Records
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.duration import Clock
+from llmfoundry.data.layout import microbatches_of, pad_to_same_count
 from llmfoundry.data.parallel import one_ahead
-from llmfoundry.data.steps import Step
-from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.data.steps import BatchSize, Step
+from llmfoundry.engines.engine import Engine
 from llmfoundry.optim.averaging import averaged_weights, set_averaged_step
 from llmfoundry.preflight.checks import CheckedRun
+from llmfoundry.preflight.work import microbatch_limit
+from llmfoundry.tasks.task import add_up
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import Every
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
+from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.training.progress import ProgressDisplay
+from llmfoundry.training.recovery import check_weights, halve_microbatches, lower_loss_scale
 from llmfoundry.training.signals import StopRequest, resume_command
-from llmfoundry.training.stepper import BatchSize, Stepper
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
+from llmfoundry.utils.seeds import derive_seed
 from llmfoundry.utils.terminal import log
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one optimizer update measured, over all ranks."""
+
+    metrics: dict[str, float]
+    grad_norm: float
+    computed_tokens: int
 
 
 class Loop:
     def __init__(self, run: CheckedRun, engine: Engine, folder: RunFolder, state: TrainState, records: Records) -> None:
         self._plan, self._schedule, self._config, self._world = run.plan, run.schedule, run.plan.config, run.plan.world
         self._engine, self._folder, self._state, self._records = engine, folder, state, records
-        self._settings = run.plan.settings
-        self._stepper = Stepper(engine, state)
+        self._task = run.plan.task
         self._display = ProgressDisplay(run.plan, state)
+        self._validation_labels = [label for label in run.plan.eval_loaders if label != self._config.test_label]
+        self._hf_checkpointer = self._config.callbacks.hf_checkpointer if self._config.callbacks else None
+        export_interval = self._hf_checkpointer.save_interval if self._hf_checkpointer else self._config.max_duration
+        intervals = self._config.eval_interval, self._config.save_interval, export_interval
+        self._timers = [Every(each, run.plan.length) for each in intervals]
 
     def run(self, stop: StopRequest) -> None:
-        config, state = self._config, self._state
-        exporter = config.callbacks.hf_checkpointer if config.callbacks else None
-        intervals = (
-            config.eval_interval,
-            config.save_interval,
-            exporter.save_interval if exporter else config.max_duration,
-        )
-        evaluations, saves, exports = timers = [Every(each, self._plan.length) for each in intervals]
-        validation = [label for label in self._plan.eval_loaders if label != config.test_label]
+        state = self._state
         with self._display, closing(one_ahead(self._plan.data.loader.steps(state.loaders))) as steps:
-            if config.eval_first and state.clock.steps == 0:
-                self._evaluate(validation)
-            while not state.is_over(config):
+            if self._config.eval_first and state.clock.steps == 0:
+                self._evaluate(self._validation_labels)
+            while not state.is_over(self._config):
                 started = time.perf_counter()
                 step, size = self._fetch(steps)
-                self._train(step, size, started)
-
-                # Wall clocks and signals differ between ranks, so the ranks agree on what comes next.
-                due = [each.is_due(state.previous_clock, state.clock) for each in timers]
-                should_evaluate, should_save, should_export, signal_number = self._world.max([*due, stop.signal_number])
-                if should_evaluate or state.is_over(config):
-                    self._evaluate(validation)
-                    evaluations.restart()
-                is_last = state.is_over(config)
-                should_save = should_save or is_last or (state.is_best and self._folder.checkpoints.keeps_best)
-                if should_save or signal_number:
-                    self._check_weights(step)
-                    state.loaders = self._world.gather(dict(step.state))
-                is_stopped = bool(signal_number) and not is_last
-                if is_stopped or (should_save and config.save_num_checkpoints_to_keep != 0):
-                    self._save()
-                    saves.restart()
-                if exporter and (should_export or is_last):
-                    write_hf_checkpoint(self._engine, exporter, state.clock)
-                    exports.restart()
-                if is_stopped:
-                    raise self._interruption(int(signal_number))
+                self._train_step(step, size, started)
+                self._evaluate_and_save(step, stop)
         self._finish()
 
-    def _finish(self) -> None:
-        if not self._state.clock.has_reached(self._config.max_duration):
-            log.info(f"Stopped early: {self._state.evaluations_since_best} evaluations have not lowered the loss.")
-        if self._config.keep_best and (best := self._folder.checkpoints.best()):
-            log.info(f"Keeping the weights of step {best.state.clock.steps}, whose validation loss is the lowest.")
-            best.restore_weights(self._engine)
-            self._state.metrics |= {name: value for name, value in best.state.metrics.items() if "/" in name}
-        if self._config.test_label:
-            self._evaluate([self._config.test_label])
-        write_final(self._engine, self._folder.final)
-
     def _fetch(self, steps: Iterator[Step]) -> tuple[Step, BatchSize]:
-        """Ranks that stream may all be saving up for a long example, and that is no step."""
+        """Return this rank's examples and the size of the global batch."""
         while True:
             with self._world.together():
                 step = next(steps)
-            size = self._stepper.measure(step.examples)
+            size = BatchSize.of(step.examples).over_all_ranks(self._world)
             if size.labelled_tokens:
                 return step, size
+            # Streaming ranks may all be saving up their tokens for a long example. That is not counted as a step.
             if not self._world.max([not step.is_dry])[0]:
                 raise InvalidDatasetError("no rank has anything left to train.")
 
-    def _train(self, step: Step, size: BatchSize, started: float) -> None:
+    def _train_step(self, step: Step, size: BatchSize, started: float) -> None:
         state, before = self._state, self._state.clock
         done, per_epoch = self._world.sum([step.done, step.per_epoch])
         totals = (getattr(before, name) + count for name, count in asdict(size).items())
         after = Clock(before.steps + 1, done / per_epoch, *totals)
-        rate_factor = self._schedule.factor(state.previous_clock, after)
-        self._engine.set_rate_factor(rate_factor)
+        lr_factor = self._schedule.factor(state.previous_clock, after)
+        self._engine.set_lr_factor(lr_factor)
+        self._engine.module.begin_step(after.steps)
         set_averaged_step(self._engine.optimizer, after.steps)
-        outcome = self._stepper.train(step, size)
+
+        update = self._update_with_retries(step, size)
 
         line = {
             "step": after.steps,
-            "loss": outcome.loss,
-            "grad_norm": outcome.grad_norm,
-            "lr": rate_factor * (self._config.optimizer.lr or 0),
+            **update.metrics,
+            "grad_norm": update.grad_norm,
+            "lr": lr_factor * (self._config.optimizer.lr or 0),
             **asdict(size),
-            "computed_tokens": outcome.computed_tokens,
+            "computed_tokens": update.computed_tokens,
             "seconds": time.perf_counter() - started,
         }
         state.advance(after, line)
         self._records.add_examples(after.steps, step.examples)
         self._records.add_metrics(line)
         self._display.step(line)
+
+    def _update_with_retries(self, step: Step, size: BatchSize) -> Update:
+        """An attempt that overflows or runs out of memory is repeated, so that no example is lost."""
+        while True:
+            try:
+                update = self._backward_and_update(step, size)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                update = None
+            # This is outside the handler, whose traceback would keep the failed attempt's tensors alive.
+            if update is None:
+                halve_microbatches(self._engine, self._state, step)
+            elif not (math.isfinite(update.metrics["loss"]) and math.isfinite(update.grad_norm)):
+                lower_loss_scale(self._world, self._state, step, update.metrics["loss"])
+            else:
+                break
+        if self._state.loss_scale:
+            self._state.loss_scale.count_good_step()
+        return update
+
+    def _backward_and_update(self, step: Step, size: BatchSize) -> Update:
+        config, state, world, layout = self._config, self._state, self._world, self._task.layout
+        loss_scale = state.loss_scale.value if state.loss_scale else 1.0
+        # The loss is divided once, for the whole global batch. The world size undoes the engines' average over ranks.
+        scale = loss_scale * world.size / self._task.loss_divisor(size)
+        microbatches = microbatches_of(step, layout, microbatch_limit(config, state.microbatch_tokens))
+        batches = [layout.collate(each) for each in pad_to_same_count(microbatches, world)]
+
+        self._engine.set_training(True)
+        sums = []
+        for number, batch in enumerate(batches):
+            torch.manual_seed(derive_seed(config.seed, state.clock.steps + 1, world.rank, number))
+            sums.append(self._engine.backward(batch, scale, is_last=batch is batches[-1]))
+        # These are read before the update, so that the device runs the optimizer while the host prepares the next step.
+        own = add_up(sums) | {"computed_tokens": sum(batch.computed_tokens for batch in batches)}
+        grad_norm = self._engine.update(loss_scale)
+
+        totals = world.sum_by_name(own)
+        computed_tokens = int(totals.pop("computed_tokens"))
+        return Update(self._task.metrics(totals, size), grad_norm, computed_tokens)
+
+    def _evaluate_and_save(self, step: Step, stop: StopRequest) -> None:
+        config, state = self._config, self._state
+        eval_timer, save_timer, export_timer = self._timers
+        # Wall clocks and signals differ between ranks, so the ranks agree on what is due.
+        due = [timer.is_due(state.previous_clock, state.clock) for timer in self._timers]
+        is_eval_due, is_save_due, is_export_due, signal_number = self._world.max([*due, stop.signal_number])
+        if is_eval_due or state.is_over(config):
+            self._evaluate(self._validation_labels)
+            eval_timer.restart()
+
+        # The evaluation may have stopped the run early.
+        is_last = state.is_over(config)
+        is_interrupted = bool(signal_number) and not is_last
+        if is_save_due or is_last or is_interrupted or (state.is_best and self._folder.checkpoints.keeps_best):
+            check_weights(self._engine, state, step)
+            state.loaders = self._world.gather(dict(step.state))
+            if is_interrupted or config.save_num_checkpoints_to_keep != 0:
+                self._records.flush_to_disk()
+                self._folder.checkpoints.save(self._engine, state, self._plan.settings)
+            save_timer.restart()
+        if self._hf_checkpointer and (is_export_due or is_last):
+            write_hf_checkpoint(self._engine, self._hf_checkpointer, state.clock)
+            export_timer.restart()
+        if is_interrupted:
+            raise self._interruption(int(signal_number))
 
     def _evaluate(self, labels: Sequence[str]) -> None:
         evaluator = Evaluator(self._engine, self._state.microbatch_tokens)
@@ -131,20 +183,20 @@ class Loop:
             self._records.add_metrics({"step": self._state.clock.steps, "eval": label, **figures})
             self._display.evaluation(label, figures)
 
+    def _finish(self) -> None:
+        if not self._state.clock.has_reached(self._config.max_duration):
+            log.info(f"Stopped early: {self._state.evaluations_since_best} evaluations have not lowered the loss.")
+        if self._config.keep_best and (best := self._folder.checkpoints.best()):
+            log.info(f"Keeping the weights of step {best.state.clock.steps}, whose validation loss is the lowest.")
+            best.restore_weights(self._engine)
+            self._state.metrics |= {name: value for name, value in best.state.metrics.items() if "/" in name}
+        if self._config.test_label:
+            self._evaluate([self._config.test_label])
+        write_final(self._engine, self._folder.final)
+
     def _interruption(self, signal_number: int) -> TrainingInterruptedError:
         command = resume_command(str(self._folder.config_file), self._world.size)
         if self._config.save_num_checkpoints_to_keep == 0:
             command += f" {self._config.origin.stored_key('save_num_checkpoints_to_keep')}=1"
         step = self._state.clock.steps
         return TrainingInterruptedError(signal_number, step, str(self._folder.checkpoints.path(step)), command)
-
-    def _check_weights(self, step: Step) -> None:
-        """An update can overflow although its gradient was finite, and that must not replace a good checkpoint."""
-        weights = (shard.values for shard in self._engine.tensor_shards() if shard.kind == WEIGHT)
-        is_finite = all(values.isfinite().all() for values in weights)
-        if self._world.max([not is_finite])[0]:
-            raise self._stepper.non_finite_error(self._state.clock.steps, step.examples)
-
-    def _save(self) -> None:
-        self._records.flush_to_disk()
-        self._folder.checkpoints.save(self._engine, self._state, self._settings)

@@ -61,7 +61,7 @@ class ProgressDisplay:
 def summary(plan: Plan, state: TrainState, final: Path) -> str:
     clock = state.clock
     work = f"Computed {state.computed_tokens:,} positions for {clock.tokens:,} tokens"
-    if plan.task.why_not_fast:
+    if not plan.task.capabilities.packs:
         work += ", padding included" + ("." if plan.config.translator else "; the stock path skipped nothing.")
     else:
         skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens

@@ -7,7 +7,7 @@ from pathlib import Path
 import simulated_cuda
 import torch
 from filelock import FileLock
-from support import changed, finish, start_composer, write_config
+from support import changed, environment, finish, start_composer, write_config
 
 _SECONDS_FOR_A_JOB = 400
 
@@ -47,9 +47,11 @@ def finished(run):
 def _run_job(configs, folder, on_one_card):
     ranks, flags = (2, ["--one-card"]) if on_one_card else (rank_count(), [])
     script, jobs = Path(__file__).with_name("train_cases.py"), write_config(folder / "jobs.json", configs)
-    cards = {"SIMULATED_CUDA_DEVICES": str(1 if on_one_card else ranks)}
+    # Only the simulated device puts its own folder on the path of child processes.
+    path = environment()["PYTHONPATH"] + os.pathsep + str(Path(simulated_cuda.__file__).parent)
+    variables = {"SIMULATED_CUDA_DEVICES": str(1 if on_one_card else ranks), "PYTHONPATH": path}
     try:
-        done = finish(start_composer("-n", ranks, script, jobs, *flags, env=cards), timeout=_SECONDS_FOR_A_JOB)
+        done = finish(start_composer("-n", ranks, script, jobs, *flags, env=variables), timeout=_SECONDS_FOR_A_JOB)
     except subprocess.TimeoutExpired as error:
         return f"{error}\n{(error.stderr or b'').decode(errors='replace')[-5000:]}"
     return f"Status {done.returncode}:\n{done.stderr[-8000:]}" if done.returncode else ""

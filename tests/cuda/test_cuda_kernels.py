@@ -17,6 +17,7 @@ from llmfoundry.models.attention_choice import BLOCKS, FLEX
 from llmfoundry.models.attention_flash import FlashAttention
 from llmfoundry.models.attention_flex import FlexAttention
 from llmfoundry.models.compiling import configure_compiler
+from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import ForestCausalLM
 
 CUDA = torch.device("cuda")
@@ -89,7 +90,7 @@ def test_a_compiled_layer_is_one_graph_that_neither_waits_nor_is_compiled_again(
     torch.compiler.reset()
     configure_compiler()
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float16, use_kernels=False)
-    module = ForestCausalLM(model).to(CUDA).train()
+    module = ForestCausalLM(model, Supervised()).to(CUDA).train()
     module.choose_attention(CUDA, torch.float16, may_compile=True)
     assert module.make_attention_plan is FlashAttention
     module.compile_kernels(with_layers=True)

@@ -14,7 +14,7 @@ from llmfoundry.engines.engine import Engine
 from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models import saving
 from llmfoundry.training import dry_run
-from llmfoundry.training.stepper import Stepper
+from llmfoundry.training.loop import Loop
 from llmfoundry.utils.exceptions import OutOfMemoryError
 
 MODEL = "model.pretrained_model_name_or_path"
@@ -44,13 +44,13 @@ def baseline(card):
 @pytest.fixture
 def attempts(monkeypatch):
     """The number of each step, as often as it is attempted."""
-    steps, attempt = [], Stepper._attempt
+    steps, attempt = [], Loop._backward_and_update
 
     def counted(self, *arguments):
         steps.append(self._state.clock.steps + 1)
         return attempt(self, *arguments)
 
-    monkeypatch.setattr(Stepper, "_attempt", counted)
+    monkeypatch.setattr(Loop, "_backward_and_update", counted)
     return steps
 
 

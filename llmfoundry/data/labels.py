@@ -1,0 +1,70 @@
+"""The labelled tokens of a micro-batch, and the extra numbers of its sequences, as tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llmfoundry.data.steps import TokenSequence
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Sequences that share a prefix may have the very same label in it. Such a label is listed, and scored, once."""
+
+    sources: Tensor  # [labels], the index of the token that predicts each label
+    targets: Tensor  # [labels]
+    weights: Tensor  # [labels], how many sequences have that label
+
+    members: NDArray[np.int64]
+    """The labels of the first sequence, then those of the second, and so on, as indices into the tensors above."""
+
+    counts: NDArray[np.int64]
+    """How many labels each sequence has."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[TokenSequence], token_indices: Sequence[NDArray[np.int64]]) -> Labels:
+        """`token_indices` tells, for each sequence, where in the micro-batch each of its tokens lies."""
+        keys = []
+        for sequence, indices in zip(sequences, token_indices, strict=True):
+            positions = np.flatnonzero(sequence.labelled)
+            keys.append(indices[positions - 1] << 32 | sequence.ids[positions])
+        distinct, members, repeats = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
+        sources, targets = torch.from_numpy(distinct >> 32), torch.from_numpy(distinct & 0xFFFFFFFF)
+        return cls(sources, targets, torch.from_numpy(repeats).float(), members, np.array([*map(len, keys)]))
+
+    @classmethod
+    def none(cls) -> Labels:
+        """One label of weight zero that belongs to no sequence. Engines need every parameter to take part."""
+        zero, nothing = torch.zeros(1, dtype=torch.long), np.empty(0, np.int64)
+        return cls(zero, zero, torch.zeros(1), nothing, nothing)
+
+    def to(self, device: torch.device) -> Labels:
+        sources, targets, weights = (to_device(each, device) for each in (self.sources, self.targets, self.weights))
+        return replace(self, sources=sources, targets=targets, weights=weights)
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """Add up a value for each label into a value for each sequence."""
+        owners = np.repeat(np.arange(len(self.counts)), self.counts)
+        members, owners = to_device(torch.from_numpy(np.stack([self.members, owners])), values.device)
+        return values.new_zeros(len(self.counts)).index_add(0, owners, values.index_select(0, members))
+
+
+def stack_extras(sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
+    """One tensor of shape [sequences] for each of the sequences' extra numbers."""
+    names = sequences[0].extras if sequences else ()
+    return {name: torch.tensor([each.extras[name] for each in sequences], dtype=torch.float32) for name in names}
+
+
+def all_to_device(tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    return {name: to_device(tensor, device) for name, tensor in tensors.items()}
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device without waiting for the work that is already queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

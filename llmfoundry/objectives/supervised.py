@@ -1,0 +1,39 @@
+"""Supervised finetuning: the mean cross-entropy of the labelled tokens."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
+from llmfoundry.data.finetuning.formats import parse_row
+from llmfoundry.data.steps import BatchSize
+from llmfoundry.objectives.objective import LabelScores, Objective
+
+
+class Supervised(Objective):
+    def parse(self, row: object, dataset: FormatConfig) -> Any:
+        return parse_row(row, dataset)
+
+    def encoder(self, supervised: RowEncoder) -> Encoder:
+        return supervised
+
+    def loss(self, scores: LabelScores, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return scores.cross_entropy()
+
+    def divisor(self, size: BatchSize) -> int:
+        return size.labelled_tokens
+
+    def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+        return token_metrics(sums, size)
+
+
+def token_metrics(sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+    """The loss per labelled token. An evaluation, which counts correct tokens, adds perplexity and accuracy."""
+    loss = sums["loss"] / size.labelled_tokens
+    if "correct" not in sums:
+        return {"loss": loss}
+    accuracy = sums["correct"] / size.labelled_tokens
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token_accuracy": accuracy}

@@ -1,0 +1,49 @@
+"""The two ways to score a causal model's labels for an objective: through the sliced head, or from full logits."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmfoundry.data.labels import Labels
+from llmfoundry.data.padded import UNLABELLED, PaddedBatch
+from llmfoundry.models.head import SlicedHead
+
+
+@dataclass(frozen=True)
+class SlicedScores:
+    head: SlicedHead
+    projection: torch.nn.Module
+    """The model's own output layer."""
+
+    hidden: Tensor  # [labels, width], the state that predicts each label
+    labels: Labels
+
+    def cross_entropy(self) -> dict[str, Tensor]:
+        loss, correct = self.head(self.projection, self.hidden, self.labels.targets, self.labels.weights)
+        return {"loss": loss} if self.projection.training else {"loss": loss, "correct": correct}
+
+    def log_probs(self) -> Tensor:
+        return self.labels.sum_by_sequence(self.head.log_probs(self.projection, self.hidden, self.labels.targets))
+
+
+class FullScores:
+    """The plain twin, which shares no code with the sliced head."""
+
+    def __init__(self, logits: Tensor, batch: PaddedBatch, is_training: bool) -> None:
+        """The logits are [sequences, width, vocabulary]."""
+        self._sequence_count = batch.sequence_count
+        self._logits, self._is_training = logits.flatten(0, 1), is_training
+        self._targets = F.pad(batch.labels[:, 1:], (0, 1), value=UNLABELLED)
+
+    def cross_entropy(self) -> dict[str, Tensor]:
+        targets = self._targets.flatten()
+        loss = F.cross_entropy(self._logits, targets, ignore_index=UNLABELLED, reduction="sum")
+        if self._is_training:
+            return {"loss": loss}
+        return {"loss": loss, "correct": (self._logits.argmax(-1) == targets).sum()}
+
+    def log_probs(self) -> Tensor:
+        losses = F.cross_entropy(self._logits, self._targets.flatten(), ignore_index=UNLABELLED, reduction="none")
+        return -losses.view_as(self._targets).sum(1)[: self._sequence_count]

@@ -1,0 +1,60 @@
+"""What the loop does about a step that overflows or runs out of memory: prepare a retry, or raise with advice."""
+
+import math
+
+from accelerate.utils.memory import clear_device_cache
+
+from llmfoundry.checkpoints.state import TrainState
+from llmfoundry.data.layout import collate_microbatches, separable_parts
+from llmfoundry.data.steps import Step
+from llmfoundry.distributed.world import World
+from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.preflight.work import microbatch_limit
+from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError
+from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.terminal import log
+
+
+def halve_microbatches(engine: Engine, state: TrainState, step: Step) -> None:
+    """Halve the token budget after the device ran out of memory. Raises if the step cannot be tried again."""
+    config, layout, examples = engine.setup.config, engine.setup.task.layout, step.examples
+    failure = f"Rank {engine.world.rank} ran out of memory at step {state.clock.steps + 1}."
+    limit = microbatch_limit(config, state.microbatch_tokens)
+    batches = collate_microbatches(examples, layout, limit)
+    most_microbatches = len(examples if limit.examples else separable_parts(examples, layout))
+    if step.microbatches or len(batches) >= most_microbatches:
+        model = engine.module.model
+        can_checkpoint = model.supports_gradient_checkpointing and not model.is_gradient_checkpointing
+        advice = "Set activation_checkpointing: true" if can_checkpoint else "Free some of the device's memory"
+        raise OutOfMemoryError(f"{failure} {advice}, and set autoresume: true.")
+    if not engine.can_abandon_a_step or config.device_train_microbatch_size != "auto":
+        fewer = max(1, len(examples) // len(batches) // 2)
+        key = user_key("device_train_microbatch_size")
+        raise OutOfMemoryError(f"{failure} Lower {key} to {fewer}, and set autoresume: true.")
+    budget = min(state.microbatch_tokens or math.inf, max(batch.computed_tokens for batch in batches))
+    state.microbatch_tokens = max(1, int(budget) // 2)
+    log.warning(f"{failure} Repeating it in micro-batches of {state.microbatch_tokens:,} tokens.")
+    engine.optimizer.zero_grad()
+    clear_device_cache(garbage_collection=True)
+
+
+def lower_loss_scale(world: World, state: TrainState, step: Step, loss: float) -> None:
+    """Lower the fp16 loss scale after a gradient overflowed. Raises if that cannot help."""
+    if not (state.loss_scale and math.isfinite(loss) and state.loss_scale.lower()):
+        raise _non_finite_error(world, state, state.clock.steps + 1, step)
+
+
+def check_weights(engine: Engine, state: TrainState, step: Step) -> None:
+    """An update can overflow although its gradient was finite. Such weights must not replace a good checkpoint."""
+    weights = (shard.values for shard in engine.tensor_shards() if shard.kind == WEIGHT)
+    is_finite = all(values.isfinite().all() for values in weights)
+    if engine.world.max([not is_finite])[0]:
+        raise _non_finite_error(engine.world, state, state.clock.steps, step)
+
+
+def _non_finite_error(world: World, state: TrainState, step_number: int, step: Step) -> NonFiniteLossError:
+    places = {place for own in world.gather([each.place for each in step.examples]) for place in own}
+    advice = f"Lower {user_key('optimizer.lr')}."
+    if state.loss_scale:
+        advice = f"Use {user_key('precision: amp_bf16')} or fp32, or lower {user_key('optimizer.lr')}."
+    return NonFiniteLossError(step_number, sorted(places), f"{advice} Earlier checkpoints are kept.")
