@@ -28,7 +28,7 @@ def ours(file: Path, cache: str) -> Figures:
     task = prepare_task(config, prepare_parser(config, {}, findings := Findings()), datetime.date.today(), findings)
     assert task
     started = time.perf_counter()
-    data, _ = build_loaders(config, open_data(config, findings), task, World(), False, findings)
+    data, _ = build_loaders(open_data(config, findings), task, World(), False, findings)
     assert data
     next(data.loader.steps())
     return {"seconds": time.perf_counter() - started, "tokens": data.figures["tokens_per_epoch"]}

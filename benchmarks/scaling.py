@@ -26,7 +26,7 @@ LAYOUT = ForestLayout()
 def examples_of(file: Path, count: int, seed: int = 0) -> list[Example]:
     """Past the file's end its rows come again, with their own part changed, so that they share only what all do."""
     config = load_config({**Job(file).config(), "global_train_batch_size": 10**6})
-    config.train_loader.dataset.shuffle, config.train_loader.dataset.shuffle_seed = True, seed
+    config = config.with_changes({"train_loader.dataset.shuffle": True, "train_loader.dataset.shuffle_seed": seed})
     (rows,) = make_plan(config, World(), datetime.date.today(), Findings()).data.first_batches
     first = rows[0].sequences[0].ids
     common = min(int((each.sequences[0].ids[: len(first)] != first[: each.tokens]).argmax()) or 10**6 for each in rows)

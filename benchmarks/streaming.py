@@ -35,7 +35,7 @@ def stream(root: Path) -> Figures:
     assert task
 
     started = time.perf_counter()
-    data, _ = build_loaders(config, open_data(config, findings), task, World(), False, findings)
+    data, _ = build_loaders(open_data(config, findings), task, World(), False, findings)
     assert data
     steps = data.loader.steps()
     step = next(steps)

@@ -8,6 +8,7 @@ from support import changed
 from llmfoundry.config import load_config
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import choose_engine
+from llmfoundry.preflight.resolving import with_engine_defaults
 from llmfoundry.utils.exceptions import ConfigError
 
 SMALLEST = {"model": {"pretrained_model_name_or_path": "m"}, "train_loader": {"dataset": {"path": "d.jsonl"}}}
@@ -15,7 +16,7 @@ ZERO2 = {"zero_optimization": {"stage": 2}}
 
 
 def _choose(changes, ranks=2):
-    config = load_config(changed(SMALLEST, changes))
+    config = with_engine_defaults(load_config(changed(SMALLEST, changes)), World(size=ranks))
     return config, choose_engine(config, World(size=ranks)).name
 
 

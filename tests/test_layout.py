@@ -66,3 +66,8 @@ def test_nothing_below_config_knows_a_front_end():
         words = [each for each in (*tools, *their_keys) if each != may_mention.get(module)]
         found = re.search("|".join(words), MODULES[f"llmfoundry.{module}"].read_text(), re.IGNORECASE)
         assert not found, f"{module} mentions {found[0]}. Read a typed section of the config, or use user_key."
+
+
+def test_models_are_built_without_the_whole_config():
+    for module in (each for each in MODULES if each.startswith("llmfoundry.models.")):
+        assert not _imported_by(module) & {"llmfoundry.config", "llmfoundry.config.run"}, module

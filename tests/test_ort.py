@@ -37,6 +37,11 @@ def _assert_same_as_pytorch(config, folder):
     assert_same_curve(run, llmfoundry.train({**config, "save_folder": str(folder / "torch")}).folder, rel=1e-3)
 
 
+def test_precision_auto_is_fp32_on_a_processor_that_has_bf16(config, monkeypatch):
+    monkeypatch.setattr("llmfoundry.engines.precision._has_bf16", lambda device: True)
+    assert llmfoundry.validate(config | {"ort": True, "precision": "auto"})["plan"]["precision"] == "fp32"
+
+
 @pytest.mark.parametrize(("model", "lora"), [*((each, None) for each in DECODERS), ("llama", LORA), ("gpt2", LORA)])
 def test_causal_models(config, model, lora, tmp_path):
     """Tied, with a padding row that the chats use, and with a window that they exceed."""

@@ -1,6 +1,5 @@
 """The settings that a checkpoint was made with, and what changing each does to a resumed run."""
 
-import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,18 +23,6 @@ def settings_of(config: Config, precision: str, device: str, data_digests: Mappi
     """Returns what a checkpoint stores of its run: the flat config, and digests of the base weights and the data."""
     settings = {**config.model_dump(mode="json", exclude={"metadata"}), "precision": precision, "device": device}
     return {**dict(flatten(settings)), _WEIGHTS: weights_identity(config.model), **data_digests}
-
-
-def inherit_pins(config: Config, checkpoint: Checkpoint) -> None:
-    """What the first start settled by itself holds for the whole run, whatever the date or the hub say now."""
-    stored = checkpoint.settings
-    if config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]:
-        config.model.revision = config.model.revision or stored["model.revision"]
-    for key, dataset in config.datasets.items():
-        if (revision := stored.get(f"{key}.hf_kwargs.revision")) and dataset.hf_name == stored[f"{key}.hf_name"]:
-            dataset.hf_kwargs.setdefault("revision", revision)
-    if date := stored["tokenizer.chat_template_date"]:
-        config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or datetime.date.fromisoformat(date)
 
 
 def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """The run folder: who may use it, and what a start may change in it."""
 
-import datetime
 import json
 import socket
 import uuid
@@ -30,15 +29,9 @@ _CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from th
 
 class RunFolder:
     def __init__(self, config: Config, world: World) -> None:
-        """Settles `run_name` and `save_folder` in `config`."""
-        if not config.save_folder or "{run_name}" in config.save_folder:
-            model = Path(config.model.pretrained_model_name_or_path).name
-            config.run_name = config.run_name or world.from_main(f"{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
-            config.save_folder = (config.save_folder or "runs/{run_name}").replace("{run_name}", config.run_name)
-        if "://" in config.save_folder or "\0" in config.save_folder:
-            raise RunFolderError(f"{user_key('save_folder')} must be a local or mounted folder, not a URL.")
+        """`config` must have its `save_folder` settled."""
+        assert config.save_folder
         self.path = Path(config.save_folder).expanduser()
-        config.run_name = config.run_name or self.path.resolve().name
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG
         self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
         self.checkpoints = Checkpoints(self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best)

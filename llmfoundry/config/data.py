@@ -91,8 +91,8 @@ class SourceConfig(FormatConfig):
             raise ValueError("set exactly one of path and hf_name")
         if self.path and (self.split or self.hf_kwargs):
             raise ValueError("split and hf_kwargs go with hf_name, not with path")
-        if self.hf_name and not self.split:
-            self.split = "train"
+        if self.hf_name:
+            self._fill_in(split="train")
 
     @property
     def paths(self) -> list[str]:
@@ -131,8 +131,7 @@ class DatasetConfig(SourceConfig):
     def _has_one_source(self) -> Self:
         if self.root_dir or self.sources:
             self._refuse(_INDEXED_KEYS, "cannot go with root_dir and sources")
-            self.root_dir = self.root_dir or "."
-            self.add_bos, self.add_eos = self.add_bos is not False, self.add_eos is not False
+            self._fill_in(root_dir=".", add_bos=True, add_eos=True)
         elif self.parts:
             self._refuse(
                 [key for key in SourceConfig.model_fields if key not in FormatConfig.model_fields], "goes in a part"
@@ -179,22 +178,21 @@ class LoaderConfig(Section):
             raise ValueError("name: chunked goes with dataset.root_dir and dataset.sources, and they with it")
         if self.name == "chunked" and self.drop_last:
             raise ValueError("the chunked loader has no drop_last")
-        dataset.target_responses = dataset.target_responses or ("last" if as_llm_foundry else "all")
-        dataset.on_too_long = dataset.on_too_long or ("truncate" if as_llm_foundry else None)
         if as_llm_foundry:
-            dataset.apply_chat_template = bool(dataset.apply_chat_template)
-            dataset.shuffle_seed = dataset.shuffle_seed or 0
+            dataset._fill_in(target_responses="last", on_too_long="truncate", apply_chat_template=False, shuffle_seed=0)
+        else:
+            dataset._fill_in(target_responses="all")
         for part in dataset.parts or ():
-            for key in FormatConfig.model_fields.keys() - part.model_fields_set:
-                setattr(part, key, getattr(dataset, key))
+            inherited = FormatConfig.model_fields.keys() - part.model_fields_set
+            part._overwrite(**{key: getattr(dataset, key) for key in inherited})
         return self
 
-    def fill_for_task(self, columns: dict[str, str]) -> None:
-        """A task with columns of its own reads those, and a cut text still has its label."""
+    def _fill_for_task(self, columns: dict[str, str]) -> None:
+        """A task with columns of its own reads those. Its long texts are cut, since a cut text still has its label."""
         for dataset in (self.dataset, *(self.dataset.parts or ())):
-            dataset.on_too_long = dataset.on_too_long or ("truncate" if columns else "drop")
+            dataset._fill_in(on_too_long="truncate" if columns else "drop")
             if columns:
-                dataset.columns = {**columns, **(dataset.columns or {})}
+                dataset._overwrite(columns={**columns, **(dataset.columns or {})})
 
     def sources(self, key: str) -> dict[str, SourceConfig]:
         """Its data sets by their keys in the file, given its own."""

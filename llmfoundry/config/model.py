@@ -1,6 +1,8 @@
 """The `model` and `tokenizer` sections."""
 
 import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -84,6 +86,22 @@ class ModelConfig(Section):
     @property
     def has_adapter(self) -> bool:
         return bool(self.peft_config or self.pretrained_lora_id_or_path)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that `models/` needs to know of a run in order to build its model."""
+
+    model: ModelConfig
+    task_name: str
+    seed: int
+    """New weights are drawn from this and their names."""
+
+    frozen_patterns: Sequence[str]
+    """Regular expressions for the names of parameters that are not trained."""
+
+    fast_path: bool
+    ort: bool
 
 
 class TokenizerConfig(Section):

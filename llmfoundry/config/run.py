@@ -10,7 +10,7 @@ from llmfoundry.config.data import TEST_LABEL, EvalLoaderConfig, LoaderConfig, S
 from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
 from llmfoundry.config.fsdp import FsdpConfig
-from llmfoundry.config.model import ModelConfig, TokenizerConfig
+from llmfoundry.config.model import ModelConfig, ModelSpec, TokenizerConfig
 from llmfoundry.config.on_resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.optimization import (
     AlgorithmsConfig,
@@ -159,11 +159,10 @@ class UserConfig(Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        self.optimizer.lr = self.optimizer.lr or (2e-4 if self.model.has_adapter else 2e-5)
-        if self.train_loader.dataset.shuffle_seed is None:
-            self.train_loader.dataset.shuffle_seed = self.seed
+        self.optimizer._fill_in(lr=2e-4 if self.model.has_adapter else 2e-5)
+        self.train_loader.dataset._fill_in(shuffle_seed=self.seed)
         for loader in self.loaders.values():
-            loader.fill_for_task(self.task.default_columns)
+            loader._fill_for_task(self.task.default_columns)
         return self
 
     @property
@@ -230,6 +229,10 @@ class Config(UserConfig):
     def idle_keys(self) -> list[str]:
         """The keys that were written and have no effect, each with the reason."""
         return list(self.origin.idle_keys)
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(self.model, self.task.name, self.seed, self.optimizer.disable_grad, self.fast_path, self.ort)
 
     @property
     def start_path(self) -> str | None:

@@ -12,10 +12,13 @@ from llmfoundry.config.duration import TRAINING_UNITS, Duration
 class Section(BaseModel):
     """A mapping in the YAML file. A key set to null counts as left out.
 
+    A section is frozen: `with_changes` returns a changed copy.
     Each field declares what changing it does to a resumed run: see `config/on_resume.py`.
     """
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
     NO_EFFECT: ClassVar[dict[str, str]] = {}
     """llm-foundry's keys that are accepted and change nothing here, each with the reason."""
@@ -38,6 +41,14 @@ class Section(BaseModel):
             and not (key in cls.REFUSED and not value)
             and not (key in cls.model_fields and value is None)
         }
+
+    def _fill_in(self, **defaults: Any) -> None:
+        """Gives each of these keys its default if it is still None. Only validators call this, on a new section."""
+        self._overwrite(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def _overwrite(self, **values: Any) -> None:
+        """Sets these keys although the section is frozen. Only validators call this, on a new section."""
+        vars(self).update(values)
 
     def default_of(self, name: str) -> Any:
         """Returns the value that the field `name` has where a file leaves it out."""
@@ -82,9 +93,7 @@ class NamedSection(Section):
         missing = [key for key in own if own[key] is REQUIRED and getattr(self, key) is None]
         if missing:
             raise ValueError(f"{self.name} needs {' and '.join(missing)}")
-        for key, default in own.items():
-            if getattr(self, key) is None:
-                setattr(self, key, default)
+        self._fill_in(**own)
         return self
 
     def default_of(self, name: str) -> Any:

@@ -51,6 +51,8 @@ class HfDataset:
     files: Sequence[str]
     dataset: Any
     local_files: Sequence[str]
+    revision: str | None = None
+    """The commit that was read, if it is from the hub."""
 
     def fingerprint(self) -> list[str]:
         return [self.dataset._fingerprint, *map(files.fingerprint, self.local_files)]
@@ -88,7 +90,7 @@ class HubStream:
 
 
 def open_source(config: SourceConfig, example_keys: Sequence[str]) -> Source:
-    """Find the data. A hub data set's revision is written into `config`, so that the run can be repeated."""
+    """Finds the data."""
     options = ReadOptions(
         list(config.columns.values()) if config.columns else example_keys, config.encoding, config.sheet
     )
@@ -122,19 +124,19 @@ def _open_hf_dataset(config: SourceConfig, options: ReadOptions) -> Source:
     datasets = _datasets(name)
     with _reporting_misconfigured(name, config.split):
         builder = datasets.load_dataset_builder(name, **config.hf_kwargs)
-        if builder.repo_id:
-            config.hf_kwargs["revision"] = builder.hash
+        revision = builder.hash if builder.repo_id else None
+        arguments = {**config.hf_kwargs, "revision": revision} if revision else config.hf_kwargs
         by_split = {str(split): found for split, found in (builder.config.data_files or {}).items()}
         local = [file for file in by_split.get(str(config.split).partition("[")[0], ()) if Path(file).is_file()]
-        is_plain = set(config.hf_kwargs) <= {"data_files", "data_dir"} and by_split.get(str(config.split)) == local
+        is_plain = set(arguments) <= {"data_files", "data_dir"} and by_split.get(str(config.split)) == local
         if is_plain and local and name != "text" and all(format_suffix(file) in files.READERS for file in local):
             # Arrow would guess column types, and lose the line numbers.
             return Files(local, options)
-        dataset = datasets.load_dataset(name, split=config.split, **config.hf_kwargs)
+        dataset = datasets.load_dataset(name, split=config.split, **arguments)
     if not isinstance(dataset, datasets.Dataset):
         raise MisconfiguredHfDatasetError(name, config.split, "This loader indexes every row, so it cannot stream.")
     is_one_whole_file = len(local) == 1 and config.split in by_split
-    return HfDataset(local if is_one_whole_file else [f"{name}/{config.split}"], dataset, local)
+    return HfDataset(local if is_one_whole_file else [f"{name}/{config.split}"], dataset, local, revision)
 
 
 def _datasets(name: str) -> Any:

@@ -47,7 +47,7 @@ def _engine_for(config: Config, world: World) -> EngineChoice:
     if deepspeed := config.deepspeed_config:
         _refuse_apple_gpu("deepspeed_config", world)
         require("deepspeed", "deepspeed_config")
-        _settle_accumulation(config, deepspeed, world)
+        _check_accumulation(config, deepspeed, world)
         zero = deepspeed.zero_optimization
         weights, moments = (
             _share(world, world.size, each is not None and each.device == "cpu")
@@ -109,13 +109,11 @@ def _shard_count(config: FsdpConfig, world: World) -> int:
     return shards
 
 
-def _settle_accumulation(config: Config, deepspeed: DeepSpeedConfig, world: World) -> None:
+def _check_accumulation(config: Config, deepspeed: DeepSpeedConfig, world: World) -> None:
     if not (steps := deepspeed.gradient_accumulation_steps):
         return
     batch, microbatch = config.global_train_batch_size, config.device_train_microbatch_size
-    if microbatch == "auto":
-        microbatch = config.device_train_microbatch_size = max(1, batch // (steps * world.size))
-    if steps * microbatch * world.size != batch:
+    if microbatch != "auto" and steps * microbatch * world.size != batch:
         raise ConfigError(
             "deepspeed_config.gradient_accumulation_steps",
             f"{steps} micro-batches of {microbatch} on {world.size} ranks do not make "

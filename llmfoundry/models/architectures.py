@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from llmfoundry.config import Config
+from llmfoundry.config.model import ModelSpec
 from llmfoundry.models.capabilities import FAST_PATH, Capabilities
 
 # Types whose tokens meet only in attention, and that hand their window and soft-cap to the attention function. That
@@ -19,25 +19,25 @@ FAST_TYPES = DENSE_TYPES | SPARSE_TYPES
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def capabilities_of(config: Config, architecture: Any) -> Capabilities:
+def capabilities_of(spec: ModelSpec, architecture: Any) -> Capabilities:
     """Return what can be skipped for a causal model under these settings."""
-    reason = _obstacle_to_fast_path(config, architecture)
+    reason = _obstacle_to_fast_path(spec, architecture)
     return Capabilities(limited_because=reason) if reason else FAST_PATH
 
 
-def _obstacle_to_fast_path(config: Config, architecture: Any) -> str | None:
+def _obstacle_to_fast_path(spec: ModelSpec, architecture: Any) -> str | None:
     text = architecture.get_text_config()
-    if not config.fast_path:
+    if not spec.fast_path:
         return "fast_path is false"
-    if config.ort:
+    if spec.ort:
         return "ONNX Runtime runs the stock forward"
-    if wants_router_loss(config):
+    if wants_router_loss(spec):
         return "the router's auxiliary loss counts every token"
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS):
         return f"{architecture.model_type} also mixes tokens in {others[0]} layers"
     if architecture.model_type not in FAST_TYPES:
         return f"the fast path does not cover {architecture.model_type}"
-    if config.model.trust_remote_code and getattr(architecture, "auto_map", None):
+    if spec.model.trust_remote_code and getattr(architecture, "auto_map", None):
         return "the model brings its own code"
     return None
 
@@ -59,8 +59,8 @@ def layer_drop_settings(architecture: Any) -> list[str]:
     return [name for name, share in vars(architecture).items() if name.endswith("layerdrop") and share]
 
 
-def wants_router_loss(config: Config) -> bool:
-    return bool(config.model.config_overrides.get("output_router_logits"))
+def wants_router_loss(spec: ModelSpec) -> bool:
+    return bool(spec.model.config_overrides.get("output_router_logits"))
 
 
 def short_context(architecture: Any) -> int | None:

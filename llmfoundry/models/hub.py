@@ -40,22 +40,27 @@ def hub_arguments(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
 
 
-def load_architecture(model: ModelConfig) -> Any:
-    """The transformers config, with overrides. The hub revision, or the folder's full path, is written to `model`."""
+def pinned(model: ModelConfig) -> ModelConfig:
+    """Returns `model` with its folder's full path, or with the commit that its revision on the hub names now."""
     name = model.pretrained_model_name_or_path
-    if Path(name).expanduser().is_dir():
-        name = model.pretrained_model_name_or_path = str(Path(name).expanduser().resolve())
-        if (Path(name) / "adapter_config.json").exists():
+    if (folder := Path(name).expanduser()).is_dir():
+        name = str(folder.resolve())
+        if (folder / "adapter_config.json").exists():
             raise ModelUnavailableError(
                 name, "it holds an adapter. Name its base model, and this folder in model.pretrained_lora_id_or_path."
             )
-    else:
-        go_offline_if_unreachable()
+        return model.with_changes({"pretrained_model_name_or_path": name})
+    go_offline_if_unreachable()
+    with reporting_unavailable(name):
+        config_file = hub.cached_file(name, "config.json", revision=model.revision)
+    return model.with_changes({"revision": hub.extract_commit_hash(config_file, None)})
+
+
+def load_architecture(model: ModelConfig) -> Any:
+    """Returns the transformers config of a pinned model, with `config_overrides` applied."""
+    name = model.pretrained_model_name_or_path
     with reporting_unavailable(name):
         architecture = transformers.AutoConfig.from_pretrained(model.config_path or name, **hub_arguments(model))
-        if not Path(name).is_dir():
-            config_file = hub.cached_file(name, "config.json", revision=model.revision)
-            model.revision = hub.extract_commit_hash(config_file, None)
     raise_together(list(_override(architecture, model.config_overrides, "model.config_overrides")))
     if model.pretrained:
         _check_weights_exist(model)
@@ -122,7 +127,7 @@ def load_tokenizer(config: TokenizerConfig, model: ModelConfig, feeds_a_head: bo
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if config.chat_template:
-        tokenizer.chat_template = config.chat_template = _template_text(config.chat_template)
+        tokenizer.chat_template = _template_text(config.chat_template)
     return tokenizer
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from llmfoundry.config import Config
+from llmfoundry.config.model import ModelSpec
 from llmfoundry.models import quantized
 from llmfoundry.models.architectures import attention_cap, has_own_head, sees_later_tokens
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
@@ -60,35 +60,35 @@ class ModelKind:
                 raise ConfigError("task.name", reason)
 
 
-def build_empty_model(config: Config, architecture: Any, kind: ModelKind) -> Any:
-    """Every parameter has its shape and `requires_grad`, and no memory. Buffers are real."""
-    quantized.check_setting(config.model, architecture)
-    if config.model.has_adapter:
+def build_empty_model(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
+    """Builds the model with parameters that have their shape and `requires_grad`, and no memory. Buffers are real."""
+    quantized.check_setting(spec.model, architecture)
+    if spec.model.has_adapter:
         quantized.import_without_hub_kernel()
-    with init_empty_weights(include_buffers=False), reporting_unavailable(config.model.pretrained_model_name_or_path):
-        model = _from_architecture(config, architecture, kind)
+    with init_empty_weights(include_buffers=False), reporting_unavailable(spec.model.pretrained_model_name_or_path):
+        model = _from_architecture(spec, architecture, kind)
     model.tie_weights()
-    if config.model.pretrained and has_own_head(architecture) and not kind.has_new_head:
+    if spec.model.pretrained and has_own_head(architecture) and not kind.has_new_head:
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
     with torch.device("meta"):
-        return _choose_trained(model, config, kind)
+        return _choose_trained(model, spec, kind)
 
 
 def load_model(
-    config: Config, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
+    spec: ModelSpec, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
 ) -> Any:
     """With no `dtype`, weights keep their stored type, and so stay memory-mapped. Only 4-bit ones go to `device`."""
-    if config.model.has_adapter:
+    if spec.model.has_adapter:
         quantized.import_without_hub_kernel()
-    torch.manual_seed(derive_seed(config.seed, "weights"))
-    if config.model.pretrained:
-        model = _from_weights(config, architecture, kind, dtype, device)
+    torch.manual_seed(derive_seed(spec.seed, "weights"))
+    if spec.model.pretrained:
+        model = _from_weights(spec, architecture, kind, dtype, device)
     else:
-        model = _from_architecture(config, architecture, kind)
-    model = _choose_trained(model, config, kind)
-    if config.model.peft_config:
-        draw_adapters(model, config.model.peft_config, config.seed)
-    if adapter := config.model.pretrained_lora_id_or_path:
+        model = _from_architecture(spec, architecture, kind)
+    model = _choose_trained(model, spec, kind)
+    if spec.model.peft_config:
+        draw_adapters(model, spec.model.peft_config, spec.seed)
+    if adapter := spec.model.pretrained_lora_id_or_path:
         read_adapter(model, adapter)
     return model
 
@@ -104,34 +104,34 @@ def fetch_hub_kernels(model: Any) -> None:
         ) from None
 
 
-def _from_architecture(config: Config, architecture: Any, kind: ModelKind) -> Any:
-    options = {"trust_remote_code": config.model.trust_remote_code, **_attention_for(config, architecture)}
+def _from_architecture(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
+    options = {"trust_remote_code": spec.model.trust_remote_code, **_attention_for(spec, architecture)}
     return kind.auto_class.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
 
 
 def _from_weights(
-    config: Config, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
+    spec: ModelSpec, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
 ) -> Any:
-    name = config.model.pretrained_model_name_or_path
+    name = spec.model.pretrained_model_name_or_path
     # A config can claim a narrower type than its file has. Reading in that type would round the weights.
     unclaimed = copy.deepcopy(architecture)
     unclaimed.dtype = None
-    if config.model.allow_embedding_resizing:
-        unclaimed.get_text_config().vocab_size = load_architecture(config.model).get_text_config().vocab_size
+    if spec.model.allow_embedding_resizing:
+        unclaimed.get_text_config().vocab_size = load_architecture(spec.model).get_text_config().vocab_size
     with reporting_unavailable(name), _without_load_report(), without_allocator_warm_up():
         model, report = kind.auto_class.from_pretrained(
             name,
             config=unclaimed,
             dtype=dtype or "auto",
-            use_safetensors=config.model.use_safetensors,
+            use_safetensors=spec.model.use_safetensors,
             # Left unset, transformers fetches native code from the hub as soon as the model is on a GPU.
             use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **hub_arguments(config.model),
-            **({} if kind.has_new_head else generation_arguments(config.model)),
-            **_attention_for(config, architecture),
-            **(quantized.loading_arguments(dtype, device) if config.model.load_in_4bit else {}),
+            **hub_arguments(spec.model),
+            **({} if kind.has_new_head else generation_arguments(spec.model)),
+            **_attention_for(spec, architecture),
+            **(quantized.loading_arguments(dtype, device) if spec.model.load_in_4bit else {}),
         )
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     heads = tuple(f"{head}." for head in _head_names(model, kind))
@@ -141,16 +141,16 @@ def _from_weights(
         )
         raise ModelUnavailableError(name, reason)
     for key in new:
-        _draw(model.get_parameter(key), key, getattr(architecture, "initializer_range", 0.02), config.seed)
-    if config.model.allow_embedding_resizing:
-        _add_rows(model, architecture.get_text_config().vocab_size, config.seed)
+        _draw(model.get_parameter(key), key, getattr(architecture, "initializer_range", 0.02), spec.seed)
+    if spec.model.allow_embedding_resizing:
+        _add_rows(model, architecture.get_text_config().vocab_size, spec.seed)
     quantized.keep_trainable(model)
     return model
 
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """It would list a new head as a fault. What is one is raised here."""
+    """Silences transformers' report, which would list a new head as a fault. The caller raises for real faults."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -159,20 +159,21 @@ def _without_load_report() -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _attention_for(config: Config, architecture: Any) -> dict[str, str]:
+def _attention_for(spec: ModelSpec, architecture: Any) -> dict[str, str]:
     # SDPA cannot cap the scores. transformers 5.17 would choose it all the same, and leave the cap out.
-    return {"attn_implementation": "eager"} if config.ort or attention_cap(architecture) else {}
+    return {"attn_implementation": "eager"} if spec.ort or attention_cap(architecture) else {}
 
 
 def _head_names(model: Any, kind: ModelKind) -> list[str]:
     """The modules that a task adds to the base model, and the pooler, which pretraining often leaves out."""
     names = [name for name, child in model.named_children() if child is not model.base_model]
-    names += [f"{model.base_model_prefix}.pooler"] * bool(getattr(model.base_model, "pooler", None))
+    if getattr(model.base_model, "pooler", None):
+        names.append(f"{model.base_model_prefix}.pooler")
     return [name for name in names if kind.has_new_head and any(True for _ in model.get_submodule(name).parameters())]
 
 
 def _draw(parameter: torch.nn.Parameter, name: str, deviation: float, seed: int) -> None:
-    """In fp32 and from its name, so that it is the same whatever type and order an engine loads in."""
+    """Draws a new matrix in fp32 from its name, so that it is the same in whatever type and order an engine loads."""
     if parameter.dim() > 1:
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
         parameter.data = deviation * torch.randn(parameter.shape, generator=generator)
@@ -192,14 +193,14 @@ def _add_rows(model: Any, size: int, seed: int) -> None:
             table.weight[known:] = table.weight[:known].mean(0, dtype=torch.float32) + 1e-3 * noise
 
 
-def _choose_trained(model: Any, config: Config, kind: ModelKind) -> Any:
-    if lora := config.model.peft_config:
+def _choose_trained(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
+    if lora := spec.model.peft_config:
         if lora.task_type not in (None, kind.peft_name):
-            raise ConfigError("model.peft_config.task_type", f"for {config.task.name} it is {kind.peft_name}.")
+            raise ConfigError("model.peft_config.task_type", f"for {spec.task_name} it is {kind.peft_name}.")
         saved = [*(lora.modules_to_save or ()), *_head_names(model, kind)]
         lora = lora.model_copy(update={"task_type": kind.peft_name, "modules_to_save": saved or None})
-        model = add_lora(model, lora, config.model.revision)
-    for pattern in config.optimizer.disable_grad:
+        model = add_lora(model, lora, spec.model.revision)
+    for pattern in spec.frozen_patterns:
         matched = [parameter for name, parameter in model.named_parameters() if re.search(pattern, f"model.{name}")]
         if not matched:
             raise ConfigError("optimizer.disable_grad", f"{pattern!r} matches no parameter's name.")

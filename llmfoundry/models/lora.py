@@ -68,8 +68,8 @@ def _on_the_host(parameter: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(parameter, device="cpu")
 
 
-def adopt_adapter(model: ModelConfig) -> None:
-    """An adapter that is trained further brings its settings. Those that are written too must be the same."""
+def settings_of_adapter(model: ModelConfig) -> LoraConfig:
+    """Reads the settings of the adapter that is trained further. Any that `peft_config` also has must agree."""
     name, key = str(model.pretrained_lora_id_or_path), "model.pretrained_lora_id_or_path"
     with reporting_unavailable(name):
         stored = peft.PeftConfig.from_pretrained(name).to_dict()
@@ -86,7 +86,7 @@ def adopt_adapter(model: ModelConfig) -> None:
     for each, value in written.items():
         if value is not None and value != getattr(own, each):
             raise ConfigError(f"model.peft_config.{each}", f"it is {value}, and {name} has {getattr(own, each)}.")
-    model.peft_config = own
+    return own
 
 
 def read_adapter(model: Any, name: str) -> None:

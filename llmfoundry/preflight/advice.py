@@ -30,7 +30,7 @@ def advice(plan: Plan) -> Iterator[Notice]:
     yield from (Notice("no_effect", option) for option in idle_launcher_options())
     if config.compile is True and not plan.compiles:
         yield Notice("no_effect", "compile has no effect on the stock path.")
-    if wants_router_loss(config):
+    if wants_router_loss(config.model_spec):
         yield Notice(
             "router_loss", "The router's loss is per micro-batch, so the curve depends on their size and ranks."
         )

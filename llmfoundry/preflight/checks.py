@@ -13,6 +13,7 @@ from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
 from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
+from llmfoundry.preflight import resolving
 from llmfoundry.preflight.disk import check_room, disk_needed
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.outputs import check_hf_checkpointer, check_trackers
@@ -55,6 +56,7 @@ def _validate(config: Config, ranks: int | None, scans_all: bool) -> tuple[Repor
     findings, of_this_machine, figures, failure = Findings(), Findings(), None, None
     try:
         world = imagined_world(ranks or config.origin.launch.ranks, config.stays_on_cpu)
+        config = resolving.with_run_name(config, World())
         run = _check(
             config, world, RunFolder(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
         )
@@ -87,8 +89,7 @@ def _check(
     """Raises only if there can be no plan. Other errors are left in the findings."""
     passed_over: list[str] = []
     start = findings.attempt(Start.find, config, folder.checkpoints, passed_over) or Start()
-    if start.checkpoint:
-        resuming.inherit_pins(config, start.checkpoint)
+    config = resolving.with_pins_of_checkpoint(config, start)
     if not start.is_own:
         of_this_machine.attempt(folder.check_replaceable)
     of_this_machine.attempt(config.origin.launch.check_gpus, torch.cuda.device_count())
@@ -97,10 +98,9 @@ def _check(
         findings.raise_errors()
     of_this_machine.attempt(check_trackers, config)
     of_this_machine.attempt(check_hf_checkpointer, config)
-    if config.batch_size_per_rank:
-        resumed = start.continued.settings["global_train_batch_size"] if start.continued else None
-        config.global_train_batch_size = resumed or world.size * config.batch_size_per_rank
+    config = resolving.with_global_batch_size(config, start, world)
     plan = make_plan(config, world, today, findings, scans_all)
+    config = plan.config
     if any(map(plan.predicts_for, plan.eval_loaders)):
         of_this_machine.attempt(plan.task.check_can_score)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)

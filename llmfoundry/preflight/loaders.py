@@ -48,15 +48,15 @@ def open_data(config: Config, findings: Findings) -> OpenedData:
 def check_rows(
     config: Config, opened: OpenedData, parser: RowParser, world: World, findings: Findings
 ) -> tuple[TrainingData | None, dict[str, ExampleSet]]:
-    """As far as that can be done without a tokenizer."""
+    """Checks the rows as far as that can be done without a tokenizer."""
     return _read_indexed(config, opened, partial(indexed.RowChecker, parser), "", PaddedLayout(), world, findings)
 
 
 def build_loaders(
-    config: Config, opened: OpenedData, task: Task, world: World, scans_all: bool, findings: Findings
+    opened: OpenedData, task: Task, world: World, scans_all: bool, findings: Findings
 ) -> tuple[TrainingData | None, dict[str, IndexedLoader]]:
-    """The training data unless it has errors, and the evaluation loaders by label."""
-    digest = tokenizer_digest(task.tokenizer)
+    """Returns the training data unless it has errors, and the evaluation loaders by label."""
+    config, digest = task.config, tokenizer_digest(task.tokenizer)
     data, evaluated = _read_indexed(config, opened, task.encoder, digest, task.layout, world, findings)
     if opened.chunked:
         with findings.located("train_loader"):

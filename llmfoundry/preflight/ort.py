@@ -17,7 +17,6 @@ _REMEDY = f"Run: pip install onnx {_PACKAGE}" if sys.version_info < (3, 13) else
 
 
 def check_ort(config: Config, architecture: Any | None, world: World) -> None:
-    """`precision: auto` and `activation_checkpointing: auto` are settled in `config`."""
     installed = {str(each.name).lower().replace("_", "-") for each in importlib.metadata.distributions()}
     zero, lora = config.deepspeed_config, config.model.peft_config
     shards_weights = (zero and zero.zero_optimization.stage == 3) or (
@@ -27,8 +26,7 @@ def check_ort(config: Config, architecture: Any | None, world: World) -> None:
         f"it is not installed. {_REMEDY}": not {"onnx", _PACKAGE} <= installed,
         f"plain onnxruntime overwrites {_PACKAGE}. Uninstall both, and install that one": "onnxruntime" in installed,
         "it trains on the CPU alone. To use that, set ACCELERATE_USE_CPU=true": world.device.type != "cpu",
-        "it has no half-precision kernels for the CPU, so precision must be 32": config.precision
-        not in ("auto", "fp32"),
+        "it has no half-precision kernels for the CPU, so precision must be 32": config.precision != "fp32",
         "it needs all weights at once, so it cannot go with FSDP2 or DeepSpeed's stage 3": shards_weights,
         "it has no gradient for DoRA": lora and lora.use_dora,
         "it cannot train single embeddings (trainable_token_indices)": lora and lora.trainable_token_indices,
@@ -40,5 +38,4 @@ def check_ort(config: Config, architecture: Any | None, world: World) -> None:
         tested = f"it is tested on {', '.join(sorted(ORT_TYPES))}, and this model is {architecture.model_type}"
         reasons[tested] = architecture.model_type not in ORT_TYPES
         reasons["it cannot switch longrope's frequencies"] = short_context(architecture)
-    config.precision, config.activation_checkpointing = "fp32", False
     raise_together([ConfigError("ort", f"ONNX Runtime: {reason}.") for reason, applies in reasons.items() if applies])

@@ -10,6 +10,7 @@ from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.architectures import layer_drop_settings
 from llmfoundry.models.quantized import quantizable_count
+from llmfoundry.preflight import resolving
 from llmfoundry.preflight.advice import advice, idle_settings
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
@@ -25,7 +26,8 @@ _NEED_VALIDATION = "keep_best", "early_stopping_patience"
 
 
 def make_plan(config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool = False) -> Plan:
-    """Check the run, raising if there can be no plan. What was left open in `config` is filled in."""
+    """Check the run, and raise if there can be no plan. The plan's config has all that `config` left open settled."""
+    config = resolving.with_engine_defaults(config, world)
     engine = findings.attempt(choose_engine, config, world)
     precision = findings.attempt(choose_precision, config.precision, world.device)
     task: Task
@@ -33,6 +35,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         task, data, eval_loaders = prepare_translator(config, world, findings)
     else:
         task, data, eval_loaders = _prepare_pretrained(config, world, today, findings, scans_all)
+    config = task.config
 
     module = findings.attempt(task.empty_module)
     if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:
@@ -58,17 +61,18 @@ def _prepare_pretrained(
     config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool
 ) -> tuple[Task, TrainingData | None, dict[str, IndexedLoader]]:
     opened = open_data(config, findings)
+    config = resolving.with_dataset_revisions(config, opened.indexed)
     parser = prepare_parser(config, opened.indexed, findings)
     task = prepare_task(config, parser, today, findings)
     if config.ort:
-        findings.attempt(check_ort, config, task and task.architecture, world)
+        findings.attempt(check_ort, task.config if task else config, task and task.architecture, world)
     if not task:
         data, evaluated = check_rows(config, opened, parser, world, findings)
         findings.raise_errors()
         findings.warnings += idle_settings(config, bool(evaluated))
         known = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
         raise NoModelError(known | ({"labels": parser.labels} if parser.labels else {}))
-    data, eval_loaders = build_loaders(config, opened, task, world, scans_all, findings)
+    data, eval_loaders = build_loaders(opened, task, world, scans_all, findings)
     if data:
         used = data.used_ids.union(*(part.used_ids for each in eval_loaders.values() for part in each.examples.parts))
         findings.attempt(_check_vocabulary, max(used), task.architecture.get_text_config().vocab_size)

@@ -78,6 +78,7 @@ class Preview:
         )
         self._findings.raise_errors()
         assert task
+        config = self._config = task.config
         self._tokenizer = task.tokenizer
         self._label_names = task.parser.labels and task.architecture.id2label
         self._special = {number for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}

@@ -1,4 +1,4 @@
-"""The task, from the model's config and tokenizer, and the settings that follow from those."""
+"""Builds the task from the model's config and tokenizer."""
 
 import datetime
 from collections.abc import Iterator, Mapping
@@ -10,15 +10,12 @@ from llmfoundry.config.model import NO_MODEL
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.sources import Source
 from llmfoundry.models import hub
-from llmfoundry.models.lora import adopt_adapter
+from llmfoundry.preflight import resolving
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.heads import LabelParser
 from llmfoundry.tasks.task import RowParser, Task
 from llmfoundry.utils.exceptions import ConfigError, UserError
-
-DEFAULT_MAX_SEQ_LEN = 8192
-DEFAULT_WINDOW = 2048
 
 
 def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Findings) -> RowParser:
@@ -38,11 +35,13 @@ def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Find
 
 
 def prepare_task(config: Config, parser: RowParser, today: datetime.date, findings: Findings) -> Task | None:
-    """What was left open in `config` is filled in."""
+    """Returns the task, whose `config` has all that depends on the model settled. Returns None after an error."""
     if config.model.pretrained_model_name_or_path == NO_MODEL:
         return None
     task_type = TASKS[config.task.name]
-    config.tokenizer.chat_template_date = config.tokenizer.chat_template_date or today
+    if not (pinned := findings.attempt(resolving.with_pinned_model, config)):
+        return None
+    config = pinned
     architecture = findings.attempt(hub.load_architecture, config.model)
     if not architecture or not findings.attempt(task_type.KIND.check, architecture, config.task.name):
         return None
@@ -52,19 +51,20 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     # Without labels there is no head, and the training rows will say why.
     if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
         return None
-    if config.model.pretrained_lora_id_or_path:
-        findings.attempt(adopt_adapter, config.model)
     if config.model.allow_embedding_resizing:
         shape = architecture.get_text_config()
         shape.vocab_size = max(shape.vocab_size, len(tokenizer))
-    _settle_lengths(config, architecture, tokenizer, findings)
+
+    config = findings.attempt(resolving.with_adapter_settings, config) or config
+    config = resolving.with_template(config, tokenizer, today)
+    config = resolving.with_lengths(config, architecture, tokenizer, findings)
+    if not (resolved := findings.attempt(task_type.with_defaults, config, architecture, tokenizer)):
+        return None
+
     stored_labels = [*architecture.id2label.values()] if task_type.KIND.is_stored_in(architecture) else None
-    task = findings.attempt(task_type, config, architecture, tokenizer, parser)
+    task = findings.attempt(task_type, resolved, architecture, tokenizer, parser)
     if task_type.KIND.has_new_head and stored_labels:
         _about_head(config, stored_labels, [*architecture.id2label.values()], findings)
-    for dataset in config.datasets.values():
-        if dataset.apply_chat_template is None and task and task.template:
-            dataset.apply_chat_template = task.has_own_template
     return task
 
 
@@ -78,20 +78,3 @@ def _about_head(config: Config, stored: list[str], wanted: list[str], findings: 
         findings.warnings.append(Notice("new_head", f"The head starts afresh: {mismatch}."))
     else:
         findings.errors.append(ConfigError("model.ignore_mismatched_sizes", f"it is false, but {mismatch}."))
-
-
-def _settle_lengths(config: Config, architecture: Any, tokenizer: Any, findings: Findings) -> None:
-    context, default = hub.context_length(architecture), DEFAULT_WINDOW if config.is_chunked else DEFAULT_MAX_SEQ_LEN
-    shortest = 2 if config.is_chunked else 1
-    if not config.task.is_causal:
-        default, shortest = min(default, tokenizer.model_max_length), tokenizer.num_special_tokens_to_add(True) + 2
-    written = {f"{key}.max_seq_len": each.max_seq_len for key, each in config.datasets.items()}
-    for key, length in {"max_seq_len": config.max_seq_len, **written}.items():
-        if length and context and length > context:
-            findings.errors.append(ConfigError(key, f"{length} is more than the model's context of {context} tokens."))
-        if length and length < shortest:
-            findings.errors.append(ConfigError(key, f"a sequence needs at least {shortest} tokens here."))
-            findings.raise_errors()
-    config.max_seq_len = config.max_seq_len or min(context or default, default)
-    for dataset in config.datasets.values():
-        dataset.max_seq_len = dataset.max_seq_len or config.max_seq_len

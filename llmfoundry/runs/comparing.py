@@ -76,22 +76,21 @@ def _config(run: Run, max_new_tokens: int | None) -> Config:
     config = run.config()
     if config.translator:
         raise ConfigError("", "This model was trained from nothing. Score it with `llmfoundry translate --ref`.")
-    config.task.max_new_tokens = config.task.max_new_tokens and (max_new_tokens or config.task.max_new_tokens)
-    config.eval_subset_num_batches = -1
-    return config
+    if config.task.max_new_tokens and max_new_tokens:
+        config = config.with_changes({"task.max_new_tokens": max_new_tokens})
+    return config.with_changes({"eval_subset_num_batches": -1})
 
 
 def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     if config.model.peft_config and not config.model.pretrained_lora_id_or_path:
         # An adapter that changes nothing.
-        config.model.peft_config.init_lora_weights = True
+        config = config.with_changes({"model.peft_config.init_lora_weights": True})
     if data:
-        config.eval_loader = EvalLoaderConfig(label=data.path.name, dataset=like_training(config, data))
-        config.test_loader = None
-    for dataset in config.datasets.values():
-        # A reply is told from its prompt by the labels. But `carve` must find the very rows that training had.
-        if not config.train_loader.dataset.carve:
-            dataset.target_prompts = "none"
+        loader = EvalLoaderConfig(label=data.path.name, dataset=like_training(config, data))
+        config = config.with_changes({"eval_loader": loader, "test_loader": None})
+    # A reply is told from its prompt by the labels. But `carve` must find the very rows that training had.
+    if not config.train_loader.dataset.carve:
+        config = config.with_changes({f"{key}.target_prompts": "none" for key in config.datasets})
     findings = Findings()
     plan = make_plan(config, imagined_world(1), datetime.date.today(), findings)
     findings.raise_errors()

@@ -40,12 +40,12 @@ def export(run: Run, kind: str, out: Path, dtype: str | None) -> None:
 def _write_merged(run: Run, folder: Path, dtype: str | None) -> None:
     config, stored = run.config(), getattr(torch, dtype) if dtype else None
     # The adapter goes into the weights as they were published, not into their 4-bit copy.
-    config.model.load_in_4bit = False
+    config = config.with_changes({"model.load_in_4bit": False})
     has_adapter = config.model.has_adapter and config.task.is_causal
     task, module = run.load(config, None if has_adapter else torch.float32)
     if has_adapter:
         module.model = merge_adapter(module.model, folder / "scratch", stored)
-        config.model.peft_config = None
+        task.config = task.config.with_changes({"model.peft_config": None})
     task.save(module, folder, stored)
     files.remove(folder / "scratch")
     (folder / "README.md").write_text(model_card(run), encoding="utf-8")

@@ -72,9 +72,10 @@ class Run:
     def config(self) -> Config:
         """Its settings, for one process on this machine."""
         config = load_config(self.folder / CONFIG)
-        config.fsdp_config = config.deepspeed_config = None
-        config.ort, config.precision = False, "fp32" if config.precision == "fp32" else "auto"
-        return config
+        precision = "fp32" if config.precision == "fp32" else "auto"
+        return config.with_changes(
+            {"fsdp_config": None, "deepspeed_config": None, "ort": False, "precision": precision}
+        )
 
     def has_its_base(self, config: Config) -> bool:
         return self._is_as_stored("weights", weights_identity(config.model))
@@ -83,17 +84,12 @@ class Run:
         return self._is_as_stored("tokens", plan.data.identity["tokens"])
 
     def tuned_task(self, config: Config) -> Task:
-        """Its `load_module`, and then `restore`, give the trained model. `config` is changed to that end."""
+        """Returns the task whose `load_module`, followed by `restore`, gives the trained model."""
         if config.translator:
-            config.translator.weights_folder = None if self.checkpoint else str(self.final)
+            config = config.with_changes({"translator.weights_folder": None if self.checkpoint else str(self.final)})
             return TranslatorTask(config, Vocabularies.load(self.folder / RUN_INFO))
         if not self.checkpoint:
-            config.tokenizer.name, config.optimizer.disable_grad = str(self.final), []
-            if config.model.peft_config and config.task.is_causal:
-                config.model.peft_config, config.model.pretrained_lora_id_or_path = None, str(self.final)
-            else:
-                trusted = config.model.model_dump(include={"trust_remote_code", "use_kernels"})
-                config.model = ModelConfig(pretrained_model_name_or_path=str(self.final), **trusted)
+            config = self._loading_final(config)
         findings, needs_labels = Findings(), issubclass(TASKS[config.task.name].PARSER, LabelParser)
         labels = self.report["plan"].get("labels")
         sources = open_data(config, findings).indexed if needs_labels and not labels else {}
@@ -102,6 +98,7 @@ class Run:
         task = prepare_task(config, parser, datetime.date.today(), findings)
         findings.raise_errors()
         assert task
+        config = task.config
         if self._builds_on_its_base(config) and not self.has_its_base(config):
             reason = "The run holds only what it trained, and these are no longer the weights that it started from."
             raise RunFolderError(f"{reason} Put those back.").at(config.model.pretrained_model_name_or_path)
@@ -124,9 +121,18 @@ class Run:
         self, config: Config, dtype: torch.dtype | None, device: torch.device | None = None
     ) -> tuple[Task, TaskModule]:
         """With the model's stock attention."""
-        config.fast_path = False
-        task = self.tuned_task(config)
+        task = self.tuned_task(config.with_changes({"fast_path": False}))
         return task, self.restore(task.load_module(dtype, device)).eval()
+
+    def _loading_final(self, config: Config) -> Config:
+        """Returns `config` with final/ as its tokenizer, and as its adapter or its whole model."""
+        final = str(self.final)
+        if config.model.peft_config and config.task.is_causal:
+            model = config.model.with_changes({"peft_config": None, "pretrained_lora_id_or_path": final})
+        else:
+            trusted = config.model.model_dump(include={"trust_remote_code", "use_kernels"})
+            model = ModelConfig(pretrained_model_name_or_path=final, **trusted)
+        return config.with_changes({"model": model, "tokenizer.name": final, "optimizer.disable_grad": []})
 
     def _builds_on_its_base(self, config: Config) -> bool:
         figures = self.report["plan"]

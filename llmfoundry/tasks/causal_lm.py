@@ -55,9 +55,14 @@ class CausalLMTask(GenerativeTask):
         self._default_template = default_template(tokenizer)
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
-        self.capabilities = architectures.capabilities_of(config, architecture)
+        self.capabilities = architectures.capabilities_of(config.model_spec, architecture)
         self.layout = self._layout()
         self.uses_every_parameter = architecture.model_type in architectures.DENSE_TYPES
+
+    @classmethod
+    def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
+        left_open = (key for key, dataset in config.datasets.items() if dataset.apply_chat_template is None)
+        return config.with_changes({f"{key}.apply_chat_template": bool(tokenizer.chat_template) for key in left_open})
 
     def encoder(self, dataset: FormatConfig) -> Encoder:
         return self.objective.encoder(self._row_encoder(dataset))
@@ -119,7 +124,7 @@ class CausalLMTask(GenerativeTask):
         module: CausalLM
         if self.capabilities.packs:
             module = ForestCausalLM(model, self.objective)
-        elif architectures.wants_router_loss(self.config):
+        elif architectures.wants_router_loss(self.config.model_spec):
             module = PlainCausalLM(model, self.objective, getattr(self.architecture, "router_aux_loss_coef", 0.0))
         else:
             module = PlainCausalLM(model, self.objective)

@@ -99,8 +99,12 @@ class Seq2SeqTask(GenerativeTask):
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
         self.layout = PairLayout()
-        self._prefix = config.task.prefix = prefix_for(config.task, architecture)
+        self._prefix = config.task.prefix or ""
         self._first_tokens = set_languages(config.task, tokenizer)
+
+    @classmethod
+    def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
+        return config.with_changes({"task.prefix": prefix_for(config.task, architecture)})
 
     def identity(self) -> list[Any]:
         return []

@@ -107,6 +107,11 @@ class Task(ABC):
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
 
+    @classmethod
+    def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
+        """Returns `config` with the defaults that this task takes from the model. It is then built from that."""
+        return config
+
     @abstractmethod
     def encoder(self, dataset: FormatConfig) -> Encoder: ...
 
@@ -134,11 +139,11 @@ class Task(ABC):
 
     def empty_module(self) -> TaskModule:
         """The module with parameters that take no memory."""
-        return self._module(build_empty_model(self.config, self.architecture, self.KIND))
+        return self._module(build_empty_model(self.config.model_spec, self.architecture, self.KIND))
 
     def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
         """The module on the CPU, memory-mapped in the stored type if `dtype` is None; or quantized, on `device`."""
-        return self._module(load_model(self.config, self.architecture, self.KIND, dtype, device))
+        return self._module(load_model(self.config.model_spec, self.architecture, self.KIND, dtype, device))
 
     def loss_divisor(self, size: BatchSize) -> int:
         """Return what a global batch's summed loss is divided by before its gradient is taken."""

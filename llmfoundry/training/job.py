@@ -14,7 +14,7 @@ from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
 from llmfoundry.distributed.launchers import refuse_unusable_launch
 from llmfoundry.distributed.lifeline import failing_together
-from llmfoundry.distributed.world import join_world
+from llmfoundry.distributed.world import World, join_world
 from llmfoundry.engines.engine import Engine, Parameters, Setup
 from llmfoundry.engines.precision import LossScale
 from llmfoundry.models.attention import without_cudnn_attention
@@ -23,6 +23,7 @@ from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.checks import check_on_all_ranks
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.remedies import model_does_not_fit
+from llmfoundry.preflight.resolving import with_run_name
 from llmfoundry.training.dry_run import dry_run
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.loop import Loop
@@ -42,10 +43,15 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
     start_logging(world.is_main)
     if not (world.is_main and console.is_terminal):
         transformers.logging.disable_progress_bar()
+    with using_key_names(config.origin.key_names):
+        return _run(with_run_name(config, world), world, callback)
+
+
+def _run(config: Config, world: World, callback: Listener | None) -> TrainResult:
     folder = RunFolder(config, world)
-    with using_key_names(config.origin.key_names), failing_together(world), folder.held():
+    with failing_together(world), folder.held():
         run, report = check_on_all_ranks(config, world, folder)
-        plan, start = run.plan, run.start
+        plan, start, config = run.plan, run.start, run.plan.config
         setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
         with if_out_of_memory(model_does_not_fit(plan)):
             engine = plan.engine.build(setup)

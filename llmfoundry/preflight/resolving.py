@@ -1,0 +1,120 @@
+"""Settles what a config leaves open. Each function returns a new config, and none changes the one it is given.
+
+They are listed in the order in which a run calls them. The last result is `Plan.config`, which the task, the engine
+and the loop all read, and which the run's config.yaml holds.
+"""
+
+import datetime
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmfoundry.checkpoints.start import Start
+from llmfoundry.config import Config
+from llmfoundry.data.finetuning.preprocessing import Preprocessed
+from llmfoundry.data.sources import HfDataset, Source
+from llmfoundry.distributed.world import World
+from llmfoundry.models import hub
+from llmfoundry.models.lora import settings_of_adapter
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.utils.exceptions import ConfigError, RunFolderError
+from llmfoundry.utils.key_names import user_key
+
+DEFAULT_MAX_SEQ_LEN = 8192
+DEFAULT_WINDOW = 2048
+
+
+def with_run_name(config: Config, world: World) -> Config:
+    """Settles `run_name` and `save_folder`, each of which can follow from the other. All ranks get the same."""
+    name, folder = config.run_name, config.save_folder or "runs/{run_name}"
+    if "{run_name}" in folder:
+        model = Path(config.model.pretrained_model_name_or_path).name
+        name = name or world.from_main(f"{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+        folder = folder.replace("{run_name}", name)
+    if "://" in folder or "\0" in folder:
+        raise RunFolderError(f"{user_key('save_folder')} must be a local or mounted folder, not a URL.")
+    return config.with_changes({"run_name": name or Path(folder).expanduser().resolve().name, "save_folder": folder})
+
+
+def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
+    """What the first start settled by itself holds for the whole run, whatever the date or the hub say now."""
+    if not start.checkpoint:
+        return config
+    stored, pins = start.checkpoint.settings, dict[str, Any]()
+    is_same_model = config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]
+    if is_same_model and not config.model.revision:
+        pins["model.revision"] = stored["model.revision"]
+    for key, dataset in config.datasets.items():
+        if (revision := stored.get(f"{key}.hf_kwargs.revision")) and dataset.hf_name == stored[f"{key}.hf_name"]:
+            pins[f"{key}.hf_kwargs.revision"] = dataset.hf_kwargs.get("revision", revision)
+    if (date := stored["tokenizer.chat_template_date"]) and not config.tokenizer.chat_template_date:
+        pins["tokenizer.chat_template_date"] = datetime.date.fromisoformat(date)
+    return config.with_changes(pins)
+
+
+def with_global_batch_size(config: Config, start: Start, world: World) -> Config:
+    """A batch size that counts for each rank is multiplied out once. A resumed run keeps the one it began with."""
+    if not config.batch_size_per_rank:
+        return config
+    resumed = start.continued.settings["global_train_batch_size"] if start.continued else None
+    return config.with_changes({"global_train_batch_size": resumed or world.size * config.batch_size_per_rank})
+
+
+def with_engine_defaults(config: Config, world: World) -> Config:
+    """Settles each `auto` for which the engine or the runtime leaves only one choice."""
+    implied: dict[str, Any] = {}
+    if config.deepspeed_config and (steps := config.deepspeed_config.gradient_accumulation_steps):
+        implied["device_train_microbatch_size"] = max(1, config.global_train_batch_size // (steps * world.size))
+    if config.ort:
+        implied |= {"precision": "fp32", "activation_checkpointing": False}
+    return config.with_changes({key: value for key, value in implied.items() if getattr(config, key) == "auto"})
+
+
+def with_dataset_revisions(config: Config, sources: Mapping[str, Source]) -> Config:
+    """Pins each data set from the hub at the revision that was opened. `sources` are by their keys in the config."""
+    pins = {}
+    for key, source in sources.items():
+        opened = source.source if isinstance(source, Preprocessed) else source
+        if isinstance(opened, HfDataset) and opened.revision:
+            pins[f"{key}.hf_kwargs.revision"] = opened.revision
+    return config.with_changes(pins)
+
+
+def with_pinned_model(config: Config) -> Config:
+    return config.with_changes({"model": hub.pinned(config.model)})
+
+
+def with_adapter_settings(config: Config) -> Config:
+    """An adapter that is trained further brings its own `peft_config`."""
+    if not config.model.pretrained_lora_id_or_path:
+        return config
+    return config.with_changes({"model.peft_config": settings_of_adapter(config.model)})
+
+
+def with_template(config: Config, tokenizer: Any, today: datetime.date) -> Config:
+    """Pins the date that the chat template is told, and puts the text of a template file in place of its name."""
+    written = config.tokenizer
+    return config.with_changes(
+        {
+            "tokenizer.chat_template_date": written.chat_template_date or today,
+            "tokenizer.chat_template": tokenizer.chat_template if written.chat_template else None,
+        }
+    )
+
+
+def with_lengths(config: Config, architecture: Any, tokenizer: Any, findings: Findings) -> Config:
+    """Checks each `max_seq_len` against the model's context, and gives one to the run and to each data set."""
+    context, default = hub.context_length(architecture), DEFAULT_WINDOW if config.is_chunked else DEFAULT_MAX_SEQ_LEN
+    shortest = 2 if config.is_chunked else 1
+    if not config.task.is_causal:
+        default, shortest = min(default, tokenizer.model_max_length), tokenizer.num_special_tokens_to_add(True) + 2
+    of_datasets = {f"{key}.max_seq_len": each.max_seq_len for key, each in config.datasets.items()}
+    written = {"max_seq_len": config.max_seq_len, **of_datasets}
+    for key, length in written.items():
+        if length and context and length > context:
+            findings.errors.append(ConfigError(key, f"{length} is more than the model's context of {context} tokens."))
+        if length and length < shortest:
+            findings.errors.append(ConfigError(key, f"a sequence needs at least {shortest} tokens here."))
+            findings.raise_errors()
+    of_run = config.max_seq_len or min(context or default, default)
+    return config.with_changes({key: length or of_run for key, length in written.items()})
