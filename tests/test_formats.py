@@ -92,7 +92,7 @@ def test_a_text_is_trained_whole():
     [
         (sharegpt(("human", "a"), ("narrator", "b"), ("gpt", "c")), errors.InvalidRoleError, "'narrator'"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, errors.PreferenceDataError, "not offered yet"),
-        ({"instruction": "a", "output": "b", "id": 1}, errors.UnknownExampleTypeError, "'id', 'instruction'"),
+        ({"instruction": "a", "output": "b", "hue": 1}, errors.UnknownExampleTypeError, "'hue', 'instruction'"),
         ({"instruction": "a", "output": None}, errors.InvalidResponseTypeError, "NoneType"),
         ({"instruction": "a", "output": None, "text": "a"}, errors.InvalidResponseTypeError, "NoneType"),
         ({"text": 7}, errors.InvalidContentTypeError, "must be a string, not int"),

@@ -21,8 +21,10 @@ from llmfoundry.data.readers.rows import ReadOptions
 from llmfoundry.utils.exceptions import UserError
 
 TOKENIZER = make_tokenizer(WITH_TOOLS)
-INNER_KEYS = "role content from value tool_calls function_call function name arguments type text weight thinking"
-WORDS = "user assistant system tool gpt human function_call text [] {} [1 auto 1ep 0ba 2dur 1e99tok ${seed} chunked"
+INNER_KEYS = """role content from value tool_calls function_call function name arguments type text weight thinking parts
+data additional_kwargs loss toolUse toolResult functionResponse reasoningContent json toolSpec functionDeclarations"""
+WORDS = """user assistant system tool gpt human function_call tool_use tool_result text [] {} [1 auto 1ep 0ba 2dur
+1e99tok ${seed} chunked"""
 SCALARS = st.one_of(
     st.sampled_from([None, True, False, 0, 1, -1, 2, 0.5, 10**30, float("inf"), "", *WORDS.split()]),
     st.text(max_size=4),
@@ -48,12 +50,14 @@ MESSAGES = st.builds(
 )
 ROWS = st.one_of(
     VALUES,
-    st.dictionaries(st.sampled_from(EXAMPLE_KEYS), VALUES | MESSAGES, max_size=4),
+    st.dictionaries(st.sampled_from([*EXAMPLE_KEYS, "chosen", "rejected"]), VALUES | MESSAGES, max_size=4),
     st.builds(
         lambda key, messages, more: {**more, key: messages},
         st.sampled_from(["messages", "conversations"]),
         MESSAGES,
-        st.dictionaries(st.sampled_from(["tools", "chat_template_kwargs", "system", "functions"]), VALUES, max_size=1),
+        st.dictionaries(
+            st.sampled_from(["tools", "chat_template_kwargs", "system", "history", "toolConfig"]), VALUES, max_size=1
+        ),
     ),
 )
 KEYS = sorted(_schema_keys(Config))

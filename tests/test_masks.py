@@ -136,7 +136,8 @@ def _tool_chat(arguments):
 @pytest.mark.parametrize("arguments", [{"x": 1}, '{"x": 1}'])
 def test_tool_calls_are_trained_and_their_results_are_not(arguments):
     assert marked(_tool_chat(arguments), WITH_TOOLS) == [
-        '[{"name": "f"}]u:cat<|im_end|>a:[[{"name": "f", "arguments": {"x": 1}}]<|im_end|>]'
+        '[{"type": "function", "function": {"name": "f"}}]'
+        'u:cat<|im_end|>a:[[{"name": "f", "arguments": {"x": 1}}]<|im_end|>]'
         "t:red<|im_end|>t:blue<|im_end|>a:[sat<|im_end|>]"
     ]
 

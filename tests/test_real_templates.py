@@ -109,7 +109,7 @@ def test_each_reply_is_trained_whole_and_alone_after_what_inference_gives(file, 
     ):
         assert context == stock(messages[:index], add_generation_prompt=True)
         assert re.findall(r"(?:ASK|SAY)\d", reply) == [f"SAY{number}"]
-        assert reply.endswith(tuple(tokenizer.get_added_vocab()))
+        assert reply.endswith((*template.stop_tokens, tokenizer.eos_token))
         assert kind != "reasoning" or "Hmm." in reply or Shortfall.LEFT_OUT in encoded.shortfalls
         if re.search(r"\{%-?\s*generation", tokenizer.chat_template) and kind != "reasoning":
             assert _words(reply) == _words(_marked_reply(tokenizer, chat, messages[: index + 1]))

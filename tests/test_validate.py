@@ -69,7 +69,8 @@ def test_a_rare_fault_is_not_hidden_by_many_of_another_kind(config, tmp_path, mo
     rows = write_jsonl(tmp_path / "rows.jsonl", [*({"q": str(n)} for n in range(50)), {**PAIR, "prompt": 1}])
     result = _run("validate", changed(config, {PATH: rows}), tmp_path)
     assert all(
-        words in result.stderr for words in ("51 problems", "same on 49 more lines: 2, 3", "rows.jsonl:51: The prompt")
+        words in result.stderr
+        for words in ("51 problems", "same on 49 more lines: 2, 3", "rows.jsonl:51: The row's 'prompt'")
     )
 
 

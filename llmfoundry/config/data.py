@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
 from llmfoundry.config.on_resume import Digested, Fixed, Free
 from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share, refusing
@@ -29,7 +29,7 @@ _INDEXED_KEYS = (
 ExampleKey = Literal[
     "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",
     "text", "tools", "text_pair", "label", "labels", "tokens", "tags", "question", "context", "answers", "document",
-    "summary", "source", "target",
+    "summary", "source", "target", "history", "input_ids", "attention_mask",
 ]  # fmt: skip
 
 
@@ -59,6 +59,13 @@ class FormatConfig(Section):
     max_seq_len: Digested[Count | None] = None
     on_too_long: Digested[Annotated[Literal["drop", "truncate", "stop"], AnyCase] | None] = None
     on_bad_rows: Digested[Annotated[Literal["stop", "skip"], AnyCase]] = "stop"
+
+    _refuses_bookkeeping_keys: bool = PrivateAttr(False)
+
+    @property
+    def refuses_bookkeeping_keys(self) -> bool:
+        """Whether a key such as `id` makes a row bad, as it does for llm-foundry's `finetuning` loader."""
+        return self._refuses_bookkeeping_keys
 
     def trains_prompt_of(self, tokens: int) -> bool:
         rule = self.target_prompts
@@ -182,6 +189,8 @@ class LoaderConfig(Section):
             dataset._fill_in(target_responses="last", on_too_long="truncate", apply_chat_template=False, shuffle_seed=0)
         else:
             dataset._fill_in(target_responses="all")
+        for each in (dataset, *(dataset.parts or ())):
+            each._refuses_bookkeeping_keys = as_llm_foundry
         for part in dataset.parts or ():
             inherited = FormatConfig.model_fields.keys() - part.model_fields_set
             part._overwrite(**{key: getattr(dataset, key) for key in inherited})

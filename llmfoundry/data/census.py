@@ -1,8 +1,8 @@
-"""An account of all rows that are not trained as they stand. It is plain JSON, and adds up over workers."""
+"""Counts the rows that are not trained as they were written. It is plain JSON, and workers' counts can be added."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,9 +31,14 @@ class Census:
     remarks: dict[str, Tally] = field(default_factory=dict)
     bad_rows: dict[str, Tally] = field(default_factory=dict)
     bad_count: int = 0
+    left_out_keys: dict[str, Tally] = field(default_factory=dict)
 
     def note_shortfall(self, name: str, file: int, line: int) -> None:
         _add(self.shortfalls, name, Tally(1, [[file, line]]))
+
+    def note_left_out_keys(self, keys: Iterable[str], file: int, line: int) -> None:
+        for key in keys:
+            _add(self.left_out_keys, key, Tally(1, [[file, line]]))
 
     def note_remark(self, text: str, file: int, line: int) -> None:
         _add(self.remarks, text, Tally(1, [[file, line]]))
@@ -44,12 +49,12 @@ class Census:
 
     def add(self, other: Census) -> None:
         self.bad_count += other.bad_count
-        for name in ("shortfalls", "remarks", "bad_rows"):
+        for name in ("shortfalls", "remarks", "bad_rows", "left_out_keys"):
             for kind, tally in getattr(other, name).items():
                 _add(getattr(self, name), kind, tally)
 
     def errors(self, files: Sequence[str]) -> list[BaseContextualError]:
-        """In the order of the rows."""
+        """Returns the errors of the listed bad rows, in the order of the rows."""
         return [error for _, error in sorted(self._errors(files), key=lambda pair: pair[0])]
 
     def _errors(self, files: Sequence[str]) -> Iterator[tuple[tuple[int, int], BaseContextualError]]:

@@ -1,12 +1,16 @@
 """Warnings about settings that can run, and are often not what was meant."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from llmfoundry.config import Config
 from llmfoundry.config.idle import idle_evaluation_keys
 from llmfoundry.config.model import TokenizerConfig
+from llmfoundry.data.finetuning.markers import TurnMarkers
+from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.distributed.launchers import idle_launcher_options
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models import hub
@@ -59,6 +63,8 @@ def _about_templates(plan: Plan) -> Iterator[Notice]:
             "The tokenizer has no chat template. Chats are written as ChatML with turns ended by EOS; final/ has it."
         )
         yield Notice("default_template", message)
+    if data.templated_rows and task.template and task.has_own_template:
+        yield from _about_markers(config, task.tokenizer, task.template)
     if data.untemplated_pairs and task.has_own_template:
         yield Notice(
             "untemplated_prompts",
@@ -74,6 +80,19 @@ def _about_templates(plan: Plan) -> Iterator[Notice]:
             if getattr(dataset, setting) not in [getattr(each, setting) for each in trained]:
                 message = f"{key}.{setting} differs from train_loader's, so evaluation formats rows in another way."
                 yield Notice("evaluation_format", message)
+
+
+def _about_markers(config: Config, tokenizer: Any, template: ChatTemplate) -> Iterator[Notice]:
+    """Some models have learned their own template's headers as plain text, but the end of a turn must be one token."""
+    markers = TurnMarkers(tokenizer, template).not_tokens
+    if markers and (config.tokenizer.chat_template or not template.has_own_end):
+        yield Notice(
+            "markers_not_tokens",
+            f"The chat template writes {', '.join(markers)}, which this tokenizer splits into pieces, so generation "
+            "cannot stop on them. Use a template that was made for this tokenizer, or add the tokens with "
+            f"tokenizer.kwargs: {json.dumps({'extra_special_tokens': markers}, ensure_ascii=False)} and "
+            "model.allow_embedding_resizing: true.",
+        )
 
 
 def _about_adapters(plan: Plan) -> Iterator[Notice]:

@@ -74,13 +74,24 @@ def some_places(places: Sequence[str], count: int) -> str:
 
 
 def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], str]) -> Iterator[Notice]:
+    def first_line(file: int, line: int) -> tuple[str | None, int | None]:
+        """In a chunk, a row is known by its byte offset, which a notice has no field for."""
+        return (files[file], line) if place is describe_place else (None, None)
+
     for text, tally in census.remarks.items():
         file, line = tally.first[0]
+        more = f" The same in {tally.count - 1:,} more places." if tally.count > 1 else ""
+        yield Notice("file", text + more, files[file], line)
+    if census.left_out_keys:
+        keys = ", ".join(
+            f"{key} ({tally.count:,} {'row' if tally.count == 1 else 'rows'})"
+            for key, tally in census.left_out_keys.items()
+        )
+        first = min(tally.first[0] for tally in census.left_out_keys.values())
         yield Notice(
-            "file", text + (f" So are {tally.count - 1:,} more." if tally.count > 1 else ""), files[file], line
+            "left_out_keys", f"These keys are left out, so the model never sees them: {keys}.", *first_line(*first)
         )
     for name, tally in census.shortfalls.items():
         places = [place(files[file], line) for file, line in tally.first[:_PLACES_SHOWN]]
         message = f"{count_rows(tally.count)} {Shortfall[name].describe()} ({some_places(places, tally.count)})."
-        file, line = tally.first[0]
-        yield Notice(name.lower(), message, *((files[file], line) if place is describe_place else ()))
+        yield Notice(name.lower(), message, *first_line(*tally.first[0]))

@@ -165,6 +165,8 @@ class Preview:
         targets = [each for sequence in encoded.sequences for each in sequence.targets.tolist() if each >= 0]
         names = [self._label_names[each] for each in targets] if self._label_names else [*map(str, targets)]
         notes = sorted(each.describe() for each in encoded.shortfalls)
+        if encoded.left_out_keys:
+            notes.append(f"left out: {', '.join(encoded.left_out_keys)}")
         if names:
             notes.append(f"targets: {' '.join(names)}")
         return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids)

@@ -11,7 +11,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import EvalLoaderConfig
-from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.finetuning.examples import Chat, Tokenized
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.engine import Setup
@@ -132,4 +132,6 @@ def _side_by_side(loader: IndexedLoader, base: list[Prediction], tuned: list[Pre
 
 
 def _prompt_of(example: object) -> Any:
+    if isinstance(example, Tokenized):
+        return ""
     return example.messages[-2]["content"] if isinstance(example, Chat) else next(iter(vars(example).values()))

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from llmfoundry.config import Config, problems
 from llmfoundry.config.data import DatasetConfig, FormatConfig
 from llmfoundry.data.finetuning.examples import Chat
-from llmfoundry.data.finetuning.formats import parse_request, pick_columns
+from llmfoundry.data.finetuning.formats import parse_request
+from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.finetuning.preprocessing import dataset_constructor, open_examples, run_code_file
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.readers.lines import read_text_lines

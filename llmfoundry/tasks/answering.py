@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
-from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.loading import ModelKind

@@ -95,7 +95,7 @@ class CausalLMTask(GenerativeTask):
 
     def generation_settings(self, model: Any) -> dict[str, Any]:
         known = model.generation_config.eos_token_id
-        end_of_turn = [self.tokenizer.convert_tokens_to_ids(self.template.end_of_turn)] if self.is_templated else []
+        end_of_turn = self.tokenizer.convert_tokens_to_ids(self.template.stop_tokens) if self.is_templated else []
         stops = [*end_of_turn, self.tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
         return {"eos_token_id": [each for each in dict.fromkeys(stops) if each is not None]}
 

@@ -15,7 +15,8 @@ from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder
 from llmfoundry.data.finetuning.examples import Chat, PromptResponse
-from llmfoundry.data.finetuning.formats import parse_row, pick_columns
+from llmfoundry.data.finetuning.formats import parse_row
+from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.labels import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.pairs.encoding import TextPair

@@ -16,6 +16,7 @@ EvalDataLoaderLocation = "EvalDataloader"
 
 _PLACES_SHOWN = 10
 _KINDS_SHOWN = 30
+_AS_TEXT = "Write the exact text in double quotes, also if it is a number or JSON."
 
 
 class BaseContextualError(Exception):
@@ -60,6 +61,12 @@ class BaseContextualError(Exception):
         self.file, self.line = file, line
         return self
 
+    def prefixed(self, words: str) -> Self:
+        """Puts `words` before the message. The error keeps its kind, so it is still told together with its like."""
+        self.error = words + self.error
+        self.args = (self.error,)
+        return self
+
 
 def restore_error(kind: type[BaseContextualError], attributes: Mapping[str, Any]) -> BaseContextualError:
     """Rebuild an error from its attributes, without its own constructor."""
@@ -102,7 +109,7 @@ def _describe(alike: Sequence[BaseContextualError]) -> str:
     return text
 
 
-def _listed(names: Iterable[Any]) -> str:
+def listed(names: Iterable[Any]) -> str:
     return ", ".join(sorted(map(repr, names))) or "none"
 
 
@@ -215,32 +222,23 @@ class NotEnoughDatasetSamplesError(UserError):
 
 
 class UnknownExampleTypeError(UserError):
-    _keys_named = ("dataset.columns",)
-
-    def __init__(self, example_keys: str | Iterable[Any]) -> None:
+    def __init__(self, example_keys: str | Iterable[Any], reason: str = "") -> None:
         """`example_keys` is the example's keys, the example itself, or a description of its keys."""
-        found = example_keys if isinstance(example_keys, str) else _listed(example_keys)
-        super().__init__(
+        found = example_keys if isinstance(example_keys, str) else listed(example_keys)
+        general = (
             f"Found the keys {found}, which fit no example type. A prompt/response example has exactly "
-            f"{_listed(ALLOWED_PROMPT_KEYS)} and one of {_listed(ALLOWED_RESPONSE_KEYS)}. A chat example has "
-            f"{_listed(ALLOWED_MESSAGES_KEYS)}, each with 'role' and 'content', and may have 'tools' and "
-            "'chat_template_kwargs'. Alpaca has 'instruction', 'input' and 'output', ShareGPT 'conversations', and a "
-            "document 'text'. Set dataset.ignore_extra_keys: true to leave other keys out, or pick and rename keys "
-            "with dataset.columns.",
-            example_keys=found,
+            f"{listed(ALLOWED_PROMPT_KEYS)} and one of {listed(ALLOWED_RESPONSE_KEYS)}. A chat example has "
+            f"{listed(ALLOWED_MESSAGES_KEYS)}, each with 'role' and 'content', and may have 'tools' and "
+            "'chat_template_kwargs'. Remove any other key that the model has no need of. In a training config, "
+            "dataset.ignore_extra_keys: true does that, and dataset.columns picks and renames keys."
         )
+        super().__init__(f"Found the keys {found}. {reason}" if reason else general, example_keys=found)
 
 
 class PreferenceDataError(UserError):
-    _keys_named = ("dataset.columns",)
-
-    def __init__(self, example_keys: Iterable[Any]) -> None:
-        found = _listed(example_keys)
-        super().__init__(
-            f"Found the keys {found}. Preference training on 'chosen' and 'rejected' is not offered yet. To train on "
-            "the chosen replies, set dataset.columns to {prompt: prompt, response: chosen} or {messages: chosen}.",
-            example_keys=found,
-        )
+    def __init__(self, example_keys: Iterable[Any], reason: str = "Preference training is not offered yet.") -> None:
+        found = listed(example_keys)
+        super().__init__(f"Found the keys {found}. {reason}", example_keys=found)
 
 
 class UnableToProcessPromptResponseError(UserError):
@@ -252,7 +250,7 @@ class MissingColumnError(UserError):
     _keys_named = ("dataset.columns",)
 
     def __init__(self, column: str, example_keys: Iterable[Any], setting: str = "dataset.columns") -> None:
-        found = _listed(example_keys)
+        found = listed(example_keys)
         message = f"The row has the keys {found}, and no {column!r}. Name your columns in {setting}."
         super().__init__(message, column=column, example_keys=found)
 
@@ -265,7 +263,7 @@ class InvalidCellError(UserError):
 
 class UnknownLabelError(UserError):
     def __init__(self, label: str, known_labels: Sequence[str]) -> None:
-        some = _listed(known_labels[:_PLACES_SHOWN]) + ", ..." * (len(known_labels) > _PLACES_SHOWN)
+        some = listed(known_labels[:_PLACES_SHOWN]) + ", ..." * (len(known_labels) > _PLACES_SHOWN)
         super().__init__(f"The label {label[:80]!r} is in no training row. Those have {some}.", label=label)
 
 
@@ -276,18 +274,18 @@ class InvalidExampleTypeError(UserError):
 
 
 class InvalidPromptTypeError(UserError):
-    def __init__(self, prompt_type: str) -> None:
-        super().__init__(f"The prompt must be a string, not {prompt_type}.", prompt_type=prompt_type)
+    def __init__(self, prompt_type: str, name: str = "prompt") -> None:
+        super().__init__(f"The {name} must be a string, not {prompt_type}. {_AS_TEXT}", prompt_type=prompt_type)
 
 
 class InvalidResponseTypeError(UserError):
-    def __init__(self, response_type: str) -> None:
-        super().__init__(f"The response must be a string, not {response_type}.", response_type=response_type)
+    def __init__(self, response_type: str, name: str = "response") -> None:
+        super().__init__(f"The {name} must be a string, not {response_type}. {_AS_TEXT}", response_type=response_type)
 
 
 class InvalidMessageTypeError(UserError):
-    def __init__(self, message_type: str) -> None:
-        super().__init__(f"'messages' must be a list, not {message_type}.", message_type=message_type)
+    def __init__(self, message_type: str, key: str = "messages") -> None:
+        super().__init__(f"{key!r} must be a list of messages, not {message_type}.", message_type=message_type)
 
 
 class NotEnoughChatDataError(UserError):
@@ -297,23 +295,22 @@ class NotEnoughChatDataError(UserError):
 
 class InvalidLastChatMessageRoleError(UserError):
     def __init__(self, last_role: str, expected_roles: Iterable[str]) -> None:
-        message = f"A chat must end with a message from {_listed(expected_roles)}, not from {last_role!r}."
+        message = f"A chat must end with a message from {listed(expected_roles)}, not from {last_role!r}."
         super().__init__(message, last_role=last_role, expected_roles=expected_roles)
 
 
 class IncorrectMessageKeyQuantityError(UserError):
-    def __init__(self, keys: Iterable[str]) -> None:
-        super().__init__(
-            f"A message has the keys {_listed(keys)}. Beside 'role' and 'content' it may have only 'name', "
-            "'reasoning_content', 'tool_call_id', 'tool_calls' and 'weight'. Set dataset.ignore_extra_keys: true to "
-            "leave other keys out.",
-            keys=keys,
+    def __init__(self, keys: Iterable[str], reason: str = "") -> None:
+        general = (
+            "Beside 'role' and 'content' a message may have only 'name', 'reasoning_content', 'tool_call_id', "
+            "'tool_calls' and 'weight'."
         )
+        super().__init__(f"The message has the keys {listed(keys)}. {reason or general}", keys=keys)
 
 
 class InvalidRoleError(UserError):
     def __init__(self, role: str, valid_roles: Iterable[str]) -> None:
-        super().__init__(f"The role {role!r} is none of {_listed(valid_roles)}.", role=role, valid_roles=valid_roles)
+        super().__init__(f"The role {role!r} is none of {listed(valid_roles)}.", role=role, valid_roles=valid_roles)
 
 
 class InvalidContentTypeError(UserError):
@@ -378,7 +375,7 @@ class MissingHuggingFaceURLSplitError(UserError):
 
 class InvalidFileExtensionError(UserError):
     def __init__(self, dataset_name: str, valid_extensions: Sequence[str]) -> None:
-        message = f"{dataset_name} has a file that ends in none of {_listed(valid_extensions)}."
+        message = f"{dataset_name} has a file that ends in none of {listed(valid_extensions)}."
         super().__init__(message, dataset_name=dataset_name, valid_extensions=valid_extensions)
 
 

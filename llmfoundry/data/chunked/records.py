@@ -56,7 +56,9 @@ class RecordEncoder:
             return EncodedRow([], shortfalls=[Shortfall.EMPTY])
         labelled = np.arange(min(len(ids), self.window)) > 0
         windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
-        return EncodedRow([TokenSequence(each, labelled[: len(each)]) for each in windows], hashed, is_document=True)
+        sequences = [TokenSequence(each, labelled[: len(each)]) for each in windows]
+        shortfalls = [Shortfall.DOUBLE_BOS] if self._before and text_ids[:1] == self._before else []
+        return EncodedRow(sequences, hashed, shortfalls=shortfalls, is_document=True)
 
 
 def as_examples(encoded: EncodedRow, file: str, offset: int) -> list[Example]:

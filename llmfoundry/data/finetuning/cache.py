@@ -27,7 +27,7 @@ from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import counting
 
 # Raise this whenever the arrays, or the tokens that a row gives, change.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 
 _ROWS_PER_BATCH = 512
 _CHARACTERS_PER_BATCH = 2**21
@@ -95,6 +95,7 @@ def _encode_batch(encoder: Encoder, batch: list[tuple[int, int, RawRow]]) -> tup
             continue
         for shortfall in encoded.shortfalls:
             census.note_shortfall(shortfall.name, file, line)
+        census.note_left_out_keys(encoded.left_out_keys, file, line)
         if encoded.sequences:
             lengths = [len(sequence.ids) for sequence in encoded.sequences]
             labelled = sum(np.count_nonzero(sequence.labelled) for sequence in encoded.sequences)

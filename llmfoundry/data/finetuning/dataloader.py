@@ -13,7 +13,7 @@ from llmfoundry.config.data import DatasetConfig, LoaderConfig
 from llmfoundry.config.idle import always_idle_keys
 from llmfoundry.config.problems import explain
 from llmfoundry.data.finetuning.collator import Seq2SeqFinetuningCollator
-from llmfoundry.data.finetuning.formats import pick_columns
+from llmfoundry.data.finetuning.formats import cells_of
 from llmfoundry.data.finetuning.preprocessing import open_examples
 from llmfoundry.data.finetuning.tasks import is_valid_ift_example, tokenize_formatted_example
 from llmfoundry.data.jsonl import parsed
@@ -98,7 +98,7 @@ def _tokenized(config: DatasetConfig, tokenizer: Any) -> list[Any]:
     for file, line, row in source.rows():
         try:
             if not isinstance(row, Remark):
-                example = pick_columns(parsed(row), config.columns)
+                example = cells_of(parsed(row), config.columns)
                 examples.append(tokenize_formatted_example(example, tokenizer))
         except errors.UserError as error:
             problems.append(error.at(source.files[file], line))

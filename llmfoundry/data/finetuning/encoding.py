@@ -7,18 +7,20 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from llmfoundry.config.data import FormatConfig
-from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse, Text
-from llmfoundry.data.finetuning.formats import exchange, parse_row
+from llmfoundry.data.finetuning.examples import Chat, Message, ParsedExample, PromptResponse, Text, Tokenized
+from llmfoundry.data.finetuning.formats import exchange, parse_row, read_row
+from llmfoundry.data.finetuning.markers import TurnMarkers
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.data.finetuning.tokenizing import ChatTokenizer
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.steps import TokenSequence
-from llmfoundry.utils.exceptions import ExampleTooLongError, UserError
+from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidCellError, UserError
 from llmfoundry.utils.key_names import user_key
 
 CONTENT_HASHES = 2**56
@@ -37,6 +39,13 @@ class Shortfall(StrEnum):
     LEFT_OUT = "trained without some of their text, which the chat template leaves out"
     OPEN_TAG = "missing the reasoning that the template's generation prompt opens; add it, or turn thinking off"
     UNKNOWN_TOKENS = "partly lost, because the tokenizer does not know some of their characters"
+    TEMPLATED_TWICE = (
+        "templated already, and the chat template is applied a second time; set dataset.apply_chat_template: false"
+    )
+    MARKERS_IN_MESSAGE = "written with a chat template's markers inside a message, which doubles them; remove those"
+    FOREIGN_MARKERS = "written with chat markers that are not tokens of this tokenizer; give the rows as messages"
+    DOUBLE_BOS = "given a second BOS, because their text starts with one; set dataset.add_bos: false"
+    NO_LABEL = "dropped because the label -1 marks them as unlabelled"
     BLANK_SIDE = "dropped for a blank source or target"
     LOW_SCORE = "dropped for a score under {}"
     FILTERED = "dropped as too long, by {}"
@@ -66,7 +75,10 @@ class EncodedRow:
     """The first tokens that did not fit."""
 
     is_document: bool = False
-    """Its sequences are the windows of one text."""
+    """Whether its sequences are the windows of one text."""
+
+    left_out_keys: Collection[str] = ()
+    """Describes each key of the row that the example does not use."""
 
 
 class Encoder(Protocol):
@@ -106,24 +118,32 @@ class RowEncoder:
     def __init__(self, tokenizer: Any, template: ChatTemplate, config: FormatConfig) -> None:
         self._tokenizer, self._template, self._config = tokenizer, template, config
         self._chat_tokenizer = ChatTokenizer(tokenizer, template.renderer.text)
+        self._markers = TurnMarkers(tokenizer, template)
         self._eos: int = tokenizer.eos_token_id
+        self._vocabulary_size = len(tokenizer)
         self._appends_eos = tokenizer("a")["input_ids"][-1:] == [self._eos]
+        self._prepends_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._unknown = (
             None if tokenizer.unk_token_id in (self._eos, tokenizer.bos_token_id) else tokenizer.unk_token_id
         )
 
     def identity(self) -> list[Any]:
-        return [self._config.model_dump(include=_SETTINGS), self._template.renderer.identity()]
+        identity = [self._config.model_dump(include=_SETTINGS), self._template.renderer.identity()]
+        return [*identity, "refuses bookkeeping keys"] if self._config.refuses_bookkeeping_keys else identity
 
-    def parse(self, row: object) -> PromptResponse | Chat | Text:
+    def parse(self, row: object) -> ParsedExample:
         return parse_row(row, self._config)
 
     def __call__(self, row: object) -> EncodedRow:
-        example = self.parse(row)
+        example, left_out_keys = read_row(row, self._config)
+        shortfalls = self._misplaced_markers(example)
         if isinstance(example, PromptResponse) and self._config.apply_chat_template:
             example = Chat(exchange(example.prompt, example.response))
-        shortfalls: set[Shortfall] = set()
-        drafts = self._chat_spans(example, shortfalls) if isinstance(example, Chat) else self._plain_spans(example)
+        if isinstance(example, Chat):
+            drafts = self._chat_spans(example, shortfalls)
+            left_out_keys += self._unread_switches(example)
+        else:
+            drafts = self._given_spans(example) if isinstance(example, Tokenized) else self._plain_spans(example)
         fitted = [self._fit(spans) for spans in drafts]
         sequences = [sequence for sequence, _ in fitted if sequence.labelled.any()]
         cut_ids = next((cut for _, cut in fitted if cut), [])
@@ -136,19 +156,56 @@ class RowEncoder:
             shortfalls = {Shortfall.TOO_LONG if Shortfall.CUT in shortfalls else dropped}
         if self._unknown is not None and any(self._unknown in sequence.ids for sequence in sequences):
             shortfalls.add(Shortfall.UNKNOWN_TOKENS)
-        is_chat, is_pair = isinstance(example, Chat), isinstance(example, PromptResponse)
-        return EncodedRow(sequences, content_hash(example), is_chat, is_pair, shortfalls, cut_ids)
+        return EncodedRow(
+            sequences,
+            content_hash(example),
+            is_templated=isinstance(example, Chat),
+            is_untemplated_pair=isinstance(example, PromptResponse) and not self._markers.is_templated(example.prompt),
+            shortfalls=shortfalls,
+            cut_ids=cut_ids,
+            left_out_keys=left_out_keys,
+        )
 
     def prompt(self, request: Chat | str) -> list[int]:
-        """What training puts before a reply: to a chat that has none yet, or to a text without the template."""
+        """Returns the tokens that training puts before a reply to this chat, or to this text without the template."""
         if isinstance(request, str):
             return self._plain_sides(PromptResponse(request, ""))[0]
         chat, renderer = self._with_system_prompt(request), self._template.renderer
         return self._chat_tokenizer.encode(renderer.render(chat, [*map(renderer.adapted, chat.messages)], True))
 
+    def _misplaced_markers(self, example: ParsedExample) -> set[Shortfall]:
+        """Finds text that has been through a chat template, where that does harm."""
+        markers = self._markers
+        if isinstance(example, Tokenized):
+            return set()
+        if isinstance(example, Chat):
+            is_marked = any(markers.opens_or_closes(message["content"]) for message in example.messages)
+            return {Shortfall.MARKERS_IN_MESSAGE} if is_marked else set()
+        if markers.is_foreign(example.text if isinstance(example, Text) else example.prompt):
+            return {Shortfall.FOREIGN_MARKERS}
+        if isinstance(example, PromptResponse) and self._config.apply_chat_template:
+            if markers.is_templated(example.prompt):
+                return {Shortfall.TEMPLATED_TWICE}
+            if markers.opens_or_closes(example.response):
+                return {Shortfall.MARKERS_IN_MESSAGE}
+        return set()
+
+    def _unread_switches(self, chat: Chat) -> list[str]:
+        unread = (name for name in chat.template_kwargs if str(name) not in self._template.renderer.text)
+        return [f"{name!r} in 'chat_template_kwargs'" for name in unread]
+
+    def _given_spans(self, example: Tokenized) -> list[list[_Span]]:
+        """Each run of trained tokens counts as a reply."""
+        if unknown := [token for token in example.ids if not 0 <= token < self._vocabulary_size]:
+            rule = f"must be ids of this tokenizer, which has {self._vocabulary_size:,}. Tokenize with the model's own"
+            raise InvalidCellError("'input_ids'", rule, str(unknown[0]))
+        runs = groupby(zip(example.ids, example.is_trained, strict=True), key=lambda pair: pair[1])
+        spans = [_Span([token for token, _ in run], is_trained, is_reply=is_trained) for is_trained, run in runs]
+        return [spans] if spans else []
+
     def _plain_spans(self, example: PromptResponse | Text) -> list[list[_Span]]:
         if isinstance(example, Text):
-            ids = self._ending_in_eos(self._tokenizer(example.text, verbose=False)["input_ids"])
+            ids = self._ending_in_eos(self._with_one_bos(self._tokenizer(example.text, verbose=False)["input_ids"]))
             return [[_Span(ids, True, is_reply=True)]] if example.text.strip() else []
         prompt, response = self._plain_sides(example)
         if not prompt or not example.response.strip():
@@ -165,7 +222,11 @@ class RowEncoder:
             pair = PromptResponse(f"{self._config.system_prompt}\n\n{pair.prompt}", pair.response)
         encoded, response = encode_pair(pair, self._tokenizer)
         # T5's tokenizer ends every text, and a prompt is no end.
-        return encoded["input_ids"][:-1] if self._appends_eos else encoded["input_ids"], response
+        return self._with_one_bos(encoded["input_ids"][:-1] if self._appends_eos else encoded["input_ids"]), response
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        """The tokenizer adds its BOS even to a text that starts with one."""
+        return ids[1:] if self._prepends_bos and ids[1:2] == ids[:1] else ids
 
     def _with_system_prompt(self, chat: Chat) -> Chat:
         if not self._config.system_prompt or chat.messages[0]["role"] == "system":
@@ -210,7 +271,8 @@ class RowEncoder:
             # A user's turn is where templates drop thinking, so from here on no context is shorter.
             is_past_the_end = length - len(ids) > (self._config.max_seq_len or length)
             if is_past_the_end and chat.messages[reply.index - 1]["role"] == "user":
-                shortfalls.update([Shortfall.CUT] * (max(targets, default=0) > reply.index))
+                if max(targets, default=0) > reply.index:
+                    shortfalls.add(Shortfall.CUT)
                 return drafts
         drafts[-1].append(_Span(encode_after(history, after_turn), False))
         return drafts
@@ -240,7 +302,7 @@ class RowEncoder:
 
 
 def content_hash(example: object) -> int:
-    """Below `CONTENT_HASHES`, and the same for an example in whatever file format or shape it was written."""
+    """Returns a number below `CONTENT_HASHES` that does not depend on the file format or the row's shape."""
     content = json.dumps(vars(example), sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:7], "big")
 
@@ -250,6 +312,6 @@ def _is_empty(message: Message) -> bool:
 
 
 def _has_no_request(messages: list[Message]) -> bool:
-    """As with an empty prompt cell."""
+    """Whether all that the user and the tools say is empty, as when a prompt's cell is."""
     others = [message for message in messages if message["role"] not in ("assistant", "system")]
     return bool(others) and all(map(_is_empty, others))

@@ -1,10 +1,10 @@
-"""The example types, and the checks that turn a row into one of them."""
+"""The example types, and the checks on a row that is in llm-foundry's own shape."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.finetuning.tools import parse_calls, parse_tools
 from llmfoundry.utils import exceptions as errors
 from llmfoundry.utils.exceptions import ALLOWED_MESSAGES_KEYS, ALLOWED_PROMPT_KEYS, ALLOWED_RESPONSE_KEYS
 
@@ -42,6 +42,17 @@ class Text:
         return cls(written)
 
 
+@dataclass(frozen=True)
+class Tokenized:
+    """A sequence that the user has tokenized, with a flag for each token that is trained."""
+
+    ids: list[int]
+    is_trained: list[bool]
+
+
+ParsedExample = PromptResponse | Chat | Text | Tokenized
+
+
 def example_type(example: object) -> Literal["chat", "prompt_response"]:
     keys = set(as_mapping(example))
     if keys >= ALLOWED_MESSAGES_KEYS and keys <= _CHAT_KEYS:
@@ -71,9 +82,8 @@ def parse_chat(example: Mapping[str, Any]) -> Chat:
         if messages and message["role"] == messages[-1]["role"] != "tool":
             raise errors.ConsecutiveRepeatedChatRolesError(message["role"])
         messages.append(message)
-    tools, switches = example.get("tools") or None, example.get("chat_template_kwargs") or {}
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise errors.InvalidConversationError("'tools' must be a list of JSON schemas.")
+    tools = parse_tools(example["tools"]) if example.get("tools") else None
+    switches = example.get("chat_template_kwargs") or {}
     if not isinstance(switches, dict):
         raise errors.InvalidConversationError("'chat_template_kwargs' must be a mapping.")
     return Chat(messages, tools, switches)
@@ -97,7 +107,7 @@ def parse_pair(example: Mapping[str, Any]) -> PromptResponse:
 def _parse_message(written: object) -> Message:
     keys = as_mapping(written)
     if "role" not in keys or not ("content" in keys or keys.get("tool_calls")):
-        raise errors.UnknownExampleTypeError(keys)
+        raise errors.UnknownExampleTypeError(keys, "A message must have both 'role' and 'content'.")
     if set(keys) - MESSAGE_KEYS:
         raise errors.IncorrectMessageKeyQuantityError(list(keys))
     if not isinstance(keys["role"], str) or keys["role"] not in ROLES:
@@ -105,7 +115,7 @@ def _parse_message(written: object) -> Message:
     message = {key: value for key, value in keys.items() if value is not None and (key != "tool_calls" or value)}
     message["content"] = _text_of(message.get("content", "" if "tool_calls" in message else None))
     if "tool_calls" in message:
-        message["tool_calls"] = _parse_tool_calls(message["tool_calls"])
+        message["tool_calls"] = parse_calls(message["tool_calls"])
     if not isinstance(message.get("reasoning_content", ""), str):
         raise errors.InvalidConversationError("A message's 'reasoning_content' must be a string.")
     if message.get("weight", 1) not in (0, 1):
@@ -123,20 +133,3 @@ def _text_of(content: object) -> str:
         if kind != "text" or not isinstance(part.get("text"), str):
             raise errors.InvalidContentTypeError(f"a list with a part of type {kind!r}")
     return "".join(part["text"] for part in content)
-
-
-def _parse_tool_calls(calls: Any) -> list[dict[str, Any]]:
-    """Calls in OpenAI's shape, with arguments as objects: templates encode those themselves."""
-    try:
-        parsed = []
-        for call in calls:
-            outer, function = (call, call["function"]) if "function" in call else ({}, call)
-            arguments = function.get("arguments") or {}
-            arguments = parse_line(arguments) if isinstance(arguments, str) else arguments
-            function = {**function, "name": str(function["name"]), "arguments": arguments}
-            parsed.append({"type": "function", **outer, "function": function})
-    except (AttributeError, KeyError, TypeError, errors.BrokenLineError):
-        raise errors.InvalidConversationError(
-            "'tool_calls' must be a list of {'function': {'name': ..., 'arguments': ...}}, with arguments in JSON."
-        ) from None
-    return parsed

@@ -1,231 +1,286 @@
-"""The shapes in which people keep their rows, each detected per row and turned into one of the example types."""
+"""The shapes in which people keep their rows. Each is detected per row, and translated into an example type."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.cells import ClassNumber, decode_cell
+from llmfoundry.data.finetuning import preferences
 from llmfoundry.data.finetuning.examples import (
-    MESSAGE_KEYS,
     Chat,
     Message,
+    ParsedExample,
     PromptResponse,
     Text,
+    Tokenized,
     as_mapping,
     parse_chat,
-    parse_pair,
 )
-from llmfoundry.data.jsonl import parse_line
+from llmfoundry.data.finetuning.keys import (
+    Cells,
+    ExtraKeys,
+    is_empty,
+    pick_columns,
+    refuse_media,
+    respell,
+    unpicked_columns,
+)
+from llmfoundry.data.finetuning.messages import parse_messages, parse_system_prompt, roles_in
+from llmfoundry.data.finetuning.pretokenized import TOKEN_KEYS, parse_tokenized
+from llmfoundry.data.finetuning.tools import parse_tools
 from llmfoundry.utils import exceptions as errors
-from llmfoundry.utils.names import plain_name
 
-Row = dict[str, Any]
-
-_SPEAKERS = {
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "tool", "function_response"), "tool"),
-    "system": "system",
-}
-_OPENAI_ROLES = {"developer": "system", "function": "tool"}
-_WRITTEN_MESSAGE_KEYS = frozenset({*MESSAGE_KEYS, "function_call", "thinking", "reasoning"})
 _REPLY_KEYS = "response", "completion", "output"
-_SHAREGPT_KEYS = frozenset({"from", "value", "weight"})
+_NO_FORMAT = (
+    "They fit no example type. An example has 'messages'; or 'prompt' with 'response' or 'completion'; or Alpaca's "
+    "'instruction' and 'output'; or ShareGPT's 'conversations'; or a document's 'text'; or 'input_ids'. Name your "
+    "keys in dataset.columns, as in {prompt: question, response: answer}."
+)
 
 
 @dataclass(frozen=True)
 class _Format:
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    convert: Callable[[Row, bool], PromptResponse | Chat | Text]
+    convert: Callable[[Cells, tuple[str, ...], ExtraKeys], ParsedExample]
+    """It is given the row's keys of this format, and the names of the required ones."""
 
 
-def parse_row(written: object, config: FormatConfig) -> PromptResponse | Chat | Text:
-    row = pick_columns(written, config.columns)
-    # A table gives each row the columns of all the types in it.
-    filled = {key for key, value in row.items() if key not in _KEYS or not (value is None or value == "")}
-    present = [each for each in _FORMATS if all(map(row.__contains__, each.required))]
-    # `text` comes last, so that an example with an empty reply is not taken for a document.
-    whole = (each for each in present if each is not _FORMATS[-1] and filled.issuperset(each.required))
-    begun = (each for each in present if filled.intersection(each.required))
-    found = next(chain(whole, begun, present), None)
-    is_ambiguous = {"response", "completion"} <= filled
-    if (
-        not found
-        or is_ambiguous
-        or (filled.difference(found.required, found.optional) and not config.ignore_extra_keys)
-    ):
-        if {"chosen", "rejected"} <= set(map(plain_name, map(str, row))):
-            raise errors.PreferenceDataError(row)
-        raise errors.UnknownExampleTypeError(row)
-    own = {key: row[key] for key in (*found.required, *filled.intersection(found.optional))}
-    return found.convert(own, config.ignore_extra_keys)
+def parse_row(written: object, config: FormatConfig) -> ParsedExample:
+    return read_row(written, config)[0]
+
+
+def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list[str]]:
+    """Returns a row's example, and a description of each key that was left out of it."""
+    row, extras = cells_of(written, config.columns), ExtraKeys(config)
+    if config.columns:
+        extras.left_out += unpicked_columns(written, config.columns)
+    # A table gives each row the columns of all the formats in it.
+    filled = [key for key, value in row.items() if key not in _KEYS or not _is_blank(value)]
+    found = _format_of(row, set(filled))
+    own = (*found.required, *found.optional) if found else ()
+    if extra := row.as_written(key for key in filled if key not in own):
+        refuse_media(extra)
+        _refuse_preferences(extra, as_mapping(written), is_document=found is _DOCUMENT)
+    if not found:
+        raise errors.UnknownExampleTypeError(row.as_written(row), _NO_FORMAT)
+    if "response" in filled and "completion" in filled and found is not _TOKENIZED:
+        raise errors.UnknownExampleTypeError(row.as_written(row), "Keep only one of 'response' and 'completion'.")
+    cells = Cells({key: row[key] for key in own if key in filled or key in found.required})
+    cells.written_names = row.written_names
+    example = found.convert(cells, found.required, extras)
+    if extra:
+        if not config.refuses_bookkeeping_keys:
+            copies = row.as_written(key for key in filled if key not in own and _is_copy(key, row[key], example))
+            extras.leave_out(copies)
+            extra = {key: value for key, value in extra.items() if key not in copies}
+        extras.settle_row(extra, row.as_written(row))
+    return example, extras.left_out
 
 
 def parse_request(written: object, config: FormatConfig) -> Chat | str:
-    """What a row asks. It need not have a reply, and one that it has is left out."""
+    """Returns what a row asks. It need not have a reply, and one that it has is left out."""
     columns = {key: name for key, name in (config.columns or {}).items() if key not in _REPLY_KEYS}
-    row = {key: value for key, value in pick_columns(written, columns).items() if key not in _REPLY_KEYS}
-    settings, reply = FormatConfig(ignore_extra_keys=True), {"role": "assistant", "content": "-"}
-    if row.keys() & {"prompt", "instruction"} and not any(row.get(each.required[0]) for each in _FORMATS):
+    row = {
+        key: value
+        for key, value in cells_of(written, columns).items()
+        if key not in (*_REPLY_KEYS, *TOKEN_KEYS) and not preferences.is_preference_key(key)
+    }
+    found = next((each for each in _FORMATS if not is_empty(row.get(each.required[0]))), None)
+    if not found and row.keys() & {"prompt", "instruction"}:
         raise errors.InvalidCellError("prompt", "must not be empty")
-    if row.get("prompt"):
-        row["response"] = [reply] if isinstance(row["prompt"], list) else "-"
-    elif row.get("instruction"):
-        row["output"] = "-"
+    if found and len(found.required) == 2:
+        row[found.required[1]] = "-"
+    settings = FormatConfig(ignore_extra_keys=True)
     try:
         example = parse_row(row, settings)
     except (errors.InvalidLastChatMessageRoleError, errors.NotEnoughChatDataError):
-        key = "conversations" if row.get("conversations") or "messages" not in row else "messages"
-        example = parse_row({**row, key: [*_items(row[key]), reply]}, settings)
+        if not found or found.convert is not _from_messages:
+            raise
+        key = found.required[0]
+        example = parse_row({**row, key: [*decode_cell(row[key]), {"role": "assistant", "content": "-"}]}, settings)
     if isinstance(example, Chat):
         return replace(example, messages=example.messages[:-1])
+    assert not isinstance(example, Tokenized)
     return example.prompt if isinstance(example, PromptResponse) else example.text
 
 
 def document_of(written: object, columns: Mapping[Any, str] | None) -> Text | None:
     """A chunk's record is a document if it has `text` or `content`, whatever else it has, unless that is an example."""
-    row = pick_columns(written, columns) if columns else _respelled(as_mapping(written), _RECORD_KEYS)
+    row = pick_columns(written, columns) if columns else respell(as_mapping(written), _RECORD_KEYS)
     key = "content" if row.get("text") is None and "content" in row else "text"
-    is_example = len(row) > 1 and any(
-        all(map(row.__contains__, each.required)) and any(map(row.get, each.required)) for each in _FORMATS[:-1]
+    is_example = len(row) > 1 and (
+        row.keys() >= {"input_ids", "labels"}
+        or any(all(map(row.__contains__, each.required)) and any(map(row.get, each.required)) for each in _DIALOGUES)
     )
     return Text.of(row[key]) if key in row and not is_example else None
-
-
-def pick_columns(written: object, columns: Mapping[Any, str] | None) -> Row:
-    """Apply `dataset.columns`. Keys match whatever their letter case and spaces."""
-    if not columns:
-        return _respelled(as_mapping(written), _KEYS)
-    row = _respelled(as_mapping(written), frozenset(columns.values()))
-    for key, column in columns.items():
-        if column not in row and key not in ("tools", "input", "system") and not key == column == "text_pair":
-            raise errors.MissingColumnError(column, row)
-    return {key: row.get(column) for key, column in columns.items()}
-
-
-def _respelled(mapping: Mapping[Any, Any], wanted: frozenset[str]) -> Row:
-    """Rename keys that are a wanted one in another spelling, unless two would collide."""
-    if wanted.issuperset(mapping):
-        return dict(mapping)
-    spelling = _spellings(wanted)
-    renamed = {key if key in wanted else spelling.get(plain_name(str(key)), key): mapping[key] for key in mapping}
-    return renamed if len(renamed) == len(mapping) else dict(mapping)
-
-
-@lru_cache
-def _spellings(wanted: Collection[str]) -> dict[str, str]:
-    return {plain_name(name): name for name in wanted}
-
-
-def _structured(value: Any) -> Any:
-    """Cells and parquet columns hold lists as JSON text, whole or item by item."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return parse_line(value)
-        except errors.BrokenLineError as error:
-            reason = error.error.partition(". ")[0].rstrip(".")
-            message = f"A cell that must hold a list in JSON, with double quotes, does not: {reason}."
-            raise errors.BrokenLineError(message, kind="Not JSON in a cell") from None
-    return (
-        [_structured(item) if isinstance(item, str) else item for item in value] if isinstance(value, list) else value
-    )
-
-
-def _items(value: Any) -> list[Any]:
-    if not isinstance(items := _structured(value), list):
-        raise errors.InvalidMessageTypeError(type(items).__name__)
-    return items
-
-
-def _message(written: object, ignore_extra_keys: bool) -> Message:
-    message = _respelled(as_mapping(written), _WRITTEN_MESSAGE_KEYS)
-    if isinstance(role := message.get("role"), str):
-        role = role.strip().lower()
-        message["role"] = _OPENAI_ROLES.get(role, role)
-    if call := message.pop("function_call", None):
-        message["tool_calls"] = [call]
-    for other_name in ("thinking", "reasoning"):
-        if other_name in message and not message.get("reasoning_content"):
-            message["reasoning_content"] = message.pop(other_name)
-    if "tool_calls" in message:
-        message["tool_calls"] = _structured(message["tool_calls"])
-    if ignore_extra_keys and "role" in message:
-        return {key: value for key, value in message.items() if key in MESSAGE_KEYS}
-    return message
-
-
-def _chat(messages: list[Message], row: Row) -> Chat:
-    if "system" in row and (system := {"role": "system", "content": row["system"]}) not in messages[:1]:
-        messages = [system, *messages]
-    tools = _structured(row.get("tools"))
-    if "functions" in row and not tools:
-        tools = [{"type": "function", "function": function} for function in _items(row["functions"])]
-    switches = _structured(row.get("chat_template_kwargs"))
-    return parse_chat({"messages": messages, "tools": tools, "chat_template_kwargs": switches})
-
-
-def _from_messages(row: Row, ignore_extra_keys: bool) -> Chat:
-    return _chat([_message(each, ignore_extra_keys) for each in _items(row["messages"])], row)
-
-
-def _from_sharegpt(row: Row, ignore_extra_keys: bool) -> Chat:
-    messages = []
-    for written in _items(row["conversations"]):
-        turn = _respelled(as_mapping(written), _SHAREGPT_KEYS)
-        if "from" in turn and "value" in turn:
-            speaker, value = plain_name(str(turn.pop("from"))), turn.pop("value")
-            if speaker not in _SPEAKERS:
-                raise errors.InvalidRoleError(speaker, set(_SPEAKERS))
-            if speaker == "function_call":
-                calls = _structured(value)
-                turn["tool_calls"], value = calls if isinstance(calls, list) else [calls], None
-            turn |= {"role": _SPEAKERS[speaker], "content": value}
-        messages.append(_message(turn, ignore_extra_keys))
-    return _chat(messages, row)
-
-
-def _from_pair(row: Row, ignore_extra_keys: bool) -> PromptResponse | Chat:
-    prompt, response = row["prompt"], row.get("response", row.get("completion"))
-    if not (isinstance(prompt, list) and isinstance(response, list)):
-        pair = parse_pair({"prompt": prompt, "response": response})
-        return pair if len(row) == 2 else _chat(exchange(pair.prompt, pair.response), row)
-    context, completion = ([_message(each, ignore_extra_keys) for each in _items(side)] for side in (prompt, response))
-    if not completion:
-        raise errors.InvalidConversationError("The completion is an empty list.")
-    return _chat(
-        [{**each, "weight": 0} if each.get("role") == "assistant" else each for each in context] + completion, row
-    )
-
-
-def _from_alpaca(row: Row, ignore_extra_keys: bool) -> Chat:
-    parts = [row["instruction"], row.get("input", "")]
-    prompts = [parse_pair({"prompt": part, "response": row["output"]}).prompt for part in parts]
-    request = "\n\n".join(part for part in prompts if part.strip())
-    return _chat(exchange(request, row["output"]), row)
 
 
 def exchange(request: str, reply: str) -> list[Message]:
     return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
 
 
-def _from_text(row: Row, ignore_extra_keys: bool) -> Text:
+def cells_of(written: object, columns: Mapping[Any, str] | None) -> Cells:
+    """Returns a row under our names for its keys."""
+    return pick_columns(written, columns) if columns else respell(as_mapping(written), _KEYS)
+
+
+def _is_blank(value: Any) -> bool:
+    """pandas writes NaN for a missing value, which alone differs from itself."""
+    return value is None or value == "" or (type(value) is float and value != value)
+
+
+def _format_of(row: Cells, filled: set[str]) -> _Format | None:
+    present = [each for each in _FORMATS if each.required[0] in row and each.required[-1] in row]
+    # A document comes last, so that an example with an empty reply is not taken for one.
+    whole = (each for each in present if each is not _DOCUMENT and filled.issuperset(each.required))
+    begun = (each for each in present if filled.intersection(each.required))
+    return next(chain(whole, begun, present), None)
+
+
+def _is_copy(key: str, value: Any, example: ParsedExample) -> bool:
+    """Whether an unused key only repeats the example: its prompt or reply, its rendered text, or its tokens' source."""
+    if isinstance(example, Tokenized):
+        return key in _KEYS or key in ("question", "answer", "token_type_ids", "special_tokens_mask")
+    if isinstance(example, Text) or not isinstance(value, str) or key not in (*_KEYS, "question", "answer"):
+        return False
+    messages = example.messages if isinstance(example, Chat) else exchange(example.prompt, example.response)
+    texts = [message["content"] for message in messages]
+    if key == "text":
+        return all(text.strip() in value for text in texts)
+    return value.strip() in [text.strip() for text in texts]
+
+
+def _refuse_preferences(extra: Mapping[str, Any], written: Mapping[str, Any], is_document: bool) -> None:
+    if preferences.is_comparison(extra):
+        reason = "Preference training on chosen and rejected replies is not offered yet."
+        for columns in preferences.columns_for_chosen(written):
+            with suppress(errors.UserError):
+                parse_row(written, FormatConfig.model_construct(columns=columns))
+                pairs = ", ".join(f"{ours}: {theirs}" for ours, theirs in columns.items())
+                reason += f" To train on the chosen replies alone, set dataset.columns: {{{pairs}}}."
+                break
+        raise errors.PreferenceDataError(written, reason)
+    # Beside a document, `label` is its class.
+    if not is_document and (key := preferences.rating_key(extra)):
+        raise errors.PreferenceDataError(written, preferences.advice_on_rating(key))
+
+
+def _text_in(row: Cells, key: str) -> str:
+    value = row[key]
+    if isinstance(value, ClassNumber) and value.name:
+        return value.name
+    if not isinstance(value, str):
+        error = errors.InvalidResponseTypeError if key in _REPLY_KEYS else errors.InvalidPromptTypeError
+        raise error(type(value).__name__, f"row's {row.written_name(key)!r}")
+    return value
+
+
+def _history_in(row: Cells, extras: ExtraKeys) -> list[Message]:
+    """LLaMA-Factory and ms-swift keep the earlier turns as pairs of a request and its reply, and train them too."""
+    history = decode_cell(row.get("history", []))
+    if roles_in(history):
+        return parse_messages(history, row.written_name("history"), extras)
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and [*map(type, pair)] == [str, str] for pair in history
+    ):
+        rule = "must be a list of [request, reply] pairs of text, or a list of messages"
+        raise errors.InvalidCellError(repr(row.written_name("history")), rule)
+    return [message for pair in history for message in exchange(*pair)]
+
+
+def _tools_in(row: Cells, extras: ExtraKeys) -> list[Any]:
+    tools = [tool for key in ("tools", "functions") if key in row for tool in parse_tools(row[key]) or ()]
+    if "tool_config" in row:
+        # Bedrock's holds the tools. Gemini's only steers a request.
+        settings = dict(as_mapping(decode_cell(row["tool_config"])))
+        tools += parse_tools(settings.pop("tools", None)) or ()
+        extras.leave_out(settings, repr(row.written_name("tool_config")))
+    return tools
+
+
+def _chat(messages: list[Message], row: Cells, extras: ExtraKeys) -> Chat:
+    """Adds what a row keeps beside its messages."""
+    if len(row) == 1:
+        return parse_chat({"messages": messages})
+    if history := _history_in(row, extras):
+        opening = [each for each in messages[:1] if each["role"] == "system"]
+        messages = [*opening, *history, *messages[len(opening) :]]
+    for key in _SYSTEM_KEYS:
+        if key in row and row[key] != []:
+            system = {"role": "system", "content": parse_system_prompt(row[key], extras)}
+            messages = messages if system in messages[:1] else [system, *messages]
+    switches = decode_cell(row.get("chat_template_kwargs"))
+    return parse_chat({"messages": messages, "tools": _tools_in(row, extras), "chat_template_kwargs": switches})
+
+
+def _from_messages(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> Chat:
+    return _chat(parse_messages(row[keys[0]], row.written_name(keys[0]), extras), row, extras)
+
+
+def _from_pair(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> PromptResponse | Chat:
+    are_messages = _which_sides_are_messages(*(row[key] for key in keys))
+    if not any(are_messages):
+        pair = PromptResponse(*(_text_in(row, key) for key in keys))
+        is_plain = all(key in keys or (key == "history" and is_empty(value)) for key, value in row.items())
+        return pair if is_plain else _chat(exchange(pair.prompt, pair.response), row, extras)
+    context, completion = (
+        parse_messages([row[key]] if isinstance(row[key], dict) else row[key], row.written_name(key), extras)
+        if is_messages
+        else [{"role": role, "content": _text_in(row, key)}]
+        for key, role, is_messages in zip(keys, ("user", "assistant"), are_messages, strict=True)
+    )
+    if not completion:
+        raise errors.InvalidConversationError(f"The row's {row.written_name(keys[1])!r} is an empty list.")
+    context = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in context]
+    return _chat(context + completion, row, extras)
+
+
+def _which_sides_are_messages(prompt: Any, reply: Any) -> tuple[bool, bool]:
+    """Text is read as messages only if the conversation then fits, since a row may well be about a transcript."""
+    if isinstance(prompt, list) and isinstance(reply, list):
+        return True, True
+    asked, answered = roles_in(prompt), roles_in([reply] if isinstance(reply, dict) else reply)
+    if asked and answered:
+        return True, True
+    return bool(asked) and (isinstance(prompt, list) or asked[-1] != "assistant"), answered[:1] == ["assistant"]
+
+
+def _from_alpaca(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> Chat:
+    parts = [_text_in(row, key) for key in ("instruction", "input", "context") if key in row]
+    request = "\n\n".join(part for part in parts if part.strip())
+    return _chat(exchange(request, _text_in(row, keys[1])), row, extras)
+
+
+def _from_text(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> Text:
     return Text.of(row["text"])
 
 
-_CHAT_OPTIONS = ("system", "tools", "chat_template_kwargs")
-_FORMATS = (
-    # OpenAI's parallel_tool_calls only describes the calls that the messages hold.
-    _Format(("messages",), (*_CHAT_OPTIONS, "functions", "parallel_tool_calls"), _from_messages),
-    _Format(("conversations",), _CHAT_OPTIONS, _from_sharegpt),
+def _from_tokens(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> Tokenized:
+    return parse_tokenized(row)
+
+
+_SYSTEM_KEYS = "system", "system_prompt", "system_instruction"
+_CHAT_OPTIONS = (*_SYSTEM_KEYS, "history", "tools", "functions", "tool_config", "chat_template_kwargs")
+_TOKENIZED = _Format(TOKEN_KEYS[:1], TOKEN_KEYS[1:], _from_tokens)
+_DOCUMENT = _Format(("text",), (), _from_text)
+_DIALOGUES = (
+    # OpenAI's parallel_tool_calls and Bedrock's schemaVersion only describe what the messages hold.
+    _Format(("messages",), (*_CHAT_OPTIONS, "parallel_tool_calls", "schema_version"), _from_messages),
+    _Format(("conversations",), _CHAT_OPTIONS, _from_messages),  # ShareGPT
     _Format(("prompt", "response"), _CHAT_OPTIONS, _from_pair),
     _Format(("prompt", "completion"), _CHAT_OPTIONS, _from_pair),
     # The original Alpaca data repeats the other keys in `text`.
-    _Format(("instruction", "output"), ("input", "system", "text"), _from_alpaca),
-    _Format(("text",), (), _from_text),
+    _Format(("instruction", "output"), ("input", "text", *_CHAT_OPTIONS), _from_alpaca),
+    _Format(("instruction", "response"), ("input", "context", *_CHAT_OPTIONS), _from_alpaca),  # Dolly
+    _Format(("query", "response"), _CHAT_OPTIONS, _from_pair),  # ms-swift
+    _Format(("conversation",), _CHAT_OPTIONS, _from_messages),  # ms-swift
+    _Format(("contents",), _CHAT_OPTIONS, _from_messages),  # Gemini
 )
+_FORMATS = (_TOKENIZED, *_DIALOGUES, _DOCUMENT)
 _KEYS = frozenset(key for each in _FORMATS for key in (*each.required, *each.optional))
 _RECORD_KEYS = _KEYS | {"content"}
 EXAMPLE_KEYS = sorted(_KEYS)

@@ -14,7 +14,8 @@ from llmfoundry.utils.exceptions import ChatTemplateError
 
 _QUESTION = {"role": "user", "content": "probe_question"}
 _FUNCTION = {"name": "probe_function", "arguments": {"probe_key": "probe_value"}}
-_CALL = {
+_TOOL = {"name": "probe_function", "description": "probe", "parameters": {"type": "object", "properties": {}}}
+PROBE_CALL = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"type": "function", "id": "call00001", "function": _FUNCTION}],
@@ -43,10 +44,12 @@ class Renderer:
 
     def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         """`messages` have been through `adapted`."""
-        source = ""
+        source, tools = "", chat.tools
+        if tools and self._needs_bare_tools:
+            tools = [tool.get("function", tool) for tool in tools]
         try:
             source = self._tokenizer.get_chat_template(self._source, chat.tools)
-            own = {"messages": list(messages), "tools": chat.tools, "add_generation_prompt": add_generation_prompt}
+            own = {"messages": list(messages), "tools": tools, "add_generation_prompt": add_generation_prompt}
             return _compiled(source)({**self._variables, **chat.template_kwargs, **own})
         except Exception as error:
             # A template is a program, and can fail in any way.
@@ -66,11 +69,25 @@ class Renderer:
         return _QUESTION["content"] in as_parts and _QUESTION["content"] not in as_string
 
     @cached_property
+    def _needs_bare_tools(self) -> bool:
+        """Whether the template finds a tool's name only outside OpenAI's `function` wrapper."""
+
+        def is_named(tool: dict[str, Any]) -> bool:
+            variables = {"messages": [self.adapted(_QUESTION)], "tools": [tool], "add_generation_prompt": False}
+            try:
+                template = _compiled(self._tokenizer.get_chat_template(self._source, [tool]))
+                return "probe_function" in template(self._variables | variables)
+            except Exception:
+                return False
+
+        return not is_named({"type": "function", "function": _TOOL}) and is_named(_TOOL)
+
+    @cached_property
     def _call_style(self) -> tuple[bool, bool]:
         """Whether it needs a call's arguments as JSON text, and no content as null."""
         question = self.adapted(_QUESTION)
         for style in ((False, False), (False, True), (True, False), (True, True)):
-            call = _with_calls(_CALL, *style)
+            call = _with_calls(PROBE_CALL, *style)
             text = self._try([question, _with_parts(call) if self._needs_parts else call])
             if "probe_value" in text and str(_FUNCTION["arguments"]) not in text:
                 return style

@@ -4,13 +4,14 @@ import datetime
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from llmfoundry.data.finetuning.examples import Chat, Message
-from llmfoundry.data.finetuning.rendering import Renderer
-from llmfoundry.utils.exceptions import InvalidConversationError
+from llmfoundry.data.finetuning.rendering import PROBE_CALL, Renderer
+from llmfoundry.utils.exceptions import InvalidConversationError, UserError
 
 _PROBE = [
     {"role": role, "content": f"probe{number}text"} for number, role in enumerate(["user", "assistant"] * 2, start=1)
@@ -90,6 +91,9 @@ class ChatTemplate:
             has_prompt = all(_holds(context, each["content"]) for each in chat.messages[since:index])
             reply = context[-32:] + text
             has_reply = _holds(reply, message["content"]) and _holds(reply, message.get("reasoning_content", ""))
+            if "tool_calls" in message:
+                arguments = [call["function"]["arguments"] for call in message["tool_calls"]]
+                has_reply = has_reply and all(_holds(text, value) for value in _values_in(arguments))
             yield RenderedReply(index, context, text, has_prompt and has_reply)
             since = index + 1
 
@@ -98,7 +102,7 @@ class ChatTemplate:
         end = self.end_of_turn
         if end in reply:
             stop = reply.rindex(end) + len(end)
-        elif reply.rstrip().endswith(self._markers) and self._has_own_end:
+        elif reply.rstrip().endswith(self._markers) and self.has_own_end:
             # Some templates close a tool call with a token of its own.
             stop = len(reply.rstrip())
         else:
@@ -118,7 +122,25 @@ class ChatTemplate:
         return next(iter([*always[-1:], *self._markers_in(as_last)]), self._tokenizer.eos_token)
 
     @cached_property
-    def _has_own_end(self) -> bool:
+    def stop_tokens(self) -> list[str]:
+        """The tokens that end a trained reply. Gemma 4 and gpt-oss end a tool call with one of its own."""
+        with suppress(UserError):
+            (reply,) = self.replies(Chat([_PROBE[0], PROBE_CALL]))
+            trained = self.split_at_end_of_turn(reply.text)[0]
+            last = max(filter(trained.endswith, self._markers), key=len, default=self.end_of_turn)
+            return list(dict.fromkeys([self.end_of_turn, last]))
+        return [self.end_of_turn]
+
+    @cached_property
+    def sample(self) -> tuple[str, str]:
+        """A made-up chat as the template writes it, and the generation prompt. Both are empty if it refuses that."""
+        with suppress(UserError):
+            return self._render_probe(4), self._render_probe(1, True).removeprefix(self._render_probe(1))
+        return "", ""
+
+    @cached_property
+    def has_own_end(self) -> bool:
+        """Whether the template closes a reply with a token, so that no EOS has to be added."""
         return self.end_of_turn in self._render_probe(2).rpartition("probe2text")[2]
 
     @cached_property
@@ -162,6 +184,15 @@ def _with_reasoning(context: str, text: str, message: Message) -> str:
         return message["content"].rpartition(closing)[0].rpartition(opened[0].strip())[2].lstrip() + closing + text
     reasoning = message.get("reasoning_content")
     return f"{reasoning}\n{closing}\n\n{text}" if reasoning and not _holds(text, reasoning) else text
+
+
+def _values_in(arguments: Any) -> Iterator[str]:
+    """Yields the texts and whole numbers among a call's arguments. Templates spell other values in their own ways."""
+    if isinstance(arguments, dict | list):
+        for value in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from _values_in(value)
+    elif type(arguments) in (str, int):
+        yield str(arguments)
 
 
 def _holds(rendered: str, text: str) -> bool:

@@ -1,0 +1,54 @@
+"""Recognizes rows that compare or rate replies, so that a bad reply never becomes a supervised target."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llmfoundry.data.finetuning.keys import is_empty, snake_case, truth_of
+
+_CHOSEN = "chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"
+_REJECTED = "rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"
+_RATINGS = "label", "kto_tag", "desirable", "correct", "is_correct", "is_good", "accepted", "approved", "thumbs_up"
+_VERDICTS = "good", "bad", "desirable", "undesirable", "chosen", "rejected", "up", "down", "thumbs_up", "thumbs_down"
+_PROMPTS = "prompt", "messages", "conversations", "question", "query", "input"
+_SETTINGS = "system", "tools", "history"
+
+
+def is_preference_key(key: str) -> bool:
+    return snake_case(key) in (*_CHOSEN, *_REJECTED, *_RATINGS)
+
+
+def is_comparison(extra: Mapping[str, Any]) -> bool:
+    return any(snake_case(key) in _REJECTED and not is_empty(value) for key, value in extra.items())
+
+
+def rating_key(extra: Mapping[str, Any]) -> str | None:
+    """Returns the key that marks the row's reply as good or bad, if there is one."""
+    for key, value in extra.items():
+        if snake_case(key) in _RATINGS and (truth_of(value) is not None or snake_case(str(value)) in _VERDICTS):
+            return key
+    return None
+
+
+def advice_on_rating(key: str) -> str:
+    return (
+        f"{key!r} rates the reply, and preference training on rated replies is not offered yet. To train on the good "
+        f"replies, remove the other rows and then the key. If {key!r} is no rating, rename it."
+    )
+
+
+def columns_for_chosen(row: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    """Yields the values of `dataset.columns` that might train a comparison's better reply, the likeliest first."""
+    names = {snake_case(key): key for key, value in row.items() if not is_empty(value)}
+
+    def kept(*keys: str) -> dict[str, str]:
+        return {key: names[key] for key in (*keys, *_SETTINGS) if key in names}
+
+    if chosen := next((names[key] for key in _CHOSEN if key in names), None):
+        yield {"messages": chosen, **kept()}
+        if "instruction" in names:
+            yield {**kept("instruction", "input"), "output": chosen}
+        elif prompt := next((names[key] for key in _PROMPTS if key in names), None):
+            yield {"prompt": prompt, "response": chosen, **kept()}
+    elif "rejected" not in names:
+        # ms-swift keeps the better reply where a supervised row has it.
+        yield kept("messages")
