@@ -8,15 +8,18 @@ import shutil
 from pathlib import Path
 
 import ctranslate2
+import numpy as np
 import pytest
 import sentencepiece
 import torch
 import transformers
+import yaml
 from released.public_surface import REQUIRED, facts, owner_of
 from safetensors.torch import load_file
 from support import (
     ROOT,
     assert_same_curve,
+    changed,
     evaluations_of,
     invoke,
     ledger_of,
@@ -27,7 +30,10 @@ from support import (
     write_jsonl,
 )
 
+import llmfoundry
 from llmfoundry.data.chunked import ChunkedDataset
+from llmfoundry.data.finetuning import cache
+from llmfoundry.utils.exceptions import CheckpointError
 
 RELEASE = ROOT / "tests/released/8e19e00"
 RUNS = ["lora", "sharded", "chunked", "classifier", "eole"]
@@ -56,6 +62,7 @@ def test_a_stopped_run_resumes_to_the_curve_of_the_release(release, name, config
     before = steps_of(run)
     messages = invoke("train", config_file.format(name), "autoresume=true").stderr
     assert "the curve differs" not in messages
+    assert "validation set differs" not in messages
     # A step's line has its duration, so a run that began again would not repeat these.
     assert (len(before), steps_of(run)[:4]) == (4, before)
     assert_same_curve(run, unbroken)
@@ -88,6 +95,34 @@ def test_a_resumed_run_writes_the_adapter_of_the_release_and_keeps_its_tracked_r
 def test_a_change_that_would_break_a_stopped_run_is_still_refused(release, name, change, complaint):
     messages = invoke("train", f"{name}.yaml", "autoresume=true", change, status=2).stderr
     assert complaint in messages.partition("Cannot resume exactly")[2]
+
+
+@pytest.mark.parametrize("name", ["lora", "classifier"])
+def test_another_layout_of_the_token_cache_refuses_no_checkpoint(release, name, monkeypatch):
+    monkeypatch.setattr(cache, "CACHE_VERSION", "another layout")
+    monkeypatch.setitem(cache._DTYPES, "ids", np.dtype(np.int64))
+    lengths = [(column, np.int64) for column in ("a new column", *cache._DTYPES["lengths"].names)]
+    monkeypatch.setitem(cache._DTYPES, "lengths", np.dtype(lengths))
+    invoke("train", f"{name}.yaml", "autoresume=true")
+    assert_same_curve(f"stopped/{name}", f"unbroken/{name}")
+
+
+def test_a_stopped_run_notices_a_validation_set_of_another_size(release):
+    write_jsonl("data/validation.jsonl", make_chats(2))
+    assert "validation set differs" in invoke("validate", "sharded.yaml", "autoresume=true").stderr
+
+
+def test_a_secret_that_the_release_stored_is_not_shown(release):
+    file = Path("stopped/lora/checkpoints/step-4/train_state_00000.json")
+    file.write_text(file.read_text().replace('"data/mixed.jsonl"', '"s3://me:s3cr3t@bucket/mixed.jsonl"'))
+    with pytest.raises(CheckpointError, match="bucket/mixed") as raised:
+        llmfoundry.train(
+            changed(
+                yaml.safe_load(Path("lora.yaml").read_text()),
+                {"autoresume": True, "train_loader.dataset.system_prompt": "red"},
+            )
+        )
+    assert "s3cr3t" not in str(raised.value)
 
 
 def test_a_finished_run_is_extended_and_is_a_start_for_another(release):

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from support import (
     ENGINES,
     LORA,
@@ -106,7 +107,9 @@ def test_micro_batches_and_a_resume_leave_the_curve_alone(configs, task, tmp_pat
 def _brief(configs, task, lora):
     """Each generated token is a round of collectives."""
     few_tokens = {"task.max_new_tokens": 3} if "max_new_tokens" in configs[task]["task"] else {}
-    return changed(configs[task], {"model.peft_config": lora, "max_duration": "2ba", **few_tokens})
+    # With the usual eps, Adam turns the rounding error of a gradient that should be zero into a full step.
+    settings = {"model.peft_config": lora, "max_duration": "2ba", "optimizer.eps": 1e-4}
+    return changed(configs[task], settings | few_tokens)
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +132,14 @@ def test_two_ranks_give_the_loss_metrics_and_model_of_one(launched, configs, tas
         assert ours == pytest.approx(theirs, rel=1e-4)
     ours, theirs = ([each["prediction"] for each in read_jsonl(f / "predictions.jsonl")] for f in (run, alone))
     assert ours == theirs
-    assert sorted(file.name for file in (run / "final").iterdir()) == sorted(
-        f.name for f in (alone / "final").iterdir()
-    )
+    ours, theirs = (sorted(file for file in (each / "final").rglob("*") if file.is_file()) for each in (run, alone))
+    assert [file.relative_to(run) for file in ours] == [file.relative_to(alone) for file in theirs]
+    for our_file, their_file in zip(ours, theirs, strict=True):
+        if our_file.suffix == ".safetensors":
+            # A step moves a weight by up to 3e-3.
+            torch.testing.assert_close(load_file(our_file), load_file(their_file), atol=2e-5, rtol=0)
+        elif our_file.name != "adapter_config.json":  # peft writes its target modules in no fixed order
+            assert our_file.read_bytes() == their_file.read_bytes(), our_file.name
 
 
 @pytest.mark.parametrize("lora", [None, {**LORA, "target_modules": "usual"}])
@@ -238,13 +246,27 @@ def test_a_t5_with_its_own_head_is_sharded_and_layer_drop_is_refused_there(confi
     assert "Set encoder_layerdrop to 0" in error["message"]
 
 
-def test_nothing_is_generated_for_a_text_that_is_trained_whole(configs, tmp_path):
-    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": "the cat"}, {"prompt": "the " * 400, "response": "dog"}])
-    config = {**configs["text-generation"], "test_loader": {"dataset": {"path": rows}}}
-    run = _train(config, tmp_path / "run", task={"max_new_tokens": 120})
-    whole, pair = read_jsonl(run.folder / "predictions.jsonl")
-    assert (whole["prediction"], whole["reference"], pair["reference"]) == ("", "", "dog")
-    assert run.metrics["test/exact"] == 100 * (pair["prediction"] == "dog")
+def test_nothing_is_generated_for_a_text_that_is_trained_whole(configs, learned, tmp_path):
+    """Of the two rows that have a reply, the model knows one. The text counts as neither right nor wrong."""
+    trained = learned["text-generation"].folder
+    known = next(each for each in read_jsonl(trained / "predictions.jsonl") if each["prediction"] == each["reference"])
+    rows = [
+        {"text": "the cat"},
+        {"prompt": make_task_rows(5, seed=5)[known["line"] - 1]["text"], "response": known["reference"]},
+        # With its new tokens, this prompt would pass the end of the model's context.
+        {"prompt": "the " * 400, "response": "Hello world"},
+    ]
+    settings = {
+        MODEL: str(trained / "final"),
+        "test_loader": {"dataset": {"path": write_jsonl(tmp_path / "a.jsonl", rows)}},
+        "task": {"max_new_tokens": 120},
+        "optimizer.lr": 1e-9,
+    }
+    run = _train(configs["text-generation"], tmp_path / "run", **settings)
+    whole, right, wrong = read_jsonl(run.folder / "predictions.jsonl")
+    assert (whole["prediction"], whole["reference"]) == ("", "")
+    assert (right["prediction"], wrong["reference"]) == (known["reference"], "Hello world")
+    assert run.metrics["test/exact"] == 50
 
 
 def test_carved_splits_are_a_seeded_shuffle_and_share_no_row(configs, tmp_path):

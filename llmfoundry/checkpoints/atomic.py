@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from llmfoundry.distributed.world import World
 from llmfoundry.utils import files
-from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.utils.exceptions import CheckpointError, UserError
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class FolderWriter:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A write that fails on any rank fails on all."""
+        """A block without collectives. If a write in it fails on any rank, all ranks raise."""
         with self.world.together(), self.explaining_failure():
             yield
 
@@ -48,7 +48,7 @@ def write_folder(target: Path, world: World) -> Iterator[FolderWriter]:
         with writer.together():
             if world.is_main:
                 files.publish(target)
-    except CheckpointError:
+    except UserError:
         if world.is_main:
             shutil.rmtree(writer.staging, ignore_errors=True)
         raise

@@ -34,7 +34,7 @@ class Records:
 
     def add_examples(self, step: int, examples: Sequence[Example]) -> None:
         started = (example for example in examples if not example.is_continuation)
-        _append(self._ledger, ({"step": step, "file": each.file, **_place(each)} for each in started))
+        _append(self._ledger, ({"step": step, **each.origin} for each in started))
 
     def set_predictions(self, lines: Iterable[Mapping[str, Any]]) -> None:
         if self._metrics:
@@ -47,18 +47,21 @@ class Records:
 
 
 def read_records(file: Path) -> list[dict[str, Any]]:
-    """Those that are whole, of a file that a run may be writing."""
+    """Returns the complete lines of a file that a run may still be writing."""
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-    return [json.loads(line) for line in lines if _whole(line)]
+    return [json.loads(line) for line in lines if _parse_if_complete(line)]
 
 
 def rewind_records(run_folder: Path, step: int, repeated_evaluation: str | None = None) -> None:
-    """Drop every line after `step`, those of ranks that no longer exist included."""
+    """Drops every line after `step`, also from the ledgers of ranks that no longer exist.
+
+    `repeated_evaluation` is the label of an evaluation at `step` that the resumed run will make again.
+    """
     for file in (*run_folder.glob(METRICS), *run_folder.glob(f"{LEDGER}/rank*.jsonl")):
         kept = 0
         with file.open("rb") as stream:
             for line in stream:
-                found = _whole(line)
+                found = _parse_if_complete(line)
                 if (
                     not found
                     or found["step"] > step
@@ -69,11 +72,7 @@ def rewind_records(run_folder: Path, step: int, repeated_evaluation: str | None 
         os.truncate(file, kept)
 
 
-def _place(example: Example) -> dict[str, int | None]:
-    return {"line": example.line} if example.offset is None else {"offset": example.offset}
-
-
-def _whole(line: bytes) -> dict[str, Any] | None:
+def _parse_if_complete(line: bytes) -> dict[str, Any] | None:
     try:
         return json.loads(line) if line.endswith(b"\n") else None
     except ValueError:

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llmfoundry.checkpoints.records import LEDGER, METRICS, PREDICTIONS, rewind_records
-from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, Checkpoints
+from llmfoundry.checkpoints.store import CHECKPOINTS, DAMAGED_CHECKPOINTS, Checkpoint, Checkpoints
+from llmfoundry.checkpoints.stored_config import CONFIG, check_run_folder_version, stored_config, was_written_by_a_run
 from llmfoundry.config import Config
-from llmfoundry.config.reading import dump_config
 from llmfoundry.distributed.world import World
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.tasks.task import RUN_INFO, Task
@@ -21,10 +21,10 @@ from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.reports import Report
 
-CONFIG, FINAL, REPORT = "config.yaml", "final", f"{RUN_INFO}/validation.json"
+FINAL, REPORT = "final", f"{RUN_INFO}/validation.json"
 _PREVIOUS_FINAL = "previous-final"
-_ENTRIES = (CHECKPOINTS, FINAL, _PREVIOUS_FINAL, METRICS, PREDICTIONS, LEDGER, RUN_INFO, CONFIG)
-_CONFIG_HEADER = "# Written by llmfoundry, run folder format 1. Training from this file repeats the run.\n"
+_REMOVED_AT_A_FRESH_START = (CHECKPOINTS, DAMAGED_CHECKPOINTS, METRICS, PREDICTIONS, LEDGER, RUN_INFO)
+_ENTRIES = (*_REMOVED_AT_A_FRESH_START, FINAL, _PREVIOUS_FINAL, CONFIG)
 
 
 class RunFolder:
@@ -34,8 +34,11 @@ class RunFolder:
         self.path = Path(config.save_folder).expanduser()
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG
         self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
-        self.checkpoints = Checkpoints(self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best)
+        self.checkpoints = Checkpoints(
+            self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best, world
+        )
         self._config, self._world = config, world
+        check_run_folder_version(self.path)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -51,7 +54,7 @@ class RunFolder:
         """Raises if starting afresh would destroy something."""
         config = self._config
         present = [name for name in _ENTRIES if (self.path / name).exists()]
-        if CONFIG in present and not self.config_file.read_bytes().startswith(_CONFIG_HEADER[:23].encode()):
+        if CONFIG in present and not was_written_by_a_run(self.path):
             raise self._error(f"It has a {CONFIG} that no run wrote. Choose another {user_key('save_folder')}.")
         died_before_saving = config.autoresume and FINAL not in present and CONFIG in present
         if present and not (config.save_overwrite or died_before_saving):
@@ -71,12 +74,12 @@ class RunFolder:
                 )
 
     def begin(self, checkpoint: Checkpoint | None, task: Task, data_digest: str, report: Report) -> None:
-        """The first change to what the folder holds. By now every check has passed and the weights have loaded."""
+        """Prepares the folder for training. Nothing in it changes before this, when the weights have loaded."""
         with self._world.together():
             try:
                 if self._world.is_main:
                     self._clear_past(checkpoint)
-                    files.write_whole(self.config_file, (_CONFIG_HEADER + dump_config(task.config)).encode())
+                    files.write_whole(self.config_file, stored_config(task.config)[0].encode())
                     self.info.mkdir(exist_ok=True)
                     digests = {"weights": weights_identity(task.config.model), "tokens": data_digest}
                     # The config's relative paths start there.
@@ -87,18 +90,19 @@ class RunFolder:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 
     def _clear_past(self, checkpoint: Checkpoint | None) -> None:
+        """Drops what came after `checkpoint`, or without one the whole earlier run but for its model."""
+        files.remove_leftovers(self.path)
+        is_over = checkpoint is not None and checkpoint.state.is_over(self._config)
         if checkpoint:
             self.checkpoints.remove_after(checkpoint.state.clock.steps)
-            is_over = checkpoint.state.is_over(self._config)
             rewind_records(self.path, checkpoint.state.clock.steps, self._config.test_label if is_over else None)
-            # `final/` says that a run has finished, so one that is extended sets it aside.
-            if self.final.exists() and not is_over:
-                files.remove(self.previous_final)
-                self.final.rename(self.previous_final)
         else:
-            for name in _ENTRIES[:-1]:
+            for name in _REMOVED_AT_A_FRESH_START:
                 files.remove(self.path / name)
-        files.remove_leftovers(self.path)
+        # `final/` says that the run has finished. The earlier model waits under another name until a new one is whole.
+        if self.final.exists() and not is_over:
+            files.remove(self.previous_final)
+            self.final.rename(self.previous_final)
 
     def _lock(self, stack: ExitStack) -> None:
         try:

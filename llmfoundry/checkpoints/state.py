@@ -1,4 +1,4 @@
-"""All that a run needs to go on, beside its tensors."""
+"""Everything that a run needs in order to resume, apart from its tensors."""
 
 from __future__ import annotations
 
@@ -24,18 +24,20 @@ class TrainState:
     computed_tokens: int = 0
     seconds: float = 0.0
     metrics: dict[str, int | float] = field(default_factory=dict)
-    """The newest step's figures, and the newest of each evaluation's."""
+    """The metrics of the last step, and those of each data set's last evaluation as `label/name`."""
 
     eval_loss: float | None = None
     """The first evaluation set's loss, if it was measured at this very step."""
 
     best_eval_loss: float | None = None
-    """The lowest of those after a step."""
+    """The lowest `eval_loss` since `first_comparable_step`. An evaluation before step 1 does not count."""
 
     evaluations_since_best: int = 0
+    first_comparable_step: int = 0
+    """Evaluations before this step were made on another validation set."""
 
     def advance(self, clock: Clock, line: Mapping[str, Any]) -> None:
-        """Take in a finished step and its line of metrics."""
+        """Records a finished step and its line of metrics."""
         self.previous_clock, self.clock, self.eval_loss = self.clock, clock, None
         self.computed_tokens += line["computed_tokens"]
         self.seconds += line["seconds"]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,26 @@ from llmfoundry.checkpoints import tensor_store
 from llmfoundry.checkpoints.atomic import write_folder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import upgrade_stored_settings
+from llmfoundry.distributed.world import World
 from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine, TensorShard
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.secrets import redact_settings
+from llmfoundry.utils.terminal import log
 
 FORMAT_VERSION = 1
 NEWEST_KEPT = 2
 CHECKPOINTS = "checkpoints"
+DAMAGED_CHECKPOINTS = "damaged-checkpoints"
 
 _STATE = "train_state_00000.json"
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, SafetensorError)
+# A file is missing or its content is wrong. Any other error in reading says nothing about the checkpoint.
+_SIGNS_OF_DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, SafetensorError)
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of the checkpoint is missing, cut short or malformed."""
 
 
 @dataclass(frozen=True)
@@ -36,72 +47,97 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> Checkpoint:
-        stored = json.loads((folder / _STATE).read_text())
-        if stored["format_version"] > FORMAT_VERSION:
-            reason = f"It has format version {stored['format_version']}, which needs a newer llmfoundry."
-            raise CheckpointError(reason).at(str(folder))
-        return cls(
-            folder,
-            TypeAdapter(TrainState).validate_python(stored["state"]),
-            upgrade_stored_settings(stored["settings"]),
-        )
+        """Reads the state and the settings, and none of the tensors."""
+        with _reading(folder):
+            stored = json.loads((folder / _STATE).read_text())
+            check_format_version(stored["format_version"], FORMAT_VERSION, CheckpointError, folder)
+            state = TypeAdapter(TrainState).validate_python(stored["state"])
+            # The first release stored secrets among the settings.
+            return cls(folder, state, redact_settings(upgrade_stored_settings(stored["settings"])))
+
+    @classmethod
+    def open_and_check(cls, folder: Path) -> Checkpoint:
+        """As `open`, and raises unless all files of tensors are whole."""
+        checkpoint = cls.open(folder)
+        with _reading(folder):
+            tensor_store.check_files(folder)
+        return checkpoint
 
     def restore(self, engine: Engine) -> None:
-        with engine.world.together():
+        """Loads the weights and the optimizer's state into the engine."""
+        with engine.world.together(), _reading(self.folder):
             tensor_store.read_shards(self.folder, engine.tensor_shards())
 
     def restore_weights(self, engine: Engine) -> None:
-        """The rest of the engine's state stays as it is, but for an average, which starts from these."""
+        """Loads only the weights into the engine. If it keeps a moving average, that starts from them too."""
         with engine.world.together():
             self.read_weights(shard for shard in engine.tensor_shards() if shard.kind in (WEIGHT, AVERAGE))
         engine.use_written_weights()
 
     def read_weights(self, shards: Iterable[TensorShard]) -> None:
-        """The model that was evaluated: the average, where the run kept one."""
-        is_averaged = any(name.startswith(f"{AVERAGE}/") for name in tensor_store.read_index(self.folder))
-        tensor_store.read_shards(
-            self.folder, (replace(each, kind=AVERAGE if is_averaged else WEIGHT) for each in shards)
-        )
+        """Fills the shards with the weights that were evaluated: the moving average, if the run kept one."""
+        with _reading(self.folder):
+            is_averaged = any(name.startswith(f"{AVERAGE}/") for name in tensor_store.read_index(self.folder))
+            kind = AVERAGE if is_averaged else WEIGHT
+            tensor_store.read_shards(self.folder, (replace(shard, kind=kind) for shard in shards))
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        tensors, prefix = tensor_store.read_index(self.folder), f"{WEIGHT}/"
+        with _reading(self.folder):
+            tensors, prefix = tensor_store.read_index(self.folder), f"{WEIGHT}/"
         return {name.removeprefix(prefix): tuple(tensors[name]["shape"]) for name in tensors if name.startswith(prefix)}
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """`path` is a checkpoint, or a run folder that stands for its newest."""
-    if not (path / _STATE).exists():
-        return Checkpoints(path / CHECKPOINTS).newest([])
-    try:
-        tensor_store.check_files(path)
-        return Checkpoint.open(path)
-    except _DAMAGE as error:
-        raise CheckpointError(f"It is damaged ({error}).").at(str(path)) from None
+    with _reading(path):
+        is_checkpoint = (path / _STATE).exists()
+    return Checkpoint.open_and_check(path) if is_checkpoint else Checkpoints(path / CHECKPOINTS).newest([])
+
+
+def check_ranks_agree(world: World, checkpoint: Checkpoint | None) -> None:
+    """Raises on all ranks unless they have found the same step. Network file systems can show a node an old listing."""
+    steps = world.gather(checkpoint.state.clock.steps if checkpoint else None)
+    if len(set(steps)) > 1:
+        found = ", ".join(
+            f"rank {steps.index(step)} found {'none' if step is None else f'step {step}'}"
+            for step in dict.fromkeys(steps)
+        )
+        raise CheckpointError(
+            f"The ranks do not see the same checkpoints: {found}. Nothing was removed. "
+            "Once all nodes see the same files, start again."
+        )
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None = None, keeps_best: bool = False) -> None:
+    """The checkpoints of one run."""
+
+    def __init__(
+        self, folder: Path, keep: int | None = None, keeps_best: bool = False, world: World | None = None
+    ) -> None:
         """`keep` is a count, -1 for all, or None for the newest two and the best."""
-        self._folder = folder
-        self._keep = keep
+        self._folder, self._keep, self._world = folder, keep, world or World()
+        self._damaged_steps: set[int] = set()
         self.keeps_best = keeps_best or keep is None
 
     def steps(self) -> list[int]:
-        names = (path.name for path in self._folder.glob("step-*"))
+        names = []
+        # Unlike iterdir, glob takes a folder that it cannot read for an empty one.
+        with _reading(self._folder), suppress(FileNotFoundError, NotADirectoryError):
+            names = [path.name for path in self._folder.iterdir()]
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def newest(self, warnings: list[str]) -> Checkpoint | None:
-        """The newest whole one. Damaged ones are passed over with a warning, unless that would lose the run."""
+        """Returns the newest whole checkpoint. Damaged ones are passed over with a warning, unless all are damaged."""
         damaged = []
         for step in reversed(self.steps()):
             try:
-                checkpoint = Checkpoint.open(self.path(step))
-                tensor_store.check_files(checkpoint.folder)
-            except _DAMAGE as error:
-                damaged.append(f"{self.path(step)} is damaged ({error}).")
+                checkpoint = Checkpoint.open_and_check(self.path(step))
+            except DamagedCheckpointError as error:
+                damaged.append(str(error))
+                self._damaged_steps.add(step)
             else:
                 warnings += [f"{each} Going back to step {step}." for each in damaged]
                 return checkpoint
@@ -110,10 +146,14 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        scored = [(loss, step) for step in self.steps() if (loss := self._eval_loss(step)) is not None]
-        return Checkpoint.open(self.path(min(scored)[1])) if scored else None
+        """Returns the checkpoint with the lowest loss on the current validation set. All ranks call this together."""
+        with self._world.together():
+            best = self._find_best()
+        check_ranks_agree(self._world, best)
+        return best
 
     def save(self, engine: Engine, state: TrainState, settings: dict[str, Any]) -> None:
+        """Writes the checkpoint of this step, and then removes those that are no longer kept."""
         world, target = engine.world, self.path(state.clock.steps)
         with write_folder(target, world) as writer:
             with writer.together():
@@ -123,17 +163,27 @@ class Checkpoints:
             entries = [entry for of_rank in world.gather(own) for entry in of_rank]
             with writer.together():
                 if world.is_main:
-                    tensor_store.write_index(writer.staging, entries, FORMAT_VERSION)
+                    tensor_store.write_index(writer.staging, entries)
                     stored = {"format_version": FORMAT_VERSION, "state": asdict(state), "settings": settings}
                     (writer.staging / _STATE).write_text(json.dumps(stored, indent=2))
         with world.together():
-            if world.is_main:
-                self._prune()
+            try:
+                if world.is_main:
+                    self._prune()
+            except (CheckpointError, OSError) as error:
+                log.warning(f"Older checkpoints are kept until the next save: {error}")
 
     def remove_after(self, step: int) -> None:
-        """Clear what a killed or damaged save left behind."""
+        """Clears the way for a run that resumes from `step`. What looked damaged is set aside, in case it was not."""
         for later in (each for each in self.steps() if each > step):
-            files.remove(self.path(later))
+            if later in self._damaged_steps:
+                aside = self._folder.with_name(DAMAGED_CHECKPOINTS) / self.path(later).name
+                aside.parent.mkdir(exist_ok=True)
+                files.remove(aside)
+                self.path(later).rename(aside)
+                log.warning(f"The damaged checkpoint is now {aside}. Remove it once you do not need it.")
+            else:
+                files.remove(self.path(later))
         files.remove_leftovers(self._folder)
 
     def _prune(self) -> None:
@@ -141,13 +191,32 @@ class Checkpoints:
             return
         steps = self.steps()
         kept = set(steps[-max(1, NEWEST_KEPT if self._keep is None else self._keep) :])
-        if self.keeps_best and (best := self.best()):
+        if self.keeps_best and (best := self._find_best()):
             kept.add(best.state.clock.steps)
         for step in set(steps) - kept:
             files.remove(self.path(step))
 
-    def _eval_loss(self, step: int) -> float | None:
-        try:
-            return Checkpoint.open(self.path(step)).state.eval_loss
-        except _DAMAGE:
-            return None
+    def _find_best(self) -> Checkpoint | None:
+        checkpoints = []
+        for step in self.steps():
+            with suppress(DamagedCheckpointError):
+                checkpoints.append(Checkpoint.open(self.path(step)))
+        comparable = [
+            each
+            for each in checkpoints
+            if each.state.eval_loss is not None
+            and each.state.clock.steps >= checkpoints[-1].state.first_comparable_step
+        ]
+        return min(comparable, key=lambda each: each.state.eval_loss or 0.0, default=None)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """Tells a checkpoint that is damaged from one that cannot be read at the moment."""
+    try:
+        yield
+    except _SIGNS_OF_DAMAGE as error:
+        raise DamagedCheckpointError(f"It is damaged ({error}).").at(str(folder)) from None
+    except OSError as error:
+        message = f"Cannot read it: {error.strerror or error}. Nothing was removed. Once it can be read, start again."
+        raise CheckpointError(message).at(str(folder)) from None

@@ -14,8 +14,10 @@ from safetensors.torch import save_file
 
 from llmfoundry.engines.engine import TensorShard
 from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.utils.format_versions import check_format_version
 
 INDEX = "index.json"
+FORMAT_VERSION = 1
 
 # A file's tensors are on the host all at once.
 _BYTES_PER_FILE = 2**30
@@ -33,27 +35,29 @@ def write_shards(folder: Path, shards: Iterable[TensorShard], rank: int) -> list
     return entries
 
 
-def write_index(folder: Path, entries: Iterable[Entry], format_version: int) -> None:
+def write_index(folder: Path, entries: Iterable[Entry]) -> None:
     tensors: dict[str, Any] = {}
     for name, shape, run in entries:
         tensors.setdefault(name, {"shape": shape, "runs": []})["runs"].append(run)
-    (folder / INDEX).write_text(json.dumps({"format_version": format_version, "tensors": tensors}))
+    (folder / INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, "tensors": tensors}))
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / INDEX).read_text())["tensors"]
+    index = json.loads((folder / INDEX).read_text())
+    check_format_version(index["format_version"], FORMAT_VERSION, CheckpointError, folder / INDEX)
+    return index["tensors"]
 
 
 def check_files(folder: Path) -> None:
     """Raises unless each file that the index names is there, at its full length."""
     for file in {run["file"] for tensor in read_index(folder).values() for run in tensor["runs"]}:
-        safetensors.safe_open(folder / file, "pt")
+        _open(folder / file)
 
 
 def read_shards(folder: Path, shards: Iterable[TensorShard]) -> None:
     """Fill each shard from the stored runs that overlap it."""
     index = read_index(folder)
-    opened = cache(lambda file: safetensors.safe_open(folder / file, "pt"))
+    opened = cache(lambda file: _open(folder / file))
     for shard in shards:
         stored, filled = index.get(shard.name), 0
         for run in stored["runs"] if stored and tuple(stored["shape"]) == shard.shape else ():
@@ -69,7 +73,14 @@ def read_shards(folder: Path, shards: Iterable[TensorShard]) -> None:
             raise CheckpointError(f"It has no {shard.name} of shape {shard.shape}.").at(str(folder))
 
 
+def _open(file: Path) -> Any:
+    # safetensors reports every failure to open a file as a missing file, and Python gives the real reason.
+    with file.open("rb"):
+        return safetensors.safe_open(file, "pt")
+
+
 def _files(shards: Iterable[TensorShard]) -> Iterator[Sequence[TensorShard]]:
+    """Groups the shards into the files that they are written to."""
     group: list[TensorShard] = []
     size = 0
     for shard in shards:

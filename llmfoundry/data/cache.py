@@ -1,9 +1,9 @@
-"""Folders of tokens that are built once, under a key of all that decides them."""
+"""The token cache: folders that are built once, and named by a hash of everything that decides their content."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,32 @@ from llmfoundry.utils.exceptions import InputFileError
 from llmfoundry.utils.version import __version__
 
 
-def built_once(identity: list[Any], build: Callable[[Path], None]) -> Path:
-    """One process builds a missing entry while the others wait on a lock that dies with it."""
+class FileStamps:
+    """The sizes and times of change of local files, which tell whether two reads saw the same content."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._stamps = {name: _stamp(name) for name in names}
+
+    def check_unchanged(self) -> None:
+        for name, stamp in self._stamps.items():
+            if _stamp(name) != stamp:
+                raise InputFileError("The file changed while it was being read. Start again.").at(name)
+
+
+def _stamp(name: str) -> tuple[int, int] | None:
+    """Returns None for a name that is no local file, such as a URL."""
+    try:
+        status = Path(name).stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def built_once(identity: list[Any], build: Callable[[Path], None], stamps: FileStamps) -> Path:
+    """Returns the cache entry for `identity`. If it is missing, one process builds it while the others wait.
+
+    `stamps` were taken before the identity, so that tokens are never stored under the identity of other content.
+    """
     key = json.dumps([__version__, *identity], sort_keys=True, default=str)
     folder = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
@@ -24,6 +48,7 @@ def built_once(identity: list[Any], build: Callable[[Path], None]) -> Path:
             with FileLock(folder.with_suffix(".lock")):
                 if not folder.exists():
                     build(files.make_staging(folder))
+                    stamps.check_unchanged()
                     files.publish(folder)
     except OSError as error:
         message = f"Cannot write the token cache: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.distributed.world import World
+from llmfoundry.utils.secrets import redact_urls
 
 Tokens = NDArray[np.int32]
 LoaderState = Mapping[str, Any]
@@ -47,6 +48,8 @@ class Example:
     """In bytes. A line of a chunk has this in place of its number, which only reading all before it would give."""
 
     is_continuation: bool = False
+    part: int | None = None
+    """Its index in `dataset.parts`, where there are several. Two parts may read the same line of the same file."""
 
     @property
     def tokens(self) -> int:
@@ -55,6 +58,13 @@ class Example:
     @property
     def labelled_tokens(self) -> int:
         return sum(int(np.count_nonzero(sequence.labelled)) for sequence in self.sequences)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Where it comes from, as the ledger and the predictions record it. No other row has the same origin."""
+        position = {"line": self.line} if self.offset is None else {"offset": self.offset}
+        part = {} if self.part is None else {"part": self.part}
+        return {"file": redact_urls(self.file), **position, **part}
 
     @property
     def place(self) -> str:

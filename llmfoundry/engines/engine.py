@@ -123,7 +123,10 @@ class Engine(ABC):
 
     @abstractmethod
     def whole_module(self, scratch: Path) -> TaskModule | None:
-        """The trained module, unsharded, on the main rank. It may be backed by files in `scratch`."""
+        """The trained module, unsharded, on the main rank. It may be backed by files in `scratch`.
+
+        If reading or writing a file fails on one rank, all ranks raise that error.
+        """
 
     @torch.no_grad()
     def evaluate(self, batch: MicroBatch, sequences_to_predict: Sequence[TokenSequence] | None) -> Sums:

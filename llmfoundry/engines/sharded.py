@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import Tensor
 
 from llmfoundry.distributed.world import ensure_process_group
@@ -65,7 +66,7 @@ class ShardedEngine(Engine):
     def _stored_module(self) -> TaskModule | None:
         """The untrained module on the main rank, memory-mapped from its files."""
         model, stored = self.setup.config.model, None
-        with self.world.together():
+        with self.world.together(OSError, SafetensorError):
             if self.world.is_main:
                 # DoRA measures the weights as it is added, so it needs them in the type that they are trained with.
                 is_dora = model.peft_config and model.peft_config.use_dora

@@ -131,14 +131,19 @@ def load_tokenizer(config: TokenizerConfig, model: ModelConfig, feeds_a_head: bo
     return tokenizer
 
 
-def tokenizer_digest(tokenizer: Any) -> str:
-    """Changes whenever the tokenizer would give other ids."""
+def tokenizer_digest(tokenizer: Any, as_offline: bool = False) -> str:
+    """Changes whenever the tokenizer would give other ids. The checkpoints of chunked runs store it.
+
+    `as_offline` gives the digest that the first release stored for this tokenizer under HF_HUB_OFFLINE.
+    """
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         # Each call sets these two afresh, so they say nothing about the tokenizer.
         backend.no_truncation()
         backend.no_padding()
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     switches = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+    if "local_files_only" in switches:
+        switches["local_files_only"] = as_offline
     identity = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, switches]
     return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
 

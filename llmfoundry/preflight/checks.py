@@ -9,6 +9,9 @@ import torch
 from llmfoundry.checkpoints import resuming
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
+from llmfoundry.checkpoints.store import check_ranks_agree
+from llmfoundry.checkpoints.stored_config import stored_config
+from llmfoundry.checkpoints.validation_set import forget_best_of_other_set
 from llmfoundry.config import Config
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
@@ -39,6 +42,7 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
     with world.together():
         run = _check(config, world, folder, today, findings, of_this_machine=findings)
         findings.raise_errors()
+    check_ranks_agree(world, run.start.checkpoint)
     if differing := resuming.differences(config, world.gather(run.plan.settings)):
         raise LaunchError(f"The ranks do not agree on {differing}. Each node needs the same config, model and data.")
     figures = _log_plan(run, findings, with_histogram=False)
@@ -109,6 +113,7 @@ def _check(
         findings.attempt(check_room, folder, plan, is_resuming=start.is_own)
     changes = findings.attempt(_check_start, start, plan)
     findings.warnings += [Notice("resume", text) for text in (*passed_over, *(changes or ()))]
+    findings.warnings += [Notice("secret", text) for text in stored_config(config)[1]]
     schedule = findings.attempt(schedule_for, config, plan.length, plan.data.loader)
     if not schedule:
         findings.raise_errors()
@@ -122,7 +127,13 @@ def _check(
 def _check_start(start: Start, plan: Plan) -> list[str]:
     """Raises if the run cannot start from its checkpoint, and returns warnings."""
     if start.continued:
-        return start.check_resume(plan.config, plan.settings)
+        settings = plan.settings
+        if start.continued.settings["tokens"] == plan.data.former_digest:
+            settings = settings | {"tokens": plan.data.former_digest}
+        warnings: list[str] = []
+        if start.is_own:
+            start.checkpoint, warnings = forget_best_of_other_set(start.continued, settings)
+        return start.check_resume(plan.config, settings) + warnings
     if start.checkpoint:
         shapes = {name: tuple(parameter.shape) for name, parameter in plan.trained.items()}
         is_partial = plan.trained_count < plan.parameter_count

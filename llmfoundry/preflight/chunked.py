@@ -1,8 +1,6 @@
 """Surveys chunked sources, builds their loader, and says who reads what and how much of it the run covers."""
 
 import dataclasses
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +15,7 @@ from llmfoundry.data.chunked.stream import Reading
 from llmfoundry.data.chunked.survey import Survey, survey_source
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.distributed.world import World
+from llmfoundry.models.hub import tokenizer_digest
 from llmfoundry.preflight.data import TrainingData, account_for
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.utils.exceptions import InvalidDatasetError
@@ -29,7 +28,6 @@ def chunked_data(
     config: Config,
     sources: Sequence[ChunkedSource],
     encoder: RecordEncoder,
-    tokenizer_digest: str,
     world: World,
     scans_all: bool,
     findings: Findings,
@@ -52,11 +50,11 @@ def chunked_data(
     lengths = sum(
         (Counter({n: count * each.scale for n, count in each.lengths.items()}) for each in surveys.values()), Counter()
     )
-    settings = json.dumps([tokenizer_digest, encoder.identity()], sort_keys=True, default=str)
     chunks = {f"chunk {each.name}/{chunk.name}": chunk.fingerprint() for each in sources for chunk in each.chunks}
     return TrainingData(
         loader,
-        identity={"tokens": hashlib.sha256(settings.encode()).hexdigest(), **chunks},
+        identity={"tokens": encoder.digest(tokenizer_digest(encoder.tokenizer)), **chunks},
+        former_digest=encoder.digest(tokenizer_digest(encoder.tokenizer, as_offline=True)),
         examples=round(sum(survey.examples for survey in surveys.values())),
         step_size=f"{config.global_train_batch_size * encoder.window:,} tokens",
         lengths=Counter({length: round(count) for length, count in lengths.items()}),

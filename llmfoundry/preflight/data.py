@@ -38,6 +38,9 @@ class TrainingData:
     templated_rows: int = 0
     untemplated_pairs: int = 0
     is_estimate: bool = False
+    former_digest: str | None = None
+    """Another digest of the tokens, which an earlier release may have stored for this same data."""
+
     details: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
 

@@ -3,7 +3,7 @@
 import math
 import shutil
 
-from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
+from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.store import CHECKPOINTS, NEWEST_KEPT
 from llmfoundry.config.duration import Duration
 from llmfoundry.preflight.plan import Plan
@@ -12,8 +12,8 @@ from llmfoundry.utils.key_names import user_key
 
 
 def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
-    # What is there now is either replaced, or counts among the checkpoints kept.
-    own = [file for name in (CHECKPOINTS, FINAL) for file in (folder.path / name).rglob("*") if file.is_file()]
+    # The checkpoints that are there are either replaced or count among those kept. An earlier final/ stays to the end.
+    own = [file for file in (folder.path / CHECKPOINTS).rglob("*") if file.is_file()]
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     free = shutil.disk_usage(nearest).free
     needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), checkpoint_bytes(plan) * is_resuming)

@@ -61,7 +61,7 @@ def build_loaders(
     if opened.chunked:
         with findings.located("train_loader"):
             encoder = task.record_encoder(config.train_loader.dataset)
-            data = chunked_data(config, opened.chunked, encoder, digest, world, scans_all, findings)
+            data = chunked_data(config, opened.chunked, encoder, world, scans_all, findings)
             evaluated = _validation_sets(config, opened.chunked, task, digest, findings) | evaluated
     loaders = {
         label: indexed.evaluation_loader(config, each, task.layout, world, is_test=label == config.test_label)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from llmfoundry.checkpoints.resuming import settings_of
+from llmfoundry.checkpoints.validation_set import describe_validation_set
 from llmfoundry.config import Config
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.data.finetuning.loader import IndexedLoader
@@ -16,6 +17,7 @@ from llmfoundry.engines.choice import EngineChoice
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.work import Work, ample_budget, microbatch_limit, simulate_work
 from llmfoundry.tasks.task import Task
+from llmfoundry.utils.secrets import redact_settings
 
 # Parameters times tokens. It is a few minutes on a large GPU, and compiling takes about one.
 _WORTH_COMPILING = 1e16
@@ -46,7 +48,11 @@ class Plan:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """What each checkpoint stores of this run, for a resume to compare."""
-        return settings_of(self.config, self.precision, self.world.device.type, self.data.identity)
+        settings = settings_of(self.config, self.precision, self.world.device.type, self.data.identity)
+        validation = {
+            label: each.examples for label, each in self.eval_loaders.items() if label != self.config.test_label
+        }
+        return redact_settings(settings) | describe_validation_set(validation)
 
     @cached_property
     def end(self) -> Clock:

@@ -125,9 +125,11 @@ def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run:
 
 def _side_by_side(loader: IndexedLoader, base: list[Prediction], tuned: list[Prediction]) -> list[dict[str, Any]]:
     return [
-        {"file": file, "line": line, "prompt": _prompt_of(example), "reference": after["reference"]}
+        {**example.origin, "prompt": _prompt_of(row), "reference": after["reference"]}
         | {"base": before["prediction"], "tuned": after["prediction"]}
-        for ((file, line), example), before, after in zip(loader.examples.parsed().items(), base, tuned, strict=True)
+        for example, row, before, after in zip(
+            loader.examples.examples(), loader.examples.parsed(), base, tuned, strict=True
+        )
     ]
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import yaml
 
+from llmfoundry.checkpoints.store import find_checkpoint
 from llmfoundry.config import Config
 from llmfoundry.runs.opening import Run
+from llmfoundry.utils.secrets import redact_settings
 from llmfoundry.utils.version import __version__
 
 _SETTINGS: dict[str, Any] = {
@@ -28,6 +30,7 @@ def model_card(run: Run) -> str:
         settings = dict(stored.shareable)
     elif prompt := config.first_dataset.system_prompt:
         settings["system_prompt"] = prompt
+    settings = redact_settings(settings)
     origin = (
         f"Finetuned from {_as_text(base if is_on_hub else Path(base).name)}" if config.model.pretrained else "Trained"
     )
@@ -53,7 +56,10 @@ def _figures(run: Run, config: Config) -> dict[str, float]:
     lines, last = run.metrics, run.checkpoint.state.clock.steps if run.checkpoint else None
     evaluations = [line for line in lines if "eval" in line and line["step"]]
     if config.keep_best and not last and evaluations:
-        judged = (line for line in evaluations if line["eval"] == evaluations[0]["eval"])
+        newest = find_checkpoint(run.folder)
+        first_step = newest.state.first_comparable_step if newest else 0
+        comparable = [line for line in evaluations if line["step"] >= first_step]
+        judged = (line for line in comparable if line["eval"] == comparable[0]["eval"])
         last = min(judged, key=lambda line: line["loss"])["step"]
     steps = [line for line in lines if "eval" not in line and line["step"] <= (last or line["step"])]
     if not steps:

@@ -1,7 +1,6 @@
 """A run folder as it is read afterwards, with `final/` or one of its checkpoints for the weights."""
 
 import datetime
-import json
 import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
@@ -14,8 +13,9 @@ from typing import Any
 import torch
 
 from llmfoundry.checkpoints.records import METRICS, read_records
-from llmfoundry.checkpoints.run_folder import CONFIG, FINAL, REPORT
+from llmfoundry.checkpoints.run_folder import FINAL, REPORT
 from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, find_checkpoint
+from llmfoundry.checkpoints.stored_config import CONFIG, check_run_folder_version
 from llmfoundry.config import Config, load_config
 from llmfoundry.config.model import ModelConfig
 from llmfoundry.data.finetuning.examples import Chat
@@ -33,6 +33,7 @@ from llmfoundry.tasks.heads import LabelParser
 from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import RunFolderError, UserError
+from llmfoundry.utils.reports import read_report
 from llmfoundry.utils.terminal import log
 
 _ROWS_SAMPLED = 100
@@ -63,7 +64,7 @@ class Run:
     def report(self) -> dict[str, Any]:
         """Of the checks at its last start. A folder need not have one."""
         file = self.folder / REPORT
-        return {"warnings": [], "plan": {}, **(json.loads(file.read_bytes()) if file.exists() else {})}
+        return {"warnings": [], "plan": {}, **(read_report(file) if file.exists() else {})}
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
@@ -164,6 +165,7 @@ def opened_run(path: Path) -> Iterator[Run]:
         folder = named.parent
     if not (named.is_dir() and (folder / CONFIG).is_file()):
         raise RunFolderError("It is not a run's save_folder, nor its final/ or one of its checkpoints.").at(str(path))
+    check_run_folder_version(folder)
     run = Run(folder, named)
     home = Path(run.report.get("working_directory", "."))
     with chdir(home if home.is_dir() else Path()):

@@ -22,6 +22,7 @@ from llmfoundry.preflight.loaders import open_data
 from llmfoundry.preflight.planning import make_plan
 from llmfoundry.runs.opening import Run
 from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.secrets import redact_urls
 
 MOST_SPIKES, MOST_EXAMPLES, MOST_CHARACTERS = 5, 64, 2000
 _WINDOW, _LEAST_WINDOW = 20, 3
@@ -56,7 +57,9 @@ def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
     spikes = []
     for line, usual in sorted(found, key=lambda pair: pair[0]["step"]):
         shown = places.get(line["step"], [])[:MOST_EXAMPLES]
-        examples = [("{}, {} {}".format(*each), texts.get(each, _GONE)[:MOST_CHARACTERS]) for each in shown]
+        examples = [
+            (redact_urls("{}, {} {}".format(*each)), texts.get(each, _GONE)[:MOST_CHARACTERS]) for each in shown
+        ]
         spikes.append(Spike(line["step"], line["loss"], usual, line["examples"], examples))
     return spikes
 

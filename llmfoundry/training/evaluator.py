@@ -1,4 +1,4 @@
-"""One evaluation. A row counts once, at any world size."""
+"""Evaluates a data set. Each row counts once, at any world size."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
 
 _TOKEN_COUNTS = "tokens", "labelled_tokens"
+RowKey = tuple[int | None, str, int | None]
 
 
 class Evaluator:
@@ -28,7 +29,7 @@ class Evaluator:
         self._limit = evaluation_limit(engine.setup.config, microbatch_tokens)
 
     def evaluate(self, loader: IndexedLoader, predicts: bool) -> tuple[dict[str, float], list[Prediction]]:
-        """`examples` and the task's metrics, and each row's prediction."""
+        """Returns the number of examples with the task's metrics, and with `predicts` a prediction for each row."""
         sums: Counter[str] = Counter()
         outputs = {}
         self._engine.set_training(False)
@@ -36,7 +37,7 @@ class Evaluator:
             of_step, by_sequence = self._evaluate_step(step.examples, predicts)
             sums.update(of_step)
             for example in step.examples if predicts else ():
-                outputs[example.file, example.line] = [by_sequence[id(each)] for each in example.sequences]
+                outputs[_key_of(example)] = [by_sequence[id(each)] for each in example.sequences]
         size = BatchSize(len(loader.examples), *(int(loader.examples.column(name).sum()) for name in _TOKEN_COUNTS))
         figures = {"examples": size.examples, **self._task.metrics(self._world.sum_by_name(sums), size)}
         if not predicts:
@@ -46,13 +47,20 @@ class Evaluator:
         return figures | {name: float(value) for name, value in scores.items()}, predictions
 
     def dry_run(self, loader: IndexedLoader, predicts: bool) -> None:
-        """Fail now if its longest rows do not fit."""
+        """Evaluates the longest rows, so that a run whose evaluation does not fit in memory fails before step 1."""
+        if predicts:
+            # All rows are read now and kept, because their files may change while the run trains.
+            with self._world.together():
+                loader.examples.parsed()
         count = (self._limit.examples or 1) * self._world.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
         self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts)
 
     def _evaluate_step(self, examples: Sequence[Example], predicts: bool) -> tuple[Counter[str], dict[int, Any]]:
-        """Its sums, and each sequence's output by its id. A single process tries again in smaller micro-batches."""
+        """Returns the sums of these examples, and each sequence's output by the sequence's `id`.
+
+        A single process that runs out of memory tries again in smaller micro-batches.
+        """
         layout = self._task.layout
         if predicts and self._world.device.type != "cpu":
             # Generation shares no prefix, so the memory that it takes follows the padded size.
@@ -90,9 +98,19 @@ class Evaluator:
             raise OutOfMemoryError(f"Evaluation does not fit in memory. {advice}")
         clear_device_cache(garbage_collection=True)
 
-    def _predictions(self, loader: IndexedLoader, outputs: Mapping[tuple[str, int | None], Any]) -> list[Prediction]:
+    def _predictions(self, loader: IndexedLoader, outputs: Mapping[RowKey, Any]) -> list[Prediction]:
+        """Returns a prediction for each row, in the order of the files. `outputs` holds those of this rank's rows."""
         with self._world.together():
-            examples = loader.examples.parsed()
-        own = {place: self._task.predict(examples[place], found) for place, found in outputs.items()}
-        of_all = {place: prediction for of_rank in self._world.gather(own) for place, prediction in of_rank.items()}
-        return [{"file": file, "line": line, **of_all[file, line]} for file, line in examples]
+            rows = loader.examples.parsed()
+        examples = loader.examples.examples()
+        own = {
+            key: self._task.predict(row, outputs[key])
+            for key, row in zip(map(_key_of, examples), rows, strict=True)
+            if key in outputs
+        }
+        of_all = {key: prediction for of_rank in self._world.gather(own) for key, prediction in of_rank.items()}
+        return [example.origin | of_all[_key_of(example)] for example in examples]
+
+
+def _key_of(example: Example) -> RowKey:
+    return example.part, example.file, example.line

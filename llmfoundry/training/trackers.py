@@ -18,8 +18,13 @@ from llmfoundry.checkpoints.records import Listener
 from llmfoundry.config import Config
 from llmfoundry.config.outputs import MlflowConfig, TensorBoardConfig, WandbConfig
 from llmfoundry.config.run import UserConfig
+from llmfoundry.utils import files
+from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.secrets import redact_settings
 from llmfoundry.utils.terminal import log
 
+_ID_FORMAT_VERSION = 1
 _SECONDS_TO_FINISH = 60
 _MOST_FAILURES_IN_A_ROW = 10
 _NOT_IN_MLFLOW_NAMES = re.compile(r"[^\w./ -]")
@@ -40,24 +45,26 @@ class TrackedRun:
     failed: threading.Event
 
     def identity(self, tracker: str, make: Callable[[], str]) -> str:
-        """Stored, so that a resumed run goes on in the same place."""
+        """Returns the tracker's id for this run. It is stored, so that a resumed run logs to the same place."""
         file = self.folder / f"{tracker}.json"
         if not file.exists():
-            file.write_text(json.dumps({"format_version": 1, "id": make()}))
-        return json.loads(file.read_text())["id"]
+            files.write_whole(file, json.dumps({"format_version": _ID_FORMAT_VERSION, "id": make()}).encode())
+        stored = json.loads(file.read_text())
+        check_format_version(stored["format_version"], _ID_FORMAT_VERSION, RunFolderError, file)
+        return stored["id"]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Less those that may hold a password."""
-        secret: dict[str, Any] = {
+        """The settings that trackers get. Those of the data and of the trackers are left out, and secrets hidden."""
+        private: dict[str, Any] = {
             "loggers": True,
             "tokenizer": {"kwargs"},
             **dict.fromkeys(("train_loader", "eval_loader", "test_loader"), True),
         }
         if stored := self.config.origin.stored_file:
-            return dict(stored.shareable)
+            return redact_settings(stored.shareable)
         public = set(UserConfig.model_fields)
-        return self.config.model_dump(mode="json", include=public, exclude_none=True, exclude=secret)
+        return redact_settings(self.config.model_dump(mode="json", include=public, exclude_none=True, exclude=private))
 
 
 @contextmanager
@@ -78,7 +85,7 @@ def tracked_values(line: Mapping[str, Any]) -> dict[str, float]:
     """A line of metrics.jsonl, under llm-foundry's names where it has them."""
     values = {name: value for name, value in line.items() if name not in ("step", "eval")}
     if label := line.get("eval"):
-        prefix = "metrics/eval" + f"/{label}" * (label != "eval")
+        prefix = "metrics/eval" if label == "eval" else f"metrics/eval/{label}"
         return {f"{prefix}/{_AS_IN_LLM_FOUNDRY.get(name, name)}": value for name, value in values.items()}
     speeds = {"samples": line["examples"], "tokens": line["tokens"], "batches": 1}
     return {
@@ -106,7 +113,7 @@ class _Tracker:
             with self._session as send:
                 self._send_all(send)
         except Exception as error:
-            log.warning(f"{self._name} has failed, and the run goes on without it: {error!r}")
+            log.warning(f"{self._name} has failed, and the run goes on without it: {type(error).__name__}: {error}")
 
     def _send_all(self, send: Send) -> None:
         failures = 0

@@ -1,4 +1,4 @@
-"""Folders that appear, and disappear, whole."""
+"""Writes and removes folders so that a crash never leaves half of one under its own name."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _FILLING = "llmfoundry"
+_REPLACED = ".replaced"
 
 
 def staging_path(target: Path) -> Path:
@@ -22,16 +23,25 @@ def make_staging(target: Path) -> Path:
 
 
 def publish(target: Path) -> None:
-    staging = staging_path(target)
+    """Moves the staging folder into place. A folder that is there already is deleted only after that has worked."""
+    staging, replaced = staging_path(target), target.with_name(f".{target.name}{_REPLACED}")
     # safetensors makes files that only their owner can read, and a server may run as someone else.
     for file in staging.rglob("*.safetensors"):
         with suppress(OSError):
             file.chmod(staging.stat().st_mode & 0o666)
     for path in (*staging.iterdir(), staging):
         flush_to_disk(path)
-    remove(target)
-    staging.rename(target)
+    if os.path.lexists(target):
+        remove(replaced)
+        target.rename(replaced)
+    try:
+        staging.rename(target)
+    except OSError:
+        if os.path.lexists(replaced):
+            replaced.rename(target)
+        raise
     flush_to_disk(target.parent)
+    remove(replaced)
 
 
 def write_whole(target: Path, content: bytes) -> None:
@@ -41,7 +51,7 @@ def write_whole(target: Path, content: bytes) -> None:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Gives the folder to write in. It becomes `target` if the block ends well."""
+    """Yields a staging folder to write in, which becomes `target` unless the block raises."""
     try:
         yield make_staging(target)
         publish(target)
@@ -64,7 +74,7 @@ def filled_folder(target: Path) -> Iterator[Path]:
 
 
 def can_be_filled(target: Path) -> bool:
-    """Whether it is missing or empty, but for what a killed `filled_folder` left."""
+    """Returns whether `target` is missing or empty, apart from what a killed `filled_folder` left there."""
     return not target.exists() or (target.is_dir() and set(target.iterdir()) <= {staging_path(target / _FILLING)})
 
 
@@ -79,7 +89,13 @@ def remove(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a process that was killed while writing or removing left in `folder`."""
+    """Deletes what a killed process left in `folder`. A folder whose successor never arrived gets its name back."""
+    for replaced in list(folder.glob(f".*{_REPLACED}")):
+        target = folder / replaced.name[1:].removesuffix(_REPLACED)
+        if os.path.lexists(target):
+            remove(replaced)
+        else:
+            replaced.rename(target)
     for leftover in (*folder.glob(".*.partial"), *folder.glob(".*.removed")):
         shutil.rmtree(leftover, ignore_errors=True)
 

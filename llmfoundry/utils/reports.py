@@ -1,4 +1,4 @@
-"""The validation report, which exists however early the checks fail."""
+"""The validation report, which lists the errors, the warnings and the plan, however early the checks fail."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from llmfoundry.utils.exceptions import BaseContextualError, InputFileError
+from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.secrets import redact_urls
 
 FORMAT_VERSION = 1
 
@@ -29,8 +31,8 @@ def make_report(
     return {
         "format_version": FORMAT_VERSION,
         "status": "failed" if error else "passed",
-        "errors": [*map(_where_they_apply, errors)],
-        "warnings": [*map(_where_they_apply, warnings)],
+        "errors": [*map(_as_entry, errors)],
+        "warnings": [*map(_as_entry, warnings)],
         "plan": dict(plan or {}),
     }
 
@@ -43,5 +45,18 @@ def write_report(report: Report, file: Path) -> None:
         raise InputFileError(f"Cannot write the report: {error.strerror}.").at(str(file)) from None
 
 
-def _where_they_apply(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+def read_report(file: Path) -> dict[str, Any]:
+    try:
+        report = json.loads(file.read_bytes())
+        check_format_version(report["format_version"], FORMAT_VERSION, InputFileError, file)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputFileError(f"Cannot read the report ({error}). The run can be used without it.").at(
+            str(file)
+        ) from None
+    return report
+
+
+def _as_entry(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the fields that do not apply to an error or warning, and hides the secrets in its URLs."""
+    given = {key: value for key, value in fields.items() if value is not None}
+    return {key: redact_urls(value) if isinstance(value, str) else value for key, value in given.items()}

@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 
+from llmfoundry.utils.secrets import redact_urls
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("llmfoundry")
 
@@ -21,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def show(text: str, style: str | None = None) -> None:
-    console.print(printable(text), style=style)
+    console.print(printable(redact_urls(text)), style=style)
 
 
 @contextmanager

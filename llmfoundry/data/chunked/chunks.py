@@ -13,6 +13,7 @@ from typing import IO
 import xxhash
 
 from llmfoundry.config.data import DatasetConfig
+from llmfoundry.data.chunked.manifest import check_manifest
 from llmfoundry.data.readers.rows import format_suffix, is_compressed
 from llmfoundry.utils.exceptions import BaseContextualError, BrokenLineError, InputFileError, UserError, raise_together
 
@@ -114,6 +115,7 @@ def at_offset(error: BaseContextualError, chunk: Chunk, offset: int, line: int) 
 
 def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
     try:
+        check_manifest(folder)
         paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_by_number)
         named = [path for path in paths if re.search(r"\.(chunk\..*|val\.)jsonl", path.name, re.IGNORECASE)]
         if compressed := [path for path in named if is_compressed(path.name) and ".chunk." in path.name.lower()]:

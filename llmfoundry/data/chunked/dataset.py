@@ -19,6 +19,7 @@ from llmfoundry.data.finetuning.encoding import RowEncoder
 from llmfoundry.data.finetuning.template import ChatTemplate, default_template
 from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.utils.exceptions import CheckpointError, LaunchError
+from llmfoundry.utils.format_versions import check_format_version
 
 FORMAT_VERSION = 1
 
@@ -87,10 +88,11 @@ class ChunkedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Takes this rank's own state, or a list of every rank's, which also works at another world size."""
         rank, ranks = self._reading.rank, self._reading.ranks
-        states = [state] if isinstance(state, Mapping) else sorted(state, key=lambda each: each["rank"])
+        states = [state] if isinstance(state, Mapping) else list(state)
+        for each in states:
+            check_format_version(each["format_version"], FORMAT_VERSION, CheckpointError, "ChunkedDataset's state")
+        states.sort(key=lambda each: each["rank"])
         first, owners = states[0], [each["rank"] for each in states]
-        if first["format_version"] > FORMAT_VERSION:
-            raise CheckpointError("The state needs a newer llmfoundry.")
         if changed := [
             key for key in first["identity"] | self._identity if first["identity"].get(key) != self._identity.get(key)
         ]:

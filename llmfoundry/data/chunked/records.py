@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from llmfoundry.config.data import DatasetConfig
+from llmfoundry.data.digests import encoding_digest
 from llmfoundry.data.finetuning.encoding import EncodedRow, RowEncoder, Shortfall, content_hash, encode_raw
 from llmfoundry.data.finetuning.examples import Text, as_mapping
 from llmfoundry.data.finetuning.formats import document_of
@@ -17,7 +18,7 @@ from llmfoundry.utils.exceptions import UserError
 
 class RecordEncoder:
     def __init__(self, tokenizer: Any, examples: RowEncoder, config: DatasetConfig) -> None:
-        self._tokenizer, self._examples, self._columns = tokenizer, examples, config.columns
+        self.tokenizer, self._examples, self._config = tokenizer, examples, config
         self._before = [tokenizer.bos_token_id] if config.add_bos and tokenizer.bos_token_id is not None else []
         self._after = [tokenizer.eos_token_id] if config.add_eos else []
         self.window = config.max_seq_len or 0
@@ -25,18 +26,23 @@ class RecordEncoder:
     def identity(self) -> list[Any]:
         return [*self._examples.identity(), self._before, self._after]
 
+    def digest(self, tokenizer_digest: str) -> str:
+        """Returns the digest that checkpoints store. Unlike `identity`, it must stay the same in later releases."""
+        template = self._examples.template.renderer.identity()
+        return encoding_digest(tokenizer_digest, self._config, template, self._before, self._after)
+
     def parse(self, row: object) -> Any:
-        return document_of(row, self._columns) or self._examples.parse(row)
+        return document_of(row, self._config.columns) or self._examples.parse(row)
 
     def __call__(self, row: object) -> EncodedRow:
-        if document := document_of(row, self._columns):
-            return self._windows(encode_texts(self._tokenizer, [document.text])[0], document, content_hash(document))
+        if document := document_of(row, self._config.columns):
+            return self._windows(encode_texts(self.tokenizer, [document.text])[0], document, content_hash(document))
         return self._examples(row)
 
     def encode_lines(self, lines: Sequence[str | UserError]) -> list[EncodedRow | UserError]:
         """As a call for each would, but the documents go to the tokenizer together, which uses every core."""
         parsed = [self._parse(line) if isinstance(line, str) else line for line in lines]
-        ids = iter(encode_texts(self._tokenizer, [each.text for each in parsed if isinstance(each, Text)]))
+        ids = iter(encode_texts(self.tokenizer, [each.text for each in parsed if isinstance(each, Text)]))
         return [
             self._windows(next(ids), each) if isinstance(each, Text) else encode_raw(self._examples, each)
             for each in parsed
@@ -45,7 +51,7 @@ class RecordEncoder:
     def _parse(self, line: str) -> Any:
         try:
             row = as_mapping(parse_line(line))
-            return document_of(row, self._columns) or row
+            return document_of(row, self._config.columns) or row
         except UserError as error:
             return error
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from llmfoundry.config.data import SourceConfig
 from llmfoundry.data.census import Census
 from llmfoundry.data.chunked.chunks import MAX_LINE_BYTES
+from llmfoundry.data.chunked.manifest import write_manifest
 from llmfoundry.data.finetuning.examples import as_mapping
 from llmfoundry.data.finetuning.formats import EXAMPLE_KEYS
 from llmfoundry.data.jsonl import parse_line
@@ -56,9 +57,10 @@ def write_chunks(job: ChunkJob) -> Path:
             piles = _scatter(_lines(sources, job.skips_bad_rows, advance), staging / "pile", generator)
         size = sum(pile.stat().st_size for pile in piles)
         with counting("Shuffling", "bytes", size) as advance:
-            rows = _deal(_shuffled(piles, generator, advance), staging, job)
+            rows = _distribute_rows(_shuffled(piles, generator, advance), staging, job)
         if not rows:
             raise InputFileError(f"No row is left for the chunks, after {job.validation_rows:,} for validation.")
+        write_manifest(staging, rows)
         files.publish(target)
     except OSError as error:
         raise InputFileError(f"Cannot write the chunks: {error.strerror}.").at(str(target)) from None
@@ -164,7 +166,7 @@ def _shuffled(piles: Sequence[Path], generator: random.Random, advance: Callable
         advance(0 if smaller else size)
 
 
-def _deal(lines: Iterator[bytes], folder: Path, job: ChunkJob) -> int:
+def _distribute_rows(lines: Iterator[bytes], folder: Path, job: ChunkJob) -> int:
     """The first rows go to validation, and each of the others to the chunk that is smallest so far."""
     if job.validation_rows:
         with (folder / f"{job.name}.val.jsonl").open("wb") as stream:

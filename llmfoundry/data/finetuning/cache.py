@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -15,8 +14,9 @@ import transformers
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from llmfoundry.data.cache import built_once, read_summary, write_summary
+from llmfoundry.data.cache import FileStamps, built_once, read_summary, write_summary
 from llmfoundry.data.census import Census
+from llmfoundry.data.digests import SEQUENCE_STREAMS, StreamDigest, sequence_streams
 from llmfoundry.data.finetuning.encoding import Encoder, encode_raw
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.parallel import batched, map_in_workers
@@ -26,7 +26,7 @@ from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import counting
 
-# Raise this whenever the arrays, or the tokens that a row gives, change.
+# Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
 CACHE_VERSION = 5
 
 _ROWS_PER_BATCH = 512
@@ -44,8 +44,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 class TokenizedRows:
     """The rows of a source that have something to train, and an account of all others."""
 
-    def __init__(self, folder: Path, source: Source, encoder: Encoder) -> None:
-        self.files, self._source, self._encoder = source.files, source, encoder
+    def __init__(self, folder: Path, source: Source, encoder: Encoder, stamps: FileStamps) -> None:
+        self.files, self._source, self._encoder, self._stamps = source.files, source, encoder, stamps
+        self._parsed: dict[int, Any] = {}
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in _DTYPES.items()}
         self.table = self._arrays["rows"]
         self._first_sequence = np.concatenate([[0], np.cumsum(self.table["sequences"])])
@@ -55,35 +56,46 @@ class TokenizedRows:
         self.used_ids = set(summary["used_ids"])
         self.census = TypeAdapter(Census).validate_python(summary["census"])
 
-    def example(self, row: int) -> Example:
+    def example(self, row: int, part: int | None = None) -> Example:
         sequences = tuple(
             TokenSequence(
                 *(self._arrays[name][slice(*starts[number : number + 2])] for name, starts in self._starts.items())
             )
             for number in range(*self._first_sequence[row : row + 2])
         )
-        return Example(self.files[self.table["file"][row]], int(self.table["line"][row]), sequences)
+        return Example(self.files[self.table["file"][row]], int(self.table["line"][row]), sequences, part=part)
 
-    def parsed(self, places: Collection[tuple[str, int | None]]) -> dict[tuple[str, int | None], Any]:
-        """The examples at these files and lines, read again, for what their tokens do not hold."""
-        rows = (((self.files[file], line), row) for file, line, row in self._source.rows())
-        return {
-            place: self._encoder.parse(parsed(row))
-            for place, row in rows
-            if place in places and not isinstance(row, Remark)
-        }
+    def parsed(self, rows: Sequence[int]) -> list[Any]:
+        """Returns these rows as they were before tokenizing, for what their tokens do not hold.
+
+        The source is read again only the first time that a row is asked for, so it may change afterwards.
+        """
+        unread = {(self.table["file"][row], self.table["line"][row]): row for row in rows if row not in self._parsed}
+        if unread:
+            try:
+                for file, line, raw in self._source.rows():
+                    if (file, line) in unread and not isinstance(raw, Remark):
+                        self._parsed[unread[file, line]] = self._encoder.parse(parsed(raw))
+            finally:
+                self._stamps.check_unchanged()
+        return [self._parsed[row] for row in rows]
 
 
 def tokenize_once(source: Source, encoder: Encoder, tokenizer_digest: str) -> TokenizedRows:
+    """Returns the source's rows from the cache, after tokenizing them if they are not there."""
+    stamps = FileStamps(source.files)
     identity = [CACHE_VERSION, transformers.__version__, source.fingerprint(), tokenizer_digest, encoder.identity()]
-    return TokenizedRows(built_once(identity, partial(_build, source, encoder)), source, encoder)
+    return TokenizedRows(built_once(identity, partial(_build, source, encoder), stamps), source, encoder, stamps)
 
 
 def _map(file: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.asarray(np.memmap(file, dtype, mode="r")) if file.stat().st_size else np.empty(0, dtype)
 
 
-def _encode_batch(encoder: Encoder, batch: list[tuple[int, int, RawRow]]) -> tuple[dict[str, NDArray[Any]], Census]:
+def _encode_batch(
+    encoder: Encoder, batch: list[tuple[int, int, RawRow]]
+) -> tuple[dict[str, NDArray[Any]], dict[str, bytes], Census]:
+    """Returns what these rows add to the arrays of the cache, to the digest, and to the census."""
     rows, sequences, census = [], [], Census()
     for file, line, row in batch:
         if isinstance(row, Remark):
@@ -110,27 +122,24 @@ def _encode_batch(encoder: Encoder, batch: list[tuple[int, int, RawRow]]) -> tup
         values = [getattr(sequence, name) for sequence in sequences]
         arrays[name] = np.concatenate([np.empty(0, _DTYPES[name]), *values])
         arrays["lengths"][name] = [*map(len, values)]
-    return arrays, census
+    return arrays, sequence_streams(sequences), census
 
 
 def _build(source: Source, encoder: Encoder, folder: Path) -> None:
-    census, used_ids = Census(), set()
-    # A stream per array, so that the digest does not depend on where batches end. Line numbers are not part of it.
-    digests = {name: hashlib.sha256() for name in ("lengths", *_SEQUENCE_FIELDS)}
+    census, used_ids, digest = Census(), set(), StreamDigest(SEQUENCE_STREAMS)
     batches = batched(source.rows(), _ROWS_PER_BATCH, _CHARACTERS_PER_BATCH, lambda row: len(str(row[2])))
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
         advance = stack.enter_context(counting("Tokenizing", "rows"))
-        for arrays, of_batch in map_in_workers(partial(_encode_batch, encoder), batches):
+        for arrays, digested, of_batch in map_in_workers(partial(_encode_batch, encoder), batches):
             for name, stream in streams.items():
                 stream.write(arrays[name].tobytes())
-            for name, digest in digests.items():
-                digest.update(arrays[name].tobytes())
+            digest.update(digested)
             census.add(of_batch)
             used_ids.update(np.flatnonzero(np.bincount(arrays["ids"])).tolist())
             advance(len(arrays["rows"]))
     summary = {
-        "digest": hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest(),
+        "digest": digest.hexdigest(),
         "used_ids": sorted(used_ids),
         "census": asdict(census),
     }

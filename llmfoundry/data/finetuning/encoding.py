@@ -127,6 +127,10 @@ class RowEncoder:
             None if tokenizer.unk_token_id in (self._eos, tokenizer.bos_token_id) else tokenizer.unk_token_id
         )
 
+    @property
+    def template(self) -> ChatTemplate:
+        return self._template
+
     def identity(self) -> list[Any]:
         identity = [self._config.model_dump(include=_SETTINGS), self._template.renderer.identity()]
         return [*identity, "refuses bookkeeping keys"] if self._config.refuses_bookkeeping_keys else identity

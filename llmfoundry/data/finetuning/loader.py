@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -44,16 +45,27 @@ class ExampleSet:
         return ExampleSet(self.parts, self.indices[positions])
 
     def examples(self) -> list[Example]:
+        has_parts = len(self.parts) > 1
+        return [self.parts[part].example(row, part if has_parts else None) for part, row in self._rows_in_parts()]
+
+    def parsed(self) -> list[Any]:
+        """Returns each row as it was before tokenizing. The files are read only for rows not asked for before."""
+        rows = self._rows_in_parts()
+        by_part = [
+            iter(part.parsed([row for owner, row in rows if owner == number])) for number, part in enumerate(self.parts)
+        ]
+        return [next(by_part[owner]) for owner, _ in rows]
+
+    def digest(self) -> str:
+        """Returns a digest that changes whenever the tokens of these rows do. Checkpoints store it."""
+        of_parts = " ".join(part.digest for part in self.parts).encode()
+        return hashlib.sha256(of_parts + self.indices.astype("<i8").tobytes()).hexdigest()
+
+    def _rows_in_parts(self) -> list[tuple[int, int]]:
+        """Returns, for each row, the index of its part and its index within that part."""
         starts = np.cumsum([0, *(len(part.table) for part in self.parts)])
         owners = np.searchsorted(starts, self.indices, side="right") - 1
-        return [
-            self.parts[part].example(index - starts[part]) for part, index in zip(owners, self.indices, strict=True)
-        ]
-
-    def parsed(self) -> dict[tuple[str, int | None], Any]:
-        """Each row's example as it was before tokenizing, by file and line."""
-        places = {(example.file, example.line) for example in self.examples()}
-        return {place: example for part in self.parts for place, example in part.parsed(places).items()}
+        return list(zip(owners.tolist(), (self.indices - starts[owners]).tolist(), strict=True))
 
     def split_off(self, counts: Sequence[int], seed: int) -> list[ExampleSet]:
         """Sets of these sizes and then the rest, drawn at random, each in the order of the files."""

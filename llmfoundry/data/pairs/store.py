@@ -1,6 +1,5 @@
 """A corpus tokenized once into files, from which any run of pairs is read. Memory does not grow with the corpus."""
 
-import hashlib
 from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from llmfoundry.data.cache import built_once, read_summary, write_summary
+from llmfoundry.data.cache import FileStamps, built_once, read_summary, write_summary
 from llmfoundry.data.census import Census
+from llmfoundry.data.digests import PAIR_STREAMS, StreamDigest, pair_streams
 from llmfoundry.data.finetuning.encoding import Shortfall
 from llmfoundry.data.pairs.encoding import PairEncoder
 from llmfoundry.data.parallel import batched, map_in_workers
@@ -62,8 +62,9 @@ def width_of(pairs: NDArray[np.void]) -> NDArray[np.int32]:
 
 
 def store_once(source: Source, encoder: PairEncoder) -> PairStore:
+    stamps = FileStamps(source.files)
     identity = ["pairs", STORE_VERSION, source.fingerprint(), encoder.vocabularies.digest(), encoder.identity()]
-    folder = built_once(identity, partial(_build, source, encoder))
+    folder = built_once(identity, partial(_build, source, encoder), stamps)
     return TypeAdapter(PairStore).validate_python({**read_summary(folder), "folder": folder, "file": source.files[0]})
 
 
@@ -82,7 +83,7 @@ def _encode_batch(encoder: PairEncoder, batch: list[tuple[int, int, RawRow]]) ->
 
 
 def _build(source: Source, encoder: PairEncoder, folder: Path) -> None:
-    census, lengths, digests = Census(), Counter[int](), (hashlib.sha256(), hashlib.sha256())
+    census, lengths, digest = Census(), Counter[int](), StreamDigest(PAIR_STREAMS)
     count, tokens, widest = 0, 0, (0, 0)
     batches = batched(source.rows(), _ROWS_PER_BATCH, _CHARACTERS_PER_BATCH, lambda row: len(str(row[2])))
     with (
@@ -95,14 +96,18 @@ def _build(source: Source, encoder: PairEncoder, folder: Path) -> None:
             pairs["start"] = tokens + np.cumsum(sizes) - sizes
             pairs_file.write(pairs.tobytes())
             ids_file.write(ids.tobytes())
-            digests[0].update(np.column_stack([pairs["source"], pairs["target"]]).tobytes())
-            digests[1].update(ids.tobytes())
+            digest.update(pair_streams(pairs["source"], pairs["target"], ids))
             census.add(of_batch)
             lengths.update(sizes.tolist())
             if len(pairs):
                 widest = max(widest, (int(widths.max()), count + int(widths.argmax())))
             count, tokens = count + len(pairs), tokens + len(ids)
             advance(len(pairs))
-    digest = hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()
-    summary = {"count": count, "digest": digest, "lengths": lengths, "widest": widest[1], "census": asdict(census)}
+    summary = {
+        "count": count,
+        "digest": digest.hexdigest(),
+        "lengths": lengths,
+        "widest": widest[1],
+        "census": asdict(census),
+    }
     write_summary(folder, summary)

@@ -1,0 +1,61 @@
+"""The run folder's `config.yaml`. Its first line gives the format version of the whole folder.
+
+It holds no secret. A reference to an environment variable stands in the place of each, so the file still repeats
+the run wherever that variable is set, and still opens where it is not.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from llmfoundry.config import Config
+from llmfoundry.config.reading import dump_config
+from llmfoundry.utils.exceptions import RunFolderError
+from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.secrets import replace_secrets
+
+CONFIG = "config.yaml"
+FORMAT_VERSION = 1
+
+_HEADER = f"# Written by llmfoundry, run folder format {FORMAT_VERSION}. Training from this file repeats the run.\n"
+_HEADER_PATTERN = re.compile(rb"# Written by llmfoundry(?:, run folder format (\d+))?")
+
+
+def stored_config(config: Config) -> tuple[str, list[str]]:
+    """Returns the text of the file, and a warning for each secret that is in no environment variable yet."""
+    variables = {value: name for name, value in sorted(os.environ.items(), reverse=True) if name.isidentifier()}
+    invented: dict[str, str] = {}
+    warnings = []
+
+    def reference(key: str, secret: str, is_whole_value: bool) -> str:
+        if secret not in variables:
+            variables[secret] = invented[secret] = f"LLMFOUNDRY_SECRET_{_unused_number(invented)}"
+        if secret in invented:
+            warnings.append(
+                f"{key} holds a secret, which is not stored. To use it from the run's {CONFIG}, "
+                f"set {variables[secret]} to that secret in the environment."
+            )
+        return "${oc.env:" + variables[secret] + (",null}" if is_whole_value else ",''}")
+
+    settings = OmegaConf.to_container(OmegaConf.create(dump_config(config)))
+    return _HEADER + OmegaConf.to_yaml(replace_secrets(settings, reference)), warnings
+
+
+def was_written_by_a_run(folder: Path) -> bool:
+    return bool(_HEADER_PATTERN.match((folder / CONFIG).read_bytes()))
+
+
+def check_run_folder_version(folder: Path) -> None:
+    """Raises for a folder of a newer release. One that holds no run passes."""
+    file = folder / CONFIG
+    if os.path.isfile(file) and (header := _HEADER_PATTERN.match(file.read_bytes())) and header[1]:  # noqa: PTH113 - never raises
+        check_format_version(int(header[1]), FORMAT_VERSION, RunFolderError, folder)
+
+
+def _unused_number(invented: dict[str, str]) -> int:
+    number = 1
+    while (name := f"LLMFOUNDRY_SECRET_{number}") in os.environ or name in invented.values():
+        number += 1
+    return number
