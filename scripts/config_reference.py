@@ -33,7 +33,8 @@ _NAMES = {
 
 def page() -> str:
     parts = [_HEAD]
-    for title, root in (("A run", UserConfig), *((each.TITLE, each.SCHEMA) for each in FOR_FILES)):
+    schemas: dict[str, Any] = {"A run": UserConfig} | {each.TITLE: each.SCHEMA for each in FOR_FILES}
+    for title, root in schemas.items():
         parts.append(f"## {title}")
         for key, section, base in _sections(root, "", {}):
             parts.append(f"### `{key}`" if key else "### The top level")

@@ -17,7 +17,7 @@ from llmfoundry.utils.key_names import user_key
 class Start:
     checkpoint: Checkpoint | None = None
     is_own: bool = False
-    """Whether it is in this run's folder, whose records then go on from it."""
+    """Whether the checkpoint is in this run's folder. The run's metrics and ledger then continue from it."""
 
     takes_weights_only: bool = False
 

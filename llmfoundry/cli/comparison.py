@@ -16,7 +16,8 @@ def print_comparison(comparison: Comparison, examples: int) -> None:
 
     def shown(value: object) -> str:
         text = printable(str(value))
-        text = text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
+        if len(text) > _CHARACTERS_SHOWN:
+            text = text[:_CHARACTERS_SHOWN] + "..."
         return text.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
 
     figures = Table(shown(f"{comparison.label}, {len(comparison.rows):,} rows"), "base", "tuned", box=box.SIMPLE_HEAD)

@@ -80,7 +80,7 @@ def composer(
         topology = find_topology(
             per_node, world_size, _node_rank(node_rank, base_rank, per_node), master_addr, master_port
         )
-        command = [*["-m"] * module_mode, script, *(arguments or ())]
+        command = ["-m", script, *(arguments or ())] if module_mode else [script, *(arguments or ())]
         if verbose:
             show(
                 f"Starting {shlex.join(command)} on {per_node} ranks, as node {topology.node_rank} of {topology.nodes}."
@@ -88,8 +88,8 @@ def composer(
         if not (module_mode or command_mode):
             os.environ[LAUNCH_COMMAND] = shlex.join(["composer", *sys.argv[1 : len(sys.argv) - len(arguments or ())]])
         if topology.nodes * topology.per_node == 1:
-            _become(command if command_mode else [sys.executable, *command], topology)
-        raise typer.Exit(torchrun([*["--no-python"] * command_mode, *command], topology))
+            _exec_single_rank(command if command_mode else [sys.executable, *command], topology)
+        raise typer.Exit(torchrun(["--no-python", *command] if command_mode else command, topology))
     except (LaunchError, RankFailedError) as error:
         raise typer.Exit(report(error)) from None
 
@@ -130,8 +130,8 @@ def _free_port() -> int:
         return server.getsockname()[1]
 
 
-def _become(command: list[str], topology: Topology) -> NoReturn:
-    """One rank needs no supervisor."""
+def _exec_single_rank(command: list[str], topology: Topology) -> NoReturn:
+    """Replaces this process with `command`, because a single rank needs no supervisor."""
     place = dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "0") | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     master = {"MASTER_ADDR": topology.address, "MASTER_PORT": str(topology.port or _free_port())}
     os.execvpe(command[0], command, {**os.environ, **place, **master})
@@ -164,7 +164,7 @@ def torchrun(command: list[str], topology: Topology) -> int:
             failed.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].exitcode)
         )
         if failure.exitcode < 0:
-            cause = ", as the system does when memory runs out" * (failure.exitcode == -signal.SIGKILL)
+            cause = ", as the system does when memory runs out" if failure.exitcode == -signal.SIGKILL else ""
             raise RankFailedError(f"Rank {rank} was killed by {failure.signal_name()}{cause}.") from None
         return failure.exitcode
     return 0

@@ -40,7 +40,9 @@ def print_text(preview: Preview, rows: int) -> None:
                 put(Text(f"-- sequence {number} of {len(row.sequences)}", "bold"))
             put(_marked(preview, sequence, has_colour))
         if row.cut_ids:
-            shown = preview.decode(row.cut_ids[:_CUT_TOKENS_SHOWN]) + "..." * (len(row.cut_ids) > _CUT_TOKENS_SHOWN)
+            shown = preview.decode(row.cut_ids[:_CUT_TOKENS_SHOWN])
+            if len(row.cut_ids) > _CUT_TOKENS_SHOWN:
+                shown += "..."
             put(Text(printable(f"-- cut from here: {shown}"), "red"))
 
 

@@ -15,7 +15,7 @@ from llmfoundry.utils.exits import report
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """They make a million objects that never die. Searching those for cycles, now and at the exit, takes seconds."""
+    """Keeps the garbage collector away from the million objects that the heavy imports make, which saves seconds."""
     is_first = "torch" not in sys.modules
     gc.disable()
     try:

@@ -123,7 +123,8 @@ def translate(
         writer, kept = Writer(run, Search(max_new_tokens, beam_size)), []
         for text in writer.write_all(enumerate(read_text_lines(str(src)), start=1), batch_size):
             _put(" ".join(text.splitlines()) + "\n")
-            kept += [text] * bool(ref)
+            if ref:
+                kept.append(text)
         if ref:
             scores = bleu_and_chrf(kept, references, writer.task.config.task.target_lang)
             show(f"BLEU {scores['bleu']:.2f}  chrF {scores['chrf']:.2f}")
@@ -189,7 +190,8 @@ def _chat(writer: "Writer") -> None:
     from llmfoundry.data.finetuning.examples import Chat
 
     remembers, messages = writer.task.is_templated, list[dict[str, str]]()
-    show(f"Type a message and Enter. {'An empty line starts a new chat. ' * remembers}Ctrl-D ends.")
+    new_chat = "An empty line starts a new chat. " if remembers else ""
+    show(f"Type a message and Enter. {new_chat}Ctrl-D ends.")
     for typed in sys.stdin.buffer:
         try:
             line = typed.decode().strip()
@@ -205,5 +207,5 @@ def _chat(writer: "Writer") -> None:
 
 
 def _put(text: str) -> None:
-    """In UTF-8, whatever the locale."""
+    """Writes to standard output in UTF-8, whatever the locale."""
     typer.echo((printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace"), nl=False)

@@ -86,7 +86,7 @@ class SourceConfig(FormatConfig):
     @model_validator(mode="before")
     @classmethod
     def _take_a_mapping_for_columns(cls, written: Any) -> Any:
-        """llm-foundry's way to say the same."""
+        """In llm-foundry, a mapping in `preprocessing_fn` renames columns as our `columns` does."""
         if isinstance(written, dict) and isinstance(written.get("preprocessing_fn"), dict):
             if written.get("columns"):
                 raise ValueError("a mapping in preprocessing_fn is the same as columns; keep one")
@@ -204,7 +204,7 @@ class LoaderConfig(Section):
                 dataset._overwrite(columns={**columns, **(dataset.columns or {})})
 
     def sources(self, key: str) -> dict[str, SourceConfig]:
-        """Its data sets by their keys in the file, given its own."""
+        """Returns this loader's data sets by their dotted keys. `key` is the loader's own."""
         parts = {f"{key}.dataset.parts.{index}": part for index, part in enumerate(self.dataset.parts or ())}
         return parts or {f"{key}.dataset": self.dataset}
 

@@ -41,7 +41,7 @@ def _changed_for_generation(config: Config) -> Iterator[str]:
 
 
 def idle_evaluation_keys(config: Config) -> Iterator[str]:
-    """For a run that turns out to have nothing to evaluate."""
+    """Yields the evaluation keys that were set, for a run that turns out to have nothing to evaluate."""
     for key in _EVALUATION_KEYS:
         if getattr(config, key) != Config.model_fields[key].default:
             yield f"{user_key(key)} (there is no data to evaluate on)"

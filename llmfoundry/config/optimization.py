@@ -48,7 +48,7 @@ class OptimizerConfig(NamedSection):
 
     @property
     def moments(self) -> int:
-        """How many values it keeps for each trained one."""
+        """How many values of state the optimizer keeps for each trained weight."""
         return 1 if self.name == "decoupled_lionw" else 2 + bool(self.amsgrad)
 
     @property

@@ -29,7 +29,7 @@ _SYNONYMS = {
 
 
 def explain(error: ValidationError, written: Mapping[str, Any], root: type[Section] = UserConfig) -> list[ConfigError]:
-    """One problem per key. A key that takes several forms fails each of them, and those complaints are merged."""
+    """Returns one problem for each key. Where a key takes several types, the complaints of all are merged."""
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key_of(detail, written), []).append(detail)
@@ -54,7 +54,7 @@ def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 
 def _key_of(detail: ErrorDetails, written: Any) -> str:
-    """pydantic's location, less the names that it gives to the members of a union."""
+    """Returns the dotted key of a complaint, without the names that pydantic gives to the members of a union."""
     path = []
     for part in detail["loc"]:
         if (isinstance(written, Mapping) and part in written) or (

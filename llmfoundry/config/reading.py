@@ -165,7 +165,7 @@ def _resolve_root(tree: DictConfig, found: list[ConfigError]) -> dict[str, Any]:
 
 
 def _resolve(node: DictConfig | ListConfig, found: list[ConfigError], prefix: str = "") -> Any:
-    """Plain containers with `${...}` filled in, key by key, so that every broken reference is reported."""
+    """Returns plain containers with `${...}` filled in. It goes key by key, to report every broken reference."""
     resolved: dict[Any, Any] = {}
     for key in node if isinstance(node, DictConfig) else range(len(node)):
         try:

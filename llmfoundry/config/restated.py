@@ -10,7 +10,7 @@ _CLIPPING = "algorithms.gradient_clipping"
 
 
 def with_gaps_filled(written: Mapping[str, Any], config: UserConfig) -> dict[str, Any]:
-    """`written`, and what only an engine's section says. `config` is what `written` gives alone."""
+    """Returns `written` plus the settings that only an engine's section gives. `config` is `written`, validated."""
     filled = dict(written)
     for _, key, value in _statements(config):
         section, _, name = key.rpartition(".")
@@ -45,7 +45,7 @@ def disagreements(config: UserConfig) -> Iterator[ConfigError]:
 
 
 def _statements(config: UserConfig) -> Iterator[tuple[str, str, Any]]:
-    """(the key in the engine's section, the run's own key, the value in the run's terms)."""
+    """Yields each restated setting: its key in the engine's section, the run's own key, and the value for that."""
     if config.fsdp_config and (is_on := config.fsdp_config.activation_checkpointing) is not None:
         yield "fsdp_config.activation_checkpointing", "activation_checkpointing", is_on
     if not (deepspeed := config.deepspeed_config):

@@ -179,7 +179,7 @@ class UserConfig(Section):
 
     @property
     def test_label(self) -> str | None:
-        """Of the data that is evaluated once, at the end, and whose predictions are written."""
+        """The label of the test data, which is evaluated once at the end, and whose predictions are written."""
         if self.test_loader:
             return self.test_loader.label
         return TEST_LABEL if TEST_LABEL in self.train_loader.dataset.carve else None
@@ -194,7 +194,7 @@ class UserConfig(Section):
 
     @property
     def first_dataset(self) -> SourceConfig:
-        """Of those that are trained. Prompts are written in its way."""
+        """The first training data set. Prompts for generation are formatted as its rows are."""
         return next(iter(self.datasets.values()))
 
     @property
@@ -247,5 +247,5 @@ class Config(UserConfig):
 
     @property
     def moments(self) -> int:
-        """How many values the optimizer's state has for each trained one."""
+        """How many values of state the optimizer and the moving average keep for each trained weight."""
         return self.optimizer.moments + self.weight_average.enabled

@@ -27,7 +27,7 @@ class Section(BaseModel):
     """llm-foundry's keys that are errors unless switched off, each with what to do instead."""
 
     UNKNOWN_KEY: ClassVar[str] = "unknown key"
-    """What a file with this section at its top says of any other key."""
+    """The complaint about an unknown key, in a file whose top level is this section."""
 
     @model_validator(mode="before")
     @classmethod
@@ -111,7 +111,7 @@ def only(*allowed: object, reason: str) -> AfterValidator:
 
 
 def refusing(**reasons: str) -> BeforeValidator:
-    """For llm-foundry's values that cannot work here, each with what to do instead."""
+    """Refuses values of llm-foundry's that cannot work here. `reasons` says what to do in place of each."""
 
     def check(value: object) -> object:
         if isinstance(value, str) and value in reasons:

@@ -18,7 +18,7 @@ COLUMNS = {
     "summarization": ("document", "summary"),
     "translation": ("source", "target"),
 }
-# Azure ML's, in letters alone.
+# Azure ML's names for the tasks, in lower case and without punctuation.
 _OTHER_NAMES = {
     "chatcompletion": TEXT_GENERATION,
     "namedentityrecognition": "token-classification",
@@ -32,7 +32,7 @@ def _letters(name: str) -> str:
 
 
 def task_named(written: Any) -> Any:
-    """Our name for a task in any of its spellings. Anything else is returned as it is."""
+    """Returns our name for a task, given any of its spellings. Anything else is returned as it is."""
     names = {**{_letters(name): name for name in (TEXT_GENERATION, TEXT_TO_TEXT, *COLUMNS)}, **_OTHER_NAMES}
     return names.get(_letters(written), written) if isinstance(written, str) else written
 
@@ -90,6 +90,6 @@ class TaskConfig(NamedSection):
 
     @property
     def default_columns(self) -> dict[str, str]:
-        """A translation's columns are named after its languages."""
+        """The column that each of the task's inputs is read from. A translation's are named after its languages."""
         languages = {"source": self.source_lang, "target": self.target_lang}
         return {key: languages.get(key) or key for key in COLUMNS.get(self.name, ())}

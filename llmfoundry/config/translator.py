@@ -124,5 +124,5 @@ class TranslatorSettings(Section):
 
 
 def _stage_at(after_steps: list[int], step: int) -> int:
-    """Steps count from 1."""
+    """Returns the position of the value that holds at `step`, which counts from 1."""
     return max(0, bisect_left(after_steps, step) - 1)

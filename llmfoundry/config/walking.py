@@ -20,7 +20,7 @@ def section_in(annotation: Any) -> type[Section] | None:
 def written_sections(
     section: type[Section], written: Any, prefix: str = ""
 ) -> Iterator[tuple[str, type[Section], Mapping[str, Any]]]:
-    """Each mapping of the file with its dotted key and the section that it is meant to be."""
+    """Yields each mapping in the file, with its dotted key and the section that it is meant to be."""
     if isinstance(written, list):
         for index, item in enumerate(written):
             yield from written_sections(section, item, dotted(prefix, index))

@@ -25,7 +25,7 @@ _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 @contextmanager
 def reporting_unavailable(name: str) -> Iterator[None]:
-    """transformers reports a missing, gated or damaged model with many unrelated types."""
+    """Turns the many errors that transformers has for a missing, gated or damaged model into one of ours."""
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
@@ -68,7 +68,7 @@ def load_architecture(model: ModelConfig) -> Any:
 
 
 def weights_identity(model: ModelConfig) -> str:
-    """The hub revision, or for a folder a digest of samples of its weights, which survives a move."""
+    """Returns the hub revision, or for a folder a digest of samples of its weights, which survives a move."""
     if not model.pretrained or not Path(model.pretrained_model_name_or_path).is_dir():
         return str(model.revision if model.pretrained else "random")
     digest = hashlib.sha256()
@@ -132,7 +132,7 @@ def load_tokenizer(config: TokenizerConfig, model: ModelConfig, feeds_a_head: bo
 
 
 def tokenizer_digest(tokenizer: Any, as_offline: bool = False) -> str:
-    """Changes whenever the tokenizer would give other ids. The checkpoints of chunked runs store it.
+    """Returns a digest that changes whenever the tokenizer would give other ids. The checkpoints of chunked runs store it.
 
     `as_offline` gives the digest that the first release stored for this tokenizer under HF_HUB_OFFLINE.
     """

@@ -26,7 +26,7 @@ _NEEDS = {"CausalLM": "a decoder that sees no later tokens", "Seq2SeqLM": "an en
 @dataclass(frozen=True)
 class ModelKind:
     name: str
-    """As in transformers' `AutoModelFor...`."""
+    """The end of the name of transformers' `AutoModelFor...` class."""
 
     peft_name: str
 
@@ -77,7 +77,10 @@ def build_empty_model(spec: ModelSpec, architecture: Any, kind: ModelKind) -> An
 def load_model(
     spec: ModelSpec, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
 ) -> Any:
-    """With no `dtype`, weights keep their stored type, and so stay memory-mapped. Only 4-bit ones go to `device`."""
+    """Loads the model on the CPU, or on `device` if it is in 4 bits.
+
+    With no `dtype`, the weights keep their stored type, and so stay memory-mapped.
+    """
     if spec.model.has_adapter:
         quantized.import_without_hub_kernel()
     torch.manual_seed(derive_seed(spec.seed, "weights"))

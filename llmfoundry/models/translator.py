@@ -53,7 +53,7 @@ class TranslatorConfig(PreTrainedConfig):
 
 
 def sinusoids(start: int, stop: int, width: int, device: torch.device | None = None) -> Tensor:
-    """[positions, width], with sines and cosines interleaved."""
+    """Returns position encodings of shape [positions, width], with sines and cosines interleaved."""
     rates = 10000 ** (-torch.arange(0, width, 2, device=device) / width)
     angles = torch.arange(start, stop, device=device)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
@@ -80,7 +80,7 @@ class Attention(nn.Module):
         self.final_linear = nn.Linear(width, width, config.add_final_linear_bias)
 
     def forward(self, hidden: Tensor, visible: Tensor, context: Tensor | None = None, cache: Any = None) -> Tensor:
-        """Over `context`, or over `hidden` itself. `visible` broadcasts to [batch, heads, queries, keys]."""
+        """Attends over `context`, or over `hidden` itself. `visible` broadcasts to [batch, heads, queries, keys]."""
         if cache is None:
             keys, values = self._keys_and_values(hidden if context is None else context)
         elif context is None:

@@ -44,7 +44,7 @@ def architecture_of(shape: TranslatorShape, vocabularies: Vocabularies) -> Trans
 
 
 def build_translator(architecture: TranslatorConfig, is_empty: bool = False) -> Translator:
-    """Its weights have no values yet, and if it is empty no memory."""
+    """Builds the model with uninitialized weights. If `is_empty`, they take no memory either."""
     with init_empty_weights():
         model = Translator(architecture)
     if not is_empty:
@@ -65,7 +65,7 @@ def draw_weights(model: Translator, init: WeightInit, seed: int) -> None:
 
 
 def check_weights(model: Translator, folder: Path) -> None:
-    """From its config and the files' headers alone."""
+    """Raises unless the weights in `folder` fit `model`. It reads only the config and the files' headers."""
     _check_settings(model.config, folder)
     try:
         opened = [safe_open(file, "pt") for file in folder.glob("model*.safetensors")]
@@ -86,7 +86,7 @@ def check_weights(model: Translator, folder: Path) -> None:
 
 @torch.no_grad()
 def read_weights(model: Translator, folder: Path) -> None:
-    """From a checkpoint of eole's, or a run's final/."""
+    """Reads the weights from a checkpoint of eole's, or from a run's final/."""
     stored: dict[str, Tensor] = {}
     for file in folder.glob("model*.safetensors"):
         stored |= load_file(file)

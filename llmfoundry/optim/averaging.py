@@ -37,7 +37,7 @@ def set_averaged_step(optimizer: torch.optim.Optimizer, step: int) -> None:
 
 @contextmanager
 def averaged_weights(engine: Engine) -> Iterator[None]:
-    """In this block the model has the average, if one is kept."""
+    """In this block the model's weights are the moving average, if one is kept."""
     _swap(engine)
     yield
     _swap(engine)

@@ -1,4 +1,4 @@
-"""AdamW and Lion. llm-foundry's decoupled decay is torch's decay divided by the peak rate."""
+"""AdamW and Lion. llm-foundry's decoupled decay is torch's decay divided by the peak learning rate."""
 
 import re
 from collections.abc import Iterable
@@ -61,7 +61,10 @@ def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[di
 
 
 def decay_warning(config: OptimizerConfig, rate_factors: list[float], steps: int) -> str | None:
-    """`rate_factors` are evenly spaced samples of the schedule over the run's `steps`."""
+    """Returns a warning if a decoupled weight decay would shrink the weights by half over the run.
+
+    `rate_factors` are evenly spaced samples of the learning-rate schedule over the run's `steps`.
+    """
     decay = max(each.weight_decay or 0 for each in (config, *config.param_groups))  # type: ignore[attr-defined]
     kept = 1.0
     for factor in rate_factors:

@@ -34,7 +34,7 @@ class StepCountSchedule:
 
 
 class Schedule:
-    """All times are held in the unit of the run's length."""
+    """The schedules of the `scheduler` section. It converts all durations to the unit of the run's length."""
 
     def __init__(self, config: SchedulerConfig, length: Duration, loader: Loader) -> None:
         self._name, self._settings, self._unit, self._length = (
@@ -63,7 +63,7 @@ class Schedule:
             raise ConfigError("scheduler.t_max", f"{config.t_max} ends before {user_key('max_duration')} does.")
 
     def factor(self, two_steps_back: Clock, after_step: Clock) -> float:
-        """For the step that ends at `after_step`."""
+        """Returns the share of the peak learning rate for the step that ends at `after_step`."""
         clock, warmup = two_steps_back if self._lags else after_step, self._own_warmup
         if not warmup:
             return self._at(clock.read(self._unit))
@@ -72,7 +72,7 @@ class Schedule:
         return self._at(max(clock.read(self._unit), self._warmup))
 
     def samples(self, steps: int) -> list[float]:
-        """The factors of a run of `steps`, or of evenly spaced ones of them."""
+        """Returns the factor of each step in a run of `steps`, or for a long run of evenly spaced steps."""
         count, lag = min(steps, _SAMPLES), 2 * self._lags
         return [self._at(max(0, sample * steps / count - lag) / steps * self._length) for sample in range(1, count + 1)]
 

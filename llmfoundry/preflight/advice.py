@@ -111,7 +111,11 @@ def _about_adapters(plan: Plan) -> Iterator[Notice]:
 
 
 def _untrained_special_tokens(plan: Plan) -> dict[int, str]:
-    """Without the weights, a token counts as learned if the model's own template writes it, and the model stops."""
+    """Returns the special tokens in the data that the model has probably not learned, by id.
+
+    The weights are not loaded, so this is a guess. A token counts as learned if the model's own template writes it and
+    the model stops generating at the end of that template's turns.
+    """
     config, task, lora = plan.config, plan.task, plan.config.model.peft_config
     added = {number: text for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
     used = {number: added[number] for number in plan.data.used_ids.intersection(added)}

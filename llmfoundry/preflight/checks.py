@@ -50,7 +50,11 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
 
 
 def validate(config: Config, ranks: int | None = None, scans_all: bool = False) -> tuple[Report, UserError | None]:
-    """Writes only the token cache and missing vocabularies. The run may be for another machine, or be finished."""
+    """Checks a run without starting it, and returns the report and the error, if there is one.
+
+    It writes only the token cache and missing vocabularies. The run may be meant for another machine, so what would
+    stop it only on this one is a warning.
+    """
     start_logging(is_main=True)
     with using_key_names(config.origin.key_names):
         return _validate(config, ranks, scans_all)
@@ -90,7 +94,10 @@ def _check(
     of_this_machine: Findings,
     scans_all: bool = False,
 ) -> CheckedRun:
-    """Raises only if there can be no plan. Other errors are left in the findings."""
+    """Makes the plan and all checks. It raises only if there can be no plan, and leaves other errors in `findings`.
+
+    Errors that another machine or a fresh run folder would not have go to `of_this_machine`.
+    """
     passed_over: list[str] = []
     start = findings.attempt(Start.find, config, folder.checkpoints, passed_over) or Start()
     config = resolving.with_pins_of_checkpoint(config, start)

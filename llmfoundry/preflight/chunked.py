@@ -117,10 +117,11 @@ def _describe(source: ChunkedSource, survey: Survey, passes: float, ranks: int) 
     shares = assign_chunks(source.sizes, ranks)
     for rank, share in enumerate(shares[:_RANKS_SHOWN]):
         parts = [
-            source.chunks[chunk].name + f" (bytes {start:,} to {stop:,})" * (stop - start < source.sizes[chunk])
+            source.chunks[chunk].name
+            + (f" (bytes {start:,} to {stop:,})" if stop - start < source.sizes[chunk] else "")
             for chunk, start, stop in share
         ]
-        more = f" and {len(parts) - _PARTS_SHOWN} more" * (len(parts) > _PARTS_SHOWN)
+        more = f" and {len(parts) - _PARTS_SHOWN} more" if len(parts) > _PARTS_SHOWN else ""
         yield f"  rank {rank} reads {', '.join(parts[:_PARTS_SHOWN]) or 'nothing'}{more}"
     if ranks > _RANKS_SHOWN:
         sizes = [sum(part.stop - part.start for part in share) for share in shares]
@@ -128,7 +129,7 @@ def _describe(source: ChunkedSource, survey: Survey, passes: float, ranks: int) 
 
 
 def _full_window(example: Example, length: int) -> Example:
-    """A document that no sample met may fill one."""
+    """Stretches `example` to a whole window, since a document outside the sample may fill one."""
     ids = np.resize(example.sequences[0].ids, length)
     return dataclasses.replace(example, sequences=(TokenSequence(ids, np.arange(length) > 0),))
 

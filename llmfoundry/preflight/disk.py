@@ -26,7 +26,7 @@ def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
 
 
 def disk_needed(plan: Plan) -> int:
-    """The checkpoints that are kept, the one being written, and final/."""
+    """Returns the bytes of the checkpoints that are kept, the one being written, and final/."""
     keep, saves = plan.config.save_num_checkpoints_to_keep, _times(plan, plan.config.save_interval)
     if (keep is None or plan.config.keep_best) and plan.eval_loaders:
         saves += _times(plan, plan.config.eval_interval) - 1

@@ -32,7 +32,7 @@ class Findings:
     warnings: list[Notice] = field(default_factory=list)
 
     def attempt(self, check: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        """The result of `check`, or None with its error noted."""
+        """Returns the result of `check`. If that raises a `UserError`, notes the error and returns None."""
         try:
             return check(*args, **kwargs)
         except UserError as error:

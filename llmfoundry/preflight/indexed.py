@@ -59,7 +59,7 @@ def read_rows(
 
 
 def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, ExampleSet]]:
-    """The rows to train, and those that `holdout` and `carve` take, by label."""
+    """Returns the rows to train, and by label those that `holdout` and `carve` take for evaluation."""
     dataset, taken = config.train_loader.dataset, {}
     if dataset.holdout:
         rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout)

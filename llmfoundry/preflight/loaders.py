@@ -27,7 +27,7 @@ from llmfoundry.tasks.task import RowParser, Task
 @dataclass(frozen=True)
 class OpenedData:
     indexed: dict[str, Source]
-    """By their keys in the config. One that cannot be opened is missing."""
+    """The indexed data sets by their keys in the config. One that could not be opened is left out."""
 
     chunked: Sequence[ChunkedSource]
 
@@ -102,7 +102,7 @@ def _joined(parts: Sequence[TokenizedRows | None]) -> ExampleSet | None:
 def _validation_sets(
     config: Config, sources: Sequence[ChunkedSource], task: Task, digest: str, findings: Findings
 ) -> dict[str, ExampleSet]:
-    """These are indexed, so that a bad line in them is found now and not at the first evaluation."""
+    """Tokenizes each source's validation files, so that a bad line is found now and not at the first evaluation."""
     dataset, sets = config.train_loader.dataset, {}
     for source in (each for each in sources if each.validation_files):
         files, encoder = Files(source.validation_files, ReadOptions()), task.record_encoder(dataset)

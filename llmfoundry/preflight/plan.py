@@ -60,7 +60,7 @@ class Plan:
 
     @property
     def length(self) -> Duration:
-        """`max_duration`, in steps where it counts epochs of a known number of them."""
+        """The run's length: `max_duration`, converted from epochs to steps where the steps of an epoch are known."""
         in_steps = self.config.max_duration.unit == "ep" and self.data.loader.is_counted
         return Duration(self.end.steps, "ba") if in_steps else self.config.max_duration
 

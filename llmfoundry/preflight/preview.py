@@ -34,7 +34,7 @@ class PreviewRow:
     file: str
     line: int
     sequences: list[TokenSequence]
-    """None of them, if the row is not trained."""
+    """The row's token sequences. The list is empty if the row is not trained."""
 
     notes: list[str]
     cut_ids: list[int]
@@ -119,7 +119,7 @@ class Preview:
             self._held_out.update((number, example.file, example.line) for number, example in examples)
 
     def rows(self, count: int | None) -> Iterator[PreviewRow]:
-        """`count` trained rows of each data set, and the others met on the way. Bad ones are raised at the end."""
+        """Yields rows until `count` of each data set are trained ones. Errors for bad rows are raised at the end."""
         for number, (source, encoder, dataset) in enumerate(self._sources):
             trained = bad = 0
             for file, line, raw in source.rows():

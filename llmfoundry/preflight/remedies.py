@@ -14,7 +14,7 @@ _LORA, _4_BITS = "model.peft_config: {}", "model.load_in_4bit: true"
 
 
 def check_memory(plan: Plan) -> None:
-    """Activations can be made to fit. The rest cannot."""
+    """Raises if weights, gradients and optimizer state do not fit. Activations can always be made smaller."""
     needed, device = estimate_memory(plan).model, plan.world.device
     if needed > (capacity := device_capacity(device)):
         raise OutOfMemoryError(

@@ -12,7 +12,7 @@ _BAR_WIDTH = 30
 
 
 def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
-    """`examples` counts the training rows once; `tokens` and `labelled_tokens` are those of the whole run."""
+    """Returns the report's `plan`. `examples` counts each training row once, and the tokens are the whole run's."""
     memory = estimate_memory(plan)
     return {
         "examples": plan.data.examples,
@@ -73,7 +73,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
 
 
 def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:
-    """In powers of two, the last of which ends at the longest."""
+    """Counts the lengths in buckets that end at powers of two. The last bucket ends at the longest length."""
     buckets: Counter[int] = Counter()
     for length, count in lengths.items():
         buckets[(length - 1).bit_length()] += count

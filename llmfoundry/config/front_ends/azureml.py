@@ -56,7 +56,7 @@ Switch = Annotated[Literal["true", "false"], AnyCase]
 
 
 class AzureJob(BaseModel):
-    """Where the component has no default, the default is that of the pipelines that use it."""
+    """The component's inputs. Where it has no default, ours is that of the Azure pipelines that use it."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -187,7 +187,7 @@ class AzureJob(BaseModel):
         return "chat" in self.task_name.lower()
 
     def _columns(self) -> dict[str, str] | None:
-        """An optional column that is unset may keep its empty slot, or not."""
+        """Maps the task's columns to --user_column_names, where an unused optional one is empty or left out."""
         if not self.user_column_names:
             return None
         names = [name.strip() for name in self.user_column_names.split(",")]

@@ -25,7 +25,7 @@ def open_corpus(corpus: ParallelCorpus) -> Source:
 @dataclass(frozen=True)
 class ParallelFiles:
     files: Sequence[str]
-    """The sources, the targets, and perhaps the scores."""
+    """The file of source texts, that of the targets, and perhaps that of the scores."""
 
     def fingerprint(self) -> list[str]:
         return [*map(files.fingerprint, self.files)]

@@ -45,7 +45,7 @@ class PairEncoder:
         return EncodedRow([sequence], content_hash(self.parse(row)))
 
     def encode_all(self, rows: Sequence[Mapping[str, Any]]) -> list[tuple[list[int], list[int]] | Shortfall]:
-        """Each row's two sides, or why it is dropped."""
+        """Returns for each row the token ids of its two sides, or the reason why it is dropped."""
         sides = (
             vocabulary.encode([row[key] for row in rows], self.is_split_already)
             for key, vocabulary in self.vocabularies._asdict().items()

@@ -23,7 +23,7 @@ _ROOM_FOR_BYTES = 2000
 
 
 def make_missing(settings: Mapping[str, VocabularyFiles], corpora: Sequence[Source]) -> None:
-    """One process makes them while the others wait. A file that both sides name is made from both."""
+    """One process makes the missing files while the others wait. A file that both sides name is made from both."""
     named = {side: (each.file, each.subword_model, each.max_size) for side, each in settings.items()}
     if all(Path(path).exists() for vocabulary, model, _ in named.values() for path in (vocabulary, model) if path):
         return
@@ -49,7 +49,7 @@ def make_missing(settings: Mapping[str, VocabularyFiles], corpora: Sequence[Sour
 
 
 def _sample(corpora: Sequence[Source], sides: Sequence[str]) -> list[str]:
-    """Drawn evenly from all lines, in constant memory."""
+    """Returns a uniform sample of the lines, drawn in constant memory."""
     keys = [{"src": "source", "tgt": "target"}[side] for side in sides]
     rows = (row for corpus in corpora for *_, row in corpus.rows() if isinstance(row, dict))
     generator, sample = random.Random(0), []
@@ -85,7 +85,7 @@ def _train(trainer: Any, lines: list[str], size: int, key: str) -> bytes:
 
 
 def _pieces(model: str) -> Iterator[tuple[str, int]]:
-    """The likeliest first, since a cap cuts the end. Nothing reads the counts."""
+    """Lists the model's pieces, the likeliest first, since a size limit cuts the end. The counts are placeholders."""
     processor = sentencepiece().SentencePieceProcessor(model_proto=read_model(Path(model)))
     pieces = map(processor.id_to_piece, range(len(processor)))
     return ((piece, 1) for piece in pieces if piece not in SPECIALS)

@@ -22,7 +22,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.utils.seeds import derive_seed
 
 MOST_PAIRS_COUNTED = 1_000_000
-"""The plan of a longer run goes on as these did."""
+"""The plan counts the tokens of this many pairs at most, and extrapolates from them for a longer run."""
 
 
 class Bucket:
@@ -69,7 +69,7 @@ class _Batch:
     bucket: Bucket
     members: NDArray[np.int64]
     following: dict[str, int]
-    """Where the next batch is."""
+    """The number of the bucket, and of the batch in it, at which reading goes on."""
 
 
 class PairLoader:
@@ -78,7 +78,7 @@ class PairLoader:
     def __init__(
         self, corpora: Sequence[tuple[PairStore, int]], batching: PairBatching, seed: int, world: World
     ) -> None:
-        """Each corpus has its weight."""
+        """`corpora` holds each tokenized corpus with its weight."""
         common = math.gcd(*(weight for _, weight in corpora))
         self._corpora = [(store, weight // common) for store, weight in corpora]
         self._batching, self._seed, self._world = batching, seed, world
@@ -128,7 +128,7 @@ class PairLoader:
             skipped = 0
 
     def _runs(self, start: int, stop: int) -> Iterator[tuple[PairStore, int, int]]:
-        """The runs of each corpus that lie between two places in the mix."""
+        """Yields the ranges of each corpus's pairs that lie between two positions in the weighted mix."""
         turn = 0
         for store, weight in self._corpora:
             places = divmod(start, self._round), divmod(stop, self._round)

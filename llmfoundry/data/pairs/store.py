@@ -40,10 +40,10 @@ class PairStore:
     count: int
     digest: str
     lengths: Counter[int]
-    """Of both sides together."""
+    """How many pairs have each number of tokens, counting both sides together."""
 
     widest: int
-    """The pair that has the longest side."""
+    """The index of the pair that has the longest side."""
 
     census: Census
 
@@ -51,7 +51,7 @@ class PairStore:
         return np.fromfile(self.folder / "pairs", PAIR, stop - start, offset=start * PAIR.itemsize)
 
     def ids(self, pairs: NDArray[np.void]) -> Tokens:
-        """Of a run of pairs, one after the other."""
+        """Returns the token ids of consecutive pairs, as one array."""
         count = int(pairs["source"].sum() + pairs["target"].sum())
         return np.fromfile(self.folder / "ids", np.int32, count, offset=4 * int(pairs["start"][0]))
 

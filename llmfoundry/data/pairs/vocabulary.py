@@ -26,7 +26,7 @@ _WITH_COUNT = re.compile(r"(.+?)[\t ]+[-+.e\d]+\s*")
 class Vocabulary:
     tokens: Sequence[str]
     model: bytes | None = None
-    """SentencePiece's. Without one, text is split at spaces."""
+    """The SentencePiece model. Without one, text is split at spaces."""
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -46,7 +46,7 @@ class Vocabulary:
         return [[find(piece, unknown) for piece in pieces] for pieces in self.split(texts, is_split_already)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """One line of text, whatever bytes the ids stand for."""
+        """Returns the text as one line, even if the ids stand for line breaks."""
         pieces = [self.tokens[number] for number in ids if self.tokens[number] not in SPECIALS[1:]]
         text = self.processor.decode_pieces(pieces) if self.processor and pieces else " ".join(pieces)
         return " ".join(text.splitlines())
@@ -114,7 +114,7 @@ def read_tokens(file: str) -> list[str]:
 
 
 def sized(tokens: Sequence[str], most: int, multiple: int) -> list[str]:
-    """With the special tokens that it lacks in front, cut to `most`, and filled up to a multiple."""
+    """Puts any missing special tokens in front, cuts the list to `most`, and pads it to a multiple of `multiple`."""
     kept = list(tokens[:most])
     while absent := [special for special in SPECIALS if special not in kept]:
         kept = [*absent, *kept][:most]
