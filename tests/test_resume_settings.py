@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import transformers
 from pydantic import Field
 from support import assert_same_curve, changed
 
@@ -83,6 +84,18 @@ def test_a_later_release_with_more_keys_resumes_the_run(config, tmp_path, monkey
     assert_same_curve(llmfoundry.train(config).folder, unbroken, rel=0)
     stored = json.loads((copy / "checkpoints/step-6/train_state_00000.json").read_text())["settings"]
     assert set(changes) <= set(stored)
+
+
+def test_resizing_the_embeddings_is_refused_only_if_it_changes_a_stored_shape(config, llama, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tokenizer.add_tokens([f"<unused{number}>" for number in range(200)])
+    tokenizer.save_pretrained(tmp_path / "larger")
+    for name, folder, status in (("same", llama, "passed"), ("larger", tmp_path / "larger", "failed")):
+        settings = {"tokenizer.name": str(folder), "save_folder": str(tmp_path / f"run-{name}"), "max_duration": "1ba"}
+        llmfoundry.train(first := changed(config, settings))
+        report = llmfoundry.validate(changed(first, {"autoresume": True, "model.allow_embedding_resizing": True}))
+        assert report["status"] == status
+    assert "trains other weights" in report["errors"][0]["message"]
 
 
 def _resume(tmp_path, before, after, unknown_then=()):

@@ -74,16 +74,17 @@ def with_new_corpora(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoi
     return replace(checkpoint, state=state, settings=checkpoint.settings | batches)
 
 
-def check_weights_fit(
-    checkpoint: Checkpoint, now: Mapping[str, Any], trained_shapes: Mapping[str, tuple[int, ...]], is_partial: bool
-) -> None:
-    """Raises unless a run with the settings `now` can start from the checkpoint's weights.
-
-    `is_partial` says that some of the model is frozen, and so is not in the checkpoint.
-    """
+def check_shapes(checkpoint: Checkpoint, trained_shapes: Mapping[str, tuple[int, ...]]) -> None:
     if misfits := sorted(checkpoint.weight_shapes().items() ^ trained_shapes.items()):
         reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
         raise CheckpointError(reason).at(str(checkpoint.folder))
+
+
+def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any], is_partial: bool) -> None:
+    """Raises unless the checkpoint's weights mean the same in a new run with the settings `now`.
+
+    `is_partial` says that some of the model is frozen, and so is not in the checkpoint.
+    """
     for key, value in now.items():
         if is_under(key, "translator.shape") and checkpoint.settings.get(key) != value:
             reason = f"Its {user_key(key)} is {checkpoint.settings.get(key)}, not {value}."

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from llmfoundry.config.on_resume import Digested, Fixed, Free
+from llmfoundry.config.on_resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.section import Count, EmptyIsUnset, Name, Positive, Section, Share, UpperCase, refusing
 
 NO_MODEL = "(none)"
@@ -60,7 +60,7 @@ class ModelConfig(Section):
     peft_config: Fixed[LoraConfig | None] = None
     pretrained_lora_id_or_path: Free[Annotated[Name | None, EmptyIsUnset]] = None
     load_in_4bit: Fixed[bool] = False
-    allow_embedding_resizing: Fixed[bool] = False
+    allow_embedding_resizing: BendsCurve[bool] = False
 
     NO_EFFECT: ClassVar = {
         "attn_implementation": "attention follows fast_path",

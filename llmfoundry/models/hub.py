@@ -132,7 +132,7 @@ def load_tokenizer(config: TokenizerConfig, model: ModelConfig, feeds_a_head: bo
 
 
 def tokenizer_digest(tokenizer: Any, as_offline: bool = False) -> str:
-    """Returns a digest that changes whenever the tokenizer would give other ids. The checkpoints of chunked runs store it.
+    """Returns a digest that changes whenever the tokenizer would give other ids. Chunked runs store it.
 
     `as_offline` gives the digest that the first release stored for this tokenizer under HF_HUB_OFFLINE.
     """

@@ -133,19 +133,20 @@ def _check(
 
 def _check_start(start: Start, plan: Plan) -> list[str]:
     """Raises if the run cannot start from its checkpoint, and returns warnings."""
+    if not start.checkpoint:
+        return []
+    warnings: list[str] = []
     if start.continued:
         settings = plan.settings
         if start.continued.settings["tokens"] == plan.data.former_digest:
             settings = settings | {"tokens": plan.data.former_digest}
-        warnings: list[str] = []
         if start.is_own:
             start.checkpoint, warnings = forget_best_of_other_set(start.continued, settings)
-        return start.check_resume(plan.config, settings) + warnings
-    if start.checkpoint:
-        shapes = {name: tuple(parameter.shape) for name, parameter in plan.trained.items()}
-        is_partial = plan.trained_count < plan.parameter_count
-        resuming.check_weights_fit(start.checkpoint, plan.settings, shapes, is_partial)
-    return []
+        warnings = start.check_resume(plan.config, settings) + warnings
+    resuming.check_shapes(start.checkpoint, {name: tuple(each.shape) for name, each in plan.trained.items()})
+    if start.takes_weights_only:
+        resuming.check_same_model(start.checkpoint, plan.settings, plan.trained_count < plan.parameter_count)
+    return warnings
 
 
 def _log_plan(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str, Any] | None:
