@@ -59,7 +59,7 @@ def states_of(shares):
 
 
 @given(st.lists(st.integers(0, 10**12) | st.integers(0, 9), min_size=1, max_size=40), st.integers(1, 70))
-def test_dealing_covers_every_byte_once_and_evenly(sizes, ranks):
+def test_the_assignment_covers_every_byte_once_and_evenly(sizes, ranks):
     shares = assign_chunks(tuple(sizes), ranks)
     for chunk, size in enumerate(sizes):
         parts = sorted(part for share in shares for part in share if part.chunk == chunk)

@@ -1,4 +1,4 @@
-"""The run folder: who may use it, and what a start may change in it."""
+"""The run folder: locks it, checks that a new run may replace what it holds, and prepares it for training."""
 
 import json
 import socket
@@ -42,7 +42,7 @@ class RunFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other runs out, with a lock that dies with the process, and make sure that all ranks see the folder."""
+        """Keeps other runs out with a lock that ends with the process, and checks that all ranks see the folder."""
         with ExitStack() as stack:
             with self._world.together():
                 if self._world.is_main:

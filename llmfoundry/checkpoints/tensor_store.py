@@ -1,6 +1,6 @@
 """Named tensors in safetensors files that ranks write in parallel, and that any other sharding can read.
 
-`index.json` gives each tensor's shape, and for each run of its flattened values the file and the first element.
+`index.json` gives each tensor's shape, and under `runs` the file, start and length of each of its flattened slices.
 """
 
 import json
@@ -19,7 +19,7 @@ from llmfoundry.utils.format_versions import check_format_version
 INDEX = "index.json"
 FORMAT_VERSION = 1
 
-# A file's tensors are on the host all at once.
+# All tensors of a file are in host memory while it is written, so this bounds that memory.
 _BYTES_PER_FILE = 2**30
 
 Entry = tuple[str, tuple[int, ...], dict[str, Any]]
@@ -55,7 +55,7 @@ def check_files(folder: Path) -> None:
 
 
 def read_shards(folder: Path, shards: Iterable[TensorShard]) -> None:
-    """Fill each shard from the stored runs that overlap it."""
+    """Fills each shard from the stored slices that overlap it."""
     index = read_index(folder)
     opened = cache(lambda file: _open(folder / file))
     for shard in shards:

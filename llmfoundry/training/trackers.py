@@ -82,7 +82,7 @@ def tracking(config: Config, folder: Path, first_step: int) -> Iterator[list[Lis
 
 
 def tracked_values(line: Mapping[str, Any]) -> dict[str, float]:
-    """A line of metrics.jsonl, under llm-foundry's names where it has them."""
+    """Returns the values of a line of metrics.jsonl, under llm-foundry's names where it has them."""
     values = {name: value for name, value in line.items() if name not in ("step", "eval")}
     if label := line.get("eval"):
         prefix = "metrics/eval" if label == "eval" else f"metrics/eval/{label}"
@@ -136,7 +136,7 @@ def _tensorboard(settings: TensorBoardConfig, run: TrackedRun) -> Iterator[Send]
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     unused = (each for each in names if not any((root / each).glob("events.out.tfevents.*")))
     folder = root / run.identity("tensorboard", lambda: next(unused))
-    # It hides what an earlier start wrote past this one's checkpoint.
+    # purge_step hides the steps that an earlier start logged after the checkpoint that this one resumes from.
     with SummaryWriter(str(folder), purge_step=run.first_step, flush_secs=5) as writer:
         yield lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()]
 
@@ -181,7 +181,7 @@ def _wandb(settings: WandbConfig, run: TrackedRun) -> Iterator[Send]:
         **settings.init_kwargs,
     }
     session = wandb.init(**arguments)
-    # Its own step cannot go back to a checkpoint.
+    # W&B's own step counter cannot go back to a checkpoint, so ours is logged as a metric.
     session.define_metric("*", step_metric="step")
     yield lambda values, step: session.log({**values, "step": step})
     session.finish(exit_code=int(run.failed.is_set()))

@@ -1,10 +1,10 @@
-"""Who reads what: a pure function of the chunks' sizes and the number of ranks."""
+"""Assigns the bytes of the chunks to the ranks, as a pure function of the chunks' sizes and the number of ranks."""
 
 from bisect import bisect_left
 from functools import lru_cache
 from typing import NamedTuple
 
-# A rank that is this near to an even share keeps its chunks whole.
+# A rank whose bytes exceed an even share by no more than this fraction keeps its chunks whole.
 TOLERANCE = 0.02
 
 
@@ -16,7 +16,7 @@ class Part(NamedTuple):
 
 @lru_cache(maxsize=256)
 def assign_chunks(sizes: tuple[int, ...], ranks: int) -> tuple[tuple[Part, ...], ...]:
-    """Each rank's ranges of bytes, which together cover every chunk once.
+    """Returns each rank's ranges of bytes, which together cover every chunk once.
 
     Turn t gives chunk `t mod C` to rank `t mod W`, and the ranks on one chunk split it. A rank with too much then
     passes its tail to those with the least.
@@ -44,7 +44,7 @@ def _size(parts: list[Part]) -> int:
 
 
 def _take_tail(parts: list[Part], wanted: int) -> list[Part]:
-    """Remove the last `wanted` bytes from `parts`, and return them."""
+    """Removes the last `wanted` bytes from `parts`, and returns them."""
     tail = []
     while parts and wanted > 0:
         part = parts.pop()

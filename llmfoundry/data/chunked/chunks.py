@@ -34,10 +34,12 @@ class Chunk:
         return Path(self.path).name
 
     def lines(self, start: int, stop: int) -> list[tuple[int, str | UserError]]:
-        """The lines whose first byte is in the range, each with that byte's offset. Blank ones are left out."""
+        """Returns the lines that start in the range of bytes, each with its offset. Blank lines are left out."""
         with self._opened() as stream:
             stream.seek(max(start - 1, 0))
-            data = b"\n" * (start == 0) + stream.read(stop - max(start - 1, 0))
+            data = stream.read(stop - max(start - 1, 0))
+            if start == 0:
+                data = b"\n" + data
             # What comes before the first line break belongs to an earlier range.
             earlier, *raw = data.split(b"\n")
             found: list[tuple[int, str | UserError]] = []
@@ -54,7 +56,7 @@ class Chunk:
         return found
 
     def line_numbers(self, offsets: Iterable[int]) -> dict[int, int]:
-        """This reads all that comes before them, so it is for messages only."""
+        """Returns the line number at each offset. It reads the file up to there, so use it only for error messages."""
         numbers, line = {}, 1
         with self._opened() as stream:
             for offset in sorted(offsets):
@@ -64,7 +66,7 @@ class Chunk:
         return numbers
 
     def fingerprint(self) -> str:
-        """The size, and a digest of up to 4 MiB: of all of a small file, and of even samples of a large one."""
+        """Returns the size and a digest of up to 4 MiB: all of a small file, or regular samples of a large one."""
         digest = xxhash.xxh3_64()
         with self._opened() as stream:
             for start in range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES)):
@@ -96,7 +98,7 @@ class ChunkedSource:
 
 
 def find_sources(config: DatasetConfig) -> list[ChunkedSource]:
-    """In the order of their names. Without `sources`, `root_dir` itself is the only one."""
+    """Returns the sources in the order of their names. Without `sources`, `root_dir` itself is the only one."""
     root, sources, problems = Path(str(config.root_dir)), [], []
     folders = {name: (root / name, weight) for name, weight in sorted((config.sources or {}).items())}
     for name, (folder, weight) in (folders or {root.resolve().name: (root, 1.0)}).items():
@@ -134,12 +136,12 @@ def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
 
 
 def _by_number(path: Path) -> list[tuple[int, str]]:
-    """Chunk 100 comes after chunk 99."""
+    """A sort key under which chunk 100 comes after chunk 99."""
     return [(int(text) if text.isdecimal() else -1, text) for text in re.split(r"(\d+)", path.name)]
 
 
 def _line_end(stream: IO[bytes], limit: int) -> int | None:
-    """Where the line that `stream` is in ends, found without holding it. None if that is past `limit`."""
+    """Returns the offset at which the current line ends, or None if that is past `limit`. The line is not kept."""
     while (position := stream.tell()) <= limit:
         piece = stream.readline(_READ_BYTES)
         if piece.endswith(b"\n") or len(piece) < _READ_BYTES:

@@ -77,7 +77,7 @@ class ChunkedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             yield {**item, **{key: torch.as_tensor(item[key], dtype=torch.long) for key in ("input_ids", "labels")}}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON that says what has been yielded."""
+        """Returns this rank's position in the data, as plain JSON values."""
         as_lists = [
             {**each, **{key: list(map(int, each[key])) for key in ("input_ids", "labels")}} for each in self._waiting
         ]
@@ -106,7 +106,7 @@ class ChunkedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             raise CheckpointError(f"This is not the state of rank {rank} of {ranks}. Give a list of every rank's.")
 
     def _take(self) -> bool:
-        """A chat has several sequences where its template rewrites earlier turns."""
+        """Queues the sequences of the next example, and returns whether there was one. A chat can have several."""
         if not (example := self._mix.take(math.inf)):
             return False
         for sequence in example.sequences:

@@ -1,4 +1,8 @@
-"""The chunked loader: each step a rank earns its share of the step's tokens, and spends it on whole windows."""
+"""The chunked loader.
+
+At each step a rank is credited with its share of the step's tokens. It takes whole windows while its credit lasts, and
+carries the rest over to the next step.
+"""
 
 import itertools
 import math
@@ -34,7 +38,7 @@ class ChunkedLoader:
             )
         per_epoch = sum(sum(source.sizes) for source in self.sources) * (rank == 0)
         for step in itertools.count(states[0]["steps"] if states else 0):
-            credit += self._earnings(step)
+            credit += self._credit_for(step)
             examples = []
             while example := mix.take(credit):
                 examples.append(example)
@@ -52,8 +56,8 @@ class ChunkedLoader:
         return Clock(steps, self._total(passes, "ep"), examples, tokens, labelled)
 
     def passes_after(self, duration: Duration) -> dict[str, float]:
-        """About how many times each source will have been read."""
-        # Under a limit of epochs all are read to the end. Otherwise each gives documents by its weight.
+        """Returns an estimate of how many times each source will have been read after `duration`."""
+        # With a number of epochs, every source is read to its end. Otherwise each gives documents by its weight.
         is_limited = self.reading.epochs is not None
         pace = {each.name: 1 if is_limited else each.weight / self.surveys[each.name].examples for each in self.sources}
         tokens = sum(passes * self.surveys[name].tokens for name, passes in pace.items())
@@ -70,7 +74,8 @@ class ChunkedLoader:
                 f"{total.tokens:,} tokens ({total.tokens / tokens:.1%})."
             )
             lines += [f"  {count:,} of the rows read were {reason}." for reason, count in total.not_as_written.items()]
-            lines += [f"  The first bad rows: {', '.join(total.first_bad_rows)}"] * bool(total.first_bad_rows)
+            if total.first_bad_rows:
+                lines.append(f"  The first bad rows: {', '.join(total.first_bad_rows)}")
         idle, rank_steps = (sum(state[key] for state in states) for key in ("idle", "rank_steps"))
         return [*lines, f"{idle / rank_steps:.1%} of the rank-steps were idle."]
 
@@ -78,12 +83,13 @@ class ChunkedLoader:
     def _step_tokens(self) -> int:
         return self.batch_size * self.reading.encoder.window
 
-    def _earnings(self, step: int) -> int:
+    def _credit_for(self, step: int) -> int:
+        """Returns how many tokens this rank is credited with at `step`."""
         rank, ranks = self.reading.rank, self.reading.ranks
         if self.batch_size >= ranks:
-            # What does not divide goes round, or over a long run some ranks would fall behind.
+            # The remainder goes to other ranks at each step, so that none falls behind over a long run.
             return (self._step_tokens + (rank + step) % ranks) // ranks
-        # On less than a window each, all ranks would wait together and then spend together. So they take turns.
+        # With less than a window each, all ranks would be idle in the same steps. They take turns instead.
         return self.reading.encoder.window * ((rank - step * self.batch_size) % ranks < self.batch_size)
 
     def _total(self, passes: Mapping[str, float], unit: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from llmfoundry.data.chunked.chunks import ChunkedSource
-from llmfoundry.data.chunked.position import Position, deal_again
+from llmfoundry.data.chunked.position import Position, reassign_unread
 from llmfoundry.data.chunked.stream import Reading, SourceStream
 from llmfoundry.data.steps import Example, LoaderState
 from llmfoundry.utils.seeds import derive_seed
@@ -16,13 +16,13 @@ _POSITIONS = TypeAdapter(list[Position])
 
 class Mix:
     def __init__(self, sources: Sequence[ChunkedSource], reading: Reading, states: Sequence[LoaderState] = ()) -> None:
-        """`states` has one entry for each rank that there was."""
+        """`states` has the stored state of each rank of the earlier run, which may have had another world size."""
         self._streams = [SourceStream(source, reading, _position(source, reading, states)) for source in sources]
-        # Without these, all ranks would turn to a rare source at the same moment.
+        # Without these random offsets, all ranks would turn to a rare source at the same moment.
         self._head_starts = {source.name: derive_seed(source.name, reading.rank) / 2**63 for source in sources}
 
     def take(self, most_tokens: float) -> Example | None:
-        """The next example, if there is one and it is no longer than that."""
+        """Returns the next example, or None if there is none or it has more than `most_tokens` tokens."""
         ready = [(stream, example) for stream in self._streams if (example := stream.peek())]
         if not ready:
             return None
@@ -40,7 +40,7 @@ class Mix:
         return {"sources": {stream.source.name: stream.state() for stream in self._streams}}
 
     def _urgency(self, stream: SourceStream, example: Example) -> tuple[bool, float]:
-        """A document is finished first. Then comes the source that is furthest behind its weight."""
+        """A sort key: a document that is under way comes first, then the source that is furthest behind its weight."""
         return not example.is_continuation, (
             stream.turns + self._head_starts[stream.source.name]
         ) / stream.source.weight
@@ -53,4 +53,4 @@ def positions_in(states: Sequence[LoaderState], source: ChunkedSource) -> list[P
 def _position(source: ChunkedSource, reading: Reading, states: Sequence[LoaderState]) -> Position:
     if len(states) == reading.ranks:
         return positions_in([states[reading.rank]], source)[0]
-    return deal_again(source, positions_in(states, source), reading.rank, reading.ranks) if states else Position()
+    return reassign_unread(source, positions_in(states, source), reading.rank, reading.ranks) if states else Position()

@@ -1,4 +1,4 @@
-"""Where one rank stands in one source, and how the positions of all ranks are dealt again to another number."""
+"""One rank's position in one source, and how unread data is reassigned when the number of ranks changes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MOST_PLACES_KEPT = 10
 
 @dataclass(frozen=True)
 class Span:
-    """Part of a range of a chunk that was dealt to one rank.
+    """Part of a range of a chunk that was assigned to one rank.
 
     The range is `first:last` in the file. Each pass permutes its blocks, and `start:stop` counts bytes in that order.
     """
@@ -33,6 +33,8 @@ class Span:
 
 @dataclass(frozen=True)
 class OpenBlock:
+    """A block of which some examples have been trained."""
+
     span: Span
     examples_taken: int
     bytes_left: int
@@ -41,12 +43,12 @@ class OpenBlock:
 @dataclass
 class Position:
     next_epoch: int = 0
-    """Passes before this one have been dealt: what is left of them is in `open` and `unread`."""
+    """Earlier passes have been assigned to the ranks. What this rank has left of them is in `open` and `unread`."""
 
     open: list[OpenBlock] = field(default_factory=list)
     unread: list[Span] = field(default_factory=list)
     turns: int = 0
-    """Documents started since the ranks last changed, which is what the weights are kept by."""
+    """The documents started since the number of ranks last changed. The sources' weights apply to this count."""
 
     documents: int = 0
     tokens: int = 0
@@ -63,8 +65,8 @@ def whole_share(source: ChunkedSource, epoch: int, rank: int, ranks: int) -> lis
     ]
 
 
-def deal_again(source: ChunkedSource, old: Sequence[Position], rank: int, ranks: int) -> Position:
-    """The position of `rank`, such that the new ranks together have left exactly what the old ones had."""
+def reassign_unread(source: ChunkedSource, old: Sequence[Position], rank: int, ranks: int) -> Position:
+    """Returns the position of `rank`, such that the new ranks together have exactly the old ranks' unread data."""
     position = Position(next_epoch=max(each.next_epoch for each in old))
     position.open = sorted((block for each in old for block in each.open), key=lambda block: block.span.epoch)[
         rank::ranks
@@ -86,7 +88,7 @@ def deal_again(source: ChunkedSource, old: Sequence[Position], rank: int, ranks:
 
 
 def add_up(positions: Sequence[Position]) -> Position:
-    """The counts of all ranks."""
+    """Returns a position that holds only the summed counts of all ranks."""
     return Position(
         documents=sum(each.documents for each in positions),
         tokens=sum(each.tokens for each in positions),

@@ -1,4 +1,4 @@
-"""From the lines of a chunk to token sequences: documents in windows, and examples as the indexed loader has them."""
+"""Tokenizes the lines of a chunk. Documents become windows, and other rows are encoded as in the indexed loader."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +40,7 @@ class RecordEncoder:
         return self._examples(row)
 
     def encode_lines(self, lines: Sequence[str | UserError]) -> list[EncodedRow | UserError]:
-        """As a call for each would, but the documents go to the tokenizer together, which uses every core."""
+        """Encodes many lines. Their documents go to the tokenizer in one batch, so that it uses every core."""
         parsed = [self._parse(line) if isinstance(line, str) else line for line in lines]
         ids = iter(encode_texts(self.tokenizer, [each.text for each in parsed if isinstance(each, Text)]))
         return [
@@ -68,7 +68,7 @@ class RecordEncoder:
 
 
 def as_examples(encoded: EncodedRow, file: str, offset: int) -> list[Example]:
-    """What a step takes whole: a window of a document, or all of any other record."""
+    """Returns the units that a step cannot split: each window of a document, or all of any other row."""
     if encoded.is_document:
         return [Example(file, None, (each,), offset, number > 0) for number, each in enumerate(encoded.sequences)]
     return [Example(file, None, tuple(encoded.sequences), offset)] if encoded.sequences else []

@@ -23,7 +23,7 @@ SKIPPED = "skipped as bad"
 
 @dataclass(frozen=True)
 class Reading:
-    """What all sources of a rank share."""
+    """The settings with which one rank reads all of its sources."""
 
     encoder: RecordEncoder
     rank: int
@@ -47,8 +47,8 @@ class SourceStream:
         return self._position.turns
 
     def peek(self) -> Example | None:
-        """The next example, or None once this rank has had all of its own."""
-        position, has_dealt = self._position, False
+        """Returns the next example without taking it, or None once this rank has read all of its share."""
+        position, has_begun_a_pass = self._position, False
         while not self._examples:
             self._block = None
             if position.open and position.open[0].span.epoch < self._epochs:
@@ -58,13 +58,13 @@ class SourceStream:
                 self._load(self._next_block(), 0, is_new=True)
             elif position.next_epoch >= self._epochs:
                 return None
-            elif has_dealt or not self._has_examples:
+            elif has_begun_a_pass or not self._has_examples:
                 # A whole pass over this rank's share gave nothing, and so will every other.
                 self._has_examples, position.next_epoch = False, self._reading.epochs or position.next_epoch
                 return None
             else:
                 position.unread = self._share(position.next_epoch)
-                position.next_epoch, has_dealt = position.next_epoch + 1, True
+                position.next_epoch, has_begun_a_pass = position.next_epoch + 1, True
         return self._examples[0]
 
     def pop(self) -> Example:
@@ -77,14 +77,14 @@ class SourceStream:
         return example
 
     def bytes_done(self) -> int:
-        """Over all passes. After a change of ranks only the sum over them has a meaning."""
+        """Returns the bytes trained in all passes. After a change of world size, only the sum over ranks is right."""
         passes = min(self._position.next_epoch, self._reading.epochs or self._position.next_epoch)
         left = sum(span.size for span in self._position.unread if span.epoch < passes)
         left += sum(block.bytes_left for block in self._open_blocks() if block.span.epoch < passes)
         return passes * sum(span.size for span in self._share(0)) - left
 
     def state(self) -> dict[str, Any]:
-        """A `Position`, and for those who read it how many passes this rank has completed."""
+        """Returns the `Position` as JSON values. `current_iter` counts completed passes, and is only for display."""
         position, blocks, chunks = self._position, self._open_blocks(), self.source.chunks
         passes = {span.chunk: position.next_epoch for span in self._share(0)}
         for span in (*position.unread, *(block.span for block in blocks)):
@@ -109,7 +109,7 @@ class SourceStream:
         return [OpenBlock(self._block, self._taken, bytes_left), *self._position.open]
 
     def _next_block(self) -> Span:
-        """From a span drawn by its size, so that a rank with several chunks mixes them."""
+        """Takes the next block from a span that is drawn by its size, so that a rank with several chunks mixes them."""
         unread, index = self._position.unread, 0
         if self._reading.shuffle_seed is not None:
             ends = np.cumsum([span.size for span in unread if span.epoch == unread[0].epoch])

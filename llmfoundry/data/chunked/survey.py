@@ -1,4 +1,4 @@
-"""What a source holds, from a sample that takes the same time at any size, or from a scan of all of it."""
+"""Estimates a source's examples and tokens from a sample of fixed size, or counts them in a full scan."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_EXAMPLES_KEPT = 512
 
 @dataclass
 class Survey:
-    """In its census, a row's line is its byte offset."""
+    """The counts of the lines that were read. In `census`, a byte offset stands in for each line number."""
 
     is_whole: bool = False
     counts: Counter[str] = field(default_factory=Counter)
@@ -59,7 +59,7 @@ def survey_source(source: ChunkedSource, encoder: RecordEncoder, scans_all: bool
     size, survey = sum(source.sizes), Survey()
     if not scans_all and size > _SAMPLES * _SAMPLE_BYTES:
         for part in _sampled_parts(source):
-            # Lines may be far longer than the samples that they start in.
+            # A line may be far longer than the sample that it starts in, so the total is capped.
             if survey.counts["bytes"] < 2 * _SAMPLES * _SAMPLE_BYTES:
                 survey.add(_survey_part(source, encoder, part))
         survey.scale = size / max(survey.counts["bytes"], 1)

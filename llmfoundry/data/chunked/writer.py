@@ -167,7 +167,7 @@ def _shuffled(piles: Sequence[Path], generator: random.Random, advance: Callable
 
 
 def _distribute_rows(lines: Iterator[bytes], folder: Path, job: ChunkJob) -> int:
-    """The first rows go to validation, and each of the others to the chunk that is smallest so far."""
+    """Writes the first rows for validation, and each other row to the smallest chunk. Returns the chunks' rows."""
     if job.validation_rows:
         with (folder / f"{job.name}.val.jsonl").open("wb") as stream:
             stream.writelines(islice(lines, job.validation_rows))

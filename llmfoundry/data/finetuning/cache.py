@@ -1,4 +1,4 @@
-"""Rows tokenized once into memory-mapped arrays, under a key of the content, the tokenizer and the settings."""
+"""Tokenizes a source once into memory-mapped arrays, cached by its content, the tokenizer and the settings."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 class TokenizedRows:
-    """The rows of a source that have something to train, and an account of all others."""
+    """The rows of a source that have something to train. `census` counts those that were bad, dropped or cut."""
 
     def __init__(self, folder: Path, source: Source, encoder: Encoder, stamps: FileStamps) -> None:
         self.files, self._source, self._encoder, self._stamps = source.files, source, encoder, stamps

@@ -20,7 +20,7 @@ from llmfoundry.data.layout import Layout, assign_to_ranks
 from llmfoundry.data.steps import Example, LoaderState, Step
 from llmfoundry.distributed.world import World
 
-# Where each epoch leaves other rows out, this many are counted and the rest are taken to be like the last.
+# If each epoch leaves out other rows, only this many epochs are counted. Later ones are assumed to equal the last.
 _MOST_EPOCHS_COUNTED = 1000
 
 
@@ -68,12 +68,12 @@ class ExampleSet:
         return list(zip(owners.tolist(), (self.indices - starts[owners]).tolist(), strict=True))
 
     def split_off(self, counts: Sequence[int], seed: int) -> list[ExampleSet]:
-        """Sets of these sizes and then the rest, drawn at random, each in the order of the files."""
+        """Returns random subsets of these sizes, and then the remaining rows. Each keeps the order of the files."""
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)).numpy()
         return [self.take(np.sort(positions)) for positions in np.split(order, np.cumsum(counts))]
 
     def split_holdout(self, share: float) -> tuple[ExampleSet, ExampleSet]:
-        """(kept, held out). A row's side follows its content, so duplicates stay together as the data grows."""
+        """Returns the kept and the held-out rows. The hash of a row decides, so duplicates stay together."""
         hashes = self.column("content_hash")
         is_held = hashes <= max(int(share * CONTENT_HASHES), int(hashes.min()))
         return self.take(~is_held), self.take(is_held)
@@ -129,14 +129,14 @@ class IndexedLoader:
         return []
 
     def _clocks_within(self, epoch: int) -> Clock:
-        """Each field is an array: what the epoch has added by each of its steps."""
+        """Returns a clock whose fields are arrays, with the running totals of this epoch after each of its steps."""
         order, steps = self._order(epoch), np.arange(1, self.steps_per_epoch + 1)
         examples = np.minimum(steps * min(self.batch_size, len(order)), len(order))
         sums = (np.cumsum(order.column(name))[examples - 1] for name in ("tokens", "labelled_tokens"))
         return Clock(steps, steps / self.steps_per_epoch, examples, *sums)  # type: ignore[arg-type]
 
     def _order(self, epoch: int) -> ExampleSet:
-        """The rows of an epoch. The permutation is torch's DistributedSampler's, as in llm-foundry."""
+        """Returns the rows of an epoch, shuffled as by torch's DistributedSampler, which llm-foundry uses."""
         order = self.examples
         if self.shuffle_seed is not None:
             generator = torch.Generator().manual_seed(self.shuffle_seed + epoch)
