@@ -445,3 +445,9 @@ def test_a_tokenized_row_is_trained_as_it_stands(row):
 def test_a_tokenized_row_that_cannot_be_meant_so_is_refused(keys, words):
     with pytest.raises(errors.InvalidCellError, match=words):
         encode({"input_ids": [5, 6, 7], **keys})
+
+
+def test_a_tokenized_row_whose_eos_was_masked_as_padding_is_pointed_out():
+    row = {"input_ids": [5, 6, 0, 0], "labels": [-100, 6, -100, -100]}
+    assert encode(row)[1].shortfalls == {Shortfall.END_NOT_TRAINED}
+    assert not encode(row | {"labels": [-100, 6, 0, -100]})[1].shortfalls

@@ -240,7 +240,11 @@ def test_a_row_over_the_limit_is_refused(saved, name, start, monkeypatch):
 def test_urls_are_read_like_files():
     store = fsspec.filesystem("memory")
     store.pipe(
-        {"/bucket/a.csv": FILES["plain.csv"][0], "/bucket/b.parquet": FILES["plain.parquet"][0], "/bucket/c.md": b""}
+        {
+            "/bucket/a.csv": FILES["plain.csv"][0],
+            "/bucket/b.parquet": FILES["plain.parquet"][0],
+            "/bucket/README.md": b"",
+        }
     )
     for url in ("memory://bucket", "memory://bucket/[ab].*"):
         assert [row for *_, row in open_examples(SourceConfig(path=url)).rows()] == ROWS * 2

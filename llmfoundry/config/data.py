@@ -21,6 +21,8 @@ _INDEXED_KEYS = (
     "hf_kwargs",
     "encoding",
     "sheet",
+    "quoting",
+    "split_on",
     "preprocessing_fn",
     "holdout",
     "carve",
@@ -81,6 +83,8 @@ class SourceConfig(FormatConfig):
     hf_kwargs: Digested[dict[str, Any]] = Field(default_factory=dict)
     encoding: Digested[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
     sheet: Digested[Name | None] = None
+    quoting: Digested[bool | None] = None
+    split_on: Digested[Annotated[Literal["line", "paragraph"], AnyCase] | None] = None
     preprocessing_fn: Digested[Name | None] = None
 
     @model_validator(mode="before")
@@ -96,8 +100,8 @@ class SourceConfig(FormatConfig):
     def _check_source(self) -> None:
         if (self.path is None) == (self.hf_name is None):
             raise ValueError("set exactly one of path and hf_name")
-        if self.path and (self.split or self.hf_kwargs):
-            raise ValueError("split and hf_kwargs go with hf_name, not with path")
+        if self.path and self.hf_kwargs:
+            raise ValueError("hf_kwargs goes with hf_name, not with path")
         if self.hf_name:
             self._fill_in(split="train")
 
@@ -152,7 +156,7 @@ class DatasetConfig(SourceConfig):
         return self
 
     def _refuse(self, keys: list[str] | tuple[str, ...], reason: str) -> None:
-        if written := [key for key in keys if getattr(self, key)]:
+        if written := [key for key in keys if getattr(self, key) or (key == "quoting" and self.quoting is False)]:
             raise ValueError(f"{written[0]} {reason}")
 
     @property

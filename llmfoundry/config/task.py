@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from llmfoundry.config.on_resume import Digested, Fixed, Free
 from llmfoundry.config.section import Count, Name, NamedSection
@@ -37,13 +37,22 @@ def task_named(written: Any) -> Any:
     return names.get(_letters(written), written) if isinstance(written, str) else written
 
 
+def _without_repeats(labels: list[str]) -> list[str]:
+    if len(set(labels)) < len(labels):
+        raise ValueError("a label is listed twice")
+    return labels
+
+
+Label = Annotated[Name, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
+
+
 class TaskConfig(NamedSection):
     KEYS: ClassVar = {
         TEXT_GENERATION: _GENERATION,
         TEXT_TO_TEXT: {**_GENERATION, "prefix": ""},
-        "text-classification": {},
-        "multi-label-classification": {},
-        "token-classification": {},
+        "text-classification": {"labels": None},
+        "multi-label-classification": {"labels": None},
+        "token-classification": {"labels": None},
         "question-answering": {
             "doc_stride": 128,
             "max_answer_length": 30,
@@ -74,6 +83,7 @@ class TaskConfig(NamedSection):
     prefix: Digested[str | None] = None
     source_lang: Digested[Name | None] = None
     target_lang: Digested[Name | None] = None
+    labels: Digested[Annotated[list[Label], Field(min_length=2), AfterValidator(_without_repeats)] | None] = None
     doc_stride: Digested[Annotated[int, Field(ge=0)] | None] = None
     max_answer_length: Free[Count | None] = None
     answer_start_key: Digested[Name | None] = None

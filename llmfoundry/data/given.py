@@ -9,15 +9,16 @@ from typing import Any
 import xxhash
 
 from llmfoundry.data.cache import cache_root
+from llmfoundry.data.cells import class_names_in
 from llmfoundry.data.readers.parquet import without_borrowed_nulls
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
 
-_ANOTHER_SOURCE = "hf_name", "hf_kwargs", "split", "encoding", "sheet"
+_ANOTHER_SOURCE = "hf_name", "hf_kwargs", "split", "encoding", "sheet", "quoting", "split_on"
 _MISSING_IN_PANDAS = "NAType", "NaTType"
 
 
 def as_overrides(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Those that make a config read these rows. A row's line is its number, from 1."""
+    """Returns the overrides that make a config read these rows. A row's line is its number, from 1."""
     if isinstance(rows, str | Path | Mapping) or hasattr(rows, "iterrows") or not _is_iterable(rows):
         raise ConfigError("data", f"expected a list of rows or a datasets.Dataset; found {type(rows).__name__}.")
     others = (f"train_loader.dataset.{key}=null" for key in _ANOTHER_SOURCE)
@@ -29,6 +30,9 @@ def _stored(rows: Iterable[Any]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if _has_class_names(rows):
+                rows.to_parquet(file := Path(scratch, "rows"))  # type: ignore[attr-defined]
+                return file.replace(folder / f"{xxhash.xxh3_64_hexdigest(file.read_bytes())}.parquet")
             with (file := Path(scratch, "rows")).open("wb") as stream:
                 for number, row in enumerate(rows, start=1):
                     line = _as_json(row if isinstance(rows, list) else without_borrowed_nulls(row), number)
@@ -38,6 +42,12 @@ def _stored(rows: Iterable[Any]) -> Path:
     except OSError as error:
         message = f"Cannot store the rows: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."
         raise InputFileError(message).at(str(folder)) from None
+
+
+def _has_class_names(rows: Any) -> bool:
+    """Whether this is a `datasets.Dataset` with names of classes, which Parquet keeps and JSON would lose."""
+    is_stored_as_it_reads = hasattr(rows, "to_parquet") and getattr(rows, "format", {}).get("type", "") is None
+    return is_stored_as_it_reads and bool(class_names_in(rows.features.to_dict()))
 
 
 def _is_iterable(rows: object) -> bool:

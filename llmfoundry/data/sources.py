@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 import fsspec
 
 from llmfoundry.config.data import SourceConfig
 from llmfoundry.data import mltable
+from llmfoundry.data.cells import class_names_in, with_class_names
 from llmfoundry.data.readers import files
+from llmfoundry.data.readers.folders import choose_files
 from llmfoundry.data.readers.parquet import without_borrowed_nulls
-from llmfoundry.data.readers.rows import ReadOptions, SourceRows, format_suffix
+from llmfoundry.data.readers.rows import ReadOptions, Remark, SourceRows, format_suffix
+from llmfoundry.data.readers.splits import TRAIN, choose_split, split_named_in
 from llmfoundry.utils.exceptions import ConfigError, FinetuningFileNotFoundError, MisconfiguredHfDatasetError
 from llmfoundry.utils.extras import require_for
 
 _SPLIT_SUFFIXES = ".csv", ".json", ".jsonl", ".parquet"
+_ROW_SUFFIXES = files.READERS.keys() - files.TEXT_SUFFIXES
 
 
 class Source(Protocol):
@@ -29,18 +33,22 @@ class Source(Protocol):
         """Changes whenever the rows do."""
 
     def rows(self) -> SourceRows:
-        """(index into `files`, line from 1, row)."""
+        """Yields each row with the index of its file in `files`, and its line, which counts from 1."""
 
 
 @dataclass(frozen=True)
 class Files:
     files: Sequence[str]
     options: ReadOptions
+    remarks: Sequence[str] = ()
+    """What the user should know about how the files were chosen."""
 
     def fingerprint(self) -> list[str]:
-        return [*map(files.fingerprint, self.files), str(self.options.encoding), str(self.options.sheet)]
+        settings = self.options.encoding, self.options.sheet, self.options.quoting, self.options.split_on
+        return [*map(files.fingerprint, self.files), *map(str, settings), *self.remarks]
 
     def rows(self) -> SourceRows:
+        yield from ((0, 1, Remark(text)) for text in self.remarks)
         for index, file in enumerate(self.files):
             for number, row in files.read_rows(file, self.options):
                 yield index, number, row
@@ -54,17 +62,21 @@ class HfDataset:
     revision: str | None = None
     """The commit that was read, if it is from the hub."""
 
+    remarks: Sequence[str] = ()
+
     def fingerprint(self) -> list[str]:
-        return [self.dataset._fingerprint, *map(files.fingerprint, self.local_files)]
+        return [self.dataset._fingerprint, *map(files.fingerprint, self.local_files), *self.remarks]
 
     def rows(self) -> SourceRows:
+        yield from ((0, 1, Remark(text)) for text in self.remarks)
+        class_names = class_names_in(self.dataset.features.to_dict())
         for number, row in enumerate(self.dataset, start=1):
-            yield 0, number, without_borrowed_nulls(row)
+            yield 0, number, with_class_names(without_borrowed_nulls(row), class_names)
 
 
 @dataclass(frozen=True)
 class HubStream:
-    """Read once, as it downloads."""
+    """A data set of the hub that is read once, as it downloads."""
 
     name: str
     subset: str | None
@@ -89,24 +101,70 @@ class HubStream:
                 yield 0, number, without_borrowed_nulls(row)
 
 
-def open_source(config: SourceConfig, example_keys: Sequence[str]) -> Source:
-    """Finds the data."""
-    options = ReadOptions(
-        list(config.columns.values()) if config.columns else example_keys, config.encoding, config.sheet
-    )
+def open_source(config: SourceConfig, example_keys: Sequence[str], purpose: str = TRAIN) -> Source:
+    """Finds the data. Of a folder that holds several splits, it takes the one that suits the loader's `purpose`."""
+    columns = list(config.columns.values()) if config.columns else example_keys
+    options = ReadOptions(columns, config.encoding, config.sheet, quoting=config.quoting, split_on=config.split_on)
     if isinstance(config.path, str) and (Path(config.path) / mltable.FILE_NAME).is_file():
+        if config.split:
+            raise ConfigError("dataset.split", "an MLTable names its own files.")
         return mltable.open_table(Path(config.path), options)
-    is_folder_url = "://" in str(config.hf_name) and not str(config.hf_name).startswith("hf://")
-    if is_folder_url and config.hf_kwargs:
-        raise ConfigError("dataset.hf_kwargs", "a URL in hf_name is a folder of files, which takes none.")
-    paths = [_split_file_at(str(config.hf_name), str(config.split))] if is_folder_url else config.paths
-    source = Files(files.find_files(paths), options) if paths else _open_hf_dataset(config, options)
+    source = _open(config, options, purpose)
     suffixes = {format_suffix(file) for file in source.files} if isinstance(source, Files) else set()
     if config.sheet and not suffixes & {".xlsx", ".xlsm"}:
         raise ConfigError("dataset.sheet", f"{config.source} has no workbook.")
     if config.encoding and not suffixes - {".xlsx", ".xlsm", ".parquet"}:
         raise ConfigError("dataset.encoding", f"{config.source} has no text file.")
+    if config.quoting is not None and not suffixes & {".csv", ".tsv"}:
+        raise ConfigError("dataset.quoting", f"{config.source} has no .csv or .tsv file.")
+    if config.split_on and not suffixes.intersection(files.TEXT_SUFFIXES):
+        raise ConfigError("dataset.split_on", f"{config.source} has no .txt or .md file.")
     return source
+
+
+def _open(config: SourceConfig, options: ReadOptions, purpose: str) -> Source:
+    name = str(config.hf_name)
+    if saved := [folder for folder in config.paths or [name] if _is_saved_dataset(folder, bool(config.paths))]:
+        if len(config.paths) > 1 or config.hf_kwargs:
+            reason = f"{saved[0]} was written by save_to_disk, and is read alone. List several under dataset.parts."
+            raise ConfigError("dataset.hf_kwargs" if config.hf_kwargs else "dataset.path", reason)
+        return _open_saved_dataset(saved[0], config.split, purpose)
+    if config.paths:
+        chosen, remarks = choose_files(config.paths, config.split, purpose)
+        return Files(chosen, options, remarks)
+    if "://" not in name or name.startswith("hf://"):
+        return _open_hf_dataset(config, options)
+    if config.hf_kwargs:
+        raise ConfigError("dataset.hf_kwargs", "a URL in hf_name is a folder of files, which takes none.")
+    return Files(files.find_files([_split_file_at(name, str(config.split))]), options)
+
+
+def _is_saved_dataset(folder: str, may_be_remote: bool) -> bool:
+    """Whether `datasets` wrote this folder with `save_to_disk`."""
+    if ("://" in folder and not may_be_remote) or not files.is_folder(folder):
+        return False
+    names = {PurePosixPath(file).name for file in files.list_folder(folder)}
+    return "dataset_dict.json" in names or names >= {"state.json", "dataset_info.json"}
+
+
+def _open_saved_dataset(folder: str, split: str | None, purpose: str) -> HfDataset:
+    datasets, name, remarks = _datasets(folder), folder, []
+    with _reporting_misconfigured(folder, split):
+        dataset = datasets.load_from_disk(folder)
+    if isinstance(dataset, datasets.DatasetDict):
+        names = [*map(str, dataset)]
+        chosen = [split or purpose] if (split or purpose) in names else choose_split(names, split, purpose)
+        if len(chosen) != 1:
+            raise ConfigError("dataset.split", f"set it to one of the splits of {folder}: {', '.join(names)}.")
+        if not split and (others := [each for each in names if each not in chosen]):
+            remarks.append(f"Its split {chosen[0]} is read, which leaves out {', '.join(others)}. See dataset.split.")
+        elif not split and purpose == TRAIN and split_named_in(chosen[0]) not in (TRAIN, None):
+            remarks.append(f"Its only split, {chosen[0]}, is by its name for evaluation, and is trained.")
+        dataset, name = dataset[chosen[0]], f"{folder.rstrip('/')}/{chosen[0]}"
+    elif split not in (None, TRAIN):
+        raise ConfigError("dataset.split", f"{folder} holds one data set, without splits.")
+    stored = [each["filename"] for each in dataset.cache_files]
+    return HfDataset([name], dataset.with_format(None), stored, remarks=remarks)
 
 
 def _split_file_at(url: str, split: str) -> str:
@@ -129,7 +187,7 @@ def _open_hf_dataset(config: SourceConfig, options: ReadOptions) -> Source:
         by_split = {str(split): found for split, found in (builder.config.data_files or {}).items()}
         local = [file for file in by_split.get(str(config.split).partition("[")[0], ()) if Path(file).is_file()]
         is_plain = set(arguments) <= {"data_files", "data_dir"} and by_split.get(str(config.split)) == local
-        if is_plain and local and name != "text" and all(format_suffix(file) in files.READERS for file in local):
+        if is_plain and local and name != "text" and all(format_suffix(file) in _ROW_SUFFIXES for file in local):
             # Arrow would guess column types, and lose the line numbers.
             return Files(local, options)
         dataset = datasets.load_dataset(name, split=config.split, **arguments)

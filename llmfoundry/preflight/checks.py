@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from llmfoundry.checkpoints import resuming
+from llmfoundry.checkpoints.earlier_reading import was_read_the_earlier_way
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
-from llmfoundry.checkpoints.store import check_ranks_agree
+from llmfoundry.checkpoints.store import Checkpoint, check_ranks_agree
 from llmfoundry.checkpoints.stored_config import stored_config
 from llmfoundry.checkpoints.validation_set import forget_best_of_other_set
 from llmfoundry.config import Config
+from llmfoundry.config.duration import Duration
 from llmfoundry.distributed.world import World, imagined_world
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
 from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
@@ -131,6 +133,16 @@ def _check(
     return CheckedRun(plan, schedule, start)
 
 
+def _holds_out_other_rows(checkpoint: Checkpoint, plan: Plan) -> bool:
+    """`holdout` goes by what a row holds, which can differ from an earlier release's reading although no token does."""
+    if not (plan.config.train_loader.dataset.holdout and was_read_the_earlier_way(checkpoint.settings)):
+        return False
+    then = checkpoint.state.clock
+    now = plan.data.loader.clock_after(Duration(then.steps, "ba"))
+    is_same_batch_size = checkpoint.settings["global_train_batch_size"] == plan.config.global_train_batch_size
+    return is_same_batch_size and (now.examples, now.tokens) != (then.examples, then.tokens)
+
+
 def _check_start(start: Start, plan: Plan) -> list[str]:
     """Raises if the run cannot start from its checkpoint, and returns warnings."""
     if not start.checkpoint:
@@ -140,6 +152,8 @@ def _check_start(start: Start, plan: Plan) -> list[str]:
         settings = plan.settings
         if start.continued.settings["tokens"] == plan.data.former_digest:
             settings = settings | {"tokens": plan.data.former_digest}
+        if _holds_out_other_rows(start.continued, plan):
+            settings = settings | {"tokens": "those of other rows"}
         if start.is_own:
             start.checkpoint, warnings = forget_best_of_other_set(start.continued, settings)
         warnings = start.check_resume(plan.config, settings) + warnings

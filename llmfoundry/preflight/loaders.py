@@ -14,6 +14,7 @@ from llmfoundry.data.finetuning.preprocessing import open_examples, run_code_fil
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.readers.rows import ReadOptions
+from llmfoundry.data.readers.splits import TEST, TRAIN, VALIDATION
 from llmfoundry.data.sources import Files, Source
 from llmfoundry.distributed.world import World
 from llmfoundry.models.hub import tokenizer_digest
@@ -22,6 +23,8 @@ from llmfoundry.preflight.chunked import chunked_data
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.tasks.task import RowParser, Task
+
+_PURPOSES = {"train_loader": TRAIN, "test_loader": TEST}
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def open_data(config: Config, findings: Findings) -> OpenedData:
         with findings.located(key):
             if config.is_chunked and dataset is config.train_loader.dataset:
                 chunked = findings.attempt(find_sources, config.train_loader.dataset)
-            elif source := findings.attempt(open_examples, dataset):
+            elif source := findings.attempt(open_examples, dataset, _PURPOSES.get(key.split(".")[0], VALIDATION)):
                 sources[key] = source
     return OpenedData(sources, chunked or ())
 

@@ -56,6 +56,10 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
     if plan.config.train_loader.dataset.carve and not data and not run.has_its_data(plan):
         reason = "the training data has changed, so the rows that carve set aside cannot be found. Name a file of them."
         raise ConfigError("--data", reason)
+    trained_tokens = run.report["plan"].get("tokens_per_epoch")
+    has_other_rows = trained_tokens not in (None, plan.data.figures.get("tokens_per_epoch"))
+    if plan.config.train_loader.dataset.holdout and not data and has_other_rows:
+        log.warning("The training rows differ from the run's, so a row that is held out now may have been trained.")
     plan.task.check_can_score()
     if isinstance(plan.task, GenerativeTask) and not is_installed("rouge_score"):
         log.warning(f"rougeL is left out: {how_to_install('rouge_score')}")

@@ -29,7 +29,7 @@ from llmfoundry.preflight.loaders import open_data
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.tasks.choice import TASKS
-from llmfoundry.tasks.heads import LabelParser
+from llmfoundry.tasks.labels import LabelParser
 from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import RunFolderError, UserError
@@ -73,6 +73,9 @@ class Run:
     def config(self) -> Config:
         """Its settings, for one process on this machine."""
         config = load_config(self.folder / CONFIG)
+        if not config.task.labels and (labels := self.report["plan"].get("labels")):
+            # The model has these labels, whatever its data would give now.
+            config = config.with_changes({"task.labels": labels})
         precision = "fp32" if config.precision == "fp32" else "auto"
         return config.with_changes(
             {"fsdp_config": None, "deepspeed_config": None, "ort": False, "precision": precision}
@@ -92,10 +95,8 @@ class Run:
         if not self.checkpoint:
             config = self._loading_final(config)
         findings, needs_labels = Findings(), issubclass(TASKS[config.task.name].PARSER, LabelParser)
-        labels = self.report["plan"].get("labels")
-        sources = open_data(config, findings).indexed if needs_labels and not labels else {}
+        sources = open_data(config, findings).indexed if needs_labels and not config.task.labels else {}
         parser = prepare_parser(config, sources, findings)
-        parser.labels = parser.labels or labels
         task = prepare_task(config, parser, datetime.date.today(), findings)
         findings.raise_errors()
         assert task

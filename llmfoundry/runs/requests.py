@@ -13,6 +13,7 @@ from llmfoundry.data.finetuning.formats import parse_request
 from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.finetuning.preprocessing import dataset_constructor, open_examples, run_code_file
 from llmfoundry.data.jsonl import parsed
+from llmfoundry.data.readers.files import TEXT_SUFFIXES
 from llmfoundry.data.readers.lines import read_text_lines
 from llmfoundry.data.readers.rows import Remark, format_suffix
 from llmfoundry.tasks.cells import text_in
@@ -59,6 +60,10 @@ def like_training(config: Config, file: UserFile) -> DatasetConfig:
     if trained.hf_name in dataset_constructor.registered and not trained.columns:
         settings["preprocessing_fn"] = trained.preprocessing_fn or trained.hf_name
     settings |= {"path": str(file.path), "encoding": file.encoding, "sheet": file.sheet}
+    if format_suffix(str(file.path)) in TEXT_SUFFIXES:
+        settings["split_on"] = trained.split_on
+    elif format_suffix(str(file.path)) in (".csv", ".tsv"):
+        settings["quoting"] = trained.quoting
     try:
         return DatasetConfig.model_validate(settings)
     except ValidationError as error:

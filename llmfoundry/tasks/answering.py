@@ -9,11 +9,12 @@ import torch.nn.functional as F
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.cells import decode_cell_if_possible
 from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.loading import ModelKind
-from llmfoundry.tasks.cells import structured, text_in
+from llmfoundry.tasks.cells import text_in
 from llmfoundry.tasks.heads import HeadBatch, HeadTask, sequence_of
 from llmfoundry.tasks.overlap import exact_and_f1
 from llmfoundry.tasks.task import Prediction, RowParser, Sums, TaskModule
@@ -43,15 +44,16 @@ class QuestionParser(RowParser):
     def parse(self, row: object, dataset: FormatConfig) -> Question:
         cells = pick_columns(row, dataset.columns)
         keys = self.settings.answer_start_key, self.settings.answer_text_key
-        question, context, answers = text_in(cells, "question"), text_in(cells, "context"), structured(cells["answers"])
+        question, context = text_in(cells, "question"), text_in(cells, "context")
+        answers, column = decode_cell_if_possible(cells["answers"]), cells.written_name("answers")
         found: list[Any] = [answers.get(key) if isinstance(answers, Mapping) else None for key in keys]
         starts, texts = found
         if not (_is_list_of(int, starts) and _is_list_of(str, texts) and len(starts) == len(texts)):
-            raise InvalidCellError("answers", f"must hold lists of equal length under {keys[0]!r} and {keys[1]!r}")
+            raise InvalidCellError(column, f"must hold lists of equal length under {keys[0]!r} and {keys[1]!r}")
         for start, text in zip(starts, texts, strict=True):
             if start < 0 or not text.strip() or not context.startswith(text, start):
                 miss = f"{context[max(start, 0) :][: len(text)][:40]!r} at {start}, not {text[:40]!r}"
-                raise InvalidCellError("answers", "must give the character at which the context has each", miss)
+                raise InvalidCellError(column, "must give the character at which the context has each", miss)
         return Question(question, context, list(zip(starts, texts, strict=True)))
 
     def learn(self, training_examples: Iterable[Question]) -> None:
@@ -119,7 +121,7 @@ class AnsweringTask(HeadTask):
         return exact_and_f1(predictions, references)
 
     def _windows(self, example: Question, limit: int) -> list[Window]:
-        """None, if the question leaves no room."""
+        """Returns the windows over the context. There are none if the question leaves no room."""
         (whole,) = self.tokenizer(example.question.strip(), example.context, verbose=False).encodings
         ids, types, offsets = whole.ids, whole.type_ids, whole.offsets
         context = [token for token, side in enumerate(whole.sequence_ids) if side == 1]

@@ -9,13 +9,24 @@ import torch
 import torch.nn.functional as F
 
 from llmfoundry.config.data import FormatConfig
-from llmfoundry.data.finetuning.keys import pick_columns
+from llmfoundry.data.cells import ClassNumber
+from llmfoundry.data.finetuning.keys import Cells, pick_columns
 from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.loading import ModelKind
-from llmfoundry.tasks.cells import label_of, list_in, text_in
-from llmfoundry.tasks.heads import HeadBatch, HeadTask, LabelParser, sequence_of
+from llmfoundry.tasks.cells import list_in, text_in
+from llmfoundry.tasks.heads import HeadBatch, HeadTask, sequence_of
+from llmfoundry.tasks.labels import (
+    LabelParser,
+    Unlabelled,
+    are_scores,
+    as_setting,
+    is_no_label,
+    label_text,
+    may_mark_no_label,
+)
 from llmfoundry.tasks.task import Prediction, Sums, TaskModule
+from llmfoundry.utils.exceptions import InvalidCellError
 
 
 @dataclass(frozen=True)
@@ -25,15 +36,50 @@ class LabelledText:
 
 
 class TextParser(LabelParser):
-    def parse(self, row: object, dataset: FormatConfig) -> LabelledText:
+    def parse(self, row: object, dataset: FormatConfig) -> LabelledText | Unlabelled:
         cells = pick_columns(row, dataset.columns)
         texts = tuple(text_in(cells, key) for key in ("text", "text_pair") if key == "text" or cells.get(key))
-        if "label" in cells:
-            return LabelledText(texts, self._known([label_of(cells["label"], "label")]))
+        column = cells.written_name("label" if "label" in cells else "labels")
+        if self.labels and not self.settings.labels and are_scores(tuple(self.labels)):
+            rule = "holds scores, not classes, and regression is not offered. Turn the scores into a few classes"
+            raise InvalidCellError(column, f"{rule}. If they are classes as they stand, set {as_setting(self.labels)}")
+        if "label" not in cells:
+            return LabelledText(texts, self._several_labels(cells, column))
+        if is_no_label(cells["label"], column) and self._is_unlabelled(cells["label"], column):
+            return Unlabelled()
+        return LabelledText(texts, (self._label_in(cells["label"], column),))
+
+    def _is_unlabelled(self, minus_one: Any, column: str) -> bool:
+        """-1 may mark a row without a label, or be a class, as it is in ratings of sentiment."""
+        if not self.labels:
+            return isinstance(minus_one, ClassNumber)
+        if not any(is_no_label(label, column) for label in self.labels):
+            return True
+        if not self.settings.labels and may_mark_no_label(self.labels):
+            others = [label for label in self.labels if not is_no_label(label, column)]
+            raise InvalidCellError(
+                column,
+                f"is -1, which often marks a row without a label. To leave such rows out, set {as_setting(others)}. "
+                f"If -1 is a class, set {as_setting(self.labels)}",
+            )
+        return False
+
+    def _several_labels(self, cells: Cells, column: str) -> tuple[str, ...]:
+        value = cells["labels"]
+        if value in ("", None):
+            return ()
         # A cell with separators and no brackets could be one label or several.
-        is_bare = not isinstance(cells["labels"], list) and not re.search(r"[][,;|]", str(cells["labels"]))
-        written = [cells["labels"]] * (cells["labels"] not in ("", None)) if is_bare else list_in(cells, "labels")
-        return LabelledText(texts, self._known(sorted({label_of(each, "labels") for each in written})))
+        is_bare = not isinstance(value, list) and not re.search(r"[][,;|]", str(value))
+        written = [value] if is_bare else list_in(cells, "labels")
+        flags = [label_text(each, column) for each in written if not isinstance(each, ClassNumber)]
+        names = self.settings.labels or []
+        if flags and set(flags) <= {"0", "1"}:
+            if len(flags) == len(names) and not set(names) & {"0", "1"}:
+                return tuple(sorted(name for name, flag in zip(names, flags, strict=True) if flag == "1"))
+            if len(set(flags)) < len(flags) and not names:
+                rule = "holds a 0 or 1 for each class. List the names of the classes, in that order, in task.labels"
+                raise InvalidCellError(column, rule)
+        return tuple(sorted({self._label_in(each, column) for each in written}))
 
 
 class SingleLabelModule(TaskModule):

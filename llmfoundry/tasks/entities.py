@@ -10,12 +10,14 @@ from typing import Any
 import torch.nn.functional as F
 
 from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.cells import ClassNumber
 from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.padded import UNLABELLED
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.cells import list_in
-from llmfoundry.tasks.heads import HeadBatch, HeadTask, LabelParser, sequence_of
+from llmfoundry.tasks.heads import HeadBatch, HeadTask, sequence_of
+from llmfoundry.tasks.labels import LabelParser, label_text
 from llmfoundry.tasks.task import Prediction, Sums, TaskModule
 from llmfoundry.utils.exceptions import InvalidCellError
 
@@ -33,13 +35,20 @@ class TagParser(LabelParser):
     def parse(self, row: object, dataset: FormatConfig) -> TaggedWords:
         cells = pick_columns(row, dataset.columns)
         words, tags = list_in(cells, "tokens"), list_in(cells, "tags")
+        column = cells.written_name("tags")
         if not all(isinstance(word, str) for word in words):
-            raise InvalidCellError("tokens", "must be a list of words")
+            raise InvalidCellError(cells.written_name("tokens"), "must be a list of words")
         if len(words) != len(tags):
-            raise InvalidCellError("tags", "must have a tag for each word", f"{len(tags)} for {len(words)} words")
-        if odd := [tag for tag in tags if not (isinstance(tag, str) and _TAG.fullmatch(tag))]:
-            raise InvalidCellError("tags", "must hold BIO tags, such as O, B-city and I-city", repr(odd[0])[:40])
-        return TaggedWords(words, self._known(tags))
+            raise InvalidCellError(column, "must have a tag for each word", f"{len(tags)} for {len(words)} words")
+        names = [self._name_of(tag, column) for tag in tags]
+        if odd := [name for name in names if not _TAG.fullmatch(name)]:
+            rule = "must hold BIO tags, such as O, B-city and I-city, or their numbers in a list under task.labels"
+            raise InvalidCellError(column, rule, repr(odd[0])[:40])
+        return TaggedWords(words, tuple(self._label_in(tag, column) for tag in tags))
+
+    def _name_of(self, tag: Any, column: str) -> str:
+        text = tag.name if isinstance(tag, ClassNumber) and tag.name else label_text(tag, column)
+        return self._numbered(text) or text
 
 
 class EntityModule(TaskModule):
@@ -86,7 +95,7 @@ class EntityTask(HeadTask):
         }
 
     def _encode(self, words: list[str], limit: int | None) -> tuple[Any, dict[int, int]]:
-        """With each word's first token. The words are joined, so that the tokens are those of running text."""
+        """Returns the encoding and each word's first token. Words are joined, to give the tokens of running text."""
         (encoding,) = self.tokenizer(" ".join(words), truncation=bool(limit), max_length=limit, verbose=False).encodings
         starts, first_tokens = [0, *accumulate(len(word) + 1 for word in words)], dict[int, int]()
         for token, (side, (left, right)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):

@@ -1,11 +1,10 @@
-"""What the tasks with a head of their own share: labels from the training rows, and padded batches."""
+"""What the tasks with a head of their own share: the encoder of their rows, and padded batches."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,33 +15,14 @@ from torch import Tensor
 from llmfoundry.config import Config
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, Shortfall, content_hash
+from llmfoundry.data.finetuning.formats import read_row
+from llmfoundry.data.finetuning.keys import unpicked_columns
 from llmfoundry.data.labels import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.steps import TokenSequence
-from llmfoundry.tasks.cells import in_order
+from llmfoundry.tasks.labels import LabelParser, Unlabelled
 from llmfoundry.tasks.task import RowParser, Task, TaskModule
-from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidDatasetError, UnknownLabelError
-
-
-class LabelParser(RowParser):
-    """Its examples have `labels`."""
-
-    def learn(self, training_examples: Iterable[Any]) -> None:
-        of_rows = {example.labels for example in training_examples}
-        found = in_order(label for labels in of_rows for label in labels)
-        if of_rows and len(found) < 2:
-            raise InvalidDatasetError(f"there must be two labels or more, and the training rows have {found}.")
-        self.labels = found or None
-
-    def _known(self, labels: Iterable[str]) -> tuple[str, ...]:
-        labels = tuple(labels)
-        if self.labels and (unknown := set(labels).difference(self._label_set)):
-            raise UnknownLabelError(min(unknown), self.labels)
-        return labels
-
-    @cached_property
-    def _label_set(self) -> set[str]:
-        return set(self.labels or ())
+from llmfoundry.utils.exceptions import ExampleTooLongError
 
 
 @dataclass(frozen=True)
@@ -83,10 +63,11 @@ class TaskEncoder:
     dataset: FormatConfig
 
     def identity(self) -> list[Any]:
-        settings = self.dataset.model_dump(include={"columns", "max_seq_len", "on_too_long"})
+        settings = self.dataset.model_dump(include={"columns", "max_seq_len", "on_too_long", "ignore_extra_keys"})
         return [
             self.task.config.task.model_dump(exclude={"max_new_tokens", "num_beams"}),
             settings,
+            self.dataset.refuses_bookkeeping_keys,
             self.task.identity(),
         ]
 
@@ -95,13 +76,19 @@ class TaskEncoder:
 
     def __call__(self, row: object) -> EncodedRow:
         example, limit = self.parse(row), self.dataset.max_seq_len or 0
+        if isinstance(example, Unlabelled):
+            return EncodedRow([], shortfalls=[Shortfall.NO_LABEL])
         sequences, is_cut = self.task.tokenize(example, limit)
         if is_cut and self.dataset.on_too_long == "stop":
             raise ExampleTooLongError(limit)
         if is_cut and (self.dataset.on_too_long == "drop" or not sequences):
             return EncodedRow([], shortfalls=[Shortfall.TOO_LONG])
-        shortfalls = [Shortfall.CUT] * is_cut + [Shortfall.EMPTY] * (not sequences)
-        return EncodedRow(sequences, content_hash(example), shortfalls=shortfalls)
+        if not sequences:
+            return EncodedRow([], shortfalls=[Shortfall.EMPTY])
+        columns = self.dataset.columns
+        left_out = unpicked_columns(row, columns) if columns else read_row(row, self.dataset)[1]
+        shortfalls = [Shortfall.CUT] if is_cut else []
+        return EncodedRow(sequences, content_hash(example), shortfalls=shortfalls, left_out_keys=left_out)
 
 
 class HeadTask(Task):
@@ -113,8 +100,9 @@ class HeadTask(Task):
         # A decoder finds a row's last token by it.
         architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
         own = [name for _, name in sorted(architecture.id2label.items())]
-        # A head that was trained on these very labels keeps their order.
-        self.labels = own if not parser.labels or set(own) == set(parser.labels) else parser.labels
+        if isinstance(parser, LabelParser):
+            parser.adopt_head(own)
+        self.labels = parser.labels or own
         self.label_ids = {name: number for number, name in enumerate(self.labels)}
         architecture.id2label, architecture.label2id = dict(enumerate(self.labels)), self.label_ids
 
@@ -122,8 +110,8 @@ class HeadTask(Task):
     def tokenize(self, example: Any, limit: int) -> tuple[list[TokenSequence], bool]:
         """Its sequences, of which an empty row has none, and whether something had to be cut."""
 
-    def identity(self) -> list[str]:
-        return self.labels
+    def identity(self) -> list[Any]:
+        return self.parser.identity() if isinstance(self.parser, LabelParser) else self.labels
 
     def encoder(self, dataset: FormatConfig) -> Encoder:
         return TaskEncoder(self, dataset)

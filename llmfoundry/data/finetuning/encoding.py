@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,6 +45,10 @@ class Shortfall(StrEnum):
     MARKERS_IN_MESSAGE = "written with a chat template's markers inside a message, which doubles them; remove those"
     FOREIGN_MARKERS = "written with chat markers that are not tokens of this tokenizer; give the rows as messages"
     DOUBLE_BOS = "given a second BOS, because their text starts with one; set dataset.add_bos: false"
+    END_NOT_TRAINED = (
+        "tokenized with the EOS after their reply masked, as when it is also the pad token, so the model does not "
+        "learn to stop; give that token its label"
+    )
     NO_LABEL = "dropped because the label -1 marks them as unlabelled"
     BLANK_SIDE = "dropped for a blank source or target"
     LOW_SCORE = "dropped for a score under {}"
@@ -146,8 +150,10 @@ class RowEncoder:
         if isinstance(example, Chat):
             drafts = self._chat_spans(example, shortfalls)
             left_out_keys += self._unread_switches(example)
+        elif isinstance(example, Tokenized):
+            drafts = self._given_spans(example, shortfalls)
         else:
-            drafts = self._given_spans(example) if isinstance(example, Tokenized) else self._plain_spans(example)
+            drafts = self._plain_spans(example)
         fitted = [self._fit(spans) for spans in drafts]
         sequences = [sequence for sequence, _ in fitted if sequence.labelled.any()]
         cut_ids = next((cut for _, cut in fitted if cut), [])
@@ -198,13 +204,16 @@ class RowEncoder:
         unread = (name for name in chat.template_kwargs if str(name) not in self._template.renderer.text)
         return [f"{name!r} in 'chat_template_kwargs'" for name in unread]
 
-    def _given_spans(self, example: Tokenized) -> list[list[_Span]]:
+    def _given_spans(self, example: Tokenized, shortfalls: set[Shortfall]) -> list[list[_Span]]:
         """Each run of trained tokens counts as a reply."""
         if unknown := [token for token in example.ids if not 0 <= token < self._vocabulary_size]:
             rule = f"must be ids of this tokenizer, which has {self._vocabulary_size:,}. Tokenize with the model's own"
             raise InvalidCellError("'input_ids'", rule, str(unknown[0]))
         runs = groupby(zip(example.ids, example.is_trained, strict=True), key=lambda pair: pair[1])
         spans = [_Span([token for token, _ in run], is_trained, is_reply=is_trained) for is_trained, run in runs]
+        for reply, after in pairwise(spans):
+            if reply.labelled and after.ids[0] == self._eos and self._eos not in reply.ids[-2:]:
+                shortfalls.add(Shortfall.END_NOT_TRAINED)
         return [spans] if spans else []
 
     def _plain_spans(self, example: PromptResponse | Text) -> list[list[_Span]]:

@@ -91,6 +91,7 @@ def _needs_no_translation(item: Any) -> bool:
 
 def _unwrap(item: Any) -> list[Mapping[str, Any]]:
     """Returns the flat messages that one item of a conversation stands for."""
+    rest: dict[Any, Any]
     match item:
         case [str(role), content]:  # LangChain's tuples
             return [{"role": role, "content": content}]
@@ -304,7 +305,7 @@ def _read_reasoning(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> N
 
 
 def _read_call(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
-    notes = {
+    notes: dict[str, Any] = {
         key: fields.pop(key) for key in ("cache_control", "thoughtSignature", "thought_signature") if key in fields
     }
     body.calls += parse_calls(dict(fields))

@@ -36,7 +36,7 @@ def advice_on_rating(key: str) -> str:
     )
 
 
-def columns_for_chosen(row: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+def columns_for_chosen(row: Mapping[str, Any]) -> Iterator[dict[Any, str]]:
     """Yields the values of `dataset.columns` that might train a comparison's better reply, the likeliest first."""
     names = {snake_case(key): key for key, value in row.items() if not is_empty(value)}
 

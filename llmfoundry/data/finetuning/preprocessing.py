@@ -15,6 +15,7 @@ from llmfoundry.config.data import SourceConfig
 from llmfoundry.data.finetuning.formats import EXAMPLE_KEYS
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.readers.rows import RawRow, SourceRows
+from llmfoundry.data.readers.splits import TRAIN
 from llmfoundry.data.sources import Source, open_source
 from llmfoundry.utils.exceptions import (
     ConfigError,
@@ -53,7 +54,7 @@ class Preprocessed:
         return self.source.files
 
     def fingerprint(self) -> list[str]:
-        """Of what the function returns, since that can depend on anything."""
+        """Digests what the function returns, since that can depend on anything."""
         digest = xxhash.xxh3_128()
         for row in self.rows():
             digest.update(ascii(row).encode())
@@ -73,17 +74,17 @@ class Preprocessed:
         return dict(example) if isinstance(example, Mapping) else InvalidExampleTypeError(type(example).__name__)
 
 
-def open_examples(config: SourceConfig) -> Source:
+def open_examples(config: SourceConfig, purpose: str = TRAIN) -> Source:
     name = config.preprocessing_fn
     function = (
         _find(name) if name else None if config.columns else dataset_constructor.registered.get(config.hf_name or "")
     )
-    source = open_source(config, () if function else EXAMPLE_KEYS)
+    source = open_source(config, () if function else EXAMPLE_KEYS, purpose)
     return Preprocessed(source, function) if function else source
 
 
 def run_code_file(path: str) -> None:
-    """One of `code_paths`, which may register preprocessors."""
+    """Runs one of `code_paths`, which may register preprocessors."""
     try:
         runpy.run_path(path)
     except Exception as error:

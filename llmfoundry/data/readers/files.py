@@ -12,26 +12,49 @@ from llmfoundry.data.readers.delimited import read_delimited
 from llmfoundry.data.readers.json_files import read_json
 from llmfoundry.data.readers.parquet import read_parquet
 from llmfoundry.data.readers.rows import ReadOptions, Rows, format_suffix, open_bytes
+from llmfoundry.data.readers.text import read_text
 from llmfoundry.data.readers.workbook import read_workbook
 from llmfoundry.utils.exceptions import InputFileError, UserError
 
+TEXT_SUFFIXES = ".txt", ".text", ".md", ".markdown"
 READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
     **dict.fromkeys((".csv", ".tsv"), read_delimited),
     **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
     ".parquet": read_parquet,
+    **dict.fromkeys(TEXT_SUFFIXES, read_text),
 }
 _OTHER_FORMATS = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "Save it as .xlsx or .csv."),
     **dict.fromkeys((".zip", ".tar", ".tgz"), "Unpack it first."),
     **dict.fromkeys((".pkl", ".pickle", ".pt"), "A pickle can run code. Save the rows as .jsonl."),
-    ".arrow": "Load it with hf_name: arrow.",
+    **dict.fromkeys((".pdf", ".doc", ".docx"), "Save its text as .txt."),
+    ".arrow": "Name the folder that save_to_disk wrote, or load it with hf_name: arrow.",
 }
 
 
 def find_files(patterns: Sequence[str]) -> list[str]:
     """Each pattern is a file, a folder or a glob. A file that several of them match is read once."""
     return list(dict.fromkeys(file for pattern in patterns for file in _matching(pattern)))
+
+
+def is_folder(path: str) -> bool:
+    with reporting_unreadable(path):
+        if "://" not in path:
+            return Path(path).is_dir()
+        system, within = fsspec.url_to_fs(path)
+        return not (format_suffix(path) in READERS and system.isfile(within)) and system.isdir(within)
+
+
+def list_folder(folder: str, depth: int = 1) -> list[str]:
+    """Returns the files that are `depth` levels down in a folder, in the order of their names."""
+    with reporting_unreadable(folder):
+        if "://" in folder:
+            found = _glob_remote(folder.rstrip("/") + "/*" * depth)
+        else:
+            found = [str(file) for file in Path(folder).glob("/".join("*" * depth)) if file.is_file()]
+    # Editors leave hidden copies, and Excel a lock file that starts with ~$.
+    return sorted(file for file in found if all(part[0] not in ".~" for part in PurePosixPath(file).parts[-depth:]))
 
 
 def read_rows(file: str, options: ReadOptions) -> Rows:
@@ -55,36 +78,32 @@ def fingerprint(file: str) -> str:
 
 
 def _matching(pattern: str) -> list[str]:
-    with reporting_unreadable(pattern):
-        is_folder, files = _list_remote(pattern) if "://" in pattern else _list_local(pattern)
-    if is_folder:
-        # Editors leave hidden copies, and Excel a lock file that starts with ~$.
-        files = [file for file in files if format_suffix(file) in READERS and PurePosixPath(file).name[0] not in ".~"]
+    if is_folder(pattern):
+        files = [file for file in list_folder(pattern) if format_suffix(file) in READERS.keys() - TEXT_SUFFIXES]
+        reason = f"The folder holds no data file that ends in {', '.join(READERS)}"
+    else:
+        with reporting_unreadable(pattern):
+            files = _glob_remote(pattern) if "://" in pattern else _glob_local(pattern)
+        reason = "No such file"
     if not files:
-        reason = f"The folder holds no file that ends in {', '.join(READERS)}" if is_folder else "No such file"
         start = f" A relative path starts at the working directory ({Path.cwd()}), or else beside the config."
-        raise InputFileError(f"{reason}.{start * ('://' not in pattern)}").at(pattern)
+        raise InputFileError(f"{reason}.{'' if '://' in pattern else start}").at(pattern)
     for file in files:
         if advice := _OTHER_FORMATS.get(format_suffix(file)):
             raise InputFileError(f"This format is not read. {advice}").at(file)
     return sorted(files)
 
 
-def _list_local(pattern: str) -> tuple[bool, list[str]]:
-    path = Path(pattern)
-    if path.is_dir():
-        return True, [str(file) for file in path.iterdir() if file.is_file()]
-    matches = [pattern] if path.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207 - may be absolute
-    return False, [file for file in matches if Path(file).is_file()]
+def _glob_local(pattern: str) -> list[str]:
+    matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207 - may be absolute
+    return [file for file in matches if Path(file).is_file()]
 
 
-def _list_remote(url: str) -> tuple[bool, list[str]]:
+def _glob_remote(url: str) -> list[str]:
     system, path = fsspec.url_to_fs(url)
     if format_suffix(url) in READERS and system.isfile(path):
-        return False, [url]
-    is_folder = system.isdir(path)
-    matches = system.glob(f"{path.rstrip('/')}/*" if is_folder else path)
-    return is_folder, [system.unstrip_protocol(match) for match in matches if system.isfile(match)]
+        return [url]
+    return [system.unstrip_protocol(match) for match in system.glob(path) if system.isfile(match)]
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Parquet files, where a row's line is its number."""
 
+import json
 from typing import Any
 
+from llmfoundry.data.cells import class_names_in, with_class_names
 from llmfoundry.data.readers.rows import ReadOptions, Rows, open_bytes
 from llmfoundry.utils.extras import require_for
 
@@ -13,9 +15,15 @@ def read_parquet(file: str, options: ReadOptions) -> Rows:
     from pyarrow.parquet import ParquetFile
 
     with open_bytes(file) as stream:
-        batches = ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(_ROWS_PER_READ)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-        yield from enumerate(map(without_borrowed_nulls, rows), start=1)
+        table = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        # `datasets` keeps its features here, and with them the names of classes.
+        described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        class_names = class_names_in(described.get("info", {}).get("features") or {})
+        rows = (
+            row for batch in table.iter_batches(_ROWS_PER_READ) for row in batch.to_pylist(maps_as_pydicts="strict")
+        )
+        for number, row in enumerate(rows, start=1):
+            yield number, with_class_names(without_borrowed_nulls(row), class_names)
 
 
 def without_borrowed_nulls(row: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,11 @@ class ReadOptions:
     suffix: str | None = None
     """Names the format, in place of the file's own."""
 
+    quoting: bool | None = None
+    """Whether double quotes enclose cells. If this is not set they do, and a doubtful one is reported."""
+
+    split_on: str | None = None
+
 
 @dataclass(frozen=True)
 class Remark:
@@ -47,11 +52,11 @@ class Remark:
 RawRow = str | dict[str, Any] | UserError | Remark
 Rows = Iterator[tuple[int, RawRow]]
 SourceRows = Iterator[tuple[int, int, RawRow]]
-"""Each with the index of its file, and its line."""
+"""Each row comes with the index of its file, and its line."""
 
 
 def format_suffix(file: str) -> str:
-    """`.csv` for `Rows.CSV.gz`."""
+    """Returns the suffix that names a file's format, such as `.csv` for `Rows.CSV.gz`."""
     path = PurePosixPath(file.lower().partition("?")[0] if "://" in file else file.lower())
     return path.with_suffix("").suffix if path.suffix in _COMPRESSIONS else path.suffix
 
@@ -92,6 +97,23 @@ def bounded_lines(stream: IO[str]) -> Iterator[str]:
 def encoding_of(file: str, options: ReadOptions, detect: Callable[[bytes], str]) -> str:
     with open_bytes(file) as stream:
         return options.encoding or detect(stream.read(_HEAD_BYTES))
+
+
+def guess_encoding(file: str, options: ReadOptions) -> tuple[str, list[tuple[int, Remark]]]:
+    """Returns the encoding of a file that may have any, with a remark if it is a guess that could be wrong."""
+    encoding = encoding_of(file, options, _detect)
+    if options.encoding or encoding.lower().startswith("utf"):
+        return encoding, []
+    text = f"The file is read as {encoding}. If `llmfoundry preview` shows wrong letters, set encoding."
+    return encoding, [(1, Remark(text))]
+
+
+def _detect(head: bytes) -> str:
+    require_for("chardet", "Cannot detect the encoding, which is not set")
+    import chardet
+
+    found = chardet.detect(head, max_bytes=len(head) + 1, exclude_encodings=["utf-7"])["encoding"]
+    return "utf-8" if found in (None, "ascii") else found
 
 
 def _compression(file: str) -> str | None:

@@ -1,0 +1,142 @@
+"""The labels of a task with a head: learning them from the training rows, and finding the one that a cell means."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from llmfoundry.config import Config
+from llmfoundry.data.cells import ClassNumber
+from llmfoundry.tasks.task import RowParser
+from llmfoundry.utils.exceptions import InvalidCellError, InvalidDatasetError, UnknownLabelError
+
+_NO_LABEL = "-1"
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?)?")
+_LABELS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Unlabelled:
+    """A row that is marked as having no label. It is left out and counted."""
+
+    labels: tuple[str, ...] = ()
+
+
+class LabelParser(RowParser):
+    """The parser of a task whose examples have `labels`."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.labels = self.settings.labels
+        self._class_names: tuple[str, ...] = ()
+        """The names that the training files give to their class numbers."""
+
+    def learn(self, training_examples: Iterable[Any]) -> None:
+        if self.labels:
+            return
+        of_rows = {example.labels for example in training_examples}
+        found = in_order(label for labels in of_rows for label in labels)
+        if of_rows and len(found) < 2:
+            raise InvalidDatasetError(f"there must be two labels or more, and the training rows have {found}.")
+        if self._class_names:
+            found = list(dict.fromkeys([*self._class_names, *(each for each in found if not self._numbered(each))]))
+        self.labels = found or None
+
+    def adopt_head(self, stored: Sequence[str]) -> None:
+        """A head that was trained on these very labels, in whatever letter case, keeps its order and its names."""
+        if not self.labels:
+            return
+        is_respelled = sorted(map(_folded, stored)) == sorted({*map(_folded, self.labels)})
+        if set(stored) == set(self.labels) or (
+            is_respelled and len(stored) == len(self.labels) and not self.settings.labels
+        ):
+            self.labels = list(stored)
+
+    def identity(self) -> list[Any]:
+        return [self.labels, self._class_names]
+
+    def labels_alike(self) -> list[str]:
+        """Returns the labels that differ from another one only in letter case."""
+        return [label for label in self.labels or () if _folded(label) not in _by_spelling(tuple(self.labels or ()))]
+
+    def _label_in(self, value: Any, column: str) -> str:
+        """Returns the label that a cell means. Once the labels are known, it is one of them."""
+        name = label_text(value, column)
+        if isinstance(value, ClassNumber) and value.name:
+            if not self.labels:
+                self._class_names = value.names
+            # A model that knows these classes only by their numbers keeps them.
+            if not self.labels or set(self.labels) == set(value.names) or not _are_whole_numbers(tuple(self.labels)):
+                name = value.name
+        if not self.labels or name in self.labels:
+            return name
+        spellings = _by_spelling(tuple(self.labels))
+        if known := spellings.get(_folded(name)) or spellings.get(_folded(self._numbered(name) or "")):
+            return known
+        raise UnknownLabelError(name, self.labels)
+
+    def _numbered(self, name: str) -> str | None:
+        """Returns the class that a number stands for, if the classes have names in an order that the user gave."""
+        names = self._class_names or self.settings.labels or ()
+        if name.isdecimal() and len(name) < 9 and int(name) < len(names) and not any(map(_NUMBER.fullmatch, names)):
+            return names[int(name)]
+        return None
+
+
+def label_text(value: Any, column: str) -> str:
+    """Gives the same text for `1`, `"1"` and `"1.0"`, and for `true` and `"TRUE"`."""
+    if not isinstance(value, str | int | float) or (name := str(value).strip()) == "" or value != value:
+        raise InvalidCellError(column, "must hold a label: text, a whole number, true or false")
+    if whole := _WHOLE_NUMBER.fullmatch(name):
+        return whole[1]
+    return name.lower() if name.lower() in ("true", "false") else name
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Sorts numbers by their value, so that label 10 is output 10, and puts other labels after them."""
+    return sorted(set(labels), key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
+
+
+def is_no_label(value: Any, column: str) -> bool:
+    """Whether a cell holds -1, with which `datasets` marks a row that has no label."""
+    return label_text(value, column) == _NO_LABEL
+
+
+@lru_cache
+def are_scores(labels: tuple[str, ...]) -> bool:
+    return all(map(_NUMBER.fullmatch, labels)) and not _are_whole_numbers(labels)
+
+
+def may_mark_no_label(labels: Sequence[str]) -> bool:
+    """Whether -1 is among these labels in a way that does not show it to be a class, as `[-1, 1]` or `-2` does."""
+    is_on_a_scale = any(re.fullmatch(r"-\d+", label) for label in labels if label != _NO_LABEL)
+    return _NO_LABEL in labels and len(labels) > 2 and not is_on_a_scale
+
+
+def as_setting(labels: Sequence[str]) -> str:
+    """Returns `task.labels` with these labels, as it is written in YAML."""
+    shown = [
+        label if re.fullmatch(r"0|-?[1-9]\d*", label) else json.dumps(label, ensure_ascii=False) for label in labels
+    ]
+    return f"task.labels: [{', '.join(shown)}]" if len(labels) <= _LABELS_SHOWN else "task.labels to a list of them all"
+
+
+def _folded(label: str) -> str:
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label.casefold()
+
+
+@lru_cache
+def _are_whole_numbers(labels: tuple[str, ...]) -> bool:
+    return all(map(_WHOLE_NUMBER.fullmatch, labels))
+
+
+@lru_cache
+def _by_spelling(labels: tuple[str, ...]) -> dict[str, str]:
+    """Maps the folded spelling of each label to it. Labels that share one are left out."""
+    alike: dict[str, list[str]] = {}
+    for label in labels:
+        alike.setdefault(_folded(label), []).append(label)
+    return {spelling: found[0] for spelling, found in alike.items() if len(found) == 1}

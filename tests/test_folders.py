@@ -1,0 +1,145 @@
+"""Folders with splits, saved data sets, plain text, and quotes that may be stray."""
+
+import json
+import re
+
+import datasets
+import fsspec
+import pytest
+from support import changed, invoke, ledger_of, write_config, write_jsonl
+from test_readers import read
+
+import llmfoundry
+from llmfoundry.config.data import SourceConfig
+from llmfoundry.data.finetuning.examples import PromptResponse, Text
+from llmfoundry.data.finetuning.preprocessing import open_examples
+from llmfoundry.data.readers.rows import Remark
+from llmfoundry.utils.exceptions import ConfigError, InputFileError
+
+PAIR = {"prompt": "the cat", "response": "sat"}
+
+
+def _folder(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(root / name, [{**PAIR, "response": name}])
+    return root
+
+
+def _opened(path, purpose="train", **settings):
+    """The replies that are read, and the remarks."""
+    rows = [row for *_, row in open_examples(SourceConfig(path=str(path), **settings), purpose).rows()]
+    remarks = " ".join(row.text for row in rows if isinstance(row, Remark))
+    rows = [json.loads(row) if isinstance(row, str) else row for row in rows if not isinstance(row, Remark)]
+    return [row["response"] for row in rows], remarks
+
+
+@pytest.mark.parametrize(
+    ("trained", "validated", "tested"),
+    [
+        (["train.jsonl"], ["val.jsonl"], ["test.jsonl"]),
+        (["contest.jsonl", "my_Train-1.json"], ["my_dev.json"], ["chats.TEST2.jsonl"]),
+        (["data/train-00000-of-00001.jsonl"], ["data/validation-00000-of-00001.jsonl"], ["data/test-00000.jsonl"]),
+        (["train/a.jsonl", "train/b.jsonl"], ["valid/a.jsonl"], ["eval/a.jsonl"]),
+    ],
+)
+def test_each_loader_reads_its_own_split_of_a_folder_and_names_the_rest(tmp_path, trained, validated, tested):
+    folder = _folder(tmp_path / "set", *trained, *validated, *tested, "README.md", "dataset_info.json")
+    replies, remarks = _opened(folder)
+    assert replies == trained
+    assert all(name in remarks for name in (*validated, *tested))
+    assert [_opened(folder, purpose)[0] for purpose in ("validation", "test")] == [validated, tested]
+    assert _opened(folder, split="validation")[0] == validated
+
+
+def test_files_that_the_user_names_are_read_and_test_data_among_them_is_pointed_out(tmp_path):
+    folder = _folder(tmp_path / "set", "test.jsonl", "train.jsonl")
+    replies, remarks = _opened(folder / "*.jsonl")
+    assert (replies, "includes test.jsonl, which is trained" in remarks) == (["test.jsonl", "train.jsonl"], True)
+    assert _opened(folder / "test.jsonl") == (["test.jsonl"], "")
+    assert _opened(folder, "validation")[0] == ["test.jsonl"]
+    with pytest.raises(ConfigError, match="is no folder"):
+        _opened(folder / "test.jsonl", split="train")
+    with pytest.raises(InputFileError, match="no file of the split 'train'"):
+        _opened(_folder(tmp_path / "held", "dev.jsonl", "test.jsonl"))
+
+
+def test_a_folder_at_a_url_has_splits_too():
+    fsspec.filesystem("memory").pipe({f"/folder/{name}.jsonl": json.dumps(PAIR).encode() for name in ("train", "test")})
+    replies, remarks = _opened("memory://folder")
+    assert (replies, "leaves out test.jsonl" in remarks) == (["sat"], True)
+
+
+def test_a_folder_from_save_to_disk(tmp_path):
+    splits = {name: datasets.Dataset.from_list([{**PAIR, "response": name}]) for name in ("train_sft", "test", "other")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    with pytest.raises(ConfigError, match=r"one of the splits of .*: train_sft, test, other"):
+        _opened(tmp_path / "saved")
+    assert (
+        _opened(tmp_path / "saved", split="train_sft") == _opened(tmp_path / "saved/train_sft") == (["train_sft"], "")
+    )
+    replies, remarks = _opened(tmp_path / "saved", "test")
+    assert (replies, "leaves out train_sft, other" in remarks) == (["test"], True)
+    ((*_, row),) = open_examples(SourceConfig(hf_name=str(tmp_path / "saved"), split="other")).rows()
+    assert row["response"] == "other"
+
+
+def test_a_checkpoint_that_trained_a_whole_folder_is_told_how_to_go_on(config, tmp_path):
+    """The first release read all of a folder's files, and its checkpoints have none of the newer keys."""
+    folder = _folder(tmp_path / "set", "train.jsonl", "test.jsonl")
+    config = changed(config, {"train_loader.dataset.path": f"{folder}/*", "max_duration": "1ep", "autoresume": True})
+    state = llmfoundry.train(config).folder / "checkpoints/step-1/train_state_00000.json"
+    stored = json.loads(state.read_text())
+    del stored["settings"]["train_loader.dataset.split_on"]
+    write_jsonl(state, [stored])
+
+    config = changed(config, {"train_loader.dataset.path": str(folder), "max_duration": "2ep"})
+    message = llmfoundry.validate(config)["errors"][0]["message"]
+    key, value = re.search(r"set (\S+): (\[.*?\])", message).groups()
+    invoke("train", write_config(tmp_path / "run.yaml", config), f"{key}={value}")
+    assert sorted(line["step"] for line in ledger_of(tmp_path / "run")) == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("split_on", "expected"),
+    [
+        (None, {1: "\n# Red\nthe cat\n \n  a dog\n"}),
+        ("line", {2: "# Red", 3: "the cat", 5: "  a dog"}),
+        ("paragraph", {2: "# Red\nthe cat", 5: "  a dog"}),
+    ],
+)
+def test_plain_text_is_one_document_unless_it_is_split(tmp_path, split_on, expected):
+    for name, encoding in (("a.txt", "utf-16"), ("b.MD", "utf-8-sig")):
+        (tmp_path / name).write_bytes("\r\n# Red\r\nthe cat\r\n \r\n  a dog\r\n".encode(encoding))
+        assert read(tmp_path / name, split_on=split_on) == ({n: Text(text) for n, text in expected.items()}, "")
+
+
+def test_text_files_in_a_folder_and_json_lines_in_a_text_file(tmp_path):
+    for name in ("a.txt", "README.md"):
+        (tmp_path / name).write_text("[a](b)")
+    assert read(tmp_path) == ({1: Text("[a](b)")}, "")
+    write_jsonl(tmp_path / "rows.jsonl", [PAIR])
+    found, remarks = read(tmp_path)
+    assert (found, "leaves out a.txt" in remarks) == ({1: PromptResponse(**PAIR)}, True)
+    assert read(write_jsonl(tmp_path / "rows.txt", [PAIR]))[0] == found
+    with pytest.raises(ConfigError, match=r"has no \.txt"):
+        read(tmp_path, split_on="line")
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_two_stray_quotes_are_named_and_either_advice_works(tmp_path, name, separator):
+    file = tmp_path / name
+    file.write_text('prompt|response\na|"b\nc|d\ne|f"\ng|h\n'.replace("|", separator))
+    found, remarks = read(file)
+    assert "dataset.quoting: false" in (str(found[2]) if separator == "\t" else remarks)
+    assert [each.response for each in read(file, quoting=False)[0].values()] == ['"b', "d", 'f"', "h"]
+    assert read(file, quoting=True) == (
+        {2: PromptResponse("a", "b\nc|d\ne|f".replace("|", separator)), 5: PromptResponse("g", "h")},
+        "",
+    )
+
+
+@pytest.mark.parametrize(("name", "separator", "cell"), [("a.tsv", "\t", "if a:\n\tb"), ("a.csv", ",", "Hi\nYes, b")])
+def test_code_and_prose_over_several_lines_are_no_stray_quotes(tmp_path, name, separator, cell):
+    (tmp_path / name).write_text(f'prompt{separator}response\na{separator}"{cell}"\n')
+    assert read(tmp_path / name) == ({2: PromptResponse("a", cell)}, "")
