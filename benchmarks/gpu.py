@@ -117,8 +117,8 @@ def _peers(job: Job, shape: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _qlora_recipe(model: str, scratch: Path) -> Figures:
-    import llmfoundry
     from llmfoundry.config import load_config
+    from llmfoundry.training.job import run_job
 
     texts = partial(made_up.documents, fewest_characters=30_000, most=30_001)
     rows = made_up.write_once(scratch / "long.jsonl", texts, count=8)
@@ -132,7 +132,7 @@ def _qlora_recipe(model: str, scratch: Path) -> Figures:
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, _BYTES_OF_A_SMALL_CARD / total))
     try:
-        last = llmfoundry.train(load_config(_RECIPE, overrides).model_dump(mode="json", exclude_none=True)).metrics
+        last = run_job(load_config(_RECIPE, overrides)).metrics
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     return {"reserved_gb": torch.cuda.max_memory_reserved() / 1e9, "speed": last["tokens"] / last["seconds"]}

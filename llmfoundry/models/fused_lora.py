@@ -69,24 +69,13 @@ class _LoraProduct(torch.autograd.Function):
         narrow = (rows @ down.T).mul_(scale)  # [tokens, rank]
         ctx.save_for_backward(rows, weight, down, up, narrow)
         ctx.scale = scale
-        return _sum_of_products(rows, weight.T, narrow, up.T, bias)
+        outputs = F.linear(rows, weight, bias)
+        # Compiled by torch 2.11, a result that was written in place gets a gradient of zero, without an error.
+        return outputs.addmm(narrow, up.T) if torch.compiler.is_compiling() else outputs.addmm_(narrow, up.T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, down, up, narrow = ctx.saved_tensors
         narrow_grad = (gradient @ up).mul_(ctx.scale)
-        rows_grad = _sum_of_products(gradient, weight, narrow_grad, down) if ctx.needs_input_grad[0] else None
+        rows_grad = (gradient @ weight).addmm_(narrow_grad, down) if ctx.needs_input_grad[0] else None
         return rows_grad, None, None, narrow_grad.T @ rows, (narrow.T @ gradient).T, None
-
-
-def _sum_of_products(
-    wide: Tensor, weight: Tensor, narrow: Tensor, factor: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """Return `wide @ weight + narrow @ factor + bias`, with as few passes over the result as possible."""
-    low_rank = F.linear(narrow, factor.T, bias)
-    if torch.compiler.is_compiling():
-        # The compiler fuses this sum into the next kernel. It would turn a product in place into a copy, and torch 2.11
-        # gives such a result a gradient of zero, without an error.
-        return wide @ weight + low_rank
-    # The large product is bound by arithmetic, so it reads the small one's result at almost no cost.
-    return low_rank.addmm_(wide, weight)
