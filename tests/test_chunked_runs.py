@@ -179,7 +179,7 @@ def test_chunk_shuffles_every_row_into_even_files(tmp_path, monkeypatch):
     def written(out, *options):
         result = _chunk(tmp_path / "in-*", "--out", tmp_path / out, "--name=web", "--nchunks=3", *options)
         assert result.exit_code == 0, result.stderr
-        return {file.name: read_jsonl(file) for file in sorted((tmp_path / out / "web").iterdir())}
+        return {file.name: read_jsonl(file) for file in sorted((tmp_path / out / "web").glob("*.jsonl"))}
 
     files = written("one", "--validation=20")
     assert list(files) == [*(f"web.chunk.0{number}.jsonl" for number in range(3)), "web.val.jsonl"]

@@ -7,9 +7,11 @@ import transformers
 from support import changed, invoke, make_documents, write_config, write_jsonl
 
 import llmfoundry
+from llmfoundry.config.model import LoraConfig
 from llmfoundry.data.chunked import ChunkedDataset
 from llmfoundry.data.digests import StreamDigest
-from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.models.lora import add_lora
+from llmfoundry.utils.exceptions import CheckpointError, ConfigError
 
 NEWER = "format version 99"
 
@@ -100,3 +102,15 @@ def test_a_new_kind_of_data_changes_only_the_digests_of_data_that_has_it():
 
     assert digest_of({"ids": b"ab"}) == digest_of({"ids": b"a", "rewards": b""}, {"ids": b"b"})
     assert len({digest_of({"ids": b"ab", **more}) for more in ({}, {"rewards": b"1"}, {"images": b"1"})}) == 3
+
+
+def test_an_adapter_key_that_peft_lacks_is_harmless_at_its_default(llama):
+    class WithNewKey(LoraConfig):
+        new_key: bool = False
+
+    def adapted(**settings):
+        return add_lora(transformers.AutoModelForCausalLM.from_pretrained(llama), WithNewKey(r=2, **settings), None)
+
+    assert adapted().peft_config["default"].r == 2
+    with pytest.raises(ConfigError, match="new_key"):
+        adapted(new_key=True)

@@ -27,7 +27,12 @@ _DERIVED = {
 
 def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
     is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    arguments = config.model_dump()
+    # A key that the installed peft does not have is an error only where it differs from its default.
+    arguments = {
+        name: value
+        for name, value in config.model_dump().items()
+        if name in peft.LoraConfig.__dataclass_fields__ or value != config.default_of(name)
+    }
     if config.target_modules == "usual":
         arguments["target_modules"] = USUAL_TARGETS.get(model.config.model_type, "all-linear")
     try:
@@ -79,7 +84,7 @@ def settings_of_adapter(model: ModelConfig) -> LoraConfig:
         raise ConfigError(key, f"only plain LoRA adapters are trained further, and it has {sorted(unknown)}.")
     with reporting_unavailable(name):
         settings = {each: sorted(value) if isinstance(value, set) else value for each, value in stored.items()}
-        own = LoraConfig.model_validate({each: settings[each] for each in LoraConfig.model_fields})
+        own = LoraConfig.model_validate({each: settings[each] for each in LoraConfig.model_fields if each in settings})
     written = model.peft_config.model_dump(exclude_unset=True, exclude={"target_modules"}) if model.peft_config else {}
     if model.peft_config and isinstance(model.peft_config.target_modules, list):
         written["target_modules"] = sorted(model.peft_config.target_modules)
