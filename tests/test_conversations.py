@@ -313,6 +313,7 @@ def _with_reply(content="sat", **keys):
         (_with_reply(tool_calls=[{"name": "find", "bird": "blue"}]), "its 'bird' would be lost"),
         (_with_reply(tool_calls=[{"name": "f", "arguments": {"a": 1}, "args": {"a": 2}}]), "different values"),
         ({"messages": [ASK, {"role": "assistant"}], "system": "a"}, "Message 2 of 'messages': .* no 'content'"),
+        ({"instruction": "a", "input": ""}, "no 'output' for the 'instruction'"),
         ({"conversations": [{"value": "a"}]}, "Message 1 of 'conversations': .* no 'role'"),
         ({"Instruction": "a", "Output": {"b": 1}}, "The row's 'Output' must be a string, not dict"),
         (PAIR | {"history": ["a", "b"]}, "'history' must be a list of .request, reply. pairs"),

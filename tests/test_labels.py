@@ -55,6 +55,8 @@ def _advised(config):
     ("written", "labels"),
     [
         ([1, "1.0", 10.0, "2,0"], ["1", "2", "10"]),
+        (["1.000000000000000000e+00", 1, "\uff12", 2], ["1", "2"]),
+        (["caf\u00e9", "cafe\u0301", "tea"], ["caf\u00e9", "tea"]),
         ([-1, 1], ["1", "-1"]),
         ([-2, -1, 0, 1], ["0", "1", "-1", "-2"]),
         (["1.1", "other"], ["1.1", "other"]),
@@ -95,6 +97,12 @@ def test_labels_that_differ_only_in_case_are_pointed_out_and_can_be_joined(confi
     assert "labels_alike" in _labels(config)[1]
     joined = previewed(changed(config, {"task.labels": ["red", "blue"]}), tmp_path)
     assert [row["labels"] for row in joined] == [[0], [0], [1]]
+
+
+@pytest.mark.parametrize("written", [[0, 1, "about 0"], ["red", "blue", "#N/A"]])
+def test_a_label_that_looks_like_a_slip_is_pointed_out_and_its_row_can_be_found(config_for, written):
+    assert "odd_labels" in _labels(config_for(written))[1]
+    assert _advised(config_for(written, **{"task.labels": written[:2]}))[0]["line"] == 3
 
 
 def test_a_flag_for_each_class_is_not_taken_for_the_classes_0_and_1(config_for, tmp_path):

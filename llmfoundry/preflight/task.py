@@ -15,7 +15,7 @@ from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.labels import LabelParser
 from llmfoundry.tasks.task import RowParser, Task
-from llmfoundry.utils.exceptions import ConfigError, UserError, listed
+from llmfoundry.utils.exceptions import ConfigError, UserError
 
 
 def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Findings) -> RowParser:
@@ -31,11 +31,8 @@ def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Find
                             yield parser.parse(parsed(row), dataset)
 
     findings.attempt(parser.learn, training_examples())
-    if isinstance(parser, LabelParser) and not config.task.labels and (alike := parser.labels_alike()):
-        message = f"The labels {listed(alike)} differ only in letter case, and are trained as separate classes."
-        findings.warnings.append(
-            Notice("labels_alike", f"{message} To join them, list each class once in task.labels.")
-        )
+    if isinstance(parser, LabelParser):
+        findings.warnings += [Notice(kind, message) for kind, message in parser.doubts()]
     return parser
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 from llmfoundry.config import Config
 from llmfoundry.data.cells import ClassNumber
 from llmfoundry.tasks.task import RowParser
-from llmfoundry.utils.exceptions import InvalidCellError, InvalidDatasetError, UnknownLabelError
+from llmfoundry.utils.exceptions import InvalidCellError, InvalidDatasetError, UnknownLabelError, listed
 
 _NO_LABEL = "-1"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?)?")
+_EXPONENT_FORM = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")
+_MISSING_VALUE = re.compile(r"NaN|nan|<NA>|N/A|n/a|NULL|null|#[A-Z/0]+[!?]?")
 _LABELS_SHOWN = 20
 
 
@@ -58,9 +61,16 @@ class LabelParser(RowParser):
     def identity(self) -> list[Any]:
         return [self.labels, self._class_names]
 
-    def labels_alike(self) -> list[str]:
-        """Returns the labels that differ from another one only in letter case."""
-        return [label for label in self.labels or () if _folded(label) not in _by_spelling(tuple(self.labels or ()))]
+    def doubts(self) -> Iterator[tuple[str, str]]:
+        """Yields the type and the text of a warning for labels in the training rows that look like slips."""
+        labels = () if self.settings.labels or self._class_names else tuple(self.labels or ())
+        if alike := [label for label in labels if _folded(label) not in _by_spelling(labels)]:
+            message = f"The labels {listed(alike)} differ only in letter case, and are trained as separate classes."
+            yield "labels_alike", f"{message} To join them, list each class once in task.labels."
+        words = [label for label in labels if not _NUMBER.fullmatch(label)]
+        if odd := words if 2 * len(words) < len(labels) else [*filter(_MISSING_VALUE.fullmatch, words)]:
+            fix = "If that is a slip, correct its rows, or list the real classes in task.labels to have them named."
+            yield "odd_labels", f"Beside the other labels, {listed(odd[:_LABELS_SHOWN])} is trained as a class. {fix}"
 
     def _label_in(self, value: Any, column: str) -> str:
         """Returns the label that a cell means. Once the labels are known, it is one of them."""
@@ -90,8 +100,7 @@ def label_text(value: Any, column: str) -> str:
     """Gives the same text for `1`, `"1"` and `"1.0"`, and for `true` and `"TRUE"`."""
     if not isinstance(value, str | int | float) or (name := str(value).strip()) == "" or value != value:
         raise InvalidCellError(column, "must hold a label: text, a whole number, true or false")
-    if whole := _WHOLE_NUMBER.fullmatch(name):
-        return whole[1]
+    name = _plain_spelling(name)
     return name.lower() if name.lower() in ("true", "false") else name
 
 
@@ -125,7 +134,15 @@ def as_setting(labels: Sequence[str]) -> str:
 
 
 def _folded(label: str) -> str:
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label.casefold()
+    return _plain_spelling(label).casefold()
+
+
+def _plain_spelling(label: str) -> str:
+    if _EXPONENT_FORM.fullmatch(label) and float(label).is_integer():
+        return str(int(float(label)))
+    if whole := _WHOLE_NUMBER.fullmatch(label):
+        return unicodedata.normalize("NFKC", whole[1])
+    return unicodedata.normalize("NFC", label)
 
 
 @lru_cache

@@ -46,10 +46,10 @@ class Shortfall(StrEnum):
     FOREIGN_MARKERS = "written with chat markers that are not tokens of this tokenizer; give the rows as messages"
     DOUBLE_BOS = "given a second BOS, because their text starts with one; set dataset.add_bos: false"
     END_NOT_TRAINED = (
-        "tokenized with the EOS after their reply masked, as when it is also the pad token, so the model does not "
+        "tokenized with the EOS after the reply masked, as when it is also the pad token, so the model does not "
         "learn to stop; give that token its label"
     )
-    NO_LABEL = "dropped because the label -1 marks them as unlabelled"
+    NO_LABEL = "dropped for the label -1, which means unlabelled"
     BLANK_SIDE = "dropped for a blank source or target"
     LOW_SCORE = "dropped for a score under {}"
     FILTERED = "dropped as too long, by {}"

@@ -66,7 +66,7 @@ def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list
         refuse_media(extra)
         _refuse_preferences(extra, as_mapping(written), is_document=found is _DOCUMENT)
     if not found:
-        raise errors.UnknownExampleTypeError(row.as_written(row), _NO_FORMAT)
+        raise errors.UnknownExampleTypeError(row.as_written(row), _why_no_format(row))
     if "response" in filled and "completion" in filled and found is not _TOKENIZED:
         raise errors.UnknownExampleTypeError(row.as_written(row), "Keep only one of 'response' and 'completion'.")
     cells = Cells({key: row[key] for key in own if key in filled or key in found.required})
@@ -139,6 +139,13 @@ def _format_of(row: Cells, filled: set[str]) -> _Format | None:
     whole = (each for each in present if each is not _DOCUMENT and filled.issuperset(each.required))
     begun = (each for each in present if filled.intersection(each.required))
     return next(chain(whole, begun, present), None)
+
+
+def _why_no_format(row: Cells) -> str:
+    if begun := next((each for each in _DIALOGUES if each.required[0] in row), None):
+        request, reply = row.written_name(begun.required[0]), begun.required[-1]
+        return f"There is no {reply!r} for the {request!r}. Add one, or name the keys in dataset.columns."
+    return _NO_FORMAT
 
 
 def _is_copy(key: str, value: Any, example: ParsedExample) -> bool:

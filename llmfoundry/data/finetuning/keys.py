@@ -31,7 +31,8 @@ _BOOKKEEPING = _one_of(
     level lang locale date time created updated (created|updated|modified)_(at|by|on) notes? comments? length
     (num|n)_(tokens|turns) (token|word|turn)_count model(_name)? generator temperature top_p top_k seed stream
     max_(completion_|output_|new_)?tokens stop(_reason|_sequences?)? finish_reason usage logprobs tool_choice
-    (generation|inference)_config safety_settings cache_control annotations citations status artifact example"""
+    (generation|inference)_config safety_settings cache_control annotations citations status artifact example
+    remarks? turns? (.+_)?moderation redacted"""
 )
 # A key with one of these words may be part of the example, or say whether to learn it. We never advise leaving it out.
 _MEANINGFUL_WORD = _one_of(

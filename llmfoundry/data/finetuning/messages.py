@@ -89,9 +89,8 @@ def _needs_no_translation(item: Any) -> bool:
     return type(item) is dict and len(item) == 2 and type(item.get("content")) is str and item.get("role") in _OUR_ROLES
 
 
-def _unwrap(item: Any) -> list[Mapping[str, Any]]:
+def _unwrap(item: Any) -> list[Mapping[Any, Any]]:
     """Returns the flat messages that one item of a conversation stands for."""
-    rest: dict[Any, Any]
     match item:
         case [str(role), content]:  # LangChain's tuples
             return [{"role": role, "content": content}]
@@ -113,7 +112,7 @@ def _unwrap(item: Any) -> list[Mapping[str, Any]]:
     return [as_mapping(item)]
 
 
-def _has_own(message: Mapping[str, Any], key: str) -> bool:
+def _has_own(message: Mapping[Any, Any], key: str) -> bool:
     return not is_empty(message.get("tool_calls" if key == "function_call" else key))
 
 

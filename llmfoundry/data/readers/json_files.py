@@ -43,7 +43,7 @@ def _told_apart(rows: Iterator[tuple[int, str]]) -> Rows:
 
 
 def _filled_lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number from 1."""
+    """Yields each line that is not blank, with its number from 1."""
     for number, line in enumerate(bounded_lines(stream), start=1):
         if line.strip("\ufeff \t\n"):
             yield number, line
@@ -57,7 +57,7 @@ def _is_document(head: str, is_named_so: bool) -> bool:
 
 
 def _read_document(stream: IO[str]) -> Iterator[tuple[int, str]]:
-    """Holds only a little more than one row at a time."""
+    """Yields the text of each row, and holds only a little more than one row at a time."""
     decoder, text, start, line = json.JSONDecoder(), stream.read(_READ_CHARACTERS).removeprefix("\ufeff"), 0, 1
     is_in_array = False
     while True:
@@ -76,7 +76,8 @@ def _read_document(stream: IO[str]) -> Iterator[tuple[int, str]]:
             if not held and not is_in_array:
                 return
             reason = error.msg.removesuffix(" at") if held else "the file ends inside its array"
-            message = f"Not valid JSON ({reason}), or a row of over {MAX_ROW_CHARACTERS:,} characters."
+            too_long = f", or a row of over {MAX_ROW_CHARACTERS:,} characters" if held > MAX_ROW_CHARACTERS else ""
+            message = f"Not valid JSON ({reason}){too_long}."
             raise InputFileError(message).at(None, line + text.count("\n", start, error.pos)) from None
         except RecursionError:
             raise InputFileError("The row nests too deeply.").at(None, line) from None
