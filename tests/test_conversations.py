@@ -201,6 +201,7 @@ def test_a_conversation_with_a_call_means_the_same_in_every_shape_and_cell(name,
         {"system": "red", "instruction": "a dog", "input": "", "output": "ran", "history": [["the cat", "sat"]]},
         {"system": "red", "query": "a dog", "response": "ran", "history": "[('the cat', 'sat')]"},
         {"system_prompt": "red", "prompt": "a dog", "completion": "ran", "history": [ASK, REPLY]},
+        {"messages": [SYSTEM, AGAIN, LAST], "history": [["human", "the cat"], ["ai", "sat"]]},
         {"messages": [SYSTEM, AGAIN, LAST], "history": [["the cat", "sat"]]},
         {
             "system": "red",
@@ -223,7 +224,17 @@ def test_either_side_of_a_pair_may_hold_messages(write):
 
 
 @pytest.mark.parametrize(
-    "text", ['[{"role": "admin", "content": "a"}]', '{"a": 1}', "[1, 2]", "[a](b)", "[]", json.dumps([ASK, REPLY])]
+    "text",
+    [
+        '[{"role": "admin", "content": "a"}]',
+        '{"a": 1}',
+        "[1, 2]",
+        "[a](b)",
+        "[]",
+        json.dumps([ASK, REPLY]),
+        '[{"type": "model", "value": "a"}]',
+        json.dumps([REPLY, ASK, REPLY]),
+    ],
 )
 def test_other_json_and_transcripts_stay_text(text):
     assert parse_row({"prompt": text, "response": "sat"}, DEFAULT) == PromptResponse(text, "sat")
@@ -367,12 +378,13 @@ def test_bookkeeping_keys_are_reported_and_llm_foundrys_loader_refuses_them(row,
 
 def test_unused_keys_are_reported_at_every_depth():
     reply = say("assistant", [{"type": "text", "text": "sat", "hue": 1}], tool_calls=[CALL | {"index": 0}])
-    row = {"messages": [ASK | {"train": True}, reply], "chat_template_kwargs": {"mood": 1}}
+    row = {"messages": [ASK | {"train": True, "name": "bird"}, reply], "chat_template_kwargs": {"mood": 1}}
     assert encode(row, WITH_TOOLS)[1].left_out_keys == [
         "'train' in a user message",
         "'hue' in a content part",
         "'index' in a tool call",
         "'mood' in 'chat_template_kwargs'",
+        "'name' in a message",
     ]
     columns = FormatConfig(columns={"prompt": "q", "response": "a"})
     assert read_row({"Q": "a", "a": "b", "history": [["c", "d"]]}, columns)[1] == ["'history'"]

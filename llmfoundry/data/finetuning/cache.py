@@ -27,7 +27,7 @@ from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import counting
 
 # Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 
 _ROWS_PER_BATCH = 512
 _CHARACTERS_PER_BATCH = 2**21

@@ -149,7 +149,7 @@ class RowEncoder:
             example = Chat(exchange(example.prompt, example.response))
         if isinstance(example, Chat):
             drafts = self._chat_spans(example, shortfalls)
-            left_out_keys += self._unread_switches(example)
+            left_out_keys += self._keys_unread_by_template(example)
         elif isinstance(example, Tokenized):
             drafts = self._given_spans(example, shortfalls)
         else:
@@ -200,9 +200,14 @@ class RowEncoder:
                 return {Shortfall.MARKERS_IN_MESSAGE}
         return set()
 
-    def _unread_switches(self, chat: Chat) -> list[str]:
-        unread = (name for name in chat.template_kwargs if str(name) not in self._template.renderer.text)
-        return [f"{name!r} in 'chat_template_kwargs'" for name in unread]
+    def _keys_unread_by_template(self, chat: Chat) -> list[str]:
+        renderer = self._template.renderer
+        unread = [f"{key!r} in 'chat_template_kwargs'" for key in chat.template_kwargs if str(key) not in renderer.text]
+        # The name on a tool's result only repeats that of its call.
+        has_names = any(each.get("name") and each["role"] != "tool" for each in chat.messages)
+        if has_names and not renderer.writes_names:
+            unread.append("'name' in a message")
+        return unread
 
     def _given_spans(self, example: Tokenized, shortfalls: set[Shortfall]) -> list[list[_Span]]:
         """Each run of trained tokens counts as a reply."""

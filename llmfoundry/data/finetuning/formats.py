@@ -28,7 +28,7 @@ from llmfoundry.data.finetuning.keys import (
     respell,
     unpicked_columns,
 )
-from llmfoundry.data.finetuning.messages import parse_messages, parse_system_prompt, roles_in
+from llmfoundry.data.finetuning.messages import is_role, parse_messages, parse_system_prompt, roles_in
 from llmfoundry.data.finetuning.pretokenized import TOKEN_KEYS, parse_tokenized
 from llmfoundry.data.finetuning.tools import parse_tools
 from llmfoundry.utils import exceptions as errors
@@ -196,6 +196,9 @@ def _history_in(row: Cells, extras: ExtraKeys) -> list[Message]:
     ):
         rule = "must be a list of [request, reply] pairs of text, or a list of messages"
         raise errors.InvalidCellError(repr(row.written_name("history")), rule)
+    if all(is_role(first) for first, _ in history):
+        # LangChain's pairs are a role and its text.
+        return parse_messages(history, row.written_name("history"), extras)
     return [message for pair in history for message in exchange(*pair)]
 
 
@@ -253,7 +256,8 @@ def _which_sides_are_messages(prompt: Any, reply: Any) -> tuple[bool, bool]:
     asked, answered = roles_in(prompt), roles_in([reply] if isinstance(reply, dict) else reply)
     if asked and answered:
         return True, True
-    return bool(asked) and (isinstance(prompt, list) or asked[-1] != "assistant"), answered[:1] == ["assistant"]
+    is_request = bool(asked) and (isinstance(prompt, list) or asked[-1] != "assistant")
+    return is_request, answered[:1] == ["assistant"] and "user" not in answered
 
 
 def _from_alpaca(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> Chat:

@@ -39,6 +39,14 @@ _LOSS_SWITCHES = {
     "masked": False,
 }
 _KEYS = frozenset({*MESSAGE_KEYS, *_LOSS_SWITCHES, *(name for names in _OTHER_NAMES.values() for name in names)})
+_SPEAKER_AND_CONTENT_KEYS = (
+    {"role", "content"},
+    {"role", "tool_calls"},
+    {"role", "parts"},
+    {"from", "value"},
+    {"type", "content"},
+)
+_LIST_OF_MAPPINGS = re.compile(r"\s*\[\s*\{")
 _THOUGHT_AND_CALL = re.compile(r"(\s*<think>.*?</think>\s*)?(.*)", re.DOTALL)
 
 
@@ -62,16 +70,24 @@ def parse_messages(written: Any, key: str, extras: ExtraKeys) -> list[Message]:
 
 def roles_in(written: Any) -> list[str]:
     """Returns the roles in a list of messages, or in a cell of text that holds one. Any other value has none."""
+    if isinstance(written, str) and not _LIST_OF_MAPPINGS.match(written):
+        return []
     items = decode_cell_if_possible(written)
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         return []
     roles = []
     for message in (respell(each, _KEYS) for item in items for each in _unwrap(item)):
+        # Much other JSON has a type and a value.
+        has_content = any(message.keys() >= pair for pair in _SPEAKER_AND_CONTENT_KEYS)
         role = _ROLES.get(snake_case(str(_take(message, "role"))))
-        if not role or not message.keys() & {"content", "value", "parts", "tool_calls"}:
+        if not (role and has_content):
             return []
         roles.append("assistant" if role == _CALL else role)
     return roles
+
+
+def is_role(name: str) -> bool:
+    return name in _ROLES
 
 
 def parse_system_prompt(written: Any, extras: ExtraKeys) -> str:

@@ -63,6 +63,11 @@ class Renderer:
         return _with_parts(message) if self._needs_parts else message
 
     @cached_property
+    def writes_names(self) -> bool:
+        """Whether the template shows the `name` of a message's speaker."""
+        return "probe_name" in self._try([self.adapted({**_QUESTION, "name": "probe_name"})])
+
+    @cached_property
     def _needs_parts(self) -> bool:
         """Templates of vision models find no text in a string."""
         as_string, as_parts = (self._try([each]) for each in (_QUESTION, _with_parts(_QUESTION)))
