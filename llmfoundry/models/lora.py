@@ -5,6 +5,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
@@ -12,6 +13,7 @@ from transformers.utils import hub
 
 from llmfoundry.config.model import LoraConfig, ModelConfig
 from llmfoundry.models.hub import reporting_unavailable
+from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
 
@@ -23,6 +25,8 @@ _DERIVED = {
     "revision",
     "target_modules_to_tie",
 }
+_NEW_HEADS = "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"
+_HEAD_NAMES = "classifier", "pre_classifier", "score", "qa_outputs"
 
 
 def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
@@ -35,6 +39,12 @@ def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
     }
     if config.target_modules == "usual":
         arguments["target_modules"] = USUAL_TARGETS.get(model.config.model_type, "all-linear")
+    rows = model.config.get_text_config().vocab_size
+    if beyond := [index for index in config.trainable_token_indices or () if not 0 <= index < rows]:
+        reason = f"the model's tokens are 0 to {rows - 1}, so there is no {beyond[0]}."
+        advice = "A new token needs tokenizer.kwargs.extra_special_tokens and model.allow_embedding_resizing: true."
+        raise ConfigError("model.peft_config.trainable_token_indices", f"{reason} {advice}")
+    names = [f".{name}" for name, _ in model.named_modules()]
     try:
         settings = peft.LoraConfig(**arguments, fan_in_fan_out=is_transposed)
         adapted = peft.get_peft_model(model, settings, revision=revision)
@@ -42,8 +52,8 @@ def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
         raise ConfigError(
             "model.peft_config", f"{error} The model's linear layers are {_linear_names(model)}."
         ) from None
+    _separate_tied_adapters(adapted)
     # peft is content when any one name matches.
-    names = [f".{name}" for name, _ in model.named_modules()]
     for key in ("target_modules", "modules_to_save"):
         listed = getattr(config, key)
         for wanted in listed if isinstance(listed, list) else ():
@@ -51,6 +61,24 @@ def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
                 reason = f"the model has no {wanted!r}. Its linear layers are {_linear_names(model)}."
                 raise ConfigError(f"model.peft_config.{key}", reason)
     return adapted
+
+
+def _separate_tied_adapters(adapted: Any) -> None:
+    """Gives a tied head an adapter of its own, and saves it as such.
+
+    peft ties it to the embeddings' adapter only by sharing memory between two parameters, which no engine keeps up.
+    They would be trained apart, and on loading one would overwrite the other.
+    """
+    settings = adapted.peft_config["default"]
+    if not (heads := getattr(settings, "target_modules_to_tie", None)):
+        return
+    for name in heads:
+        for parameter in adapted.get_base_model().get_submodule(name).parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    adapted_layers = (name for name, each in adapted.get_base_model().named_modules() if isinstance(each, LoraLayer))
+    settings.target_modules, settings.target_modules_to_tie = set(adapted_layers), None
+    settings.ensure_weight_tying = False
 
 
 @torch.no_grad()
@@ -84,6 +112,10 @@ def settings_of_adapter(model: ModelConfig) -> LoraConfig:
         raise ConfigError(key, f"only plain LoRA adapters are trained further, and it has {sorted(unknown)}.")
     with reporting_unavailable(name):
         settings = {each: sorted(value) if isinstance(value, set) else value for each, value in stored.items()}
+        if stored["task_type"] in _NEW_HEADS:
+            # peft lists every name that a head may have. The task adds the one that this model has.
+            saved = [each for each in settings["modules_to_save"] or () if each not in _HEAD_NAMES]
+            settings["modules_to_save"] = saved or None
         own = LoraConfig.model_validate({each: settings[each] for each in LoraConfig.model_fields if each in settings})
     written = model.peft_config.model_dump(exclude_unset=True, exclude={"target_modules"}) if model.peft_config else {}
     if model.peft_config and isinstance(model.peft_config.target_modules, list):
@@ -96,12 +128,26 @@ def settings_of_adapter(model: ModelConfig) -> LoraConfig:
 
 def read_adapter(model: Any, name: str) -> None:
     with reporting_unavailable(name):
-        weights = load_file(hub.cached_file(name, "adapter_model.safetensors"))
-        result = peft.set_peft_model_state_dict(model, weights)
-    # A head that is tied to trained tokens is stored with a second name for them.
-    unexpected = (key for key in result.unexpected_keys if "trainable_tokens" not in key)
+        weights = load_file(hub.cached_file(name, ADAPTER_WEIGHTS))
+        result = peft.set_peft_model_state_dict(model, _with_added_tokens(weights, model))
+    # When peft saves the embedding layers, it stores their trained parts under a second name that it cannot load.
+    second_names = "trainable_tokens", ".modules_to_save."
+    unexpected = (key for key in result.unexpected_keys if not any(each in key for each in second_names))
     if misfits := [*unexpected, *(key for key in result.missing_keys if "lora_" in key)]:
         raise ModelUnavailableError(name, f"it was made for another model; they differ in {misfits[0]}.")
+
+
+def _with_added_tokens(stored: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    """Extends an adapter's tensors with the model's own values for the tokens that were added since it was saved."""
+    vocabulary = model.config.get_text_config().vocab_size
+    extended = dict(stored)
+    for key, own in peft.get_peft_model_state_dict(model, save_embedding_layers=True).items():
+        if key in stored and vocabulary in own.shape and stored[key].dim() == own.dim():
+            axis = own.shape.index(vocabulary)
+            if (known := stored[key].shape[axis]) < vocabulary:
+                added = own.narrow(axis, known, vocabulary - known).to(stored[key])
+                extended[key] = torch.cat([stored[key], added], axis)
+    return extended
 
 
 def _linear_names(model: Any) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 
 import peft
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 from llmfoundry.models.merging import merge_layers
+from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
 from llmfoundry.utils import files
 
 
@@ -25,6 +27,8 @@ def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, An
 def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embeddings: bool) -> None:
     # Unless it is told, peft goes to the hub to see whether the vocabulary has changed size.
     model.save_pretrained(folder, state_dict=_weights_in(model, dtype), save_embedding_layers=with_embeddings)
+    if with_embeddings:
+        _add_plain_embeddings(model, folder / ADAPTER_WEIGHTS, dtype)
 
 
 def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
@@ -40,6 +44,20 @@ def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
         architecture = copy.deepcopy(whole.config)
         architecture.dtype = dtype
         architecture.save_pretrained(folder)
+
+
+def _add_plain_embeddings(model: Any, file: Path, dtype: torch.dtype | None) -> None:
+    """If LoRA adapts only one of the embeddings and the head, peft leaves out the other, and its added rows with it."""
+    ends, stored = (model.get_input_embeddings(), model.get_output_embeddings()), load_file(file)
+    missing = {
+        f"{name}.weight": module.weight.detach().to("cpu", dtype, copy=True)
+        for name, module in model.named_modules()
+        if module in ends and isinstance(module, torch.nn.Embedding | torch.nn.Linear)
+        if f"{name}.weight" not in stored
+    }
+    if missing:
+        save_file(stored | missing, longer := file.with_suffix(".longer"), metadata={"format": "pt"})
+        longer.replace(file)
 
 
 @contextmanager

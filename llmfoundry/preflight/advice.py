@@ -99,6 +99,9 @@ def _about_adapters(plan: Plan) -> Iterator[Notice]:
     model = plan.config.model
     if not model.pretrained:
         yield Notice("adapter", "final/ will hold only the adapter, not the random base model that it was trained on.")
+    adapts_embeddings = any(".lora_embedding_A." in name for name in plan.trained)
+    if model.peft_config and model.peft_config.ensure_weight_tying and adapts_embeddings:
+        yield Notice("no_effect", "ensure_weight_tying does not tie LoRA adapters: a tied head gets one of its own.")
     if model.config_overrides:
         yield Notice("adapter", "An adapter does not store model.config_overrides. Pass the same to its base model.")
     if model.pretrained and (tokens := _untrained_special_tokens(plan)):

@@ -16,6 +16,7 @@ from llmfoundry.data.sources import HfDataset, Source
 from llmfoundry.distributed.world import World
 from llmfoundry.models import hub
 from llmfoundry.models.lora import settings_of_adapter
+from llmfoundry.models.stored_adapter import embedding_rows_of_adapter, tokenizer_of_adapter
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.utils.exceptions import ConfigError, RunFolderError
 from llmfoundry.utils.key_names import user_key
@@ -49,6 +50,10 @@ def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
             pins[f"{key}.hf_kwargs.revision"] = dataset.hf_kwargs.get("revision", revision)
     if (date := stored["tokenizer.chat_template_date"]) and not config.tokenizer.chat_template_date:
         pins["tokenizer.chat_template_date"] = datetime.date.fromisoformat(date)
+    used_base_tokenizer = stored["model.pretrained_lora_id_or_path"] and not stored["tokenizer.name"]
+    if start.continued and used_base_tokenizer and not config.tokenizer.name:
+        # The first release did not take the tokenizer of an adapter that it trained further.
+        pins["tokenizer.name"] = config.model.pretrained_model_name_or_path
     return config.with_changes(pins)
 
 
@@ -84,11 +89,16 @@ def with_pinned_model(config: Config) -> Config:
     return config.with_changes({"model": hub.pinned(config.model)})
 
 
-def with_adapter_settings(config: Config) -> Config:
-    """An adapter that is trained further brings its own `peft_config`."""
-    if not config.model.pretrained_lora_id_or_path:
+def with_adapter_settings(config: Config, architecture: Any) -> Config:
+    """An adapter that is trained further brings its `peft_config`, its added embedding rows and its tokenizer."""
+    if not (adapter := config.model.pretrained_lora_id_or_path):
         return config
-    return config.with_changes({"model.peft_config": settings_of_adapter(config.model)})
+    changes: dict[str, Any] = {"model.peft_config": settings_of_adapter(config.model)}
+    if embedding_rows_of_adapter(adapter) > architecture.get_text_config().vocab_size:
+        changes["model.allow_embedding_resizing"] = True
+    if not config.tokenizer.name:
+        changes["tokenizer.name"] = tokenizer_of_adapter(adapter)
+    return config.with_changes(changes)
 
 
 def with_template(config: Config, tokenizer: Any, today: datetime.date) -> Config:

@@ -10,6 +10,7 @@ from llmfoundry.config.model import NO_MODEL
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.sources import Source
 from llmfoundry.models import hub
+from llmfoundry.models.stored_adapter import architecture_of_adapter, embedding_rows_of_adapter
 from llmfoundry.preflight import resolving
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.choice import TASKS
@@ -49,15 +50,20 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
         return None
     if config.model.pretrained and task_type.KIND.has_new_head:
         findings.attempt(task_type.KIND.check_weight_names, architecture)
+    if not (adapted := findings.attempt(resolving.with_adapter_settings, config, architecture)):
+        return None
+    config = adapted
     tokenizer = findings.attempt(hub.load_tokenizer, config.tokenizer, config.model, task_type.KIND.has_new_head)
     # Without labels there is no head, and the training rows will say why.
     if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
         return None
+    adapter = config.model.pretrained_lora_id_or_path
     if config.model.allow_embedding_resizing:
         shape = architecture.get_text_config()
-        shape.vocab_size = max(shape.vocab_size, len(tokenizer))
+        shape.vocab_size = max(shape.vocab_size, len(tokenizer), embedding_rows_of_adapter(adapter) if adapter else 0)
+    if adapter and task_type.KIND.has_new_head and (merged := architecture_of_adapter(adapter)):
+        architecture.id2label, architecture.architectures = merged.id2label, merged.architectures
 
-    config = findings.attempt(resolving.with_adapter_settings, config) or config
     config = resolving.with_template(config, tokenizer, today)
     config = resolving.with_lengths(config, architecture, tokenizer, findings)
     if not (resolved := findings.attempt(task_type.with_defaults, config, architecture, tokenizer)):

@@ -76,6 +76,9 @@ class Run:
         if not config.task.labels and (labels := self.report["plan"].get("labels")):
             # The model has these labels, whatever its data would give now.
             config = config.with_changes({"task.labels": labels})
+        if config.model.pretrained_lora_id_or_path and not config.tokenizer.name:
+            # A run that took its adapter's tokenizer names it, so this one used the base model's.
+            config = config.with_changes({"tokenizer.name": config.model.pretrained_model_name_or_path})
         precision = "fp32" if config.precision == "fp32" else "auto"
         return config.with_changes(
             {"fsdp_config": None, "deepspeed_config": None, "ort": False, "precision": precision}

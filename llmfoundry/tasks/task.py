@@ -19,6 +19,7 @@ from llmfoundry.models import saving
 from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
+from llmfoundry.models.stored_adapter import ADAPTER_FOLDER
 from llmfoundry.utils.extras import require_for
 
 Sums = dict[str, Any]
@@ -165,7 +166,7 @@ class Task(ABC):
         if generation_settings:
             saving.save_generation_settings(model, folder, generation_settings)
         if self.config.model.peft_config:
-            adapter_folder = folder if self.saves_adapter else folder / "adapter"
+            adapter_folder = folder if self.saves_adapter else folder / ADAPTER_FOLDER
             saving.save_adapter(model, adapter_folder, dtype, self.config.model.allow_embedding_resizing)
         if not self.saves_adapter:
             saving.save_whole(model, folder, dtype)
