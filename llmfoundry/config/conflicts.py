@@ -42,6 +42,9 @@ def _task_conflicts(config: Config) -> Iterator[ConfigError]:
         if foreign := sorted(written.difference(own) if own else written & of_other_tasks):
             advice = f"It has {', '.join(own)}." if own else "Set task."
             yield ConfigError(f"{key}.columns", f"{task.name} has no column {foreign[0]}. {advice}")
+        if dataset.on_too_long == "split" and not task.is_causal:
+            reason = f"split is for documents in text generation, not for {task.name}. Use truncate or drop."
+            yield ConfigError(f"{key}.on_too_long", reason)
     for key, loader in config.loaders.items():
         if not own and loader.dataset.decoder_only_format not in (None, task.is_causal):
             reason = "it is true for model.name: hf_causal_lm, and false for hf_t5."

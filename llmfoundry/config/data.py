@@ -11,6 +11,7 @@ from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, S
 
 HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
 
+_MOST_REPEATS = 10_000
 _NO_MDS = "MDS streams are not read; give files in dataset.path, or use the chunked loader"
 _NO_WORKERS = "tokens are prepared ahead, without workers"
 _INDEXED_KEYS = (
@@ -24,6 +25,9 @@ _INDEXED_KEYS = (
     "quoting",
     "split_on",
     "preprocessing_fn",
+    "repeat",
+    "max_rows",
+    "keep_together",
     "holdout",
     "carve",
 )
@@ -59,7 +63,7 @@ class FormatConfig(Section):
     target_prompts: Digested[Annotated[str, AnyCase, AfterValidator(_prompt_rule)]] = "none"
     target_responses: Digested[Annotated[Literal["last", "all"], AnyCase] | None] = None
     max_seq_len: Digested[Count | None] = None
-    on_too_long: Digested[Annotated[Literal["drop", "truncate", "stop"], AnyCase] | None] = None
+    on_too_long: Digested[Annotated[Literal["drop", "truncate", "split", "stop"], AnyCase] | None] = None
     on_bad_rows: Digested[Annotated[Literal["stop", "skip"], AnyCase]] = "stop"
 
     _refuses_bookkeeping_keys: bool = PrivateAttr(False)
@@ -86,6 +90,8 @@ class SourceConfig(FormatConfig):
     quoting: Digested[bool | None] = None
     split_on: Digested[Annotated[Literal["line", "paragraph"], AnyCase] | None] = None
     preprocessing_fn: Digested[Name | None] = None
+    repeat: Fixed[Annotated[Positive, Field(le=_MOST_REPEATS)] | None] = None
+    max_rows: Fixed[Count | None] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -120,6 +126,7 @@ class DatasetConfig(SourceConfig):
     carve: Fixed[dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)]]] = Field(default_factory=dict)
     shuffle: Fixed[bool] = True
     shuffle_seed: Fixed[Seed | None] = None
+    keep_together: Fixed[bool] = False
     decoder_only_format: Free[bool | None] = None
 
     root_dir: Digested[Name | None] = None

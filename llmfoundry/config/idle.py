@@ -27,6 +27,11 @@ def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}.drop_last (every evaluation row counts)"
         if loader.dataset.shuffle and "shuffle" in loader.dataset.model_fields_set:
             yield f"{key}.dataset.shuffle (evaluation reads rows in order)"
+        if loader.dataset.keep_together:
+            yield f"{key}.dataset.keep_together (evaluation reads rows in order)"
+        for name, dataset in loader.sources(key).items():
+            if dataset.repeat:
+                yield f"{name}.repeat (every evaluation row counts once)"
     if not config.task.is_causal:
         yield from (f"{key} (it is for text generation)" for key in _changed_for_generation(config))
 

@@ -32,6 +32,8 @@ class Census:
     bad_rows: dict[str, Tally] = field(default_factory=dict)
     bad_count: int = 0
     left_out_keys: dict[str, Tally] = field(default_factory=dict)
+    lost_tokens: int = 0
+    """The tokens of documents that are cut or dropped as too long."""
 
     def note_shortfall(self, name: str, file: int, line: int) -> None:
         _add(self.shortfalls, name, Tally(1, [[file, line]]))
@@ -49,6 +51,7 @@ class Census:
 
     def add(self, other: Census) -> None:
         self.bad_count += other.bad_count
+        self.lost_tokens += other.lost_tokens
         for name in ("shortfalls", "remarks", "bad_rows", "left_out_keys"):
             for kind, tally in getattr(other, name).items():
                 _add(getattr(self, name), kind, tally)

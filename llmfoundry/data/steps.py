@@ -51,6 +51,9 @@ class Example:
     part: int | None = None
     """Its index in `dataset.parts`, where there are several. Two parts may read the same line of the same file."""
 
+    window: int = 0
+    """Its index among the windows that `on_too_long: split` cut its row into. Each is an example of its own."""
+
     @property
     def tokens(self) -> int:
         return sum(len(sequence.ids) for sequence in self.sequences)
@@ -64,7 +67,8 @@ class Example:
         """Where it comes from, as the ledger and the predictions record it. No other row has the same origin."""
         position = {"line": self.line} if self.offset is None else {"offset": self.offset}
         part = {} if self.part is None else {"part": self.part}
-        return {"file": redact_urls(self.file), **position, **part}
+        window = {"window": self.window} if self.window else {}
+        return {"file": redact_urls(self.file), **position, **part, **window}
 
     @property
     def place(self) -> str:

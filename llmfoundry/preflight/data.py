@@ -97,4 +97,9 @@ def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], s
     for name, tally in census.shortfalls.items():
         places = [place(files[file], line) for file, line in tally.first[:_PLACES_SHOWN]]
         message = f"{count_rows(tally.count)} {Shortfall[name].describe()} ({some_places(places, tally.count)})."
+        if census.lost_tokens and Shortfall[name] in (Shortfall.CUT, Shortfall.TOO_LONG):
+            message += (
+                f" Documents lose {census.lost_tokens:,} tokens that way. To cut them into windows and lose none, set "
+                "dataset.on_too_long: split."
+            )
         yield Notice(name.lower(), message, *first_line(*tally.first[0]))

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmfoundry.config import Config
-from llmfoundry.config.data import HOLDOUT_LABEL, FormatConfig
+from llmfoundry.config.data import HOLDOUT_LABEL, FormatConfig, LoaderConfig
 from llmfoundry.data.finetuning.cache import TokenizedRows, tokenize_once
 from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, content_hash
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
+from llmfoundry.data.finetuning.mixing import Mix
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.sources import Source
 from llmfoundry.data.steps import TokenSequence
@@ -23,6 +24,7 @@ from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.secrets import redact_urls
 
 _BATCHES_SAMPLED = 8
 _ROWS_EVALUATED_AT_ONCE = 256
@@ -65,7 +67,8 @@ def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, E
         rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout)
     if dataset.carve:
         shares = dict(sorted(dataset.carve.items(), reverse=True))
-        *carved, rows = rows.split_off([max(1, round(share * len(rows))) for share in shares.values()], config.seed)
+        counts = [max(1, round(share * rows.row_count)) for share in shares.values()]
+        *carved, rows = rows.split_off(counts, config.seed)
         taken |= zip(shares, carved, strict=True)
     if not len(rows):
         key = "train_loader.dataset." + ("carve" if dataset.carve else "holdout")
@@ -73,11 +76,25 @@ def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, E
     return rows, taken
 
 
+def within_max_rows(config: Config, key: str, rows: ExampleSet) -> ExampleSet:
+    """Returns the rows that `max_rows` leaves to the loader with this key."""
+    loader = config.loaders[key]
+    return rows.limited([part.max_rows for part in loader.sources(key).values()], _seed_of_subsets(config, loader))
+
+
+def _seed_of_subsets(config: Config, loader: LoaderConfig) -> int:
+    return config.seed if loader.dataset.shuffle_seed is None else loader.dataset.shuffle_seed
+
+
 def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World, findings: Findings) -> TrainingData:
     dataset, batch_size = config.train_loader.dataset, config.global_train_batch_size
-    if config.train_loader.drop_last and len(rows) < batch_size:
+    parts = config.train_loader.sources("train_loader").values()
+    sizes = np.bincount(rows.locate()[0], minlength=len(parts)).tolist()
+    mix = Mix(sizes, [part.repeat or 1 for part in parts], _seed_of_subsets(config, config.train_loader))
+    first_epoch = rows.take(mix.epoch(0)[0])
+    if config.train_loader.drop_last and len(first_epoch) < batch_size:
         raise errors.NotEnoughDatasetSamplesError(
-            dataset.source, dataset.split, batch_size // world.size, world.size, len(rows), batch_size
+            dataset.source, dataset.split, batch_size // world.size, world.size, len(first_epoch), batch_size
         )
     loader = IndexedLoader(
         rows,
@@ -87,15 +104,21 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
         shuffle_seed=dataset.shuffle_seed if dataset.shuffle else None,
         drop_last=config.train_loader.drop_last,
         most_steps_per_epoch=config.train_subset_num_batches if config.train_subset_num_batches > 0 else None,
+        mix=mix,
+        groups=rows.prefix_groups(batch_size) if dataset.keep_together else None,
     )
     findings.warnings += _warnings(loader)
     lengths, counts = np.unique(rows.column("longest"), return_counts=True)
-    per_epoch = {f"{name}_per_epoch": int(rows.column(name).sum()) for name in ("tokens", "labelled_tokens")}
+    figures: dict[str, Any] = {
+        f"{name}_per_epoch": int(first_epoch.column(name).sum()) for name in ("tokens", "labelled_tokens")
+    }
+    if len(parts) > 1 or dataset.repeat or dataset.max_rows:
+        figures["parts"] = [_part_figures(number, part.source, rows, first_epoch) for number, part in enumerate(parts)]
     costs = rows.column("longest" if config.device_train_microbatch_size == "auto" else "tokens")
     return TrainingData(
         loader,
         identity={"tokens": " ".join(part.digest for part in rows.parts)},
-        examples=len(rows),
+        examples=len(first_epoch),
         step_size=f"{batch_size} examples",
         lengths=Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True))),
         longest=rows.take(costs.argmax(0, keepdims=True)).examples()[0],
@@ -103,7 +126,29 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
         used_ids=set().union(*(part.used_ids for part in rows.parts)),
         templated_rows=int(rows.column("is_templated").sum()),
         untemplated_pairs=int(rows.column("is_untemplated_pair").sum()),
-        figures=per_epoch,
+        details=[*map(_describe_part, figures.get("parts", ()))],
+        figures=figures,
+    )
+
+
+def _part_figures(number: int, source: str, rows: ExampleSet, epoch: ExampleSet) -> dict[str, Any]:
+    """Returns what one part gives to an epoch."""
+    own = epoch.of_part(number)
+    labelled = int(own.column("labelled_tokens").sum())
+    return {
+        "source": redact_urls(source),
+        "rows": rows.of_part(number).row_count,
+        "examples": len(own),
+        "labelled_tokens": labelled,
+        "share_of_examples": len(own) / len(epoch),
+        "share_of_labelled_tokens": labelled / max(1, int(epoch.column("labelled_tokens").sum())),
+    }
+
+
+def _describe_part(part: dict[str, Any]) -> str:
+    return (
+        f"{part['source']}: {part['examples']:,} from {part['rows']:,} rows, {part['share_of_examples']:.1%} of the "
+        f"examples and {part['share_of_labelled_tokens']:.1%} of the labelled tokens"
     )
 
 
@@ -123,22 +168,23 @@ def leaks(train: ExampleSet, evaluated: dict[str, ExampleSet]) -> Iterator[Notic
 
 
 def _warnings(loader: IndexedLoader) -> Iterator[Notice]:
-    rows = loader.examples
-    if loader.batch_size > len(rows):
+    rows, count = loader.examples, loader.examples_per_epoch
+    if loader.batch_size > count:
         size = f"{user_key('global_train_batch_size')} makes a step of {loader.batch_size:,} rows"
-        yield Notice("large_batch", f"{size}, and there are only {len(rows):,}. Each step trains them all.")
-    if (idle := loader.world.size - min(loader.batch_size, len(rows))) > 0:
+        yield Notice("large_batch", f"{size}, and there are only {count:,}. Each step trains them all.")
+    if (idle := loader.world.size - min(loader.batch_size, count)) > 0:
         yield Notice("idle_ranks", f"A step has fewer rows than there are ranks, so {idle:,} of those will be idle.")
-    left_out = len(rows) - loader.steps_per_epoch * loader.batch_size
+    left_out = count - loader.steps_per_epoch * loader.batch_size
     if left_out > 0:
         key = "train_subset_num_batches" if left_out >= loader.batch_size or not loader.drop_last else "drop_last"
-        yield Notice("left_out", f"{key} leaves {left_out:,} of {len(rows):,} examples out of each epoch.")
+        yield Notice("left_out", f"{key} leaves {left_out:,} of {count:,} examples out of each epoch.")
     is_repeat = np.ones(len(rows), bool)
     is_repeat[np.unique(rows.column("content_hash"), return_index=True)[1]] = False
     yield from _about(rows, is_repeat, "duplicates", "a duplicate of an earlier one, and trained as well")
 
 
 def _about(rows: ExampleSet, is_concerned: NDArray[np.bool_], kind: str, what: str) -> Iterator[Notice]:
+    is_concerned = is_concerned & (rows.column("window") == 0)
     if count := int(is_concerned.sum()):
         first = rows.take(is_concerned).take(slice(10)).examples()
         places = some_places([example.place for example in first], count)

@@ -88,11 +88,15 @@ def _read_indexed(
         with findings.located(key):
             rows[key] = findings.attempt(indexed.read_rows, dataset, source, encoder_for(dataset), digest, findings)
     sets = {key: _joined([rows.get(name) for name in loader.sources(key)]) for key, loader in config.loaders.items()}
-    evaluated = {loader.label: found for key, loader in config.eval_loaders.items() if (found := sets[key])}
+    evaluated = {
+        loader.label: indexed.within_max_rows(config, key, found)
+        for key, loader in config.eval_loaders.items()
+        if (found := sets[key])
+    }
     with findings.located("train_loader"):
         if not ((whole := sets["train_loader"]) and (split := findings.attempt(indexed.set_aside, config, whole))):
             return None, evaluated
-        train, evaluated = split[0], split[1] | evaluated
+        train, evaluated = indexed.within_max_rows(config, "train_loader", split[0]), split[1] | evaluated
         findings.warnings += indexed.leaks(train, evaluated)
         return findings.attempt(indexed.indexed_data, config, train, layout, world, findings), evaluated
 

@@ -22,11 +22,13 @@ from llmfoundry.data.sources import Files, Source
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.hub import tokenizer_digest
 from llmfoundry.preflight.findings import Findings
-from llmfoundry.preflight.indexed import set_aside
+from llmfoundry.preflight.indexed import set_aside, within_max_rows
 from llmfoundry.preflight.loaders import open_data
 from llmfoundry.preflight.pairs import open_translator
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.utils.exceptions import InvalidDatasetError, UserError
+
+_HELD_OUT = "held out for evaluation"
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Preview:
         self._sources: list[tuple[Source, Encoder, FormatConfig]]
         self._label_names: Any = None
         self._special: set[int] = set()
-        self._held_out: set[tuple[int, str, int | None]] = set()
-        """The number of the data set, the file and the line of rows whose hash does not say that they are held out."""
+        self._untrained: dict[tuple[int, str, int | None], str] = {}
+        """Why a row is not trained, if the row alone does not say. Keys are the data set's number, file and line."""
 
         if config.translator:
             self._open_corpora()
@@ -90,8 +92,9 @@ class Preview:
             (opened.indexed[key], task.encoder(part), part)
             for key, part in config.train_loader.sources("train_loader").items()
         ]
-        if dataset.carve or (dataset.holdout and not self._holds_out_any_by_hash()):
-            self._find_held_out_rows(tokenizer_digest(task.tokenizer))
+        has_subsets = dataset.carve or any(part.max_rows for part in dataset.parts or [dataset])
+        if has_subsets or (dataset.holdout and not self._holds_out_any_by_hash()):
+            self._find_untrained_rows(tokenizer_digest(task.tokenizer))
 
     def _is_held_out_by_hash(self, encoded: EncodedRow | UserError) -> bool:
         if not isinstance(encoded, EncodedRow) or not encoded.sequences:
@@ -107,16 +110,15 @@ class Preview:
             if not isinstance(raw, Remark)
         )
 
-    def _find_held_out_rows(self, digest: str) -> None:
+    def _find_untrained_rows(self, digest: str) -> None:
         """Splits the whole training data, as a run does."""
         parts = [tokenize_once(source, encoder, digest) for source, encoder, _ in self._sources]
         if not (all_rows := ExampleSet.of_all(parts)):
             return
-        ends = np.cumsum([len(part.table) for part in parts])
-        for rows in set_aside(self._config, all_rows)[1].values():
-            numbers = np.searchsorted(ends, rows.indices, side="right").tolist()
-            examples = zip(numbers, rows.examples(), strict=True)
-            self._held_out.update((number, example.file, example.line) for number, example in examples)
+        kept, held_out = set_aside(self._config, all_rows)
+        unused = kept.take(~np.isin(kept.indices, within_max_rows(self._config, "train_loader", kept).indices))
+        for reason, rows in [("left out by max_rows", unused), *((_HELD_OUT, each) for each in held_out.values())]:
+            self._untrained |= {(example.part or 0, example.file, example.line): reason for example in rows.examples()}
 
     def rows(self, count: int | None) -> Iterator[PreviewRow]:
         """Yields rows until `count` of each data set are trained ones. Errors for bad rows are raised at the end."""
@@ -160,8 +162,8 @@ class Preview:
         if not isinstance(encoded, EncodedRow):
             note = encoded.text if isinstance(encoded, Remark) else f"skipped as bad: {encoded.error}"
             return PreviewRow(file, line, [], [note], [])
-        if self._is_held_out_by_hash(encoded) or (number, file, line) in self._held_out:
-            return PreviewRow(file, line, [], ["held out for evaluation"], [])
+        if reason := _HELD_OUT if self._is_held_out_by_hash(encoded) else self._untrained.get((number, file, line)):
+            return PreviewRow(file, line, [], [reason], [])
         targets = [each for sequence in encoded.sequences for each in sequence.targets.tolist() if each >= 0]
         names = [self._label_names[each] for each in targets] if self._label_names else [*map(str, targets)]
         notes = sorted(each.describe() for each in encoded.shortfalls)

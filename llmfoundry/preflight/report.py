@@ -12,7 +12,7 @@ _BAR_WIDTH = 30
 
 
 def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
-    """Returns the report's `plan`. `examples` counts each training row once, and the tokens are the whole run's."""
+    """Returns the report's `plan`. `examples` counts one epoch, and the tokens are the whole run's."""
     memory = estimate_memory(plan)
     return {
         "examples": plan.data.examples,

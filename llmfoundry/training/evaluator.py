@@ -20,7 +20,7 @@ from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
 
 _TOKEN_COUNTS = "tokens", "labelled_tokens"
-RowKey = tuple[int | None, str, int | None]
+RowKey = tuple[int | None, str, int | None, int]
 
 
 class Evaluator:
@@ -113,4 +113,4 @@ class Evaluator:
 
 
 def _key_of(example: Example) -> RowKey:
-    return example.part, example.file, example.line
+    return example.part, example.file, example.line, example.window

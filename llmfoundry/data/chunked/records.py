@@ -7,12 +7,12 @@ import numpy as np
 
 from llmfoundry.config.data import DatasetConfig
 from llmfoundry.data.digests import encoding_digest
-from llmfoundry.data.finetuning.encoding import EncodedRow, RowEncoder, Shortfall, content_hash, encode_raw
+from llmfoundry.data.finetuning.encoding import EncodedRow, RowEncoder, Shortfall, content_hash, encode_raw, windows_of
 from llmfoundry.data.finetuning.examples import Text, as_mapping
 from llmfoundry.data.finetuning.formats import document_of
 from llmfoundry.data.finetuning.tokenizing import encode_texts
 from llmfoundry.data.jsonl import parse_line
-from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.data.steps import Example
 from llmfoundry.utils.exceptions import UserError
 
 
@@ -56,15 +56,11 @@ class RecordEncoder:
             return error
 
     def _windows(self, text_ids: list[int], document: Text, hashed: int = 0) -> EncodedRow:
-        """Each window starts with the last token of the one before, so that every token is predicted once."""
         ids = np.array([*self._before, *text_ids, *self._after], np.int32)
         if len(ids) < 2 or document.text.isspace() or not document.text:
             return EncodedRow([], shortfalls=[Shortfall.EMPTY])
-        labelled = np.arange(min(len(ids), self.window)) > 0
-        windows = (ids[start : start + self.window] for start in range(0, len(ids) - 1, self.window - 1))
-        sequences = [TokenSequence(each, labelled[: len(each)]) for each in windows]
         shortfalls = [Shortfall.DOUBLE_BOS] if self._before and text_ids[:1] == self._before else []
-        return EncodedRow(sequences, hashed, shortfalls=shortfalls, is_document=True)
+        return EncodedRow(windows_of(ids, self.window), hashed, shortfalls=shortfalls, is_document=True)
 
 
 def as_examples(encoded: EncodedRow, file: str, offset: int) -> list[Example]:

@@ -27,12 +27,12 @@ from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import counting
 
 # Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
-CACHE_VERSION = 7
+CACHE_VERSION = 9
 
 _ROWS_PER_BATCH = 512
 _CHARACTERS_PER_BATCH = 2**21
 _ROW_FIELDS = "file", "line", "content_hash", "is_templated", "is_untemplated_pair"
-_SIZE_FIELDS = "sequences", "tokens", "labelled_tokens", "longest"
+_SIZE_FIELDS = "sequences", "tokens", "labelled_tokens", "longest", "window"
 _SEQUENCE_FIELDS = "ids", "labelled", "targets", "token_types"
 _DTYPES: dict[str, np.dtype[Any]] = {
     "rows": np.dtype([(name, np.int64) for name in (*_ROW_FIELDS, *_SIZE_FIELDS)]),
@@ -42,11 +42,14 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 class TokenizedRows:
-    """The rows of a source that have something to train. `census` counts those that were bad, dropped or cut."""
+    """The rows of a source that have something to train. `census` counts those that were bad, dropped or cut.
+
+    A document that `on_too_long: split` has cut stands in `table` once for each of its windows.
+    """
 
     def __init__(self, folder: Path, source: Source, encoder: Encoder, stamps: FileStamps) -> None:
         self.files, self._source, self._encoder, self._stamps = source.files, source, encoder, stamps
-        self._parsed: dict[int, Any] = {}
+        self._parsed: dict[tuple[int, int], Any] = {}
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in _DTYPES.items()}
         self.table = self._arrays["rows"]
         self._first_sequence = np.concatenate([[0], np.cumsum(self.table["sequences"])])
@@ -63,22 +66,31 @@ class TokenizedRows:
             )
             for number in range(*self._first_sequence[row : row + 2])
         )
-        return Example(self.files[self.table["file"][row]], int(self.table["line"][row]), sequences, part=part)
+        file, line, window = (int(self.table[name][row]) for name in ("file", "line", "window"))
+        return Example(self.files[file], line, sequences, part=part, window=window)
+
+    def first_lengths(self) -> NDArray[np.int32]:
+        """Returns the length of each row's first sequence."""
+        return self._arrays["lengths"]["ids"][self._first_sequence[:-1]]
+
+    def first_tokens(self, rows: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int32]:
+        """Returns [rows, stop - start] tokens of the first sequences of these rows, which must be that long."""
+        return self._arrays["ids"][self._starts["ids"][self._first_sequence[rows], None] + np.arange(start, stop)]
 
     def parsed(self, rows: Sequence[int]) -> list[Any]:
         """Returns these rows as they were before tokenizing, for what their tokens do not hold.
 
         The source is read again only the first time that a row is asked for, so it may change afterwards.
         """
-        unread = {(self.table["file"][row], self.table["line"][row]): row for row in rows if row not in self._parsed}
-        if unread:
+        places = [(int(self.table["file"][row]), int(self.table["line"][row])) for row in rows]
+        if unread := set(places).difference(self._parsed):
             try:
                 for file, line, raw in self._source.rows():
                     if (file, line) in unread and not isinstance(raw, Remark):
-                        self._parsed[unread[file, line]] = self._encoder.parse(parsed(raw))
+                        self._parsed[file, line] = self._encoder.parse(parsed(raw))
             finally:
                 self._stamps.check_unchanged()
-        return [self._parsed[row] for row in rows]
+        return [self._parsed[place] for place in places]
 
 
 def tokenize_once(source: Source, encoder: Encoder, tokenizer_digest: str) -> TokenizedRows:
@@ -108,12 +120,14 @@ def _encode_batch(
         for shortfall in encoded.shortfalls:
             census.note_shortfall(shortfall.name, file, line)
         census.note_left_out_keys(encoded.left_out_keys, file, line)
-        if encoded.sequences:
-            lengths = [len(sequence.ids) for sequence in encoded.sequences]
-            labelled = sum(np.count_nonzero(sequence.labelled) for sequence in encoded.sequences)
-            sizes = len(lengths), sum(lengths), labelled, max(lengths)
+        census.lost_tokens += encoded.lost_tokens
+        examples = [[each] for each in encoded.sequences] if encoded.is_split else [encoded.sequences]
+        for window, of_example in enumerate(filter(None, examples)):
+            lengths = [len(sequence.ids) for sequence in of_example]
+            labelled = sum(np.count_nonzero(sequence.labelled) for sequence in of_example)
+            sizes = len(lengths), sum(lengths), labelled, max(lengths), window
             rows.append((file, line, encoded.content_hash, encoded.is_templated, encoded.is_untemplated_pair, *sizes))
-            sequences += encoded.sequences
+            sequences += of_example
     arrays = {
         "rows": np.array(rows, _DTYPES["rows"]),
         "lengths": np.empty(len(sequences), _DTYPES["lengths"]),

@@ -19,7 +19,7 @@ from llmfoundry.data.finetuning.markers import TurnMarkers
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.data.finetuning.tokenizing import ChatTokenizer
 from llmfoundry.data.jsonl import parsed
-from llmfoundry.data.steps import TokenSequence
+from llmfoundry.data.steps import Tokens, TokenSequence
 from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidCellError, UserError
 from llmfoundry.utils.key_names import user_key
 
@@ -80,6 +80,12 @@ class EncodedRow:
 
     is_document: bool = False
     """Whether its sequences are the windows of one text."""
+
+    is_split: bool = False
+    """Whether `on_too_long: split` made those windows. The indexed loader then takes each as an example."""
+
+    lost_tokens: int = 0
+    """How many tokens of a document are not trained, and would be with `on_too_long: split`."""
 
     left_out_keys: Collection[str] = ()
     """Describes each key of the row that the example does not use."""
@@ -157,6 +163,10 @@ class RowEncoder:
         fitted = [self._fit(spans) for spans in drafts]
         sequences = [sequence for sequence, _ in fitted if sequence.labelled.any()]
         cut_ids = next((cut for _, cut in fitted if cut), [])
+        is_long_document = bool(cut_ids) and _is_document(example) and (self._config.max_seq_len or 0) > 1
+        if is_split := is_long_document and self._config.on_too_long == "split":
+            ids = np.array([token for span in drafts[0] for token in span.ids], np.int32)
+            sequences, cut_ids = windows_of(ids, self._config.max_seq_len or 0), []
         if cut_ids:
             shortfalls.add(Shortfall.CUT)
         if Shortfall.CUT in shortfalls and self._config.on_too_long == "stop":
@@ -173,6 +183,9 @@ class RowEncoder:
             is_untemplated_pair=isinstance(example, PromptResponse) and not self._markers.is_templated(example.prompt),
             shortfalls=shortfalls,
             cut_ids=cut_ids,
+            is_document=is_split,
+            is_split=is_split,
+            lost_tokens=len(cut_ids) if is_long_document else 0,
             left_out_keys=left_out_keys,
         )
 
@@ -323,6 +336,17 @@ def content_hash(example: object) -> int:
     """Returns a number below `CONTENT_HASHES` that does not depend on the file format or the row's shape."""
     content = json.dumps(vars(example), sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:7], "big")
+
+
+def windows_of(ids: Tokens, length: int) -> list[TokenSequence]:
+    """Cuts a document. Each window starts with the last token of the one before, so every token is predicted once."""
+    labelled = np.arange(min(len(ids), length)) > 0
+    windows = (ids[start : start + length] for start in range(0, len(ids) - 1, length - 1))
+    return [TokenSequence(each, labelled[: len(each)]) for each in windows]
+
+
+def _is_document(example: ParsedExample) -> bool:
+    return isinstance(example, Text) or (isinstance(example, Tokenized) and all(example.is_trained[1:]))
 
 
 def _is_empty(message: Message) -> bool:

@@ -10,15 +10,17 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.data.finetuning.cache import TokenizedRows
 from llmfoundry.data.finetuning.encoding import CONTENT_HASHES
+from llmfoundry.data.finetuning.grouping import PrefixGroups
+from llmfoundry.data.finetuning.mixing import Mix, permutation
 from llmfoundry.data.layout import Layout, assign_to_ranks
 from llmfoundry.data.steps import Example, LoaderState, Step
 from llmfoundry.distributed.world import World
+from llmfoundry.utils.seeds import derive_seed
 
 # If each epoch leaves out other rows, only this many epochs are counted. Later ones are assumed to equal the last.
 _MOST_EPOCHS_COUNTED = 1000
@@ -63,14 +65,53 @@ class ExampleSet:
 
     def _rows_in_parts(self) -> list[tuple[int, int]]:
         """Returns, for each row, the index of its part and its index within that part."""
+        owners, rows = self.locate()
+        return list(zip(owners.tolist(), rows.tolist(), strict=True))
+
+    def locate(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Returns the index of each row's part, and each row's index within its part."""
         starts = np.cumsum([0, *(len(part.table) for part in self.parts)])
         owners = np.searchsorted(starts, self.indices, side="right") - 1
-        return list(zip(owners.tolist(), (self.indices - starts[owners]).tolist(), strict=True))
+        return owners, self.indices - starts[owners]
+
+    def of_part(self, part: int) -> ExampleSet:
+        return self.take(self.locate()[0] == part)
+
+    @property
+    def row_count(self) -> int:
+        """How many rows of the files these are. All windows of a document count as one."""
+        return int(np.count_nonzero(self.column("window") == 0))
+
+    def limited(self, most_rows: Sequence[int | None], seed: int) -> ExampleSet:
+        """Returns a random subset of at most so many rows from each part."""
+        if not any(most_rows):
+            return self
+        kept = []
+        for number, most in enumerate(most_rows):
+            part = self.of_part(number)
+            kept.append(part.split_off([most], derive_seed(seed, "max_rows", number))[0] if most else part)
+        return ExampleSet(self.parts, np.concatenate([part.indices for part in kept]))
+
+    def prefix_groups(self, step_size: int) -> PrefixGroups:
+        """Finds the rows that share a long prefix. All sequences of a row start alike, so its first one decides."""
+        owners, rows = self.locate()
+
+        def read_tokens(positions: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int32]:
+            tokens = np.empty((len(positions), stop - start), np.int32)
+            for number, part in enumerate(self.parts):
+                is_own = owners[positions] == number
+                tokens[is_own] = part.first_tokens(rows[positions[is_own]], start, stop)
+            return tokens
+
+        lengths = np.concatenate([part.first_lengths() for part in self.parts])[self.indices]
+        return PrefixGroups.find(lengths, read_tokens, step_size)
 
     def split_off(self, counts: Sequence[int], seed: int) -> list[ExampleSet]:
         """Returns random subsets of these sizes, and then the remaining rows. Each keeps the order of the files."""
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)).numpy()
-        return [self.take(np.sort(positions)) for positions in np.split(order, np.cumsum(counts))]
+        # The windows of a document have one number, so they stay together.
+        numbers = np.cumsum(self.column("window") == 0) - 1
+        subsets = np.split(permutation(self.row_count, seed), np.cumsum(counts))
+        return [self.take(np.isin(numbers, subset)) for subset in subsets]
 
     def split_holdout(self, share: float) -> tuple[ExampleSet, ExampleSet]:
         """Returns the kept and the held-out rows. The hash of a row decides, so duplicates stay together."""
@@ -89,11 +130,22 @@ class IndexedLoader:
     drop_last: bool = False
     most_steps_per_epoch: int | None = None
 
+    mix: Mix | None = None
+    """Without one, an epoch holds each example once."""
+
+    groups: PrefixGroups | None = None
+    """The examples that are kept together."""
+
     is_counted = True
 
     @property
+    def examples_per_epoch(self) -> int:
+        """Counts each repeat, and the examples that a limit on the steps leaves out."""
+        return sum(self.mix.counts) if self.mix else len(self.examples)
+
+    @property
     def steps_per_epoch(self) -> int:
-        steps = (math.floor if self.drop_last else math.ceil)(len(self.examples) / self.batch_size)
+        steps = (math.floor if self.drop_last else math.ceil)(self.examples_per_epoch / self.batch_size)
         return min(steps, self.most_steps_per_epoch or steps)
 
     def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
@@ -114,7 +166,8 @@ class IndexedLoader:
         return itertools.islice(self.steps(), self.steps_per_epoch)
 
     def clock_after(self, duration: Duration) -> Clock:
-        clock, are_epochs_alike = Clock(), self.steps_per_epoch * self.batch_size >= len(self.examples)
+        trains_all = self.steps_per_epoch * self.batch_size >= self.examples_per_epoch
+        clock, are_epochs_alike = Clock(), trains_all and not (self.mix and self.mix.rotates)
         while not clock.has_reached(duration):
             within = self._clocks_within(int(clock.epochs))
             readings = clock.read(duration.unit) + np.asarray(within.read(duration.unit))
@@ -136,9 +189,13 @@ class IndexedLoader:
         return Clock(steps, steps / self.steps_per_epoch, examples, *sums)  # type: ignore[arg-type]
 
     def _order(self, epoch: int) -> ExampleSet:
-        """Returns the rows of an epoch, shuffled as by torch's DistributedSampler, which llm-foundry uses."""
-        order = self.examples
-        if self.shuffle_seed is not None:
-            generator = torch.Generator().manual_seed(self.shuffle_seed + epoch)
-            order = order.take(torch.randperm(len(order), generator=generator).numpy())
-        return order.take(slice(self.steps_per_epoch * self.batch_size))
+        """Returns the rows of an epoch. Without groups, they are shuffled as by llm-foundry's DistributedSampler."""
+        positions, copies = np.arange(len(self.examples)), np.zeros(len(self.examples), np.int64)
+        if self.mix:
+            positions, copies = self.mix.epoch(epoch)
+        seed = None if self.shuffle_seed is None else self.shuffle_seed + epoch
+        if self.groups:
+            positions = self.groups.order(positions, copies, self.batch_size, seed)
+        elif seed is not None:
+            positions = positions[permutation(len(positions), seed)]
+        return self.examples.take(positions[: self.steps_per_epoch * self.batch_size])
