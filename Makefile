@@ -18,9 +18,11 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda --device simulated
 
-# DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl. Without it, chats of those shapes are made up.
+# DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl, and PAIRS a file of preference pairs. What is not
+# given is made up. With OPTIONS, only the supervised benchmark runs.
 bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
+	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:

@@ -78,8 +78,8 @@ def test_a_forest_has_the_loss_and_gradient_of_its_sequences_alone(twins, sequen
 class WeightedByReward(Supervised):
     """A loss that is not a sum over tokens, and that tells the sequences apart."""
 
-    def loss(self, scores, extras):
-        return {"loss": (scores.log_probs() * extras["reward"] / 20).sigmoid().sum()}
+    def loss(self, scores, batch):
+        return {"loss": (scores.log_probs() * batch.extras["reward"] / 20).sigmoid().sum()}
 
 
 @settings(max_examples=30)

@@ -91,7 +91,7 @@ def test_a_text_is_trained_whole():
     ("row", "kind", "words"),
     [
         (sharegpt(("human", "a"), ("narrator", "b"), ("gpt", "c")), errors.InvalidRoleError, "'narrator'"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, errors.PreferenceDataError, "not offered yet"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, errors.PreferenceDataError, "objective: dpo"),
         ({"instruction": "a", "output": "b", "hue": 1}, errors.UnknownExampleTypeError, "'hue', 'instruction'"),
         ({"instruction": "a", "output": None}, errors.InvalidResponseTypeError, "NoneType"),
         ({"instruction": "a", "output": None, "text": "a"}, errors.InvalidResponseTypeError, "NoneType"),

@@ -13,9 +13,10 @@ from llmfoundry.models.hub import weights_identity
 from llmfoundry.utils.exceptions import CheckpointError
 from llmfoundry.utils.key_names import user_key
 
-_WEIGHTS, _TOKENS, _CHUNK = "weights", "tokens", "chunk "
+_WEIGHTS, _REFERENCE, _TOKENS, _CHUNK = "weights", "reference", "tokens", "chunk "
 _DIGESTS = {
     _WEIGHTS: "the base model's weights (its folder, or its revision on the hub)",
+    _REFERENCE: "the weights of the teacher or the reference (the named model, or those that the run started from)",
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
 }
 
@@ -45,8 +46,7 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
         ]
 
     refused = describe(OnResume.FIXED)
-    if _WEIGHTS in changed:
-        refused.append(f"{_DIGESTS[_WEIGHTS]} have changed")
+    refused += [f"{_DIGESTS[key]} have changed" for key in (_WEIGHTS, _REFERENCE) if key in changed]
     if _TOKENS in changed:
         refused.append(f"{_DIGESTS[_TOKENS]} have changed in {config.train_loader.dataset.source}")
         refused += describe(OnResume.DIGESTED, under="train_loader.dataset")

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llmfoundry.checkpoints.records import LEDGER, METRICS, PREDICTIONS, rewind_records
+from llmfoundry.checkpoints.reference_scores import REFERENCE_SCORES
 from llmfoundry.checkpoints.store import CHECKPOINTS, DAMAGED_CHECKPOINTS, Checkpoint, Checkpoints
 from llmfoundry.checkpoints.stored_config import CONFIG, check_run_folder_version, stored_config, was_written_by_a_run
 from llmfoundry.config import Config
@@ -34,6 +35,7 @@ class RunFolder:
         self.path = Path(config.save_folder).expanduser()
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG
         self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
+        self.reference_scores = self.path / REFERENCE_SCORES
         self.checkpoints = Checkpoints(
             self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best, world
         )

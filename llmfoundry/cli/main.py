@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -46,11 +47,21 @@ def main(version: Version = False) -> None:
     """Finetune language models from one YAML file."""
 
 
+class StarterObjective(StrEnum):
+    SFT = "sft"
+    DPO = "dpo"
+
+
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="By default this one.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="By default this one.")] = Path(),
+    objective: Annotated[
+        StarterObjective, typer.Option(case_sensitive=False, help="Train on replies, or on preferences.")
+    ] = StarterObjective.SFT,
+) -> None:
     """Write a starter YAML file, and data for it."""
     with exiting_on_failure():
-        config = shlex.quote(str(write_starter(folder)))
+        config = shlex.quote(str(write_starter(folder, objective)))
     show(f"Wrote {config} and its data. Next:\n  llmfoundry validate {config}\n  llmfoundry train {config}")
 
 

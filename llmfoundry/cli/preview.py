@@ -17,8 +17,9 @@ def print_json(preview: Preview, rows: int | None) -> None:
     for row in preview.rows(rows):
         if row.notes:
             show(f"{row.file}:{row.line}: {'; '.join(row.notes)}", "yellow")
-        for sequence in row.sequences:
-            print(json.dumps(as_json(row, sequence)))
+        for number, sequence in enumerate(row.sequences):
+            role = {"role": row.sequence_names[number]} if row.sequence_names else {}
+            print(json.dumps(as_json(row, sequence) | role))
 
 
 def print_text(preview: Preview, rows: int) -> None:
@@ -36,7 +37,9 @@ def print_text(preview: Preview, rows: int) -> None:
         sizes = [f"{len(each.ids):,} tokens, {each.labelled.sum():,} trained" for each in row.sequences]
         put(Text(printable(f"\n{row.file}:{row.line}: {'; '.join([*sizes, *row.notes])}"), "bold"))
         for number, sequence in enumerate(row.sequences, start=1):
-            if len(row.sequences) > 1:
+            if row.sequence_names:
+                put(Text(f"-- {row.sequence_names[number - 1]}", "bold"))
+            elif len(row.sequences) > 1:
                 put(Text(f"-- sequence {number} of {len(row.sequences)}", "bold"))
             put(_marked(preview, sequence, has_colour))
         if row.cut_ids:

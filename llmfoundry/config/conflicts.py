@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llmfoundry.config.data import HOLDOUT_LABEL
+from llmfoundry.config.objective import SFT
 from llmfoundry.config.run import Config
 from llmfoundry.config.task import COLUMNS
 from llmfoundry.utils.exceptions import ConfigError
@@ -13,6 +14,7 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
     train = config.train_loader.dataset
     labels: list[str] = [HOLDOUT_LABEL, *train.carve] if train.holdout else [*train.carve]
     yield from _task_conflicts(config)
+    yield from objective_conflicts(config)
     for key, loader in config.eval_loaders.items():
         if loader.label in labels:
             yield ConfigError(f"{key}.label", f"{loader.label!r} is taken; give each evaluation set its own label.")
@@ -34,12 +36,35 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("keep_best", no_checkpoints)
 
 
+def objective_conflicts(config: Config) -> Iterator[ConfigError]:
+    if (name := config.objective.name) == SFT:
+        return
+    if not config.task.is_causal:
+        yield ConfigError("objective", f"{name} is for text generation, not for {config.task.name}.")
+    if config.ort:
+        yield ConfigError("ort", f"ONNX Runtime trains only the supervised objective, not {name}.")
+    if config.model.config_overrides.get("output_router_logits"):
+        reason = f"the router's auxiliary loss goes only with the supervised objective, not with {name}."
+        yield ConfigError("model.config_overrides.output_router_logits", reason)
+    if not config.objective.learns_preferences:
+        return
+    if config.is_chunked:
+        yield ConfigError("train_loader.name", f"{name} does not read chunks. Name its files in dataset.path.")
+    for key, dataset in config.datasets.items():
+        if dataset.target_prompts != "none":
+            yield ConfigError(f"{key}.target_prompts", f"{name} scores only the replies. Remove this key.")
+
+
 def _task_conflicts(config: Config) -> Iterator[ConfigError]:
     task, own = config.task, COLUMNS.get(config.task.name)
     of_other_tasks = {key for keys in COLUMNS.values() for key in keys} - {"text"}
+    if config.objective.name == "kto" or not config.objective.model_fields_set:
+        of_other_tasks.remove("label")
     for key, dataset in config.datasets.items():
         written = set(dataset.columns or ())
-        if foreign := sorted(written.difference(own) if own else written & of_other_tasks):
+        # Beside `text`, a label is a class and not a rating.
+        misplaced = of_other_tasks | {"label"} if "text" in written else of_other_tasks
+        if foreign := sorted(written.difference(own) if own else written & misplaced):
             advice = f"It has {', '.join(own)}." if own else "Set task."
             yield ConfigError(f"{key}.columns", f"{task.name} has no column {foreign[0]}. {advice}")
         if dataset.on_too_long == "split" and not task.is_causal:

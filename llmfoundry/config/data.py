@@ -35,7 +35,7 @@ _INDEXED_KEYS = (
 ExampleKey = Literal[
     "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",
     "text", "tools", "text_pair", "label", "labels", "tokens", "tags", "question", "context", "answers", "document",
-    "summary", "source", "target", "history", "input_ids", "attention_mask",
+    "summary", "source", "target", "history", "input_ids", "attention_mask", "chosen", "rejected",
 ]  # fmt: skip
 
 

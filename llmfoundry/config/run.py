@@ -11,6 +11,7 @@ from llmfoundry.config.deepspeed import DeepSpeedConfig
 from llmfoundry.config.duration import Duration
 from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.config.model import ModelConfig, ModelSpec, TokenizerConfig
+from llmfoundry.config.objective import ObjectiveConfig
 from llmfoundry.config.on_resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.optimization import (
     AlgorithmsConfig,
@@ -64,6 +65,7 @@ class UserConfig(Section):
     """The keys of our own YAML, which docs/configuration.md explains. They are public, and so are kept for good."""
 
     task: TaskConfig = Field(default_factory=TaskConfig)
+    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
     model: ModelConfig
     tokenizer: Digested[TokenizerConfig] = Field(default_factory=TokenizerConfig)
     train_loader: LoaderConfig
@@ -159,7 +161,7 @@ class UserConfig(Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        self.optimizer._fill_in(lr=2e-4 if self.model.has_adapter else 2e-5)
+        self.optimizer._fill_in(lr=self.objective.default_lr(self.model.has_adapter))
         self.train_loader.dataset._fill_in(shuffle_seed=self.seed)
         for loader in self.loaders.values():
             loader._fill_for_task(self.task.default_columns)
@@ -243,7 +245,8 @@ class Config(UserConfig):
     def input_paths(self) -> list[str]:
         """The files and folders that the run reads, and so must not replace."""
         models = self.model.pretrained_model_name_or_path, self.model.pretrained_lora_id_or_path, self.start_path
-        return [*filter(None, models), *(path for each in self.datasets.values() for path in each.paths)]
+        frozen = (each.pretrained_model_name_or_path for each in self.objective.frozen_models.values())
+        return [*filter(None, models), *frozen, *(path for each in self.datasets.values() for path in each.paths)]
 
     @property
     def moments(self) -> int:

@@ -109,6 +109,9 @@ class Step:
     microbatches: list[list[TokenSequence]] | None = None
     """Set by a loader that makes its own micro-batches."""
 
+    global_batch: Sequence[Example] = ()
+    """The examples of all ranks in their order, if the loader knows them."""
+
 
 class Loader(Protocol):
     @property

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 # Larger slices than these are no faster.
 LABELS_PER_SLICE = {"cuda": 2048, "cpu": 512, "mps": 256}
+# Autograd holds about this many tensors of the logits' size, where `loss_and_gradient` holds one.
+_COPIES_UNDER_AUTOGRAD = 3
 
 
 def loss_and_gradient(
@@ -71,6 +73,7 @@ class SlicedHead:
         if _is_training_a_linear(head) and not any(each.requires_grad for each in head.parameters()):
             return -_FrozenLinearLosses.apply(hidden, head.weight, head.bias, targets, count, self)
         # The gradient of a trained head mixes the labels, so backward has to compute each slice's logits again.
+        count = min(len(hidden), _COPIES_UNDER_AUTOGRAD * count)
         slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
         return -torch.cat([checkpoint(self._losses_of_slice, head, *each, use_reentrant=False) for each in slices])
 

@@ -71,9 +71,14 @@ def weights_identity(model: ModelConfig) -> str:
     """Returns the hub revision, or for a folder a digest of samples of its weights, which survives a move."""
     if not model.pretrained or not Path(model.pretrained_model_name_or_path).is_dir():
         return str(model.revision if model.pretrained else "random")
-    digest = hashlib.sha256()
     pattern = "model*.safetensors" if model.use_safetensors else "pytorch_model*.bin"
-    for file in sorted(Path(model.pretrained_model_name_or_path).glob(pattern)):
+    return sampled_digest(Path(model.pretrained_model_name_or_path), pattern)
+
+
+def sampled_digest(folder: Path, pattern: str) -> str:
+    """Returns a digest of samples from the matching files, which takes the same short time at any size."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.glob(pattern)):
         size = file.stat().st_size
         with file.open("rb") as stream:
             for sample in range(_WEIGHT_SAMPLES):

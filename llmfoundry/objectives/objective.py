@@ -1,14 +1,30 @@
 """The seam between an objective and the model that it trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from llmfoundry.config.data import FormatConfig
+from llmfoundry.config.objective import ObjectiveConfig
 from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
-from llmfoundry.data.steps import BatchSize
+from llmfoundry.data.steps import BatchSize, Example, Step, TokenSequence
+from llmfoundry.distributed.world import World
+
+
+@dataclass(frozen=True)
+class LabelLogits:
+    """The logits that predict each label. They are made on demand, so that all of them need never exist at once."""
+
+    states: Tensor  # [labels, width]
+    to_logits: Callable[[Tensor], Tensor]
+    """Turns some rows of `states` into their logits, in fp32."""
+
+    targets: Tensor  # [labels]
+    weights: Tensor  # [labels], how many sequences have each label
+    labels_per_slice: int
 
 
 class LabelScores(Protocol):
@@ -20,12 +36,41 @@ class LabelScores(Protocol):
     def log_probs(self) -> Tensor:
         """For each sequence, in the order of collating, the summed log-probability of its labelled tokens in fp32."""
 
+    def logits(self) -> LabelLogits: ...
+
+
+class Batch(Protocol):
+    """A micro-batch on the device, as far as an objective needs to know it."""
+
+    @property
+    def extras(self) -> Mapping[str, Tensor]:
+        """Each of the sequences' extra numbers, as a tensor of shape [sequences]."""
+
+
+class Scorer(Protocol):
+    """Gives the log-probability of each sequence of some examples, without a gradient. All ranks call it together."""
+
+    @property
+    def world(self) -> World: ...
+
+    def policy(self, examples: Sequence[Example]) -> list[list[float]]: ...
+
+    def reference(self, examples: Sequence[Example]) -> list[list[float]]: ...
+
 
 class Objective(ABC):
     """An objective never sees a model, a layout or an engine, so it works with all of them."""
 
     keeps_examples_whole: ClassVar[bool] = False
     """Whether the loss compares an example's sequences, which must then be in one micro-batch."""
+
+    uses_reference: ClassVar[bool] = False
+    allows_dropout: ClassVar[bool] = False
+    """An objective that compares two passes would take the difference of their dropout masks for a signal."""
+
+    def __init__(self, settings: ObjectiveConfig | None = None, max_seq_len: int | None = None) -> None:
+        self.settings: Any = settings or ObjectiveConfig()
+        self.max_seq_len = max_seq_len
 
     @abstractmethod
     def parse(self, row: object, dataset: FormatConfig) -> Any:
@@ -36,8 +81,8 @@ class Objective(ABC):
         """Return the encoder that turns a row into sequences, given the one for supervised rows."""
 
     @abstractmethod
-    def loss(self, scores: LabelScores, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return named sums over a micro-batch, among them `loss`. `extras` holds each sequence's extra numbers."""
+    def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
+        """Return named sums over a micro-batch, among them `loss`. A micro-batch may have no sequences."""
 
     @abstractmethod
     def divisor(self, size: BatchSize) -> int:
@@ -46,3 +91,27 @@ class Objective(ABC):
     @abstractmethod
     def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
         """Turn the sums over a step or an evaluation into the figures that are logged."""
+
+    def annotate(self, step: Step, scorer: Scorer, is_training: bool) -> list[Example]:
+        """Return this rank's examples with the `extras` that `loss` needs."""
+        return step.examples
+
+    def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
+        """Return what `annotate` will ask the reference for, so that it can be scored ahead."""
+        return []
+
+    def for_dry_run(self, sequences: Sequence[TokenSequence]) -> Sequence[TokenSequence]:
+        """Make any sequences into a micro-batch that `loss` accepts. Its loss need not mean anything."""
+        return sequences
+
+    def sequence_names(self, sequences: Sequence[TokenSequence]) -> list[str]:
+        """Return what `preview` calls each of an example's sequences, if they have roles."""
+        return []
+
+    def wanted_reply(self, example: Any) -> int | None:
+        """Return the index of the sequence whose reply a generated one is compared with, if there is one."""
+        return -1
+
+    def warnings(self, examples: Iterable[Example]) -> Iterator[tuple[str, str]]:
+        """Yield the type and the text of each warning about the training examples, which are read on demand."""
+        return iter(())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -10,17 +10,19 @@ from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
 from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.steps import BatchSize
-from llmfoundry.objectives.objective import LabelScores, Objective
+from llmfoundry.objectives.objective import Batch, LabelScores, Objective
 
 
 class Supervised(Objective):
+    allows_dropout: ClassVar[bool] = True
+
     def parse(self, row: object, dataset: FormatConfig) -> Any:
         return parse_row(row, dataset)
 
     def encoder(self, supervised: RowEncoder) -> Encoder:
         return supervised
 
-    def loss(self, scores: LabelScores, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
         return scores.cross_entropy()
 
     def divisor(self, size: BatchSize) -> int:

@@ -1,5 +1,6 @@
 """Warnings about settings that can run, and are often not what was meant."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from llmfoundry.config import Config
 from llmfoundry.config.idle import idle_evaluation_keys
 from llmfoundry.config.model import TokenizerConfig
+from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.finetuning.markers import TurnMarkers
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.distributed.launchers import idle_launcher_options
@@ -52,10 +54,22 @@ def advice(plan: Plan) -> Iterator[Notice]:
         fix += "." if config.translator else f" or lower {user_key('global_train_batch_size')}."
         yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
     yield from about_keeping_together(plan)
+    yield from _about_objective(plan)
     if plan.task.template:
         yield from _about_templates(plan)
     if plan.task.saves_adapter:
         yield from _about_adapters(plan)
+
+
+def _about_objective(plan: Plan) -> Iterator[Notice]:
+    config, objective, loader = plan.config, plan.task.objective, plan.data.loader
+    if not objective:
+        return
+    if isinstance(loader, IndexedLoader):
+        batches = itertools.islice(loader.global_batches(), loader.steps_per_epoch)
+        yield from itertools.starmap(Notice, objective.warnings(itertools.chain.from_iterable(batches)))
+    if not objective.allows_dropout and config.model.peft_config and config.model.peft_config.lora_dropout:
+        yield Notice("no_effect", f"lora_dropout has no effect, because {config.objective.name} turns dropout off.")
 
 
 def _about_templates(plan: Plan) -> Iterator[Notice]:

@@ -38,7 +38,7 @@ class RowChecker:
     config: FormatConfig
 
     def identity(self) -> list[Any]:
-        return [self.parser.settings.model_dump(), self.parser.labels, self.config.model_dump()]
+        return [*self.parser.identity(), self.config.model_dump()]
 
     def parse(self, row: object) -> Any:
         return self.parser.parse(row, self.config)
@@ -165,6 +165,8 @@ def leaks(train: ExampleSet, evaluated: dict[str, ExampleSet]) -> Iterator[Notic
     for label, rows in evaluated.items():
         is_leaked = np.isin(rows.column("content_hash"), train.column("content_hash"))
         yield from _about(rows, is_leaked, "evaluation_overlap", f"in both the training data and {label!r}")
+        shares_prompt = np.isin(rows.column("holdout_hash"), train.column("holdout_hash")) & ~is_leaked
+        yield from _about(rows, shares_prompt, "evaluation_overlap", f"in {label!r} with a prompt that is also trained")
 
 
 def _warnings(loader: IndexedLoader) -> Iterator[Notice]:

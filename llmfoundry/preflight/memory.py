@@ -44,7 +44,8 @@ def estimate_memory(plan: Plan) -> Memory:
     weights = 4 * trained + (width if config.model.peft_config else 4) * (plan.parameter_count - trained)
     weights -= int((width - BYTES_PER_WEIGHT) * plan.quantized_count)
     memory = Memory(
-        weights=int(fractions.weights * weights),
+        # A named reference is gone before the model loads, but a teacher stays.
+        weights=int(fractions.weights * weights) + (plan.frozen_bytes if config.objective.teacher else 0),
         gradients=int(fractions.gradients * 4 * trained),
         optimizer=int(4 * trained * (fractions.moments * config.moments + fractions.master_weights)),
         activations=int(estimate_activations(plan) * (_CPU_FRAGMENTATION if plan.world.device.type == "cpu" else 1)),

@@ -37,6 +37,12 @@ class Plan:
     linear_count: int
     """The weights that `load_in_4bit` quantizes, or would."""
 
+    reference_digest: str | None = None
+    """Identifies the objective's reference or teacher, if it has one."""
+
+    frozen_bytes: int = 0
+    """The memory of a teacher or a named reference on each device."""
+
     @property
     def quantized_count(self) -> int:
         return self.linear_count if self.config.model.load_in_4bit else 0
@@ -48,7 +54,8 @@ class Plan:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """What each checkpoint stores of this run, for a resume to compare."""
-        settings = settings_of(self.config, self.precision, self.world.device.type, self.data.identity)
+        digests = {**self.data.identity, **({"reference": self.reference_digest} if self.reference_digest else {})}
+        settings = settings_of(self.config, self.precision, self.world.device.type, digests)
         validation = {
             label: each.examples for label, each in self.eval_loaders.items() if label != self.config.test_label
         }

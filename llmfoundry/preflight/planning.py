@@ -1,6 +1,7 @@
 """Makes the plan: opens the data, builds the task and its loaders, and chooses the engine."""
 
 import datetime
+from dataclasses import replace
 
 from llmfoundry.config import Config
 from llmfoundry.data.finetuning.loader import IndexedLoader
@@ -15,6 +16,13 @@ from llmfoundry.preflight.advice import advice, idle_settings
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import build_loaders, check_rows, open_data
+from llmfoundry.preflight.objective import (
+    frozen_model_bytes,
+    prepare_frozen_task,
+    reference_digest,
+    with_objective,
+    with_pinned_frozen_model,
+)
 from llmfoundry.preflight.ort import check_ort
 from llmfoundry.preflight.pairs import prepare_translator
 from llmfoundry.preflight.plan import Plan
@@ -53,6 +61,10 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     count = sum(parameter.numel() for parameter in module.parameters())
     counts = count, quantizable_count(module.model) if config.task.is_causal else 0
     plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts)
+    if config.objective.frozen_models and not task.frozen_task:
+        findings.raise_errors()
+    frozen_bytes = findings.attempt(frozen_model_bytes, task, world, precision, engine.is_sharded) or 0
+    plan = replace(plan, reference_digest=findings.attempt(reference_digest, task), frozen_bytes=frozen_bytes)
     findings.warnings += advice(plan)
     return plan
 
@@ -62,6 +74,9 @@ def _prepare_pretrained(
 ) -> tuple[Task, TrainingData | None, dict[str, IndexedLoader]]:
     opened = open_data(config, findings)
     config = resolving.with_dataset_revisions(config, opened.indexed)
+    config = with_objective(config, opened.indexed, findings)
+    pinned = findings.attempt(with_pinned_frozen_model, config)
+    config = pinned or config
     parser = prepare_parser(config, opened.indexed, findings)
     task = prepare_task(config, parser, today, findings)
     if config.ort:
@@ -72,6 +87,9 @@ def _prepare_pretrained(
         findings.warnings += idle_settings(config, bool(evaluated))
         known = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
         raise NoModelError(known | ({"labels": parser.labels} if parser.labels else {}))
+    # A teacher can change the layout, so it comes before the loaders.
+    if pinned:
+        task.frozen_task = findings.attempt(prepare_frozen_task, task)
     data, eval_loaders = build_loaders(opened, task, world, scans_all, findings)
     if data:
         used = data.used_ids.union(*(part.used_ids for each in eval_loaders.values() for part in each.examples.parts))

@@ -4,7 +4,7 @@ Only those rows are tokenized, so it is quick at any size. The exception is `car
 """
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -21,9 +21,11 @@ from llmfoundry.data.readers.rows import ReadOptions, Remark
 from llmfoundry.data.sources import Files, Source
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.models.hub import tokenizer_digest
+from llmfoundry.objectives.objective import Objective
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.indexed import set_aside, within_max_rows
 from llmfoundry.preflight.loaders import open_data
+from llmfoundry.preflight.objective import with_objective
 from llmfoundry.preflight.pairs import open_translator
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.utils.exceptions import InvalidDatasetError, UserError
@@ -40,6 +42,8 @@ class PreviewRow:
 
     notes: list[str]
     cut_ids: list[int]
+    sequence_names: Sequence[str] = ()
+    """The role of each sequence, such as "chosen", if they have roles."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Preview:
         self._findings, self._config = Findings(), config
         self._sources: list[tuple[Source, Encoder, FormatConfig]]
         self._label_names: Any = None
+        self._objective: Objective | None = None
         self._special: set[int] = set()
         self._untrained: dict[tuple[int, str, int | None], str] = {}
         """Why a row is not trained, if the row alone does not say. Keys are the data set's number, file and line."""
@@ -75,13 +80,14 @@ class Preview:
     def _open_data(self) -> None:
         config = self._config
         opened = open_data(config, self._findings)
+        config = with_objective(config, opened.indexed, self._findings)
         task = prepare_task(
             config, prepare_parser(config, opened.indexed, self._findings), datetime.date.today(), self._findings
         )
         self._findings.raise_errors()
         assert task
         config = self._config = task.config
-        self._tokenizer = task.tokenizer
+        self._tokenizer, self._objective = task.tokenizer, task.objective
         self._label_names = task.parser.labels and task.architecture.id2label
         self._special = {number for text, number in task.tokenizer.get_added_vocab().items() if text.strip()}
         dataset = config.train_loader.dataset
@@ -99,7 +105,7 @@ class Preview:
     def _is_held_out_by_hash(self, encoded: EncodedRow | UserError) -> bool:
         if not isinstance(encoded, EncodedRow) or not encoded.sequences:
             return False
-        return encoded.content_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES
+        return encoded.holdout_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES
 
     def _holds_out_any_by_hash(self) -> bool:
         """If no row's hash is under the share, `holdout` takes the lowest, and finding that one needs all rows."""
@@ -169,9 +175,10 @@ class Preview:
         notes = sorted(each.describe() for each in encoded.shortfalls)
         if encoded.left_out_keys:
             notes.append(f"left out: {', '.join(encoded.left_out_keys)}")
-        if names:
+        roles = self._objective.sequence_names(encoded.sequences) if self._objective and encoded.sequences else []
+        if names and not roles:
             notes.append(f"targets: {' '.join(names)}")
-        return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids)
+        return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids, roles)
 
 
 def as_json(row: PreviewRow, sequence: TokenSequence) -> dict[str, Any]:

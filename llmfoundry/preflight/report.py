@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from llmfoundry.config.objective import SFT
 from llmfoundry.preflight.memory import estimate_memory
 from llmfoundry.preflight.plan import Plan
 
@@ -29,6 +30,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "parameters": plan.parameter_count,
         "trained_parameters": plan.trained_count,
         "task": plan.config.task.name,
+        "objective": plan.config.objective.name,
         "engine": plan.engine.name,
         "runtime": "ONNX Runtime" if plan.config.ort else "PyTorch",
         "ranks": plan.world.size,
@@ -57,6 +59,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
             f"{config.model.pretrained_model_name_or_path}, training {plan.trained_count:,} of "
             f"{plan.parameter_count:,} parameters"
         ],
+        "loss": list(_describe_objective(plan)),
         "data": [f"{about}{plan.data.examples:,} examples{evaluation}", *plan.data.details],
         "lengths": list(_bars(figures["length_histogram"])) if with_histogram else [],
         "steps": [
@@ -70,6 +73,21 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     return "\n".join(
         f"{'' if index else name:8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
     )
+
+
+def _describe_objective(plan: Plan) -> Iterator[str]:
+    settings, objective = plan.config.objective, plan.task.objective
+    if settings.name == SFT:
+        return
+    numbers = settings.model_dump(exclude={"name", "reference", "teacher"}, exclude_none=True)
+    yield ", ".join([settings.name, *(f"{key} {value}" for key, value in numbers.items()), "without dropout"])
+    if settings.teacher:
+        yield f"the teacher is {settings.teacher.pretrained_model_name_or_path}"
+    elif settings.reference:
+        yield f"the reference is {settings.reference.pretrained_model_name_or_path}, scored once before step 1"
+    elif objective and objective.uses_reference:
+        how = "with no second copy of the weights" if plan.config.model.peft_config else "scored once before step 1"
+        yield f"the reference is the model as the run starts, {how}"
 
 
 def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:

@@ -45,6 +45,9 @@ def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
     is_same_model = config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]
     if is_same_model and not config.model.revision:
         pins["model.revision"] = stored["model.revision"]
+    for key, frozen in config.objective.frozen_models.items():
+        if frozen.pretrained_model_name_or_path == stored.get(f"{key}.pretrained_model_name_or_path"):
+            pins[f"{key}.revision"] = frozen.revision or stored[f"{key}.revision"]
     for key, dataset in config.datasets.items():
         if (revision := stored.get(f"{key}.hf_kwargs.revision")) and dataset.hf_name == stored[f"{key}.hf_name"]:
             pins[f"{key}.hf_kwargs.revision"] = dataset.hf_kwargs.get("revision", revision)

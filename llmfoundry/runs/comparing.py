@@ -19,6 +19,7 @@ from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.objective import share_layout_with_teacher
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.work import ample_budget
@@ -26,6 +27,7 @@ from llmfoundry.runs.opening import Run
 from llmfoundry.runs.requests import UserFile, like_training
 from llmfoundry.tasks.overlap import rouge
 from llmfoundry.tasks.task import GenerativeTask, Prediction, Task
+from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import ConfigError
@@ -66,10 +68,13 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
     if not run.has_its_base(plan.config):
         log.warning("The base model no longer has the weights that the run started from.")
     log.info("Evaluating the base model.")
-    base = _evaluate(plan, plan.task, loaders)
+    annotator = Annotator(plan, None, loaders, None)
+    base = _evaluate(plan, plan.task, annotator, loaders)
     clear_device_cache(garbage_collection=True)
     log.info("Evaluating the tuned model.")
-    tuned = _evaluate(plan, run.tuned_task(_config(run, max_new_tokens)), loaders, run)
+    tuned_task = run.tuned_task(_config(run, max_new_tokens))
+    share_layout_with_teacher(tuned_task, plan.task.frozen_task)
+    tuned = _evaluate(plan, tuned_task, annotator, loaders, run)
     return [
         Comparison(label, base[label][0], tuned[label][0], _side_by_side(loader, base[label][1], tuned[label][1]))
         for label, loader in loaders.items()
@@ -86,7 +91,9 @@ def _config(run: Run, max_new_tokens: int | None) -> Config:
 
 
 def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
-    if config.model.peft_config and not config.model.pretrained_lora_id_or_path:
+    # For preferences the base is the reference: the model exactly as the run started.
+    is_new_adapter = config.model.peft_config and not config.model.pretrained_lora_id_or_path
+    if is_new_adapter and not config.objective.learns_preferences:
         # An adapter that changes nothing.
         config = config.with_changes({"model.peft_config.init_lora_weights": True})
     if data:
@@ -104,17 +111,23 @@ def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     return plan
 
 
-def _evaluate(plan: Plan, task: Task, loaders: Mapping[str, IndexedLoader], run: Run | None = None) -> Results:
+def _evaluate(
+    plan: Plan, task: Task, annotator: Annotator, loaders: Mapping[str, IndexedLoader], run: Run | None = None
+) -> Results:
     optimizer = partial(build_optimizer, plan.config.optimizer.model_copy(update={"param_groups": []}))
     engine = SingleEngine(Setup(task.config, task, plan.world, plan.precision, optimizer))
     if run:
         run.restore(engine.module)
     choose_kernels(engine, compiles=False)
-    evaluator = Evaluator(engine, ample_budget(plan.world, 0))
-    with without_cudnn_attention():
+    evaluator = Evaluator(engine, ample_budget(plan.world, 0), annotator)
+    with without_cudnn_attention(), annotator.evaluating(engine):
         results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
     for figures, predictions in results.values() if isinstance(task, GenerativeTask) else ():
-        if run and (blank := sum(not each["reference"] for each in predictions)):
+        if (
+            run
+            and not plan.config.objective.learns_preferences
+            and (blank := sum(not each["reference"] for each in predictions))
+        ):
             log.warning(f"Nothing is generated for {blank:,} rows, in which all tokens but the first are trained.")
         if pairs := [
             (each["prediction"].strip(), each["reference"].strip()) for each in predictions if each["reference"]

@@ -4,6 +4,7 @@ import html
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ _OF_STEPS: dict[str, Callable[[Line], float]] = {
     "Gradient norm": lambda line: line["grad_norm"],
     "Throughput (tokens a second)": lambda line: line["tokens"] / line["seconds"],
     "Work skipped (% of tokens)": lambda line: 100 * (1 - line["computed_tokens"] / line["tokens"]),
+}
+_OF_OBJECTIVES = {
+    "Rewards": ("reward_chosen", "reward_rejected"),
+    "Reward margin": ("reward_margin",),
+    "Reward accuracy": ("reward_accuracy",),
+    "Parts of the distillation loss": ("kl_divergence", "cross_entropy"),
 }
 _DASHES = "solid", "dash", "dot", "dashdot"
 
@@ -86,11 +93,20 @@ def _charts(runs: Sequence[_Shown]) -> Iterator[tuple[str, list[go.Scatter]]]:
         marks = _trace(run, "spike", [vars(each) for each in run.spikes], lambda line: line["loss"])
         losses.append(marks.update(mode="markers", marker={"symbol": "circle-open", "size": 12}, showlegend=False))
     yield "Loss", losses
+    for title, figures in _OF_OBJECTIVES.items():
+        yield title, [trace for run in runs for trace in _of_objective(run, figures)]
     names = dict.fromkeys(name for run in runs for line in run.evaluations for name in line)
     for name in (each for each in names if each not in ("step", "eval", "examples", "perplexity")):
         yield f"Evaluation: {name.replace('_', ' ')}", [trace for run in runs for trace in _evaluation(run, name)]
     for title, value_of in _OF_STEPS.items():
         yield title, [_trace(run, run.name, run.steps, value_of) for run in runs]
+
+
+def _of_objective(run: _Shown, figures: Sequence[str]) -> Iterator[go.Scatter]:
+    for figure, dash in zip(figures, _DASHES, strict=False):
+        if lines := [line for line in run.steps if figure in line]:
+            name = f"{run.name}: {figure.replace('_', ' ')}"
+            yield _trace(run, name, lines, itemgetter(figure)).update(line_dash=dash)
 
 
 def _evaluation(run: _Shown, name: str) -> Iterator[go.Scatter]:

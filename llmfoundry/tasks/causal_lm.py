@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,11 @@ from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import BatchSize
 from llmfoundry.models import architectures
 from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import ModelKind
+from llmfoundry.objectives.choice import OBJECTIVES
 from llmfoundry.objectives.objective import Objective
-from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
 from llmfoundry.tasks.overlap import exact_and_f1
 from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule
@@ -33,10 +35,13 @@ from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskMod
 class ExampleParser(RowParser):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.objective: Objective = Supervised()
+        self._objective = OBJECTIVES[config.objective.name](config.objective)
 
     def parse(self, row: object, dataset: FormatConfig) -> Any:
-        return self.objective.parse(row, dataset)
+        return self._objective.parse(row, dataset)
+
+    def identity(self) -> list[Any]:
+        return [*super().identity(), self._objective.settings.name]
 
 
 class CausalLMTask(GenerativeTask):
@@ -44,25 +49,40 @@ class CausalLMTask(GenerativeTask):
     PARSER = ExampleParser
     # Generating costs many times what the loss does.
     predicts_in_validation = False
+    objective: Objective
     template: ChatTemplate
     _ends: list[int]
     """The tokens that end a reply. Some are the model's own, so they are known once it has loaded."""
 
-    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: ExampleParser) -> None:
+    def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
-        self.objective = parser.objective
+        longest = max(dataset.max_seq_len or 0 for dataset in config.datasets.values())
+        self.objective = OBJECTIVES[config.objective.name](config.objective, longest or None)
         self.has_own_template = bool(tokenizer.chat_template)
         self._default_template = default_template(tokenizer)
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
         self.capabilities = architectures.capabilities_of(config.model_spec, architecture)
-        self.layout = self._layout()
+        self.layout = self._layout(architectures.short_context(architecture))
         self.uses_every_parameter = architecture.model_type in architectures.DENSE_TYPES
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
         left_open = (key for key, dataset in config.datasets.items() if dataset.apply_chat_template is None)
         return config.with_changes({f"{key}.apply_chat_template": bool(tokenizer.chat_template) for key in left_open})
+
+    def share_layout_with(self, teacher: "CausalLMTask") -> None:
+        """A teacher reads the very micro-batches of its student, so both use a layout that both can read."""
+        both = self.capabilities, teacher.capabilities
+        reason = both[0].limited_because or (both[1].limited_because and f"for the teacher, {both[1].limited_because}")
+        for task in (self, teacher):
+            task.capabilities = replace(
+                task.capabilities,
+                packs=all(each.packs for each in both),
+                shares_prefixes=all(each.shares_prefixes for each in both),
+                limited_because=reason,
+            )
+        self.layout = teacher.layout = self._layout(self.layout.short_context or teacher.layout.short_context)
 
     def encoder(self, dataset: FormatConfig) -> Encoder:
         return self.objective.encoder(self._row_encoder(dataset))
@@ -86,8 +106,9 @@ class CausalLMTask(GenerativeTask):
         return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def predict(self, example: Any, outputs: Sequence[tuple[list[int], list[int]]]) -> Prediction:
-        prediction, reference = map(self.text_of, outputs[-1])
-        return {"prediction": prediction, "reference": reference}
+        wanted = self.objective.wanted_reply(example)
+        prediction, reference = map(self.text_of, outputs[wanted or 0])
+        return {"prediction": prediction, "reference": "" if wanted is None else reference}
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
         replied = [(ours, [theirs]) for ours, theirs in zip(predictions, references, strict=True) if theirs]
@@ -114,14 +135,16 @@ class CausalLMTask(GenerativeTask):
     def _row_encoder(self, dataset: FormatConfig) -> RowEncoder:
         return RowEncoder(self.tokenizer, self.template, dataset)
 
-    def _layout(self) -> Layout:
-        short_context, keeps_whole = architectures.short_context(self.architecture), self.objective.keeps_examples_whole
+    def _layout(self, short_context: int | None) -> Layout:
+        keeps_whole = self.objective.keeps_examples_whole
         if self.capabilities.packs:
             return ForestLayout(short_context, keeps_whole, self.capabilities.shares_prefixes)
         return PaddedLayout(short_context, keeps_whole)
 
     def _module(self, model: Any) -> TaskModule:
         module: CausalLM
+        if not self.objective.allows_dropout:
+            disable_dropout(model)
         if self.capabilities.packs:
             module = ForestCausalLM(model, self.objective)
         elif architectures.wants_router_loss(self.config.model_spec):

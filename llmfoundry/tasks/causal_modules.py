@@ -76,7 +76,7 @@ class PlainCausalLM(CausalLM):
 
     def _sums(self, batch: PaddedBatch) -> Sums:
         logits = self.logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
-        sums = self.objective.loss(FullScores(logits, batch, self.training), batch.extras)
+        sums = self.objective.loss(FullScores(logits, batch, self.training), batch)
         if self.training and self._router_weight:
             labelled_tokens = (batch.labels != UNLABELLED).sum()
             sums["loss"] = sums["loss"] + self._router_weight * self._router_loss * labelled_tokens
@@ -108,7 +108,7 @@ class ForestCausalLM(CausalLM):
         ).last_hidden_state[0]
         predictors = hidden.index_select(0, forest.labels.sources)
         scores = SlicedScores(self.head, model.get_output_embeddings(), predictors, forest.labels)
-        return self.objective.loss(scores, forest.extras)
+        return self.objective.loss(scores, forest)
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
         _without_adapter_wrapper(self.model).set_attn_implementation(self._stock_attention)

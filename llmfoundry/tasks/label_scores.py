@@ -1,6 +1,8 @@
 """The two ways to score a causal model's labels for an objective: through the sliced head, or from full logits."""
 
+import sys
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch import Tensor
 from llmfoundry.data.labels import Labels
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch
 from llmfoundry.models.head import SlicedHead
+from llmfoundry.objectives.objective import LabelLogits
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class SlicedScores:
 
     def log_probs(self) -> Tensor:
         return self.labels.sum_by_sequence(self.head.log_probs(self.projection, self.hidden, self.labels.targets))
+
+    def logits(self) -> LabelLogits:
+        labels_per_slice = self.head.slice_size(self.hidden.device, self.projection.training)
+        to_logits = partial(self.head.logits, self.projection)
+        return LabelLogits(self.hidden, to_logits, self.labels.targets, self.labels.weights, labels_per_slice)
 
 
 class FullScores:
@@ -47,3 +55,11 @@ class FullScores:
     def log_probs(self) -> Tensor:
         losses = F.cross_entropy(self._logits, self._targets.flatten(), ignore_index=UNLABELLED, reduction="none")
         return -losses.view_as(self._targets).sum(1)[: self._sequence_count]
+
+    def logits(self) -> LabelLogits:
+        targets = self._targets.flatten()
+        # A micro-batch without labels gets one of weight zero, as on the fast path.
+        places = (targets != UNLABELLED).nonzero()[:, 0] if self._sequence_count else targets.new_zeros(1)
+        targets = targets[places]
+        weights = (targets != UNLABELLED).float()
+        return LabelLogits(self._logits[places], Tensor.float, targets.clamp(min=0), weights, sys.maxsize)

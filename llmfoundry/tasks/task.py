@@ -20,6 +20,7 @@ from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.loading import ModelKind, build_empty_model, load_model
 from llmfoundry.models.stored_adapter import ADAPTER_FOLDER
+from llmfoundry.objectives.objective import Objective
 from llmfoundry.utils.extras import require_for
 
 Sums = dict[str, Any]
@@ -80,6 +81,10 @@ class RowParser(ABC):
     def parse(self, row: object, dataset: FormatConfig) -> Any:
         """A dataclass, or a `UserError`."""
 
+    def identity(self) -> list[Any]:
+        """Return all that decides what `parse` accepts, beside the data set's settings."""
+        return [self.settings.model_dump(), self.labels]
+
     def learn(self, training_examples: Iterable[Any]) -> None:  # noqa: B027 - some tasks need nothing from them
         """Called once, before any row is encoded. The examples are read only as they are asked for."""
 
@@ -91,6 +96,12 @@ class Task(ABC):
     """The module that `score` imports."""
 
     layout: Layout
+    objective: Objective | None = None
+    """Only text generation has a choice of objectives."""
+
+    frozen_task: "Task | None" = None
+    """The task of the objective's teacher or named reference."""
+
     capabilities = Capabilities(limited_because="the fast path is for causal language models")
     uses_every_parameter = False
     """Whether each micro-batch is sure to reach all trained parameters."""

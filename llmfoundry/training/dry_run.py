@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache
 
-from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, collate_microbatches
+from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, split_into_microbatches
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.models.head import LABELS_PER_SLICE
@@ -120,11 +120,13 @@ class _BudgetSearch:
         lengths = 2, min(2 + _PROBE_TOKENS, len(longest))
         # The lowest id is one that both sides of a translator have.
         probes = [TokenSequence(np.full(length, longest.min()), np.arange(length) > 0) for length in lengths]
-        short, long = (self._plan.task.layout.collate([probe]) for probe in probes)
+        short, long = (self._collate([probe]) for probe in probes)
         with torch.compiler.set_stance("force_eager"):
             # The difference leaves the weights out.
             kept = _kept_bytes(self._engine, long) - _kept_bytes(self._engine, short)
-            return _peak_bytes(self._engine, [short, short]), max(kept, 1) / max(lengths[1] - lengths[0], 1)
+            return _peak_bytes(self._engine, [short, short]), max(kept, 1) / max(
+                long.computed_tokens - short.computed_tokens, 1
+            )
 
     def _fits(self, trials: Sequence[_Trial]) -> bool:
         try:
@@ -140,8 +142,12 @@ class _BudgetSearch:
 
     def _largest(self, limit: MicroBatchLimit) -> _Trial:
         examples, tokens = self._plan.work.largest_microbatch(limit)
-        batches = collate_microbatches(examples, self._plan.task.layout, limit)
+        batches = map(self._collate, split_into_microbatches(examples, self._plan.task.layout, limit))
         return _Trial(examples, tokens, max(batches, key=lambda each: each.computed_tokens))
+
+    def _collate(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
+        task = self._plan.task
+        return task.layout.collate(task.objective.for_dry_run(sequences) if task.objective else sequences)
 
     def _use_slices_of(self, labels: int) -> None:
         if head := self._engine.module.head:

@@ -14,6 +14,7 @@ from llmfoundry.data.steps import BatchSize, Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import evaluation_limit
 from llmfoundry.tasks.task import Prediction
+from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE
 from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
@@ -24,7 +25,8 @@ RowKey = tuple[int | None, str, int | None, int]
 
 
 class Evaluator:
-    def __init__(self, engine: Engine, microbatch_tokens: int | None) -> None:
+    def __init__(self, engine: Engine, microbatch_tokens: int | None, annotator: Annotator) -> None:
+        self._annotator = annotator
         self._engine, self._task, self._world = engine, engine.setup.task, engine.world
         self._limit = evaluation_limit(engine.setup.config, microbatch_tokens)
 
@@ -33,7 +35,8 @@ class Evaluator:
         sums: Counter[str] = Counter()
         outputs = {}
         self._engine.set_training(False)
-        for step in loader.one_epoch():
+        for plain_step in loader.one_epoch():
+            step = self._annotator.annotate(plain_step, self._limit, is_training=False)
             of_step, by_sequence = self._evaluate_step(step.examples, predicts)
             sums.update(of_step)
             for example in step.examples if predicts else ():

@@ -24,6 +24,8 @@ from llmfoundry.preflight.checks import check_on_all_ranks
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.remedies import model_does_not_fit
 from llmfoundry.preflight.resolving import with_run_name
+from llmfoundry.preflight.work import microbatch_limit
+from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.dry_run import dry_run
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.loop import Loop
@@ -49,21 +51,23 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
 
 def _run(config: Config, world: World, callback: Listener | None) -> TrainResult:
     folder = RunFolder(config, world)
-    with failing_together(world), folder.held():
+    with failing_together(world), folder.held(), without_cudnn_attention():
         run, report = check_on_all_ranks(config, world, folder)
         plan, start, config = run.plan, run.start, run.plan.config
+        annotator = Annotator(plan, start.state, plan.eval_loaders, folder.reference_scores)
         setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
         with if_out_of_memory(model_does_not_fit(plan)):
             engine = plan.engine.build(setup)
-        with closing(engine), without_cudnn_attention(), ExitStack() as stack:
-            state = _get_ready(engine, plan, start)
+        with closing(engine), ExitStack() as stack:
+            state = _get_ready(engine, annotator, plan, start)
             folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.data.identity["tokens"], report)
             listeners = []
             if world.is_main:
                 trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
                 listeners = [*trackers, *filter(None, [callback])]
             with catching_stop_signals(is_alone=world.size == 1) as stop:
-                Loop(run, engine, folder, state, Records(folder.path, world, config.ledger, listeners)).run(stop)
+                records = Records(folder.path, world, config.ledger, listeners)
+                Loop(run, engine, annotator, folder, state, records).run(stop)
         if world.is_main:
             files.remove(folder.previous_final)
     log.info(summary(plan, state, folder.final))
@@ -77,8 +81,10 @@ def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optim
     return optimizer
 
 
-def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
+def _get_ready(engine: Engine, annotator: Annotator, plan: Plan, start: Start) -> TrainState:
+    annotator.attach(engine)
     budget, state = dry_run(engine, plan), start.state
+    annotator.take_reference(microbatch_limit(plan.config, budget))
     if start.continued:
         start.continued.restore(engine)
     elif start.checkpoint:
@@ -90,5 +96,5 @@ def _get_ready(engine: Engine, plan: Plan, start: Start) -> TrainState:
         loss_scale=(state.loss_scale or LossScale()) if plan.precision == "amp_fp16" else None,
     )
     for label, loader in plan.eval_loaders.items():
-        Evaluator(engine, state.microbatch_tokens).dry_run(loader, plan.predicts_for(label))
+        Evaluator(engine, state.microbatch_tokens, annotator).dry_run(loader, plan.predicts_for(label))
     return state

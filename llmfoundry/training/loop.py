@@ -12,7 +12,7 @@ from llmfoundry.checkpoints.records import Records
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.duration import Clock
-from llmfoundry.data.layout import microbatches_of, pad_to_same_count
+from llmfoundry.data.layout import MicroBatchLimit, microbatches_of, pad_to_same_count
 from llmfoundry.data.parallel import one_ahead
 from llmfoundry.data.steps import BatchSize, Step
 from llmfoundry.engines.engine import Engine
@@ -20,6 +20,7 @@ from llmfoundry.optim.averaging import averaged_weights, set_averaged_step
 from llmfoundry.preflight.checks import CheckedRun
 from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.tasks.task import add_up
+from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import Every
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
@@ -42,10 +43,18 @@ class Update:
 
 
 class Loop:
-    def __init__(self, run: CheckedRun, engine: Engine, folder: RunFolder, state: TrainState, records: Records) -> None:
+    def __init__(
+        self,
+        run: CheckedRun,
+        engine: Engine,
+        annotator: Annotator,
+        folder: RunFolder,
+        state: TrainState,
+        records: Records,
+    ) -> None:
         self._plan, self._schedule, self._config, self._world = run.plan, run.schedule, run.plan.config, run.plan.world
         self._engine, self._folder, self._state, self._records = engine, folder, state, records
-        self._task = run.plan.task
+        self._task, self._annotator = run.plan.task, annotator
         self._display = ProgressDisplay(run.plan, state)
         self._validation_labels = [label for label in run.plan.eval_loaders if label != self._config.test_label]
         self._hf_checkpointer = self._config.callbacks.hf_checkpointer if self._config.callbacks else None
@@ -87,6 +96,7 @@ class Loop:
         self._engine.module.begin_step(after.steps)
         set_averaged_step(self._engine.optimizer, after.steps)
 
+        step = self._annotator.annotate(step, self._microbatch_limit(), is_training=True)
         update = self._update_with_retries(step, size)
 
         line = {
@@ -96,6 +106,7 @@ class Loop:
             "lr": lr_factor * (self._config.optimizer.lr or 0),
             **asdict(size),
             "computed_tokens": update.computed_tokens,
+            **self._annotator.figures(),
             "seconds": time.perf_counter() - started,
         }
         state.advance(after, line)
@@ -128,7 +139,7 @@ class Loop:
         loss_scale = state.loss_scale.value if state.loss_scale else 1.0
         # The loss is divided once, for the whole global batch. The world size undoes the engines' average over ranks.
         scale = loss_scale * world.size / self._task.loss_divisor(size)
-        microbatches = microbatches_of(step, layout, microbatch_limit(config, state.microbatch_tokens))
+        microbatches = microbatches_of(step, layout, self._microbatch_limit())
         batches = [layout.collate(each) for each in pad_to_same_count(microbatches, world)]
 
         self._engine.set_training(True)
@@ -143,6 +154,9 @@ class Loop:
         totals = world.sum_by_name(own)
         computed_tokens = int(totals.pop("computed_tokens"))
         return Update(self._task.metrics(totals, size), grad_norm, computed_tokens)
+
+    def _microbatch_limit(self) -> MicroBatchLimit:
+        return microbatch_limit(self._config, self._state.microbatch_tokens)
 
     def _evaluate_and_save(self, step: Step, stop: StopRequest) -> None:
         config, state = self._config, self._state
@@ -171,7 +185,7 @@ class Loop:
             raise self._interruption(int(signal_number))
 
     def _evaluate(self, labels: Sequence[str]) -> None:
-        evaluator = Evaluator(self._engine, self._state.microbatch_tokens)
+        evaluator = Evaluator(self._engine, self._state.microbatch_tokens, self._annotator)
         for label in labels:
             with averaged_weights(self._engine):
                 figures, predictions = evaluator.evaluate(

@@ -44,7 +44,8 @@ class ProgressDisplay:
             share = self._state.clock.read(self._plan.length.unit) / self._plan.length.value
             self._total = max(line["step"], math.ceil(line["step"] / share - 1e-6) if share > 0 else self._total)
         left = (self._total - line["step"]) * seconds / len(self._recent)
-        figures = f"loss {line['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {_as_time(left)} left"
+        margin = f"reward margin {line['reward_margin']:.4f}  " if "reward_margin" in line else ""
+        figures = f"loss {line['loss']:.4f}  {margin}{tokens / seconds:,.0f} tokens/s  {_as_time(left)} left"
         self._bar.update(self._task, completed=line["step"], total=self._total, description=figures)
         is_due = self._line_interval.is_due(self._state.previous_clock, self._state.clock)
         if self._has_lines and (is_due or line["step"] == self._total):

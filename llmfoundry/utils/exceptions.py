@@ -236,7 +236,7 @@ class UnknownExampleTypeError(UserError):
 
 
 class PreferenceDataError(UserError):
-    def __init__(self, example_keys: Iterable[Any], reason: str = "Preference training is not offered yet.") -> None:
+    def __init__(self, example_keys: Iterable[Any], reason: str = "They do not fit the objective.") -> None:
         found = listed(example_keys)
         super().__init__(f"Found the keys {found}. {reason}", example_keys=found)
 

@@ -27,11 +27,11 @@ from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import counting
 
 # Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
-CACHE_VERSION = 9
+CACHE_VERSION = 10
 
 _ROWS_PER_BATCH = 512
 _CHARACTERS_PER_BATCH = 2**21
-_ROW_FIELDS = "file", "line", "content_hash", "is_templated", "is_untemplated_pair"
+_ROW_FIELDS = "file", "line", "content_hash", "holdout_hash", "is_templated", "is_untemplated_pair"
 _SIZE_FIELDS = "sequences", "tokens", "labelled_tokens", "longest", "window"
 _SEQUENCE_FIELDS = "ids", "labelled", "targets", "token_types"
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -126,7 +126,8 @@ def _encode_batch(
             lengths = [len(sequence.ids) for sequence in of_example]
             labelled = sum(np.count_nonzero(sequence.labelled) for sequence in of_example)
             sizes = len(lengths), sum(lengths), labelled, max(lengths), window
-            rows.append((file, line, encoded.content_hash, encoded.is_templated, encoded.is_untemplated_pair, *sizes))
+            hashes = encoded.content_hash, encoded.holdout_hash
+            rows.append((file, line, *hashes, encoded.is_templated, encoded.is_untemplated_pair, *sizes))
             sequences += of_example
     arrays = {
         "rows": np.array(rows, _DTYPES["rows"]),

@@ -49,6 +49,8 @@ class Shortfall(StrEnum):
         "tokenized with the EOS after the reply masked, as when it is also the pad token, so the model does not "
         "learn to stop; give that token its label"
     )
+    SAME_REPLIES = "dropped because the chosen reply is the same as the rejected one"
+    RATED_IN_TEXT = 'rated with text, such as "false", which is read as the rating that it spells'
     NO_LABEL = "dropped for the label -1, which means unlabelled"
     BLANK_SIDE = "dropped for a blank source or target"
     LOW_SCORE = "dropped for a score under {}"
@@ -89,6 +91,13 @@ class EncodedRow:
 
     left_out_keys: Collection[str] = ()
     """Describes each key of the row that the example does not use."""
+
+    prompt_hash: int | None = None
+    """Set for rows that must be held out together with all others that have their prompt."""
+
+    @property
+    def holdout_hash(self) -> int:
+        return self.content_hash if self.prompt_hash is None else self.prompt_hash
 
 
 class Encoder(Protocol):
@@ -138,6 +147,10 @@ class RowEncoder:
         )
 
     @property
+    def config(self) -> FormatConfig:
+        return self._config
+
+    @property
     def template(self) -> ChatTemplate:
         return self._template
 
@@ -149,7 +162,9 @@ class RowEncoder:
         return parse_row(row, self._config)
 
     def __call__(self, row: object) -> EncodedRow:
-        example, left_out_keys = read_row(row, self._config)
+        return self.encode(*read_row(row, self._config))
+
+    def encode(self, example: ParsedExample, left_out_keys: list[str]) -> EncodedRow:
         shortfalls = self._misplaced_markers(example)
         if isinstance(example, PromptResponse) and self._config.apply_chat_template:
             example = Chat(exchange(example.prompt, example.response))

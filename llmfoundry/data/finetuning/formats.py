@@ -163,7 +163,7 @@ def _is_copy(key: str, value: Any, example: ParsedExample) -> bool:
 
 def _refuse_preferences(extra: Mapping[str, Any], written: Mapping[str, Any], is_document: bool) -> None:
     if preferences.is_comparison(extra):
-        reason = "Preference training on chosen and rejected replies is not offered yet."
+        reason = "To learn from chosen and rejected replies, set objective: dpo."
         for columns in preferences.columns_for_chosen(written):
             with suppress(errors.UserError):
                 parse_row(written, FormatConfig.model_construct(columns=columns))

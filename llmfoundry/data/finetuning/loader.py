@@ -115,7 +115,7 @@ class ExampleSet:
 
     def split_holdout(self, share: float) -> tuple[ExampleSet, ExampleSet]:
         """Returns the kept and the held-out rows. The hash of a row decides, so duplicates stay together."""
-        hashes = self.column("content_hash")
+        hashes = self.column("holdout_hash")
         is_held = hashes <= max(int(share * CONTENT_HASHES), int(hashes.min()))
         return self.take(~is_held), self.take(is_held)
 
@@ -152,7 +152,7 @@ class IndexedLoader:
         first = states[0]["steps"] if states else 0
         for done, batch in enumerate(self.global_batches(first), start=first + 1):
             share = assign_to_ranks(batch, self.layout, self.world.size)[self.world.rank]
-            yield Step(share, {"steps": done}, done, self.steps_per_epoch)
+            yield Step(share, {"steps": done}, done, self.steps_per_epoch, global_batch=batch)
 
     def global_batches(self, first_step: int = 0) -> Iterator[list[Example]]:
         first_epoch, skipped = divmod(first_step, self.steps_per_epoch)

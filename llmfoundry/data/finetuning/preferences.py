@@ -1,24 +1,35 @@
 """Recognizes rows that compare or rate replies, so that a bad reply never becomes a supervised target."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from llmfoundry.data.finetuning.keys import is_empty, snake_case, truth_of
 
-_CHOSEN = "chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"
-_REJECTED = "rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"
+CHOSEN = "chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"
+REJECTED = "rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"
 _RATINGS = "label", "kto_tag", "desirable", "correct", "is_correct", "is_good", "accepted", "approved", "thumbs_up"
-_VERDICTS = "good", "bad", "desirable", "undesirable", "chosen", "rejected", "up", "down", "thumbs_up", "thumbs_down"
-_PROMPTS = "prompt", "messages", "conversations", "question", "query", "input"
+_GOOD = "good", "desirable", "chosen", "up", "thumbs_up"
+_VERDICTS = (*_GOOD, "bad", "undesirable", "rejected", "down", "thumbs_down")
+PROMPTS = "prompt", "messages", "conversations", "question", "query", "input"
 _SETTINGS = "system", "tools", "history"
 
 
 def is_preference_key(key: str) -> bool:
-    return snake_case(key) in (*_CHOSEN, *_REJECTED, *_RATINGS)
+    return snake_case(key) in (*CHOSEN, *REJECTED, *_RATINGS)
 
 
 def is_comparison(extra: Mapping[str, Any]) -> bool:
-    return any(snake_case(key) in _REJECTED and not is_empty(value) for key, value in extra.items())
+    return any(snake_case(key) in REJECTED and not is_empty(value) for key, value in extra.items())
+
+
+def key_among(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    """Returns the row's own spelling of the first of `names` that it has."""
+    spellings = {snake_case(key): key for key in row}
+    return next((spellings[name] for name in names if name in spellings), None)
+
+
+def is_good(rating: Any) -> bool:
+    return bool(truth_of(rating)) or snake_case(str(rating)) in _GOOD
 
 
 def rating_key(extra: Mapping[str, Any]) -> str | None:
@@ -31,8 +42,8 @@ def rating_key(extra: Mapping[str, Any]) -> str | None:
 
 def advice_on_rating(key: str) -> str:
     return (
-        f"{key!r} rates the reply, and preference training on rated replies is not offered yet. To train on the good "
-        f"replies, remove the other rows and then the key. If {key!r} is no rating, rename it."
+        f"{key!r} rates the reply. To learn from the ratings, set objective: kto. To train on the good replies alone, "
+        f"remove the other rows and then the key. If {key!r} is no rating, rename it."
     )
 
 
@@ -43,11 +54,11 @@ def columns_for_chosen(row: Mapping[str, Any]) -> Iterator[dict[Any, str]]:
     def kept(*keys: str) -> dict[str, str]:
         return {key: names[key] for key in (*keys, *_SETTINGS) if key in names}
 
-    if chosen := next((names[key] for key in _CHOSEN if key in names), None):
+    if chosen := next((names[key] for key in CHOSEN if key in names), None):
         yield {"messages": chosen, **kept()}
         if "instruction" in names:
             yield {**kept("instruction", "input"), "output": chosen}
-        elif prompt := next((names[key] for key in _PROMPTS if key in names), None):
+        elif prompt := next((names[key] for key in PROMPTS if key in names), None):
             yield {"prompt": prompt, "response": chosen, **kept()}
     elif "rejected" not in names:
         # ms-swift keeps the better reply where a supervised row has it.

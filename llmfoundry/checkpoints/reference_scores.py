@@ -1,0 +1,72 @@
+"""`reference-scores/`: the reference model's log-probabilities, kept with the run so that each is computed once.
+
+A file holds records of a sequence's key and its log-probability, and is only appended to. Its name starts with the
+format's version and a digest of the reference and the precision. The key is a hash of the example's tokens and labels,
+so no score outlives a change of the data, the template or the model.
+"""
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from llmfoundry.data.steps import Example
+from llmfoundry.distributed.world import World
+from llmfoundry.utils.exceptions import RunFolderError
+
+REFERENCE_SCORES = "reference-scores"
+FORMAT_VERSION = 1
+
+_RECORD = np.dtype([("key", "<u8"), ("log_prob", "<f4")])
+
+
+class ReferenceScores:
+    """Every rank holds all scores, and the main rank reads and writes the files. Without a folder none is stored."""
+
+    def __init__(self, folder: Path | None, reference_digest: str, world: World) -> None:
+        self._world, self._log_probs = world, dict[int, float]()
+        prefix = f"v{FORMAT_VERSION}-{hashlib.sha256(reference_digest.encode()).hexdigest()[:16]}"
+        # Each start has a file of its own, because a kill can leave half a record at the end of an earlier one.
+        self._file = folder / f"{prefix}-{uuid.uuid4().hex[:8]}.bin" if folder and world.is_main else None
+        with world.together():
+            contents = [file.read_bytes() for file in self._file.parent.glob(f"{prefix}-*.bin")] if self._file else []
+        for content in world.from_main(contents):
+            self._log_probs.update(np.frombuffer(content, _RECORD, len(content) // _RECORD.itemsize).tolist())
+
+    def missing(self, examples: Sequence[Example]) -> list[Example]:
+        return [each for each in examples if not all(key in self._log_probs for key in _keys_of(each))]
+
+    def get(self, examples: Sequence[Example]) -> list[list[float]]:
+        return [[self._log_probs[key] for key in _keys_of(each)] for each in examples]
+
+    def add(self, examples: Sequence[Example], log_probs: Sequence[Sequence[float]]) -> None:
+        """All ranks call this together, each with the examples that it has scored."""
+        own = [
+            record
+            for example, of_example in zip(examples, log_probs, strict=True)
+            for record in zip(_keys_of(example), of_example, strict=True)
+        ]
+        records = [record for of_rank in self._world.gather(own) for record in of_rank]
+        self._log_probs.update(records)
+        with self._world.together():
+            if self._file and records:
+                _append(self._file, np.array(records, _RECORD).tobytes())
+
+
+def _append(file: Path, content: bytes) -> None:
+    try:
+        file.parent.mkdir(exist_ok=True)
+        with file.open("ab") as stream:
+            stream.write(content)
+    except OSError as error:
+        raise RunFolderError(f"Cannot write it: {error.strerror}.").at(str(file)) from None
+
+
+def _keys_of(example: Example) -> list[int]:
+    """The whole example counts, because a long reply changes the rotary frequencies of its pair in some models."""
+    digest = hashlib.blake2b(digest_size=8)
+    for sequence in example.sequences:
+        digest.update(sequence.ids.astype("<i4").tobytes() + sequence.labelled.tobytes())
+    return [int.from_bytes(digest.digest(), "little") ^ number for number in range(len(example.sequences))]

@@ -1,0 +1,193 @@
+"""Reads pairs and rated rows. Each reply is made into a supervised row, so every shape of those works here too."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.cells import decode_cell
+from llmfoundry.data.finetuning import preferences
+from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse
+from llmfoundry.data.finetuning.formats import cells_of, exchange, read_row
+from llmfoundry.data.finetuning.keys import is_empty, snake_case, unpicked_columns
+from llmfoundry.data.finetuning.messages import roles_in
+from llmfoundry.utils import exceptions as errors
+
+Reply = PromptResponse | Chat
+"""A prompt with one reply, as a supervised example."""
+
+# These describe how a pair was judged. The order of its replies already holds the verdict.
+_ABOUT_THE_VERDICT = re.compile(r"(score|rating|model)_(chosen|rejected)|(chosen|rejected)_(score|rating|model)")
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    """The last request, for showing beside an answer."""
+
+    chosen: Reply
+    rejected: Reply
+
+
+@dataclass(frozen=True)
+class Rated:
+    prompt: str
+    reply: Reply
+    is_good: bool
+    is_rated_in_text: bool
+
+
+def kind_of(written: object, config: FormatConfig) -> Literal["pair", "rated", "supervised"]:
+    row = cells_of(written, config.columns)
+    if preferences.is_comparison(row):
+        return "pair"
+    # Beside a document, `label` is its class.
+    return "rated" if preferences.rating_key(row) and "text" not in row else "supervised"
+
+
+def read_pair(written: object, config: FormatConfig) -> tuple[Pair, list[str]]:
+    """Returns a row's pair, and a description of each key that was left out of it."""
+    row, config, left_out = _picked(written, config)
+    chosen_key, rejected_key = (
+        preferences.key_among(row, names) for names in (preferences.CHOSEN, preferences.REJECTED)
+    )
+    if not rejected_key:
+        reason = "This objective trains on pairs, which have 'chosen' and 'rejected'."
+        if preferences.rating_key(row):
+            reason += " For rated replies, set objective: kto."
+        raise errors.PreferenceDataError(row, reason)
+    left_out += [repr(key) for key in row if _ABOUT_THE_VERDICT.fullmatch(snake_case(key))]
+    rest = {
+        key: value for key, value in row.items() if key not in (chosen_key, rejected_key) and repr(key) not in left_out
+    }
+
+    if chosen_key:
+        rest, copies = _prompt_keys(rest, row[chosen_key])
+        left_out += copies
+        chosen, more = _read_reply(_with_answer(rest, row[chosen_key], chosen_key), config, chosen_key)
+        rejected, others = _read_reply(_with_answer(rest, row[rejected_key], rejected_key), config, rejected_key)
+    else:
+        # ms-swift keeps the better reply where a supervised row has it.
+        chosen, more = _read_reply(rest, config, "chosen")
+        context = _context_keys(chosen, keeps_prompt=not _is_whole_conversation(row[rejected_key]))
+        rejected, others = _read_reply(_with_answer(context, row[rejected_key], rejected_key), config, rejected_key)
+    if isinstance(chosen, Chat) or isinstance(rejected, Chat):
+        chosen, rejected = _scoring_only_where_they_differ(_as_chat(chosen), _as_chat(rejected))
+    return Pair(_last_request(chosen), chosen, rejected), list(dict.fromkeys([*left_out, *more, *others]))
+
+
+def read_rated(written: object, config: FormatConfig) -> tuple[Rated, list[str]]:
+    """Returns a row's rated reply, and a description of each key that was left out of it."""
+    row, config, left_out = _picked(written, config)
+    if not (key := preferences.rating_key(row)):
+        if "label" in row:
+            raise errors.InvalidCellError("'label'", "must be true or false", str(row["label"]))
+        reason = "kto trains on rated replies, whose 'label' is true or false."
+        if preferences.is_comparison(row):
+            reason += " For pairs, set objective: dpo."
+        raise errors.PreferenceDataError(row, reason)
+    rating = row.pop(key)
+    reply, more = _read_reply(row, config, "completion")
+    if isinstance(reply, Chat):
+        last_request = max((n for n, each in enumerate(reply.messages) if each["role"] == "user"), default=0)
+        reply = _scoring_from(reply, last_request)
+    return Rated(_last_request(reply), reply, preferences.is_good(rating), isinstance(rating, str)), left_out + more
+
+
+def context_of(reply: Reply) -> Chat:
+    """Returns all that comes before the first scored message."""
+    chat = _as_chat(reply)
+    scored = (n for n, each in enumerate(chat.messages) if each["role"] == "assistant" and each.get("weight") != 0)
+    return replace(chat, messages=chat.messages[: next(scored, None)])
+
+
+def _picked(written: object, config: FormatConfig) -> tuple[dict[str, Any], FormatConfig, list[str]]:
+    """Applies `dataset.columns`. Returns the row, the settings that remain, and the keys that were not picked."""
+    row = dict(cells_of(written, config.columns))
+    if not config.columns:
+        return row, config, []
+    return row, config.with_changes({"columns": None}), unpicked_columns(written, config.columns)
+
+
+def _prompt_keys(rest: dict[str, Any], chosen: Any) -> tuple[dict[str, Any], list[str]]:
+    """Returns the keys that both replies share, and those that only repeat a whole conversation."""
+    if not _is_whole_conversation(chosen):
+        # OpenAI keeps the messages and the tools under `input`.
+        request = decode_cell(rest.get("input"))
+        if isinstance(request, Mapping) and "messages" in request:
+            return {key: value for key, value in rest.items() if key != "input"} | dict(request), []
+        return rest, []
+    conversation = decode_cell(chosen)
+    copies = [key for key, value in rest.items() if (found := decode_cell(value)) and _starts(conversation, found)]
+    return {key: value for key, value in rest.items() if key not in copies}, [*map(repr, copies)]
+
+
+def _starts(conversation: list[Any], messages: Any) -> bool:
+    return isinstance(messages, list) and conversation[: len(messages)] == messages
+
+
+def _is_whole_conversation(answer: Any) -> bool:
+    return roles_in(answer)[:1] not in ([], ["assistant"])
+
+
+def _with_answer(rest: Mapping[str, Any], answer: Any, answer_key: str) -> dict[str, Any]:
+    """Returns the supervised row that has this answer."""
+    answer = "" if is_empty(answer) else answer
+    if _is_whole_conversation(answer):
+        return {**rest, "messages": answer}
+    if not is_empty(rest.get("instruction")):
+        return {**rest, "output": answer}
+    if prompt_key := preferences.key_among({k: v for k, v in rest.items() if not is_empty(v)}, preferences.PROMPTS):
+        others = {key: value for key, value in rest.items() if key != prompt_key}
+        return {**others, "prompt": rest[prompt_key], "response": answer}
+    if "prompt" in rest:
+        return {**rest, "response": answer}
+    reason = "A pair needs a 'prompt', unless its two sides are whole conversations, written as lists of messages."
+    raise errors.PreferenceDataError([*rest, answer_key], reason)
+
+
+def _context_keys(chosen: Reply, keeps_prompt: bool) -> dict[str, Any]:
+    if isinstance(chosen, PromptResponse):
+        return {"prompt": chosen.prompt} if keeps_prompt else {}
+    keys = {"tools": chosen.tools, "chat_template_kwargs": chosen.template_kwargs or None}
+    return {**keys, "prompt": chosen.messages[:-1]} if keeps_prompt else keys
+
+
+def _read_reply(row: Mapping[str, Any], config: FormatConfig, answer_key: str) -> tuple[Reply, list[str]]:
+    try:
+        example, left_out = read_row(row, config)
+    except errors.InvalidResponseTypeError:
+        raise errors.InvalidCellError(repr(answer_key), "must be text or a list of messages") from None
+    if not isinstance(example, PromptResponse | Chat):
+        raise errors.PreferenceDataError(row, "A preference is about a reply to a prompt, and this row has none.")
+    return example, left_out
+
+
+def _as_chat(reply: Reply) -> Chat:
+    return reply if isinstance(reply, Chat) else Chat(exchange(reply.prompt, reply.response))
+
+
+def _scoring_only_where_they_differ(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
+    shared, shorter = 0, min(len(chosen.messages), len(rejected.messages))
+    while shared < shorter - 1 and _said(chosen.messages[shared]) == _said(rejected.messages[shared]):
+        shared += 1
+    if {chosen.messages[shared]["role"], rejected.messages[shared]["role"]} != {"assistant"}:
+        raise errors.InvalidConversationError(
+            f"The two conversations of the pair first differ at message {shared + 1}, which is not a reply in both. "
+            "Give both the same prompt."
+        )
+    return _scoring_from(chosen, shared), _scoring_from(rejected, shared)
+
+
+def _said(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "weight"}
+
+
+def _scoring_from(chat: Chat, first: int) -> Chat:
+    context = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in chat.messages[:first]]
+    return replace(chat, messages=[*context, *chat.messages[first:]])
+
+
+def _last_request(reply: Reply) -> str:
+    return next((each["content"] for each in reversed(context_of(reply).messages)), "")

@@ -1,0 +1,36 @@
+"""An engine for a model that is never trained, such as a teacher. It is sharded if the run's own model is."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from llmfoundry.config.fsdp import FsdpConfig
+from llmfoundry.distributed.world import World
+from llmfoundry.engines.engine import Engine, Setup
+from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.engines.replicated import SingleEngine
+from llmfoundry.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class _FrozenSetup(Setup):
+    @property
+    def frozen_dtype(self) -> torch.dtype:
+        return COMPUTE_DTYPES[self.precision]
+
+
+def shard_count(task: Task, world: World, is_run_sharded: bool) -> int:
+    """4-bit weights cannot be sharded, so each rank holds all of them."""
+    return world.size if is_run_sharded and not task.config.model.load_in_4bit else 1
+
+
+def build_frozen_engine(task: Task, world: World, precision: str, is_run_sharded: bool) -> Engine:
+    """The engine has no optimizer, so only `evaluate` may be called."""
+    setup = _FrozenSetup(task.config, task, world, precision, lambda parameters: cast(torch.optim.Optimizer, None))
+    if (shards := shard_count(task, world, is_run_sharded)) == 1:
+        return SingleEngine(setup)
+
+    from llmfoundry.engines.fsdp import FSDPEngine
+
+    return FSDPEngine(setup, FsdpConfig(), shards)

@@ -1,0 +1,14 @@
+"""Turns dropout off in a model that stays in training mode, which activation checkpointing needs."""
+
+import torch
+
+
+def disable_dropout(model: torch.nn.Module) -> None:
+    """The model's config is left as it is, so the saved model has the dropout of its base."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        # Attention, and some models' layers, keep the rate as a plain number.
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)

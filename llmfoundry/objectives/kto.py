@@ -1,0 +1,106 @@
+"""Kahneman-Tversky optimization (Ethayarajh et al. 2024), which learns from single replies rated good or bad."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
+from llmfoundry.data.finetuning.preference_encoding import RatedEncoder
+from llmfoundry.data.finetuning.preference_rows import Rated, read_rated
+from llmfoundry.data.steps import BatchSize, Example, Step, TokenSequence
+from llmfoundry.objectives.objective import Batch, LabelScores, Scorer
+from llmfoundry.objectives.preference import PreferenceObjective, extra, wins, with_extras
+
+
+class KTO(PreferenceObjective):
+    """A reply's log-ratio is judged against a baseline: the mean log-ratio of each prompt with another row's reply.
+
+    The baseline is taken over the global batch, so that the curve depends on neither the ranks nor the micro-batches.
+    An evaluation has no such batch, and its baseline is 0.
+    """
+
+    uses_reference = True
+
+    def parse(self, row: object, dataset: FormatConfig) -> Rated:
+        return read_rated(row, dataset)[0]
+
+    def encoder(self, supervised: RowEncoder) -> Encoder:
+        return RatedEncoder(supervised)
+
+    def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
+        return [*step.examples, *self._mismatched(step)] if is_training else step.examples
+
+    def annotate(self, step: Step, scorer: Scorer, is_training: bool) -> list[Example]:
+        count, baseline = len(step.examples), 0.0
+        scored = self.reference_examples(step, is_training)
+        references = [log_prob for (log_prob,) in scorer.reference(scored)]
+        if is_training:
+            own_total = sum(log_prob for (log_prob,) in scorer.policy(scored[count:])) - sum(references[count:])
+            baseline = max(0.0, scorer.world.sum([own_total])[0] / len(step.global_batch))
+        return [
+            with_extras(example, [{"reference": reference, "baseline": baseline, "is_good": _is_good(example)}])
+            for example, reference in zip(step.examples, references[:count], strict=True)
+        ]
+
+    def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
+        settings, log_probs = self.settings, scores.log_probs()
+        reference, baseline, is_good = (extra(batch, name, log_probs) for name in ("reference", "baseline", "is_good"))
+        log_ratios = log_probs - reference
+        # It is positive where the model has moved the way that the rating asks for.
+        gains = settings.beta * (log_ratios - baseline) * (2 * is_good - 1)
+        weights = torch.where(is_good > 0, settings.desirable_weight, settings.undesirable_weight)
+        rewards = settings.beta * log_ratios.detach()
+        return {
+            "loss": (weights * (-gains).sigmoid()).sum(),
+            "good_rows": is_good.sum(),
+            "good_rewards": (rewards * is_good).sum(),
+            "bad_rewards": (rewards * (1 - is_good)).sum(),
+            "wins": wins(gains),
+        }
+
+    def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+        chosen = sums["good_rewards"] / max(1, sums["good_rows"])
+        rejected = sums["bad_rewards"] / max(1, size.examples - sums["good_rows"])
+        return {
+            "loss": sums["loss"] / size.examples,
+            "reward_chosen": chosen,
+            "reward_rejected": rejected,
+            "reward_margin": chosen - rejected,
+            "reward_accuracy": sums["wins"] / size.examples,
+        }
+
+    def for_dry_run(self, sequences: Sequence[TokenSequence]) -> Sequence[TokenSequence]:
+        return [replace(each, extras={"reference": 0.0, "baseline": 0.0, "is_good": 1.0}) for each in sequences]
+
+    def sequence_names(self, sequences: Sequence[TokenSequence]) -> list[str]:
+        return ["rated good" if each.targets[0] else "rated bad" for each in sequences]
+
+    def wanted_reply(self, example: Rated) -> int | None:
+        return 0 if example.is_good else None
+
+    def warnings(self, examples: Iterable[Example]) -> Iterator[tuple[str, str]]:
+        ratings = map(_is_good, examples)
+        first = next(ratings)
+        if all(each == first for each in ratings):
+            rating = "good" if first else "bad"
+            yield "one_rating", f"Every reply is rated {rating}, so there is no contrast to learn. Check the labels."
+
+    def _mismatched(self, step: Step) -> list[Example]:
+        """Return each of this rank's prompts with the reply of the row before it in the global batch."""
+        own, rows = set(map(id, step.examples)), step.global_batch
+        return [self._with_reply_of(row, rows[number - 1]) for number, row in enumerate(rows) if id(row) in own]
+
+    def _with_reply_of(self, row: Example, neighbour: Example) -> Example:
+        (prompt,), (reply,) = row.sequences, neighbour.sequences
+        stop, start = prompt.labelled.argmax(), reply.labelled.argmax()
+        ids = np.concatenate([prompt.ids[:stop], reply.ids[start:]])
+        labelled = np.concatenate([prompt.labelled[:stop], reply.labelled[start:]])
+        return replace(row, sequences=(TokenSequence(ids[: self.max_seq_len], labelled[: self.max_seq_len]),))
+
+
+def _is_good(example: Example) -> float:
+    return float(example.sequences[0].targets[0])

@@ -1,0 +1,144 @@
+"""Objectives that raise a chosen reply above a rejected one: DPO, SimPO and ORPO."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
+from llmfoundry.data.finetuning.preference_encoding import PairEncoder
+from llmfoundry.data.finetuning.preference_rows import read_pair
+from llmfoundry.data.steps import BatchSize, Example, Step, TokenSequence
+from llmfoundry.objectives.objective import Batch, LabelScores, Scorer
+from llmfoundry.objectives.preference import PreferenceObjective, extra, label_count, wins, with_extras
+
+_PAIRS_SAMPLED = 2000
+_FEWEST_PAIRS_TO_JUDGE = 10
+_NEARLY_ALWAYS = 0.85
+
+
+class Replies(NamedTuple):
+    """The chosen or the rejected replies of a micro-batch. Each tensor has one value for each pair."""
+
+    log_prob: Tensor
+    reference_log_prob: Tensor
+    length: Tensor
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return self.log_prob - self.reference_log_prob
+
+    @property
+    def mean_log_prob(self) -> Tensor:
+        return self.log_prob / self.length
+
+
+class PairObjective(PreferenceObjective):
+    keeps_examples_whole = True
+
+    @abstractmethod
+    def pair_losses(self, chosen: Replies, rejected: Replies) -> Tensor: ...
+
+    def rewards(self, replies: Replies) -> Tensor:
+        return self.settings.beta * replies.mean_log_prob
+
+    def parse(self, row: object, dataset: FormatConfig) -> Any:
+        return read_pair(row, dataset)[0]
+
+    def encoder(self, supervised: RowEncoder) -> Encoder:
+        return PairEncoder(supervised)
+
+    def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
+        return step.examples if self.uses_reference else []
+
+    def annotate(self, step: Step, scorer: Scorer, is_training: bool) -> list[Example]:
+        references = scorer.reference(step.examples) if self.uses_reference else [[0.0, 0.0] for _ in step.examples]
+        return [
+            with_extras(example, [*map(_extras, example.sequences, of_pair)])
+            for example, of_pair in zip(step.examples, references, strict=True)
+        ]
+
+    def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
+        log_probs = scores.log_probs()
+        columns = log_probs, extra(batch, "reference", log_probs), extra(batch, "length", log_probs)
+        chosen, rejected = (Replies(*(column[side::2] for column in columns)) for side in (0, 1))
+        chosen_rewards, rejected_rewards = self.rewards(chosen).detach(), self.rewards(rejected).detach()
+        return {
+            "loss": self.pair_losses(chosen, rejected).sum(),
+            "reward_chosen": chosen_rewards.sum(),
+            "reward_rejected": rejected_rewards.sum(),
+            "reward_margin": (chosen_rewards - rejected_rewards).sum(),
+            "reward_accuracy": wins(chosen_rewards - rejected_rewards),
+            "preference_accuracy": wins(chosen.mean_log_prob - rejected.mean_log_prob),
+        }
+
+    def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
+        return {name: total / size.examples for name, total in sums.items()}
+
+    def for_dry_run(self, sequences: Sequence[TokenSequence]) -> Sequence[TokenSequence]:
+        in_pairs = [*sequences, sequences[-1]] if len(sequences) % 2 else sequences
+        return [replace(each, extras=_extras(each, 0.0)) for each in in_pairs]
+
+    def sequence_names(self, sequences: Sequence[TokenSequence]) -> list[str]:
+        return ["chosen", "rejected"]
+
+    def wanted_reply(self, example: Any) -> int | None:
+        return 0
+
+    def warnings(self, examples: Iterable[Example]) -> Iterator[tuple[str, str]]:
+        lengths = [[*map(label_count, each.sequences)] for each in itertools.islice(examples, _PAIRS_SAMPLED)]
+        longer = sum(chosen > rejected for chosen, rejected in lengths)
+        shorter = sum(chosen < rejected for chosen, rejected in lengths)
+        for side, count in {"longer": longer, "shorter": shorter}.items():
+            if len(lengths) >= _FEWEST_PAIRS_TO_JUDGE and count >= _NEARLY_ALWAYS * len(lengths):
+                found = f"The chosen reply is the {side} one in {count:,} of {len(lengths):,} pairs"
+                yield "length_bias", f"{found}, so the model may learn no more than to write {side} replies."
+
+
+class DPO(PairObjective):
+    """Direct preference optimization (Rafailov et al. 2023), and its variant IPO (Azar et al. 2023)."""
+
+    uses_reference = True
+
+    def rewards(self, replies: Replies) -> Tensor:
+        return self.settings.beta * replies.log_ratio
+
+    def pair_losses(self, chosen: Replies, rejected: Replies) -> Tensor:
+        beta, smoothing = self.settings.beta, self.settings.label_smoothing
+        if self.settings.loss == "ipo":
+            gap = chosen.log_ratio / chosen.length - rejected.log_ratio / rejected.length
+            losses = (gap - 1 / (2 * beta)).square()
+        else:
+            margin = beta * (chosen.log_ratio - rejected.log_ratio)
+            losses = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
+        return losses - self.settings.sft_weight * chosen.mean_log_prob
+
+
+class SimPO(PairObjective):
+    """Simple preference optimization (Meng et al. 2024), which needs no reference."""
+
+    def pair_losses(self, chosen: Replies, rejected: Replies) -> Tensor:
+        return -F.logsigmoid(self.rewards(chosen) - self.rewards(rejected) - self.settings.gamma)
+
+
+class ORPO(PairObjective):
+    """Odds ratio preference optimization (Hong et al. 2024): the supervised loss plus a penalty, with no reference."""
+
+    def pair_losses(self, chosen: Replies, rejected: Replies) -> Tensor:
+        log_odds_ratio = _log_odds(chosen.mean_log_prob) - _log_odds(rejected.mean_log_prob)
+        return -chosen.mean_log_prob - self.settings.beta * F.logsigmoid(log_odds_ratio)
+
+
+def _log_odds(log_prob: Tensor) -> Tensor:
+    # A reply that is certain, as far as fp32 can tell, would have infinite odds.
+    log_prob = log_prob.clamp(max=-1e-7)
+    return log_prob - (-log_prob.expm1()).log()
+
+
+def _extras(sequence: TokenSequence, reference_log_prob: float) -> dict[str, float]:
+    return {"reference": reference_log_prob, "length": label_count(sequence)}

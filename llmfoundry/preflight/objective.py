@@ -1,0 +1,142 @@
+"""Chooses the objective that the rows call for, and checks its teacher or reference before any weights load."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llmfoundry.checkpoints.store import Checkpoint, find_checkpoint
+from llmfoundry.config import Config
+from llmfoundry.config.conflicts import objective_conflicts
+from llmfoundry.config.model import TokenizerConfig
+from llmfoundry.config.objective import ObjectiveConfig
+from llmfoundry.data.finetuning.preference_rows import kind_of
+from llmfoundry.data.jsonl import parsed
+from llmfoundry.data.sources import Source
+from llmfoundry.distributed.world import World
+from llmfoundry.engines.frozen import shard_count
+from llmfoundry.engines.precision import COMPUTE_DTYPES
+from llmfoundry.models import hub
+from llmfoundry.models.quantized import BYTES_PER_WEIGHT, quantizable_count
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
+from llmfoundry.tasks.frozen_lm import FrozenLMTask
+from llmfoundry.tasks.task import Task
+from llmfoundry.utils.exceptions import ConfigError, UserError
+
+_ROWS_SAMPLED = 100
+_OBJECTIVE_FOR = {"pair": "dpo", "rated": "kto"}
+
+
+def with_objective(config: Config, sources: Mapping[str, Source], findings: Findings) -> Config:
+    """If the config names no objective, the commonest kind of row at the top of the training data decides."""
+    if "name" in config.objective.model_fields_set or not config.task.is_causal:
+        return config
+    kinds = Counter(_kinds_of_first_rows(config, sources))
+    if not kinds or not (name := _OBJECTIVE_FOR.get(kinds.most_common(1)[0][0])):
+        return config
+    config = config.with_changes({"objective": ObjectiveConfig.model_validate(name)})
+    if config.optimizer.name == "adamw" and "lr" not in config.optimizer.model_fields_set:
+        config = config.with_changes({"optimizer.lr": config.objective.default_lr(config.model.has_adapter)})
+    findings.errors += objective_conflicts(config)
+    return config
+
+
+def _kinds_of_first_rows(config: Config, sources: Mapping[str, Source]) -> Iterator[str]:
+    """What is wrong with a file or a row is reported when it is encoded."""
+    for key, dataset in config.train_loader.sources("train_loader").items():
+        with suppress(UserError):
+            for *_, row in itertools.islice(sources[key].rows() if key in sources else (), _ROWS_SAMPLED):
+                with suppress(UserError):
+                    if isinstance(row, str | dict):
+                        yield kind_of(parsed(row), dataset)
+
+
+def with_pinned_frozen_model(config: Config) -> Config:
+    for key, frozen in config.objective.frozen_models.items():
+        pinned = hub.pinned(frozen.as_model).model_dump(include={"pretrained_model_name_or_path", "revision"})
+        config = config.with_changes({key: frozen.with_changes(pinned)})
+    return config
+
+
+def prepare_frozen_task(task: Task) -> FrozenLMTask | None:
+    """Return the task of the run's teacher or named reference, if it has one."""
+    config = task.config
+    if not (config.objective.frozen_models and config.task.is_causal):
+        return None
+    ((key, frozen),) = config.objective.frozen_models.items()
+    model = frozen.as_model
+    architecture = hub.load_architecture(model)
+    try:
+        FrozenLMTask.KIND.check(architecture, config.task.name)
+    except ConfigError:
+        raise ConfigError(key, f"this {architecture.model_type} is no causal language model.") from None
+    _check_same_tokenizer(key, task, hub.load_tokenizer(TokenizerConfig(), model))
+    if architecture.get_text_config().vocab_size < min(
+        len(task.tokenizer), task.architecture.get_text_config().vocab_size
+    ):
+        raise ConfigError(key, "it has fewer embeddings than the tokenizer has tokens.")
+    longest = max(dataset.max_seq_len or 0 for dataset in config.datasets.values())
+    if (context := hub.context_length(architecture)) and context < longest:
+        raise ConfigError(key, f"its context is {context:,} tokens. Set max_seq_len to that or less.")
+
+    own_config = config.with_changes({"model": model, "optimizer.disable_grad": []})
+    frozen_task = FrozenLMTask(own_config, architecture, task.tokenizer, ExampleParser(own_config))
+    share_layout_with_teacher(task, frozen_task)
+    return frozen_task
+
+
+def share_layout_with_teacher(task: Task, frozen_task: Task | None) -> None:
+    if task.config.objective.teacher:
+        assert isinstance(task, CausalLMTask)
+        assert isinstance(frozen_task, CausalLMTask)
+        task.share_layout_with(frozen_task)
+
+
+def _check_same_tokenizer(key: str, task: Task, tokenizer: Any) -> None:
+    ours, theirs = task.tokenizer.get_vocab(), tokenizer.get_vocab()
+    if differing := [token for token, number in ours.items() if theirs.get(token) != number]:
+        example = min(differing, key=ours.get)
+        reason = f"its tokenizer is not the run's: {len(differing):,} tokens differ, such as {example!r}."
+        raise ConfigError(key, f"{reason} Choose a model that has the same tokenizer.")
+
+
+def frozen_model_bytes(task: Task, world: World, precision: str, is_run_sharded: bool) -> int:
+    """Return the memory that the teacher or the named reference takes on each device."""
+    if not (frozen := task.frozen_task):
+        return 0
+    model, width = frozen.empty_module().model, COMPUTE_DTYPES[precision].itemsize
+    size = width * sum(parameter.numel() for parameter in model.parameters())
+    if frozen.config.model.load_in_4bit:
+        size -= int((width - BYTES_PER_WEIGHT) * quantizable_count(model))
+    return size // shard_count(frozen, world, is_run_sharded)
+
+
+def starting_checkpoint(config: Config) -> Checkpoint | None:
+    """Return the checkpoint whose weights the run's first step started from, if it was not the model itself."""
+    if not (config.load_path and config.load_weights_only):
+        return None
+    if not (checkpoint := find_checkpoint(Path(config.load_path))):
+        raise ConfigError(
+            "load_path", f"the run's reference model is the checkpoint at {config.load_path}. Put it back."
+        )
+    return checkpoint
+
+
+def reference_digest(task: Task) -> str | None:
+    """Return a digest of the teacher or the reference, by which a resumed run knows that it has the same one."""
+    config = task.config
+    for frozen in config.objective.frozen_models.values():
+        return f"{hub.weights_identity(frozen.as_model)} {frozen.load_in_4bit}"
+    if not (task.objective and task.objective.uses_reference):
+        return None
+    # The seed draws a new adapter or new embeddings.
+    digest = hashlib.sha256(f"{hub.weights_identity(config.model)} {config.seed}".encode())
+    if adapter := config.model.pretrained_lora_id_or_path:
+        digest.update(hub.sampled_digest(Path(adapter).expanduser(), "adapter_model.*").encode())
+    if checkpoint := starting_checkpoint(config):
+        digest.update(hub.sampled_digest(checkpoint.folder, "*.safetensors").encode())
+    return digest.hexdigest()

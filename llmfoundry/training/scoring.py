@@ -1,0 +1,89 @@
+"""Runs a causal model without a gradient: for a reference's log-probabilities, or as a teacher."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+from llmfoundry.data.layout import MicroBatchLimit, pad_to_same_count, split_into_microbatches
+from llmfoundry.data.steps import Example
+from llmfoundry.engines.engine import Engine
+from llmfoundry.engines.frozen import build_frozen_engine
+from llmfoundry.objectives.objective import Batch, LabelScores
+from llmfoundry.objectives.supervised import Supervised
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.tasks.causal_modules import CausalLM
+from llmfoundry.training.out_of_memory import if_out_of_memory
+from llmfoundry.training.tuning import choose_kernels
+from llmfoundry.utils.exceptions import OutOfMemoryError
+
+
+@dataclass
+class TokenCount:
+    """The positions that have been run through a reference or a teacher."""
+
+    tokens: int = 0
+
+
+class _LogProbs(Supervised):
+    def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Any]:
+        return {"log_probs": scores.log_probs()}
+
+
+class _Scores(Supervised):
+    def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Any]:
+        return {"scores": scores}
+
+
+@contextmanager
+def _in_place_of_its_loss(engine: Engine, objective: Supervised) -> Iterator[None]:
+    """An engine gathers weights only inside the module's forward, so that is where the scores have to be taken."""
+    module = cast(CausalLM, engine.module)
+    own, module.objective = module.objective, objective
+    try:
+        yield
+    finally:
+        module.objective = own
+
+
+def log_probs_of(
+    engine: Engine, examples: Sequence[Example], limit: MicroBatchLimit, count: TokenCount
+) -> list[list[float]]:
+    """Return the log-probability of each sequence of each example. All ranks call this together."""
+    layout, of_microbatches = engine.setup.task.layout, []
+    microbatches = pad_to_same_count(split_into_microbatches(examples, layout, limit), engine.world)
+    engine.set_training(False)
+    with _in_place_of_its_loss(engine, _LogProbs()):
+        for batch in map(layout.collate, microbatches):
+            of_microbatches.append(engine.evaluate(batch, None)["log_probs"])
+            count.tokens += batch.computed_tokens
+    by_sequence = {
+        id(sequence): log_prob
+        for sequences, log_probs in zip(microbatches, of_microbatches, strict=True)
+        for sequence, log_prob in zip(sequences, log_probs.tolist(), strict=True)
+    }
+    return [[by_sequence[id(each)] for each in example.sequences] for example in examples]
+
+
+def load_frozen_model(plan: Plan) -> Engine:
+    """Load the run's teacher or named reference."""
+    assert plan.task.frozen_task
+    (key,) = plan.config.objective.frozen_models
+    advice = f"Choose a smaller one, or set {key}.load_in_4bit: true."
+    with if_out_of_memory(OutOfMemoryError(f"{key} does not fit in memory. {advice}")):
+        engine = build_frozen_engine(plan.task.frozen_task, plan.world, plan.precision, plan.engine.is_sharded)
+        choose_kernels(engine, compiles=False)
+    engine.set_training(False)
+    return engine
+
+
+@dataclass(frozen=True)
+class Teacher:
+    engine: Engine
+    count: TokenCount
+
+    def __call__(self, batch: Any) -> LabelScores:
+        """A sharded teacher keeps its head gathered after a forward, so the scores stay usable through backward."""
+        self.count.tokens += batch.computed_tokens
+        with _in_place_of_its_loss(self.engine, _Scores()):
+            return self.engine.evaluate(batch, None)["scores"]

@@ -1,0 +1,309 @@
+"""Preference training and distillation: their formulas, their references, and the same curve everywhere."""
+
+import json
+import math
+import shutil
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers
+from preference_support import make_pairs, make_rated, stock_dpo_loss, stock_log_ratio, stock_logits
+from support import (
+    ENGINES,
+    LORA,
+    assert_each_example_once_per_epoch,
+    assert_same_curve,
+    changed,
+    evaluations_of,
+    invoke,
+    make_documents,
+    make_model,
+    make_tokenizer,
+    read_jsonl,
+    steps_of,
+    train_on_ranks,
+    write_chunks,
+    write_jsonl,
+)
+
+import llmfoundry
+from llmfoundry.checkpoints.reference_scores import ReferenceScores
+from llmfoundry.config.objective import ObjectiveConfig
+from llmfoundry.objectives.choice import OBJECTIVES
+from llmfoundry.utils.exceptions import CheckpointError, ConfigError
+
+MODEL, PATH = "model.pretrained_model_name_or_path", "train_loader.dataset.path"
+CONSTANT = {"name": "constant_with_warmup", "t_warmup": "0ba"}
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def _loss(settings, log_probs, **extras):
+    settings = ObjectiveConfig.model_validate(settings)
+    scores = SimpleNamespace(log_probs=lambda: torch.tensor(log_probs))
+    batch = SimpleNamespace(extras={name: torch.tensor(values) for name, values in extras.items()})
+    return OBJECTIVES[settings.name](settings).loss(scores, batch)["loss"].item()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("dpo", 0.598139),
+        ({"name": "dpo", "label_smoothing": 0.1}, 0.618139),
+        ({"name": "dpo", "loss": "ipo"}, 21.006944),
+        ({"name": "dpo", "sft_weight": 0.5}, 1.098139),
+        ("simpo", 0.474077),
+        ({"name": "simpo", "beta": 0.1}, 0.943249),
+        ("orpo", 1.040114),
+    ],
+)
+def test_the_loss_of_a_pair(settings, expected):
+    assert _loss(settings, [-4.0, -9.0], reference=[-5.0, -8.0], length=[4.0, 6.0]) == pytest.approx(expected, rel=2e-6)
+
+
+def test_the_loss_of_a_rated_reply():
+    good, bad = {"reference": [-5.0], "is_good": [1.0]}, {"reference": [-8.0], "is_good": [0.0]}
+    assert _loss("kto", [-4.0], baseline=[0.5], **good) == pytest.approx(0.487503, abs=1e-6)
+    weighted = {"name": "kto", "undesirable_weight": 2}
+    assert _loss(weighted, [-9.0], baseline=[0.5], **bad) == pytest.approx(2 * 0.462570, abs=2e-6)
+
+
+def test_orpo_is_finite_for_a_reply_that_is_certain():
+    assert math.isfinite(_loss("orpo", [0.0, -9.0], reference=[0.0, 0.0], length=[4.0, 6.0]))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("preferences")
+    return {
+        "pairs": write_jsonl(folder / "pairs.jsonl", make_pairs(11)),
+        "rated": write_jsonl(folder / "rated.jsonl", make_rated(11)),
+        # It is wider than the student, and pads its vocabulary.
+        "teacher": make_model(folder / "teacher", hidden_size=36, vocab_size=400),
+    }
+
+
+@pytest.fixture(scope="module")
+def configs(base_config, files, chats):
+    def on(path, objective, **changes):
+        data = {PATH: path, "eval_loader.dataset.path": path}
+        return changed(base_config, {**data, "objective": objective, "scheduler": CONSTANT, **changes})
+
+    lora, pairs, rated = {"model.peft_config": LORA}, files["pairs"], files["rated"]
+    teacher = {"name": "distill", "teacher": files["teacher"], "temperature": 2}
+    return {
+        "dpo-lora": on(pairs, "dpo", **lora),
+        "dpo-full": on(pairs, {"name": "dpo", "sft_weight": 0.1}),
+        "dpo-named": on(pairs, {"name": "dpo", "reference": files["teacher"]}, **lora),
+        "simpo": on(pairs, "simpo"),
+        "orpo": on(pairs, "orpo", **lora),
+        "kto-lora": on(rated, "kto", **lora),
+        "kto-full": on(rated, "kto"),
+        "distill": on(chats, teacher),
+    }
+
+
+@pytest.fixture(scope="module")
+def plain(configs, tmp_path_factory):
+    """Gives the folder of a case's run on the stock path, in one process."""
+    runs = {}
+
+    def run_of(case):
+        if case not in runs:
+            runs[case] = _train(configs[case], tmp_path_factory.mktemp(case), fast_path=False)
+        return runs[case]
+
+    return run_of
+
+
+def _train(config, folder, **changes):
+    return llmfoundry.train(changed(config, {"save_folder": str(folder), **changes})).folder
+
+
+def _assert_same_run(run, reference):
+    assert_same_curve(run, reference, rel=2e-3)
+    for ours, theirs in zip(*(read_jsonl(each / "metrics.jsonl") for each in (run, reference)), strict=True):
+        for key in {"reward_chosen", "reward_rejected", "kl_divergence"} & theirs.keys():
+            assert ours[key] == pytest.approx(theirs[key], rel=2e-3, abs=1e-4)
+
+
+CASES = "dpo-lora", "dpo-full", "dpo-named", "simpo", "orpo", "kto-lora", "kto-full", "distill"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_fast_path_has_the_plain_curve_across_a_resume_and_another_micro_batch_size(configs, plain, case, tmp_path):
+    _train(configs[case], tmp_path, max_duration="1ep", device_train_microbatch_size=2)
+    run = _train(configs[case], tmp_path, autoresume=True)
+    _assert_same_run(run, plain(case))
+    assert_each_example_once_per_epoch(run, examples=11, steps_per_epoch=3, epochs=2)
+    assert all(line["computed_tokens"] < line["tokens"] for line in steps_of(run))
+    assert evaluations_of(run)[-1]["loss"] < evaluations_of(run)[0]["loss"]
+
+
+def test_each_engine_has_the_curve_of_one_process(configs, plain, tmp_path):
+    cases = [("dpo-lora", engine) for engine in ENGINES]
+    cases += [("kto-full", "ddp"), ("kto-full", "zero3"), ("kto-lora", "fsdp"), ("dpo-full", "zero2")]
+    cases += [("distill", "fsdp"), ("distill", "zero3"), ("dpo-named", "fsdp")]
+    folders = {each: tmp_path / "-".join(each) for each in cases}
+    first_epoch = {"max_duration": "1ep", "device_train_microbatch_size": 2}
+    jobs = [
+        {**configs[case], **ENGINES[name], **first_epoch, "save_folder": folders[case, name]} for case, name in cases
+    ]
+    train_on_ranks(2, jobs, tmp_path)
+    for (case, _), folder in folders.items():
+        _assert_same_run(_train(configs[case], folder, autoresume=True), plain(case))
+
+
+@pytest.mark.parametrize("case", ["dpo-lora", "kto-full", "distill"])
+def test_fp16_is_near_fp32(configs, plain, case, tmp_path):
+    run = _train(configs[case], tmp_path, precision="amp_fp16", max_duration="2ba")
+    for ours, theirs in zip(steps_of(run), steps_of(plain(case)), strict=False):
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=0.02)
+
+
+def test_dpo_agrees_with_stock_models(configs, plain, files, llama):
+    run = plain("dpo-full")
+    config = changed(configs["dpo-full"], {"objective": {"name": "dpo", "reference": llama}, MODEL: str(run / "final")})
+    first = evaluations_of(_train(config, run.with_name("again"), eval_first=True, max_duration="1ba"))[0]
+    assert first["loss"] == pytest.approx(
+        stock_dpo_loss(load(run / "final"), load(llama), llama, files["pairs"]), rel=1e-4
+    )
+    assert first["reward_accuracy"] > 0.7
+
+
+def test_ktos_baseline_is_that_of_the_global_batch(configs, files, llama, tmp_path):
+    changes = {"objective": {"name": "kto", "reference": files["teacher"]}, "train_loader.dataset.shuffle": False}
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(llama), make_rated(11)[:5]
+    baselines = []
+    # The baseline is floored at 0, so it is tried with the two models in both roles.
+    for policy, reference in ((llama, files["teacher"]), (files["teacher"], llama)):
+        changes |= {MODEL: policy, "objective.reference": reference, "device_train_microbatch_size": 2}
+        run = _train(configs["kto-full"], tmp_path / str(len(baselines)), **changes, max_duration="1ba")
+        models = load(policy), load(reference), tokenizer
+        crossed = [stock_log_ratio(*models, row["prompt"], rows[n - 1]["completion"]) for n, row in enumerate(rows)]
+        baselines.append(max(0, sum(crossed) / 5))
+        gaps = [stock_log_ratio(*models, row["prompt"], row["completion"]) - baselines[-1] for row in rows]
+        losses = [1 - (0.1 * (gap if row["label"] else -gap)).sigmoid() for gap, row in zip(gaps, rows, strict=True)]
+        assert steps_of(run)[0]["loss"] == pytest.approx(sum(losses).item() / 5, rel=1e-4)
+    assert max(baselines) > 0.1
+
+
+def test_distillation_agrees_with_stock_models(configs, files, llama, tmp_path):
+    rows = [{"prompt": pair["prompt"], "response": pair["chosen"]} for pair in make_pairs(5)]
+    changes = {PATH: write_jsonl(tmp_path / "rows.jsonl", rows), "objective.alpha": 0.7, "max_duration": "1ba"}
+    (line,) = steps_of(_train(configs["distill"], tmp_path / "run", **changes))
+    tokenizer, student, teacher, losses = make_tokenizer(), load(llama), load(files["teacher"]), []
+    for row in rows:
+        (ours, ids), (theirs, _) = (stock_logits(each, tokenizer, *row.values()) for each in (student, teacher))
+        wanted, found = (theirs[:, : ours.shape[1]] / 2).softmax(1), (ours / 2).softmax(1)
+        divergences = (wanted * (wanted / found).log()).sum(1)
+        losses += 0.3 * torch.nn.functional.cross_entropy(ours, ids, reduction="none") + 0.7 * 4 * divergences
+    assert line["loss"] == pytest.approx(sum(losses).item() / len(losses), rel=1e-5)
+    assert line["reference_tokens"] == line["computed_tokens"]
+
+
+def test_distillation_reads_chunks_with_a_teacher_that_cannot_pack(configs, tmp_path):
+    write_chunks(tmp_path / "chunks/a", make_documents(20), [1, 1])
+    loader = {"name": "chunked", "dataset": {"root_dir": str(tmp_path / "chunks"), "sources": {"a": 1}}}
+    teacher = make_model(tmp_path / "teacher", "gpt_neo", attention_types=[[["global"], 2]])
+    changes = {"train_loader": loader, "max_seq_len": 64, "max_duration": "2ba", "objective.teacher": teacher}
+    runs = [_train(configs["distill"], tmp_path / str(fast), **changes, fast_path=fast) for fast in (True, False)]
+    _assert_same_run(*runs)
+
+
+def test_a_4_bit_model_learns_preferences_and_teaches(configs, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=64)
+    steps = steps_of(_train(configs["dpo-lora"], tmp_path / "qlora", **{MODEL: model, "model.load_in_4bit": True}))
+    assert steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert steps[-1]["loss"] < 0.65
+    teacher = {"pretrained_model_name_or_path": model, "load_in_4bit": True}
+    run = _train(
+        configs["distill"], tmp_path / "student", **{MODEL: model, "objective.teacher": teacher}, max_duration="1ba"
+    )
+    assert 1e-6 < steps_of(run)[0]["kl_divergence"] < 0.05
+
+
+@pytest.mark.parametrize("way", ["adapter", "checkpoint"])
+def test_the_reference_is_the_adapter_that_the_run_started_from(configs, config, files, llama, way, tmp_path):
+    supervised = _train(config, tmp_path / "sft", **{"model.peft_config": LORA})
+    start = {"load_path": str(supervised), "load_weights_only": True}
+    if way == "adapter":
+        start = {"model.pretrained_lora_id_or_path": str(supervised / "final"), "model.peft_config": None}
+    _train(configs["dpo-lora"], tmp_path / "run", **start, max_duration="1ep")
+    run = _train(configs["dpo-lora"], tmp_path / "run", **start, autoresume=True)
+    assert steps_of(run)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    policy, reference = (peft.AutoPeftModelForCausalLM.from_pretrained(each / "final") for each in (run, supervised))
+    expected = stock_dpo_loss(policy, reference, llama, files["pairs"])
+    assert evaluations_of(run)[-1]["loss"] == pytest.approx(expected, rel=1e-4)
+
+    compared = json.loads(invoke("eval", run, "--json", "--max-new-tokens", 2).stdout)
+    assert (compared["base"]["loss"], compared["tuned"]["loss"]) == pytest.approx((math.log(2), expected), rel=1e-4)
+    assert compared["tuned"]["preference_accuracy"] >= compared["base"]["preference_accuracy"]
+    assert compared["rows"][0]["reference"] == make_pairs(11)[0]["chosen"]
+
+    _train(config, supervised, **{"model.peft_config": LORA}, max_duration="3ep", autoresume=True)
+    with pytest.raises(CheckpointError, match="the teacher or the reference"):
+        _train(configs["dpo-lora"], run, **start, autoresume=True, max_duration="3ep")
+
+
+def test_dropout_is_off(configs, tmp_path, capsys):
+    model = make_model(tmp_path / "model", "gpt2", attn_pdrop=0.3, embd_pdrop=0.3, resid_pdrop=0.3)
+    run = _train(configs["dpo-lora"], tmp_path / "run", **{MODEL: model, "model.peft_config.lora_dropout": 0.3})
+    assert steps_of(run)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert "lora_dropout has no effect" in capsys.readouterr().err
+
+
+def test_a_full_runs_reference_scores_are_computed_once_and_survive_a_kill(configs, plain, tmp_path, monkeypatch):
+    add, calls = ReferenceScores.add, []
+
+    def killed_at_the_second_step(*arguments):
+        calls.append(len(calls))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        add(*arguments)
+
+    monkeypatch.setattr(ReferenceScores, "add", killed_at_the_second_step)
+    with pytest.raises(KeyboardInterrupt):
+        _train(configs["dpo-full"], tmp_path)
+    (file,) = (tmp_path / "reference-scores").iterdir()
+    file.write_bytes(file.read_bytes() + b"torn")
+    run = _train(configs["dpo-full"], tmp_path)
+    _assert_same_run(run, plain("dpo-full"))
+    assert [line["reference_tokens"] > 0 for line in steps_of(run)] == [False, True, True, False, False, False]
+
+
+@pytest.mark.parametrize("change", ["model", "template"])
+def test_stored_scores_do_not_outlive_a_change(configs, plain, files, change, tmp_path):
+    run = shutil.copytree(plain("dpo-full"), tmp_path / "run")
+    changes = {MODEL: files["teacher"]} if change == "model" else {"train_loader.dataset.system_prompt": "the cat"}
+    _train(configs["dpo-full"], run, **changes, objective="dpo", save_overwrite=True, max_duration="1ba")
+    assert steps_of(run)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_teacher_that_cannot_teach_is_refused_before_the_weights_load(configs, tmp_path):
+    tokenizer = make_tokenizer()
+    other = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.train_new_from_iterator(["a b"], 300).backend_tokenizer, eos_token="<eos>"
+    )
+    teachers = {
+        "its tokenizer is not the run's": make_model(tmp_path / "other", tokenizer=other),
+        "Set max_seq_len": make_model(tmp_path / "short", max_position_embeddings=64),
+    }
+    for words, teacher in teachers.items():
+        (tmp_path / teacher / "model.safetensors").write_bytes(b"")
+        with pytest.raises(ConfigError, match=words):
+            _train(configs["distill"], tmp_path / "run", **{"objective.teacher": teacher})
+
+
+@pytest.mark.parametrize("case", ["kto-lora", "distill"])
+def test_a_run_can_be_used(plain, case, tmp_path):
+    run = plain(case)
+    compared = json.loads(invoke("eval", run, "--json", "--max-new-tokens", 2).stdout)
+    assert compared["tuned"]["loss"] == pytest.approx(evaluations_of(run)[-1]["loss"], rel=1e-4)
+    invoke("generate", run, "--prompt", "the cat", "--max-new-tokens", 2)
+    invoke("export", run, "--format", "merged", "--out", tmp_path / "merged")
+    assert type(load(tmp_path / "merged")) is transformers.LlamaForCausalLM
+    invoke("report", run, "--out", tmp_path / "report.html")
+    assert ("Reward margin" in (tmp_path / "report.html").read_text()) == (case == "kto-lora")
