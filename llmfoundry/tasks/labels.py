@@ -59,7 +59,7 @@ class LabelParser(RowParser):
             self.labels = list(stored)
 
     def identity(self) -> list[Any]:
-        return [self.labels, self._class_names]
+        return [*super().identity(), self._class_names]
 
     def doubts(self) -> Iterator[tuple[str, str]]:
         """Yields the type and the text of a warning for labels in the training rows that look like slips."""
