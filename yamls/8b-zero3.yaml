@@ -1,5 +1,6 @@
-# Every weight of an 8B model, with DeepSpeed ZeRO-3 on two nodes of eight GPUs. Weights, gradients and moments take
-# 131 GB in all, or 8.2 GB on each GPU. On each node, with save_folder on shared storage:
+# Full finetuning of an 8B model with DeepSpeed ZeRO-3, on two nodes of eight GPUs. The weights, gradients and optimizer
+# state take 131 GB in all, which is 8.2 GB on each GPU. Put save_folder on shared storage, and run this on each node
+# with its own --node_rank:
 #   composer --world_size 16 --node_rank 0 --master_addr NODE0 --master_port 29500 train.py yamls/8b-zero3.yaml
 # or under Slurm:
 #   sbatch --nodes=2 scripts/slurm.sh yamls/8b-zero3.yaml

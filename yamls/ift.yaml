@@ -6,7 +6,7 @@ model:
 
 train_loader:
   dataset:
-    path: ../examples/tickets.jsonl  # from the working directory, or else from this file
+    path: ../examples/tickets.jsonl  # relative to the working directory, or else to this file
     system_prompt: Turn the customer's message into a support ticket.
     holdout: 0.1
 

@@ -2,18 +2,20 @@
 # A language model wrote and labelled the tickets in pairs.jsonl. For your own data, change path and system_prompt.
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, or a folder
-  peft_config: {r: 16, lora_alpha: 32}  # LoRA; the reference is then the same weights, and costs no memory
+  peft_config: {r: 16, lora_alpha: 32}  # LoRA; DPO's reference model then shares the base weights
 
 objective:
   name: dpo
   beta: 0.1
-  sft_weight: 1.0  # this model has never written a ticket; leave it out for one that has been finetuned already
+  # Adds the supervised loss on the chosen reply, since this model has never written a ticket.
+  # Leave it out for a model that has been finetuned already.
+  sft_weight: 1.0
 
 train_loader:
   dataset:
     path: pairs.jsonl  # rows of prompt, chosen and rejected
     system_prompt: Turn the customer's message into a support ticket.
-    holdout: 0.1  # never trained on; `llmfoundry eval` compares the base and the tuned model on these rows
+    holdout: 0.1  # this fraction of the rows is not trained on; `llmfoundry eval` compares base and tuned model on it
 
 max_duration: 2ep
 global_train_batch_size: 8

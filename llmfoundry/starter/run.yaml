@@ -7,12 +7,12 @@ model:
 train_loader:
   dataset:
     path: tickets.jsonl  # or a csv, xlsx or parquet file, a folder or a glob
-    # columns: {prompt: question, response: answer}  # if yours have other names
+    # columns: {prompt: question, response: answer}  # if your columns have other names
     system_prompt: Turn the customer's message into a support ticket.
-    holdout: 0.1  # never trained on; `llmfoundry eval` compares the base and the tuned model on these rows
+    holdout: 0.1  # this fraction of the rows is not trained on; `llmfoundry eval` compares base and tuned model on it
 
 max_duration: 2ep
 global_train_batch_size: 8
-optimizer: {lr: 1.0e-3}  # for LoRA on a small model; to train every weight, leave it out
+optimizer: {lr: 1.0e-3}  # this learning rate suits LoRA on a small model; leave it out if you train every weight
 
 save_folder: runs/first

@@ -1,4 +1,4 @@
-# An Azure ML component with the inputs and the output of ft_nlp_common_validation, which checks the job itself.
+# An Azure ML component that validates a finetuning job. It has the inputs and the output of ft_nlp_common_validation.
 #   az ml component create --file yamls/azureml/validation.yaml
 name: llmfoundry_validation
 version: 0.1.0

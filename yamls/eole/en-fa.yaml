@@ -3,7 +3,7 @@
 #   llmfoundry train yamls/eole/en-fa.yaml
 data:
   pairs: {path_src: train.en, path_tgt: train.fa}
-  # Or quickmt's own corpus, filtered by its scores:
+  # Or use quickmt's own corpus, filtered by its scores:
   # pairs:
   #   path_src: hf://quickmt/quickmt-train.fa-en/en
   #   path_tgt: hf://quickmt/quickmt-train.fa-en/fa
@@ -20,7 +20,7 @@ transforms_configs:
   sentencepiece: {src_subword_model: en.spm.model, tgt_subword_model: fa.spm.model}
   filtertoolong: {src_seq_length: 256, tgt_seq_length: 256}
 
-# A deep encoder and a shallow decoder, which translates quickly.
+# A deep encoder and a shallow decoder. The shallow decoder makes translation fast.
 model:
   encoder: {layers: 8}
   decoder: {layers: 2}
@@ -47,7 +47,7 @@ training:
   valid_batch_size: 4096
   normalization: tokens
 
-  # The rate peaks near 1e-3.
+  # The learning rate peaks near 1e-3.
   optim: adamw
   adam_beta2: 0.998
   decay_method: noam

@@ -1,4 +1,4 @@
-# Learns a few made-up travel notices from nothing, in a minute on a laptop:
+# Trains a tiny translator from scratch on a few made-up travel notices, in a minute on a laptop:
 #   llmfoundry train yamls/eole/tiny.yaml
 #   llmfoundry translate runs/tiny --src examples/trains/valid.en --ref examples/trains/valid.de
 data:

@@ -1,4 +1,4 @@
-# Gives a support message its topic.
+# Classifies a support message by its topic.
 #   composer train.py yamls/tasks/classification.yaml
 task: text-classification
 model: {pretrained_model_name_or_path: distilbert/distilbert-base-uncased}

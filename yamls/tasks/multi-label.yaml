@@ -1,4 +1,4 @@
-# Gives a support message its topic, and marks it if it is urgent.
+# Labels a support message with its topic, and also as urgent if it is.
 #   composer train.py yamls/tasks/multi-label.yaml
 task: multi-label-classification
 model: {pretrained_model_name_or_path: distilbert/distilbert-base-uncased}

@@ -1,4 +1,4 @@
-# Sums up a support message in one line.
+# Summarizes a support message in one line.
 #   composer train.py yamls/tasks/summarization.yaml
 task: summarization
 model: {pretrained_model_name_or_path: google-t5/t5-small}
