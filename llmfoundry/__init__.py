@@ -1,4 +1,4 @@
-"""Finetune language models from one YAML file: exactly, failing early, and fast by skipping work."""
+"""Finetune language models from one YAML file. Training is exact, fails early, and is fast by skipping work."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def train(
     data: Iterable[Mapping[str, Any]] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
 ) -> TrainResult:
-    """Train as `config`, a YAML file's path or a mapping, describes.
+    """Train the run that `config` describes. `config` is the path of a YAML file, or a mapping.
 
     `data`, a list of rows or a `datasets.Dataset`, takes the place of `train_loader.dataset.path`. `callback` is called
     on the main rank with each line of metrics.jsonl, as a dict.
@@ -40,7 +40,7 @@ def train(
 
 
 def validate(config: ConfigSource, *, data: Iterable[Mapping[str, Any]] | None = None) -> Report:
-    """Make the checks that `train` starts with, and open no weights.
+    """Run the checks that `train` starts with, without loading any weights.
 
     Returns the report as a dict of `status` ("passed" or "failed"), `errors`, `warnings` and `plan`.
     """

@@ -37,7 +37,7 @@ def simulate(root, ranks, batch_size=8, epochs=1, states=(), seed=1, sources=Non
     found = chunks.find_sources(config)
     readings = [stream.Reading(encoder, rank, ranks, epochs, seed, skips_bad_rows=False) for rank in range(ranks)]
     for shares in zip(*(ChunkedLoader(found, each, batch_size, {}).steps(states) for each in readings), strict=True):
-        if all(share.is_dry for share in shares):
+        if all(share.is_exhausted for share in shares):
             return
         yield shares
 

@@ -1,4 +1,4 @@
-"""A folder that several ranks write, and that appears whole or not at all."""
+"""Lets several ranks write one folder, which appears atomically."""
 
 import shutil
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class FolderWriter:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A block without collectives. If a write in it fails on any rank, all ranks raise."""
+        """Runs a block that has no collectives. If a write in it fails on any rank, all ranks raise."""
         with self.world.together(), self.explaining_failure():
             yield
 

@@ -1,4 +1,7 @@
-"""`metrics.jsonl` and the ledger: a line is flushed as its step ends, and a resume drops those past its checkpoint."""
+"""Writes `metrics.jsonl` and the ledger, which lists the rows that each step trained on.
+
+A line is flushed when its step ends, and a resume drops the lines that are later than its checkpoint.
+"""
 
 import json
 import os

@@ -28,7 +28,7 @@ def settings_of(config: Config, precision: str, device: str, data_digests: Mappi
 
 
 def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any]) -> list[str]:
-    """Raises for changes that would break the run, and returns warnings for those that only bend its curve.
+    """Raises for changes that would break the run, and returns warnings for those that only alter its loss curve.
 
     `now` holds the settings of the run that is about to resume, and `config` is that run's config.
     """
@@ -64,7 +64,7 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
 
 
 def with_new_corpora(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint | None:
-    """Lets a translator go on with other pairs or batches, from their top. Returns None if they are the same."""
+    """Returns the checkpoint with its data position reset if a translator's corpora or batching changed, or None."""
 
     def decides_the_batches(key: str) -> bool:
         is_about_pairs = is_under(key, "translator.corpora") or is_under(key, "translator.batching")
@@ -98,7 +98,7 @@ def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any], is_partial:
 
 
 def differences(config: Config, of_ranks: Sequence[Mapping[str, Any]]) -> str:
-    """Lists what decides the result and is not the same on all ranks. Paths may differ from node to node."""
+    """Lists the settings that affect the result and differ between ranks. Paths may differ from node to node."""
 
     def decides_the_result(key: str) -> bool:
         is_digest = key in _DIGESTS or key.startswith(_CHUNK)

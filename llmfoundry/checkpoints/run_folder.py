@@ -44,7 +44,7 @@ class RunFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps other runs out with a lock that ends with the process, and checks that all ranks see the folder."""
+        """Locks the folder against other runs, and checks that all ranks see it. The lock ends with the process."""
         with ExitStack() as stack:
             with self._world.together():
                 if self._world.is_main:
@@ -76,7 +76,7 @@ class RunFolder:
                 )
 
     def begin(self, checkpoint: Checkpoint | None, task: Task, data_digest: str, report: Report) -> None:
-        """Prepares the folder for training. Nothing in it changes before this, when the weights have loaded."""
+        """Prepares the folder for training. It is called once the weights have loaded, and nothing changes before."""
         with self._world.together():
             try:
                 if self._world.is_main:
@@ -84,7 +84,7 @@ class RunFolder:
                     files.write_whole(self.config_file, stored_config(task.config)[0].encode())
                     self.info.mkdir(exist_ok=True)
                     digests = {"weights": weights_identity(task.config.model), "tokens": data_digest}
-                    # The config's relative paths start there.
+                    # The config's relative paths are resolved against this directory.
                     stored = {**report, "working_directory": str(Path.cwd()), "digests": digests}
                     files.write_whole(self.path / REPORT, json.dumps(stored, indent=2).encode())
                     task.store_info(self.info)
@@ -92,7 +92,7 @@ class RunFolder:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 
     def _clear_past(self, checkpoint: Checkpoint | None) -> None:
-        """Drops what came after `checkpoint`, or without one the whole earlier run but for its model."""
+        """Removes what was written after `checkpoint`. Without one, only the earlier run's model is kept."""
         files.remove_leftovers(self.path)
         is_over = checkpoint is not None and checkpoint.state.is_over(self._config)
         if checkpoint:

@@ -45,12 +45,15 @@ class Start:
     def state(self) -> TrainState:
         if not self.continued:
             return TrainState()
-        # Another folder's best checkpoint is not among this one's.
+        # The best checkpoint of another run is not in this run's folder, so its loss is forgotten.
         state = self.continued.state
         return state if self.is_own else replace(state, best_eval_loss=None, evaluations_since_best=0)
 
     def stored_budget(self, device: str) -> int | None:
-        """Dropout follows the micro-batches, so a resumed run keeps its budget on the same kind of device."""
+        """Returns the checkpoint's token budget for a micro-batch, if it was written on the same kind of device.
+
+        A resumed run keeps that budget because dropout masks depend on how the micro-batches are cut.
+        """
         if not self.continued or self.continued.settings.get("device", device) != device:
             return None
         return self.continued.state.microbatch_tokens

@@ -27,7 +27,7 @@ class TrainState:
     """The metrics of the last step, and those of each data set's last evaluation as `label/name`."""
 
     eval_loss: float | None = None
-    """The first evaluation set's loss, if it was measured at this very step."""
+    """The loss on the first evaluation set, if it was measured at the current step."""
 
     best_eval_loss: float | None = None
     """The lowest `eval_loss` since `first_comparable_step`. An evaluation before step 1 does not count."""

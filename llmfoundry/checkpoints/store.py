@@ -1,4 +1,4 @@
-"""`checkpoints/step-N/`: each appears whole or not at all, and resumes under any engine at any world size."""
+"""Saves and finds `checkpoints/step-N/`. Each is written atomically, and resumes under any engine and world size."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Checkpoint:
 
     @classmethod
     def open_and_check(cls, folder: Path) -> Checkpoint:
-        """As `open`, and raises unless all files of tensors are whole."""
+        """Opens the checkpoint as `open` does, and raises unless all of its tensor files are complete."""
         checkpoint = cls.open(folder)
         with _reading(folder):
             tensor_store.check_files(folder)
@@ -69,7 +69,7 @@ class Checkpoint:
             tensor_store.read_shards(self.folder, engine.tensor_shards())
 
     def restore_weights(self, engine: Engine) -> None:
-        """Loads only the weights into the engine. If it keeps a moving average, that starts from them too."""
+        """Loads only the weights into the engine. A moving average, if there is one, also starts from these weights."""
         with engine.world.together():
             self.read_weights(shard for shard in engine.tensor_shards() if shard.kind in (WEIGHT, AVERAGE))
         engine.use_written_weights()
@@ -88,7 +88,7 @@ class Checkpoint:
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
-    """`path` is a checkpoint, or a run folder that stands for its newest."""
+    """Returns the checkpoint at `path`, or the newest one if `path` is a run folder. Returns None if there is none."""
     with _reading(path):
         is_checkpoint = (path / _STATE).exists()
     return Checkpoint.open_and_check(path) if is_checkpoint else Checkpoints(path / CHECKPOINTS).newest([])
@@ -174,7 +174,7 @@ class Checkpoints:
                 log.warning(f"Older checkpoints are kept until the next save: {error}")
 
     def remove_after(self, step: int) -> None:
-        """Clears the way for a run that resumes from `step`. What looked damaged is set aside, in case it was not."""
+        """Removes the checkpoints after `step`, for a resume. Those that looked damaged are moved aside instead."""
         for later in (each for each in self.steps() if each > step):
             if later in self._damaged_steps:
                 aside = self._folder.with_name(DAMAGED_CHECKPOINTS) / self.path(later).name
@@ -212,7 +212,7 @@ class Checkpoints:
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
-    """Tells a checkpoint that is damaged from one that cannot be read at the moment."""
+    """Turns a read error into `DamagedCheckpointError`, or into `CheckpointError` if it may be temporary."""
     try:
         yield
     except _SIGNS_OF_DAMAGE as error:

@@ -48,7 +48,7 @@ def was_written_by_a_run(folder: Path) -> bool:
 
 
 def check_run_folder_version(folder: Path) -> None:
-    """Raises for a folder of a newer release. One that holds no run passes."""
+    """Raises if the run folder has the format of a newer release. A folder that holds no run passes."""
     file = folder / CONFIG
     if os.path.isfile(file) and (header := _HEADER_PATTERN.match(file.read_bytes())) and header[1]:  # noqa: PTH113 - never raises
         check_format_version(int(header[1]), FORMAT_VERSION, RunFolderError, folder)

@@ -1,4 +1,4 @@
-"""The first validation set decides which checkpoint is the best. Losses on different sets are never compared."""
+"""Tracks the first validation set, which decides the best checkpoint. Losses on different sets are never compared."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,14 +11,14 @@ _LABEL, _EXAMPLES, _DIGEST = "validation set label", "validation set examples", 
 
 
 def describe_validation_set(sets_by_label: Mapping[str, ExampleSet]) -> dict[str, Any]:
-    """Returns what a checkpoint stores of the first set, among its settings."""
+    """Returns the label, size and digest of the first validation set, which a checkpoint stores among its settings."""
     for label, examples in sets_by_label.items():
         return {_LABEL: label, _EXAMPLES: len(examples), _DIGEST: examples.digest()}
     return {}
 
 
 def forget_best_of_other_set(checkpoint: Checkpoint, now: Mapping[str, Any]) -> tuple[Checkpoint, list[str]]:
-    """Returns the checkpoint as a run with the settings `now` resumes from it, and a warning if its best is dropped."""
+    """Resets the checkpoint's best loss if the validation set has changed. Returns the checkpoint and any warning."""
     state = checkpoint.state
     if state.best_eval_loss is None or _is_same_set(checkpoint, now):
         return checkpoint, []

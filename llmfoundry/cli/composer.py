@@ -1,4 +1,4 @@
-"""The `composer` launcher: llm-foundry's flags in front of torchrun."""
+"""The `composer` launcher, which takes llm-foundry's flags and starts torchrun."""
 
 import logging
 import os
@@ -66,7 +66,7 @@ def composer(
     stderr: Annotated[str | None, typer.Option("--stderr", help="Has no effect.")] = None,
     version: Version = False,
 ) -> None:
-    """Start SCRIPT once per GPU. Under Slurm, what is left out comes from the job."""
+    """Start SCRIPT once per GPU. Under Slurm, options that are left out are read from the job."""
     try:
         if module_mode and command_mode:
             raise LaunchError("Give one of --module_mode and --command_mode.")
@@ -142,7 +142,7 @@ def torchrun(command: list[str], topology: Topology) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    # The ranks say what went wrong; torchrun would only add that they did.
+    # The ranks print their own errors. torchrun would only add that they failed.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // topology.per_node)))
     os.environ["NODE_RANK"] = str(topology.node_rank)

@@ -1,4 +1,4 @@
-"""A run as the command line gives it: a YAML file or Azure ML's flags, and then overrides."""
+"""Reads a run's config from the command line: a YAML file or Azure ML's flags, followed by overrides."""
 
 from collections.abc import Sequence
 

@@ -148,11 +148,11 @@ def chunk(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The chunks go in DIR/NAME.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The source's name.")],
     nchunks: Annotated[int, typer.Option(min=1, max=100_000, help="Any number works on any number of ranks.")] = 32,
-    seed: Annotated[int, typer.Option(help="Of the shuffle.")] = 42,
+    seed: Annotated[int, typer.Option(help="The seed of the shuffle.")] = 42,
     validation: Annotated[int, typer.Option(metavar="ROWS", min=0, help="Set aside in NAME.val.jsonl.")] = 0,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Count them, and go on.")] = False,
-    split: Annotated[str, typer.Option(help="Of a hub data set.")] = "train",
-    subset: Annotated[str | None, typer.Option(help="Of a hub data set.")] = None,
+    split: Annotated[str, typer.Option(help="The split of a hub data set.")] = "train",
+    subset: Annotated[str | None, typer.Option(help="The subset of a hub data set.")] = None,
 ) -> None:
     """Shuffle rows into the files that the chunked loader reads."""
     from llmfoundry.data.chunked.writer import ChunkJob, write_chunks

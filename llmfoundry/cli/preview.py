@@ -27,7 +27,7 @@ def print_text(preview: Preview, rows: int) -> None:
     has_colour = screen.is_terminal and not screen.no_color and not screen.is_dumb_terminal
 
     def put(text: Text) -> None:
-        # A terminal that cannot show a letter gets its escape.
+        # A character that the terminal cannot show is printed as an escape sequence.
         screen.print(
             text if screen.encoding.startswith("utf") else text.plain.encode("ascii", "backslashreplace").decode()
         )

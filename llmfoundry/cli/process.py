@@ -15,7 +15,7 @@ from llmfoundry.utils.exits import report
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Keeps the garbage collector away from the million objects that the heavy imports make, which saves seconds."""
+    """Pauses the garbage collector during heavy imports, which saves seconds since they create a million objects."""
     is_first = "torch" not in sys.modules
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The commands that use a run."""
+"""The commands that use a trained run: eval, generate, translate, export and report."""
 
 import json
 import sys
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's save_folder, or one of its checkpoints.")]
-MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="Of an output; by default 256.")]
+MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in an output; by default 256.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Rows at a time.")]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the file; by default it is detected.")]
-Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook; by default the one that fits.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The file's encoding; by default it is detected.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet; by default the one that fits.")]
 
 
 @commands.command("eval")
@@ -68,7 +68,7 @@ def generate(
     sheet: Sheet = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    seed: Annotated[int, typer.Option(min=0, max=2**62, help="Of the sampling.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**62, help="The seed of the sampling.")] = 0,
     batch_size: BatchSize = 16,
 ) -> None:
     """Answer a prompt or a file, formatted as in training. With neither, chat."""
@@ -109,7 +109,7 @@ def translate(
     batch_size: BatchSize = 32,
     max_new_tokens: MaxNewTokens = None,
 ) -> None:
-    """Write a line for each line of a file. Scores go to standard error."""
+    """Translate a file, line by line. Scores go to standard error."""
     with _using(path) as run:
         from llmfoundry.data.readers.lines import read_text_lines
         from llmfoundry.runs.writing import Search, Writer

@@ -1,4 +1,4 @@
-"""llm-foundry's ways to start a run from Python, at its import paths."""
+"""llm-foundry's functions that start a run from Python, at its import paths."""
 
 from llmfoundry.command_utils.train import train, train_from_yaml
 

@@ -1,4 +1,4 @@
-"""Both return what `llmfoundry.train` does, in place of Composer's Trainer."""
+"""llm-foundry's `train` and `train_from_yaml`. They return a `TrainResult` in place of Composer's Trainer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ def train(cfg: Mapping[str, Any]) -> TrainResult:
 
 
 def train_from_yaml(yaml_path: str, args_list: Sequence[str] | None = None) -> TrainResult:
-    """`args_list` has overrides, as `key=value`."""
+    """Trains from a YAML file. `args_list` holds overrides, each written as `key=value`."""
     config = load_config(yaml_path, args_list or ())
 
     from llmfoundry.training.job import run_job

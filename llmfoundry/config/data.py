@@ -54,7 +54,7 @@ def _text_encoding(name: str) -> str:
 
 
 class FormatConfig(Section):
-    """How a row becomes tokens. Keys that are None by default are filled in by the loader's name, or from the top."""
+    """The settings that turn a row into tokens. A key left at None is filled in from the loader or the top level."""
 
     columns: Digested[dict[ExampleKey, Name] | None] = None
     ignore_extra_keys: Digested[bool] = False
@@ -79,7 +79,7 @@ class FormatConfig(Section):
 
 
 class SourceConfig(FormatConfig):
-    """One data set."""
+    """The settings of one data set: where its rows come from, and how they are read."""
 
     path: Digested[Name | Annotated[list[Name], Field(min_length=1)] | None] = None
     hf_name: Digested[Name | None] = None
@@ -208,14 +208,16 @@ class LoaderConfig(Section):
         return self
 
     def _fill_for_task(self, columns: dict[str, str]) -> None:
-        """A task with columns of its own reads those. Its long texts are cut, since a cut text still has its label."""
+        """Fills in the task's columns and `on_too_long`. A task with columns truncates, since a cut text keeps its
+        label.
+        """
         for dataset in (self.dataset, *(self.dataset.parts or ())):
             dataset._fill_in(on_too_long="truncate" if columns else "drop")
             if columns:
                 dataset._overwrite(columns={**columns, **(dataset.columns or {})})
 
     def sources(self, key: str) -> dict[str, SourceConfig]:
-        """Returns this loader's data sets by their dotted keys. `key` is the loader's own."""
+        """Returns this loader's data sets by their dotted keys. `key` is the dotted key of the loader itself."""
         parts = {f"{key}.dataset.parts.{index}": part for index, part in enumerate(self.dataset.parts or ())}
         return parts or {f"{key}.dataset": self.dataset}
 

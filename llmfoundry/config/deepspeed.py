@@ -1,4 +1,4 @@
-"""The `deepspeed_config` section: DeepSpeed's own JSON, as far as it keeps a run exact."""
+"""The `deepspeed_config` section, which takes the options of DeepSpeed's own JSON that keep a run exact."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -35,7 +35,7 @@ class Offload(_Section):
 
 
 class Zero(_Section):
-    """Keys that are None are sized from the model, or left to DeepSpeed."""
+    """DeepSpeed's `zero_optimization`. A key that is None is sized from the model, or left to DeepSpeed."""
 
     stage: Annotated[Literal[1, 2, 3], BeforeValidator(lambda stage: int(stage) if str(stage).isdigit() else stage)]
     offload_optimizer: Offload | None = None
@@ -99,7 +99,7 @@ class Optimizer(_Section):
 
 
 class DeepSpeedConfig(_Section):
-    """Beside `zero_optimization`, its keys restate the run's own: see `config/restated.py`."""
+    """DeepSpeed's JSON. Its keys other than `zero_optimization` repeat top-level settings: see `config/restated.py`."""
 
     zero_optimization: Zero
     train_batch_size: Count | None = None
@@ -116,7 +116,7 @@ class DeepSpeedConfig(_Section):
         **dict.fromkeys(("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"), "torch's optimizer is used"),
         "activation_checkpointing": "the top-level activation_checkpointing decides",
         "prescale_gradients": "gradients are reduced in fp32",
-        "scheduler": "the top-level scheduler sets the rate",
+        "scheduler": "the top-level scheduler sets the learning rate",
     }
 
     @model_validator(mode="before")

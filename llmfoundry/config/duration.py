@@ -1,4 +1,4 @@
-"""Lengths of training, such as `3ep` or `1e9tok`, and the clock that they are read against."""
+"""Durations of training, such as `3ep` or `1e9tok`, and the `Clock` that counts progress in the same units."""
 
 from __future__ import annotations
 

@@ -26,7 +26,10 @@ def is_under(key: str, root: str) -> bool:
 
 
 def effect_of_changing(schema: type[Section], key: str) -> OnResume | None:
-    """Returns the outermost declaration on the way to `key`, or None if `key` is not a setting of `schema`."""
+    """Returns what changing `key` does to a resumed run, or None if `key` is not a setting of `schema`.
+
+    The outermost declaration on the path to `key` decides.
+    """
     name, _, rest = key.partition(".")
     if name.isdigit():
         return effect_of_changing(schema, rest)
@@ -35,7 +38,7 @@ def effect_of_changing(schema: type[Section], key: str) -> OnResume | None:
     if declared := declared_on(field):
         return declared
     if not (inner := section_in(field.annotation)):
-        # A test keeps fields from being undeclared. Refusing is the safe answer for one that is.
+        # A test requires every field to have a declaration. If one is missing, refusing the resume is the safe answer.
         return OnResume.FIXED
     if typing.get_origin(field.annotation) is dict:
         rest = rest.partition(".")[2]

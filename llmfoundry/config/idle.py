@@ -1,4 +1,4 @@
-"""Keys that were written and have no effect, each with the reason."""
+"""Finds the "idle" keys: those that the user wrote and that have no effect. Each is reported with the reason."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -11,7 +11,7 @@ from llmfoundry.config.on_resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.section import Count, EmptyIsUnset, Name, Positive, Section, Share, UpperCase, refusing
 
 NO_MODEL = "(none)"
-"""Stands for the model of a job that has none yet, and can only be validated."""
+"""The model name of a job that has no model yet. Such a job can only be validated."""
 
 _NO_MPT = "MPT's own architecture is not offered. Use hf_causal_lm, with a model that transformers knows"
 
@@ -90,12 +90,12 @@ class ModelConfig(Section):
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that `models/` needs to know of a run in order to build its model."""
+    """The settings of a run that `models/` needs in order to build the model."""
 
     model: ModelConfig
     task_name: str
     seed: int
-    """New weights are drawn from this and their names."""
+    """New weights are initialized from this seed and their parameter names."""
 
     frozen_patterns: Sequence[str]
     """Regular expressions for the names of parameters that are not trained."""

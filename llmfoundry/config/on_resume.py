@@ -1,4 +1,4 @@
-"""What it does to a resumed run when a setting differs from the one in its checkpoint.
+"""What happens to a resumed run when a setting differs from the one in its checkpoint.
 
 Every field of the schema declares this by wrapping its type, as in `seed: Fixed[Seed] = 17`:
 
@@ -9,7 +9,8 @@ Every field of the schema declares this by wrapping its type, as in `seed: Fixed
                      place, so a file may move, and a change that leaves the tokens as they were is accepted.
     Free[...]        The training curve stays the same, up to rounding.
 
-A declaration on a field that holds a section covers all the keys in it. Without one, the section's fields declare.
+A declaration on a field that holds a section covers all the keys in it. Without one, each of the section's fields has
+its own.
 
 A checkpoint that is older than a key counts as having had that key's default. So the default of a new key must give
 the behaviour that there was before the key.

@@ -95,7 +95,8 @@ class SchedulerConfig(NamedSection):
 class StepSchedule(Section):
     """A learning-rate schedule that depends on the step's number alone, and not on the length of the run.
 
-    `noam` is the schedule of Vaswani et al. (2017). `halving` halves the rate at step 50,000 and every 10,000 after.
+    `noam` is the schedule of Vaswani et al. (2017). `halving` halves the learning rate at step 50,000 and every 10,000
+    after.
     """
 
     name: Literal["noam", "halving"]
@@ -104,11 +105,11 @@ class StepSchedule(Section):
 
 
 class WeightAverage(Section):
-    """A moving average of the weights. It is what is evaluated, and what final/ holds."""
+    """An exponential moving average of the weights. The average is what is evaluated and written to final/."""
 
     enabled: Fixed[bool] = False
     decay: BendsCurve[float] = 0.0
-    """The share that the newest weights get in each update."""
+    """The weight that the newest values get in each update of the average."""
 
     every: BendsCurve[int] = 1
 

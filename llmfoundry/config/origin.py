@@ -28,7 +28,7 @@ class StoredFile:
     """The foreign file's keys."""
 
     our_keys: Sequence[str]
-    """The keys of ours that may stand beside them."""
+    """The keys of our own that may be added to the foreign file."""
 
     shareable: Mapping[str, Any]
     """The settings for trackers and model cards, which have no paths in them."""
@@ -37,7 +37,7 @@ class StoredFile:
 @dataclass(frozen=True)
 class Origin:
     key_names: Mapping[str, str] = field(default_factory=dict)
-    """The user's name for each of our dotted keys that has another one. Messages look it up with `user_key`."""
+    """The user's name for each of our dotted keys, where the two differ. Messages look it up with `user_key`."""
 
     idle_keys: Sequence[str] = ()
     """The keys that were written and have no effect, each with the reason."""

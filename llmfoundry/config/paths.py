@@ -1,4 +1,4 @@
-"""Where the relative paths of a config start."""
+"""Resolves the relative paths in a config."""
 
 import glob
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def anchored(written: str, config_folder: Path) -> str:
-    """A relative path starts at the working directory. If nothing is there, it starts beside the config file."""
+    """Resolves a relative path against the working directory or, if nothing is there, the config file's folder."""
     path = os.path.expanduser(written)  # noqa: PTH111 - Path.expanduser raises for an unknown user
     beside_config = str(config_folder / path)
     return beside_config if not _matches(path) and _matches(beside_config) else path

@@ -1,4 +1,4 @@
-"""Says what the schema refused, in the file's own terms."""
+"""Turns pydantic's validation errors into messages that use the config file's own keys."""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from llmfoundry.config.section import Section
 from llmfoundry.config.walking import dotted, section_in, written_sections
 from llmfoundry.utils.exceptions import ConfigError
 
-# What other trainers call things. Spelling alone would not lead to ours.
+# Other trainers' names for our keys, which a search for similar spellings would not find.
 _SYNONYMS = {
     "batch_size": "global_train_batch_size",
     "epochs": "max_duration",
@@ -29,7 +29,7 @@ _SYNONYMS = {
 
 
 def explain(error: ValidationError, written: Mapping[str, Any], root: type[Section] = UserConfig) -> list[ConfigError]:
-    """Returns one problem for each key. Where a key takes several types, the complaints of all are merged."""
+    """Returns one problem for each key. If a key accepts several types, the errors for all of them are merged."""
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key_of(detail, written), []).append(detail)
@@ -54,7 +54,7 @@ def _schema_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 
 def _key_of(detail: ErrorDetails, written: Any) -> str:
-    """Returns the dotted key of a complaint, without the names that pydantic gives to the members of a union."""
+    """Returns the dotted key of a validation error, without the names that pydantic gives to the members of a union."""
     path = []
     for part in detail["loc"]:
         if (isinstance(written, Mapping) and part in written) or (

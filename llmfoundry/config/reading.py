@@ -152,7 +152,7 @@ def _apply_override(tree: DictConfig, override: str) -> ConfigError | None:
     try:
         tree.merge_with_dotlist([override])
         section, _, tracker = key.partition(".")
-        # In a file, a tracker's name alone turns it on.
+        # In a file, a tracker whose value is null is turned on. As an override, null turns it off.
         if section == "loggers" and tracker in LoggersConfig.model_fields and tree.loggers[tracker] is None:
             del tree.loggers[tracker]
     except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:

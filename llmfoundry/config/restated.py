@@ -1,4 +1,4 @@
-"""Settings of the run that an engine's section can state again. There they fill a gap, or must agree."""
+"""Settings that `deepspeed_config` or `fsdp_config` can repeat. A repeated value fills a gap, or else must agree."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -62,7 +62,7 @@ Precision = Annotated[
 
 
 class UserConfig(Section):
-    """The keys of our own YAML, which docs/configuration.md explains. They are public, and so are kept for good."""
+    """The keys of our own YAML, which docs/configuration.md explains. They are public, so none is ever removed."""
 
     task: TaskConfig = Field(default_factory=TaskConfig)
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
@@ -145,7 +145,7 @@ class UserConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _clip_under_the_default_optimizer(cls, written: Any) -> Any:
-        # llm-foundry's files always name their optimizer, and to them no `algorithms` means no clipping.
+        # llm-foundry's files always name their optimizer, and in those files no `algorithms` means no clipping.
         if not isinstance(written, dict) or written.get("algorithms") is not None:
             return written
         optimizer = written.get("optimizer")
@@ -209,7 +209,7 @@ class Config(UserConfig):
 
     translator: TranslatorSettings | None = None
     step_schedule: BendsCurve[StepSchedule | None] = None
-    """It takes the place of `scheduler`."""
+    """If this is set, it replaces `scheduler`."""
 
     weight_average: WeightAverage = Field(default_factory=WeightAverage)
     stays_on_cpu: Free[bool] = False

@@ -1,4 +1,4 @@
-"""What all sections of the schema share."""
+"""The base class of all config sections, and the field types that they share."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class Section(BaseModel):
     """llm-foundry's keys that are errors unless switched off, each with what to do instead."""
 
     UNKNOWN_KEY: ClassVar[str] = "unknown key"
-    """The complaint about an unknown key, in a file whose top level is this section."""
+    """The error message for an unknown key, in a file whose top level is this section."""
 
     @model_validator(mode="before")
     @classmethod

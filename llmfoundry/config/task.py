@@ -100,6 +100,6 @@ class TaskConfig(NamedSection):
 
     @property
     def default_columns(self) -> dict[str, str]:
-        """The column that each of the task's inputs is read from. A translation's are named after its languages."""
+        """The column that each of the task's inputs is read from. Translation names them by language."""
         languages = {"source": self.source_lang, "target": self.target_lang}
         return {key: languages.get(key) or key for key in COLUMNS.get(self.name, ())}

@@ -43,13 +43,13 @@ class LengthLimits(Section):
 class ParallelCorpus(Section):
     name: Free[str]
     paths: Digested[list[str]]
-    """The sources, the targets and perhaps the scores, which match line by line."""
+    """The files of the sources, the targets and optionally the scores, which match line by line."""
 
     weight: Fixed[int]
-    """How many pairs it gives in each of its turns."""
+    """How many pairs this corpus gives each time its turn comes."""
 
     uses_subwords: Digested[bool]
-    """Whether SentencePiece splits its text. Otherwise it is split at spaces."""
+    """Whether SentencePiece splits the corpus's text. Otherwise the text is split at spaces."""
 
     length_limits: Digested[LengthLimits | None] = None
     lowest_score: Digested[float | None] = None
@@ -74,7 +74,7 @@ class PairBatching(Section):
     pairs_multiple: Fixed[int]
     bucket_size: Fixed[int]
     batches_per_step: BendsCurve[list[int]]
-    """Over all ranks. Each value holds after the step at its position in `after_steps`."""
+    """The batches of a step, over all ranks. Entry i applies after step `after_steps[i]`."""
 
     after_steps: BendsCurve[list[int]]
 
@@ -83,7 +83,7 @@ class PairBatching(Section):
 
 
 class DropoutSchedule(Section):
-    """Each probability holds after the step at its position in `after_steps`."""
+    """Dropout probabilities that change during the run. Entry i of each list applies after step `after_steps[i]`."""
 
     hidden: list[float]
     attention: list[float]
@@ -104,17 +104,17 @@ class TranslatorSettings(Section):
     corpora: list[ParallelCorpus]
     validation_corpus: Free[ParallelCorpus | None] = None
     vocabularies: Digested[dict[str, VocabularyFiles]]
-    """Those of `src` and of `tgt`."""
+    """The vocabularies of the two languages, under the keys `src` and `tgt`."""
 
     batching: PairBatching
     dropout: BendsCurve[DropoutSchedule]
     label_smoothing: BendsCurve[float]
     loss_divisor: BendsCurve[Literal["pairs", "tokens"]]
-    """What a step's summed loss is divided by. `tokens` counts the targets' tokens without their ends."""
+    """What a step's summed loss is divided by. `tokens` counts the target tokens, without EOS."""
 
     init: Free[WeightInit]
     weights_folder: Free[str | None] = None
-    """A folder of weights to start from, in place of drawn ones."""
+    """A folder of weights to start from, in place of a random initialization."""
 
     translates_in_validation: Free[bool]
 

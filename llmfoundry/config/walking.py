@@ -1,4 +1,4 @@
-"""Follows the schema's sections through what a file has written."""
+"""Walks the mappings of a config file together with the sections of the schema that they belong to."""
 
 import typing
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Files to rows, rows to token sequences, sequences to steps and micro-batches. Knows no model."""
+"""Turns files into rows, rows into token sequences, and sequences into micro-batches. It imports no model."""
 
 from llmfoundry.utils.lazy import lazy_names
 

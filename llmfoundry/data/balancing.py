@@ -6,7 +6,7 @@ import numpy as np
 
 Cost = Callable[[Sequence[int]], int]
 
-# Nearer to the mean than this is not worth the search.
+# A rank whose load is within this fraction of the mean is not worth rebalancing.
 TOLERANCE = 0.02
 _PARTNERS_TRIED = 8
 _ITEMS_TRIED = 16
@@ -14,7 +14,7 @@ _EXCHANGES_PER_SHARE = 4
 
 
 def even_out(shares: list[list[int]], cost: Cost) -> list[list[int]]:
-    """For as long as that helps, the busiest share trades an item with one of the least busy, or gives it one."""
+    """Repeatedly swaps or moves one item between the busiest rank and a less busy one, while that lowers the load."""
     loads = np.array([cost(share) for share in shares])
     for _ in range(_EXCHANGES_PER_SHARE * len(shares)):
         *others, busiest = loads.argsort(kind="stable").tolist()
@@ -31,7 +31,7 @@ def even_out(shares: list[list[int]], cost: Cost) -> list[list[int]]:
 
 
 def _best_trade(heavy: list[int], light: list[int], cost: Cost) -> tuple[list[int], list[int]]:
-    """Judged by what each item would change if it moved alone."""
+    """Returns both shares after their best swap, estimated from what each item would change if it moved alone."""
     given, taken = ([[item] for item in share[:: -(-len(share) // _ITEMS_TRIED)]] for share in (heavy, light))
     taken.append([])
 

@@ -1,4 +1,4 @@
-"""Values as a table holds them: lists written out as text, and class numbers that have names."""
+"""Decodes the cells of tables: lists that are written out as text, and class numbers that have names."""
 
 import ast
 import json
@@ -26,7 +26,7 @@ class ClassNumber(int):
 
     @property
     def name(self) -> str | None:
-        """The name of this class. `datasets` gives -1 to a row without a label, and that has none."""
+        """The name of this class, or None for the -1 that `datasets` gives to a row without a label."""
         return self.names[self] if 0 <= self < len(self.names) else None
 
 
@@ -75,7 +75,7 @@ def decode_cell_if_possible(value: Any) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """Reads Python's way to print a value, and numpy's, which has `array(...)` and no commas between items."""
+    """Parses a value as Python or numpy prints it. numpy writes `array(...)` and no commas between items."""
     if len(text) > _LONGEST_LITERAL:
         raise ValueError("The literal is too long to parse safely.")
     tokens: list[str] = []

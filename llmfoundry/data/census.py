@@ -1,4 +1,4 @@
-"""Counts the rows that are not trained as they were written. It is plain JSON, and workers' counts can be added."""
+"""Counts the rows that are skipped, dropped or cut. The counts are plain JSON, and can be summed over workers."""
 
 from __future__ import annotations
 

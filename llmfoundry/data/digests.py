@@ -1,4 +1,4 @@
-"""Digests of the training data, by which a resumed run knows that it has the tokens of its checkpoint.
+"""Digests of the training data, which let a resumed run check that its tokens are those of its checkpoint.
 
 Checkpoints store these digests, so their definitions are a stored format. They depend on the data alone, never on
 how a cache lays it out, and data that an earlier release could train must keep the digest that it had there.
@@ -75,7 +75,9 @@ def pair_streams(source_lengths: NDArray[Any], target_lengths: NDArray[Any], ids
 def encoding_digest(
     tokenizer_digest: str, config: FormatConfig, template: Sequence[Any], before: Sequence[int], after: Sequence[int]
 ) -> str:
-    """Returns a digest of all that turns a line of a chunk into tokens. Chunks are too large to tokenize ahead.
+    """Returns a digest of everything that decides how a line of a chunk is tokenized.
+
+    It stands in for a digest of the tokens, because chunks are too large to tokenize in advance.
 
     `template` is the identity of the chat template, and `before` and `after` are the ids around each document.
     """

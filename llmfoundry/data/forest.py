@@ -32,8 +32,9 @@ MIN_SHARED_TOKENS = 4
 class Forest:
     input_ids: torch.Tensor  # [tokens]
     position_ids: torch.Tensor  # [tokens]
-    depth: torch.Tensor  # the same, on the host, where attention is planned without waiting for the device
-    subtree_end: torch.Tensor  # [tokens], on the host
+    # [tokens], the positions again, kept on the CPU so that planning attention needs no device sync
+    depth: torch.Tensor
+    subtree_end: torch.Tensor  # [tokens], on the CPU
     segments: tuple[int, ...]  # the lengths of the unbranched chains that the tokens were appended in
     labels: Labels
     extras: dict[str, torch.Tensor]  # each [sequences]
@@ -57,7 +58,7 @@ class ForestLayout:
     short_context: int | None = None
     keeps_examples_whole: bool = False
     shares_prefixes: bool = True
-    """Without this the sequences are only packed."""
+    """If false, the sequences are packed but share no tokens."""
 
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         shared = _shared if self.shares_prefixes else _nothing_shared
@@ -73,14 +74,15 @@ class ForestLayout:
             return _unlabelled_forest()
         forest = build_forest(sequences, self.shares_prefixes)
         if self.short_context and forest.depth.max() < self.short_context < max(len(each.ids) for each in sequences):
-            # The model picks its rotary frequencies by the greatest position, and the tokens there have been left out.
+            # The model picks its rotary frequencies by the greatest position, and the tokens at those positions were
+            # left out.
             return _with_lone_token(forest, self.short_context)
         return forest
 
 
 class _ForestCosts:
     def __init__(self, alone: list[int], saved: list[int]) -> None:
-        """`saved` is what each shares with the one before."""
+        """`alone` is each example's cost by itself, and `saved` the tokens that it shares with the previous example."""
         self._alone, self._saved = alone, np.array(saved)
         self._totals = [0, *accumulate(cost - shared for cost, shared in zip(alone, saved, strict=False))]
 
@@ -88,7 +90,7 @@ class _ForestCosts:
         return self._totals[stop] - self._totals[start] + int(self._saved[start])
 
     def of(self, items: Sequence[int]) -> int:
-        # In sorted order, two share the least that any neighbours between them do.
+        # In sorted order, the common prefix of two examples is the shortest among the adjacent pairs between them.
         saved = np.minimum.reduceat(self._saved[: items[-1] + 1], np.add(items[:-1], 1)).sum() if items[1:] else 0
         return sum(self._alone[item] for item in items) - int(saved)
 
@@ -132,7 +134,7 @@ def _with_lone_token(forest: Forest, position: int) -> Forest:
 
 
 def _inputs(sequence: TokenSequence) -> Tokens:
-    """The tokens that some label depends on: those before the last one."""
+    """Returns the tokens that the model must compute, which are those before the last labelled token."""
     return sequence.ids[: np.flatnonzero(sequence.labelled)[-1]]
 
 

@@ -1,4 +1,4 @@
-"""Rows that a program hands over. They are stored as a file, so that the run can be resumed and evaluated."""
+"""Rows that are passed in from Python. They are stored as a file, so that the run can be resumed and evaluated."""
 
 import json
 import tempfile
@@ -51,7 +51,7 @@ def _has_class_names(rows: Any) -> bool:
 
 
 def _is_iterable(rows: object) -> bool:
-    """A torch data set has only `__getitem__`."""
+    """Whether `rows` can be iterated. A torch data set may have only `__getitem__`."""
     return isinstance(rows, Iterable) or hasattr(rows, "__getitem__")
 
 
@@ -66,7 +66,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, bytes):
-        # Those that are not UTF-8 are then reported as in a file, if their column is used.
+        # Bytes that are not UTF-8 are reported later, as they are in a file, if their column is used.
         return value.decode(errors="surrogateescape")
     if type(value).__name__ in _MISSING_IN_PANDAS:
         return None

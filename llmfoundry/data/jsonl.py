@@ -14,7 +14,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parsed(row: Any) -> Any:
-    """A row as a reader gives it: a line of JSON that is still text, a mapping, or the error that stands for it."""
+    """Parses a reader's row if it is a line of JSON, raises it if it is an error, and otherwise returns it."""
     if isinstance(row, UserError):
         raise row
     return parse_line(row) if isinstance(row, str) else row

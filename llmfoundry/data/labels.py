@@ -15,7 +15,7 @@ from llmfoundry.data.steps import TokenSequence
 
 @dataclass(frozen=True)
 class Labels:
-    """Sequences that share a prefix may have the very same label in it. Such a label is listed, and scored, once."""
+    """The labels of a micro-batch. A label that several sequences have in a shared prefix is stored and scored once."""
 
     sources: Tensor  # [labels], the index of the token that predicts each label
     targets: Tensor  # [labels]
@@ -29,7 +29,7 @@ class Labels:
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], token_indices: Sequence[NDArray[np.int64]]) -> Labels:
-        """`token_indices` tells, for each sequence, where in the micro-batch each of its tokens lies."""
+        """Collects the labels. `token_indices` gives the micro-batch index of each token of each sequence."""
         keys = []
         for sequence, indices in zip(sequences, token_indices, strict=True):
             positions = np.flatnonzero(sequence.labelled)
@@ -40,7 +40,7 @@ class Labels:
 
     @classmethod
     def none(cls) -> Labels:
-        """One label of weight zero that belongs to no sequence. Engines need every parameter to take part."""
+        """Returns one placeholder label of weight zero, because engines need every parameter to get a gradient."""
         zero, nothing = torch.zeros(1, dtype=torch.long), np.empty(0, np.int64)
         return cls(zero, zero, torch.zeros(1), nothing, nothing)
 
@@ -56,7 +56,7 @@ class Labels:
 
 
 def stack_extras(sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
-    """One tensor of shape [sequences] for each of the sequences' extra numbers."""
+    """Returns one tensor of shape [sequences] for each name in the sequences' `extras`."""
     names = sequences[0].extras if sequences else ()
     return {name: torch.tensor([each.extras[name] for each in sequences], dtype=torch.float32) for name in names}
 

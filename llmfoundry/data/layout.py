@@ -1,4 +1,4 @@
-"""Cuts a batch into parts of even cost: first one per rank, then each of those into micro-batches."""
+"""Splits a global batch into parts of even cost: first one for each rank, then each of those into micro-batches."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from llmfoundry.data.balancing import even_out
 from llmfoundry.data.steps import Example, Step, TokenSequence
 from llmfoundry.distributed.world import World
 
-# What one more forward and backward costs whatever its size, as a share of a micro-batch's budget of tokens.
-_PRICE_OF_A_PASS = 0.08
+# The fixed cost of one more forward and backward pass, as a fraction of a micro-batch's token budget.
+_PASS_OVERHEAD = 0.08
 
 
 class MicroBatch(Protocol):
@@ -24,16 +24,19 @@ class MicroBatch(Protocol):
 
 
 class Costs(Protocol):
-    """The tokens that are computed for some of the arranged examples together."""
+    """Counts the tokens that are computed when some of the arranged examples are batched together.
+
+    A "run" is a range of consecutive examples.
+    """
 
     def of_run(self, start: int, stop: int) -> int: ...
 
     def of(self, items: Sequence[int]) -> int:
-        """For one or more indices, in order."""
+        """Returns the cost of the examples at `items`, which holds one or more indices in ascending order."""
 
 
 class Layout(Protocol):
-    """How sequences become tensors, and what that costs."""
+    """Decides how sequences are collated into tensors, and how many computed tokens that costs."""
 
     @property
     def short_context(self) -> int | None:
@@ -44,10 +47,10 @@ class Layout(Protocol):
         """Whether all sequences of an example must be in the same micro-batch, side by side and in their order."""
 
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
-        """The examples with cheap neighbours side by side."""
+        """Sorts the examples so that neighbours are cheap to batch together, and returns them with their costs."""
 
     def collate(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
-        """No sequences give a micro-batch without labels, whose loss and gradient are zero."""
+        """Builds a micro-batch. An empty list gives one without labels, whose loss and gradient are zero."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class MicroBatchLimit:
 
 
 def assign_to_ranks(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[Example]]:
-    """A share for each rank: runs of neighbours, which share the most, and then a few exchanges between them."""
+    """Returns each rank's examples: a run of neighbours, which share the most, then balanced by a few swaps."""
     if ranks == 1:
         return [list(examples)]
     ordered, costs = layout.arrange(examples)
@@ -95,7 +98,7 @@ def pad_to_same_count(microbatches: list[list[TokenSequence]], world: World) -> 
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
-    """Micro-batches within `limit`, each with its cost. A sequence that is over it alone gets its own."""
+    """Returns the examples and cost of each micro-batch within `limit`. A sequence over the limit gets its own."""
     if not examples:
         return []
     ordered, costs = layout.arrange(examples if limit.examples else separable_parts(examples, layout))
@@ -103,7 +106,7 @@ def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLi
     budget = limit.tokens or costs.of_run(0, count)
     runs = _even_runs(costs, count, len(_fill(costs, count, budget, most)), most)
     if limit.tokens:
-        runs = [part for run in runs for part in _with_less_padding(costs, *run, _PRICE_OF_A_PASS * limit.tokens)]
+        runs = [part for run in runs for part in _with_less_padding(costs, *run, _PASS_OVERHEAD * limit.tokens)]
     return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
 
 
@@ -115,7 +118,7 @@ def separable_parts(examples: Sequence[Example], layout: Layout) -> list[Example
 
 
 def _with_less_padding(costs: Costs, start: int, stop: int, price: float) -> list[tuple[int, int]]:
-    """Cut a run in two, again and again, where that saves more tokens than `price`."""
+    """Split a run of examples recursively, wherever a split saves more than `price` tokens of padding."""
     whole = costs.of_run(start, stop)
     savings = {cut: whole - costs.of_run(start, cut) - costs.of_run(cut, stop) for cut in range(start + 1, stop)}
     if max(savings.values(), default=0) <= price:

@@ -34,7 +34,7 @@ class _Reader(_Part):
     invalid_lines: Literal["error", "drop"] = "error"
     include_path_column: bool = False
     path_column: str = "Path"
-    # How Azure cuts the work, which changes no row.
+    # This says how Azure partitions the work, and changes no row.
     partition_size: Any = None
     # Cells are always text as written, and a quoted one may always hold line breaks.
     infer_column_types: Any = None
@@ -60,7 +60,7 @@ class _Step(_Part):
 
 
 def _with_options(step: Any) -> Any:
-    """A reader may stand alone, by its name."""
+    """Expands a step that is written as a bare name, or without options, to `{name: {}}`."""
     return (
         {name: {} if options is None else options for name, options in step.items()}
         if isinstance(step, dict)

@@ -1,4 +1,4 @@
-"""The stock layout: one row per sequence, padded on the right to the longest."""
+"""The standard layout: one row for each sequence, padded on the right to the longest."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class PaddedLayout:
 
 
 def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tensor:
-    """On the right, to the longest row or to `width`."""
+    """Pads the rows on the right, to the longest row or to `width`, whichever is greater."""
     table = np.full((len(rows), max(width, *map(len, rows))), filler, np.int64)
     for padded, row in zip(table, rows, strict=True):
         padded[: len(row)] = row
@@ -62,7 +62,7 @@ def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tens
 
 
 def pad_prompts(prompts: Sequence[NDArray[Any]], is_left: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids and their mask. A decoder writes on from the last column, so its prompts are padded on the left."""
+    """Returns padded ids and their mask. A decoder generates from the last column, so it needs left padding."""
     rows = [each[::-1] if is_left else each for each in prompts]
     ids, mask = pad(rows, 0), pad([*map(np.ones_like, rows)], 0)
     return (ids.flip(1), mask.flip(1)) if is_left else (ids, mask)

@@ -1,4 +1,4 @@
-"""Work on the side: an ordered map over worker processes, and a thread that keeps ahead of its consumer."""
+"""Background work: an ordered map over worker processes, and a thread that prefetches one item."""
 
 import gc
 import multiprocessing
@@ -18,7 +18,7 @@ _work: Callable[[Any], Any]
 
 
 def map_in_workers(work: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
-    """`work` on each item, in order, holding only a few at a time. A single item is not worth a process."""
+    """Yields `work(item)` for each item, in order, with only a few in flight. A single item runs in this process."""
     stream = iter(items)
     head = list(islice(stream, 2))
     workers = min(_usable_cores(), _MOST_WORKERS)
@@ -48,8 +48,8 @@ def batched(items: Iterable[In], most_items: int, most_size: int, size_of: Calla
         yield batch
 
 
-def one_ahead(endless: Iterator[Out]) -> Generator[Out]:
-    """Prepares each item while the one before is in use."""
+def prefetch_one(endless: Iterator[Out]) -> Generator[Out]:
+    """Prefetches the next item in a thread while the current one is in use."""
     with ThreadPoolExecutor(1, thread_name_prefix="llmfoundry-data") as pool:
         coming = pool.submit(next, endless)
         while True:
@@ -66,13 +66,13 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     _work = work
     # The workers are the parallelism; the tokenizer's own threads do not survive a fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # Otherwise the collector walks, and so copies, every page that came with the fork.
+    # Otherwise the garbage collector touches, and so copies, every memory page that the fork inherited.
     gc.freeze()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
-    # An orphan would keep the locks that it inherited.
+    # An orphaned worker would keep holding the locks that it inherited.
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

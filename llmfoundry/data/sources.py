@@ -30,7 +30,7 @@ class Source(Protocol):
     def files(self) -> Sequence[str]: ...
 
     def fingerprint(self) -> list[str]:
-        """Changes whenever the rows do."""
+        """Returns values that change whenever the rows do."""
 
     def rows(self) -> SourceRows:
         """Yields each row with the index of its file in `files`, and its line, which counts from 1."""
@@ -168,7 +168,7 @@ def _open_saved_dataset(folder: str, split: str | None, purpose: str) -> HfDatas
 
 
 def _split_file_at(url: str, split: str) -> str:
-    """To llm-foundry, a URL in `hf_name` is a folder with a file for each split."""
+    """Returns the file of a split. As in llm-foundry, a URL in `hf_name` is a folder with a file for each split."""
     searched = [f"{url.rstrip('/')}/{split}{suffix}" for suffix in _SPLIT_SUFFIXES]
     with files.reporting_unreadable(url):
         found = next(filter(fsspec.url_to_fs(url)[0].isfile, searched), None)
@@ -207,7 +207,7 @@ def _datasets(name: str) -> Any:
 
 @contextmanager
 def _reporting_misconfigured(name: str, split: str | None) -> Iterator[None]:
-    """`datasets` reports missing files, bad arguments and unreadable rows with many unrelated types."""
+    """Turns any error of `datasets` into one of ours, since it raises many unrelated types for the user's mistakes."""
     try:
         yield
     except Exception as error:

@@ -45,14 +45,14 @@ class Example:
     line: int | None
     sequences: tuple[TokenSequence, ...]
     offset: int | None = None
-    """In bytes. A line of a chunk has this in place of its number, which only reading all before it would give."""
+    """The line's byte offset. Chunks use it instead of `line`, which is known only by reading all earlier lines."""
 
     is_continuation: bool = False
     part: int | None = None
-    """Its index in `dataset.parts`, where there are several. Two parts may read the same line of the same file."""
+    """The index in `dataset.parts`, if there are several parts. Two parts may read the same line of the same file."""
 
     window: int = 0
-    """Its index among the windows that `on_too_long: split` cut its row into. Each is an example of its own."""
+    """The index among the windows that `on_too_long: split` cut the row into. Each window is an example of its own."""
 
     @property
     def tokens(self) -> int:
@@ -64,7 +64,7 @@ class Example:
 
     @property
     def origin(self) -> dict[str, Any]:
-        """Where it comes from, as the ledger and the predictions record it. No other row has the same origin."""
+        """The example's source, as the ledger and the predictions record it. No two rows have the same origin."""
         position = {"line": self.line} if self.offset is None else {"offset": self.offset}
         part = {} if self.part is None else {"part": self.part}
         window = {"window": self.window} if self.window else {}
@@ -85,7 +85,7 @@ class BatchSize:
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> BatchSize:
-        """A document counts as an example only in the window that starts it."""
+        """Counts the examples and tokens. A document counts as an example only in its first window."""
         started = sum(not each.is_continuation for each in examples)
         return cls(started, sum(each.tokens for each in examples), sum(each.labelled_tokens for each in examples))
 
@@ -95,7 +95,7 @@ class BatchSize:
 
 @dataclass(frozen=True)
 class Step:
-    """This rank's share of one global batch, which may be empty, and where its loader stands after it."""
+    """This rank's share of one global batch, which may be empty, and the loader's state after it."""
 
     examples: list[Example]
     state: LoaderState
@@ -103,8 +103,8 @@ class Step:
     per_epoch: int
     """Summed over the ranks, `done / per_epoch` is the number of epochs trained."""
 
-    is_dry: bool = False
-    """This rank has nothing now, and will have nothing later."""
+    is_exhausted: bool = False
+    """Whether this rank has run out of data for good."""
 
     microbatches: list[list[TokenSequence]] | None = None
     """Set by a loader that makes its own micro-batches."""
@@ -119,10 +119,10 @@ class Loader(Protocol):
         """Whether the number of steps in an epoch is known. If not, `clock_after` is an estimate."""
 
     def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
-        """Steps without end, from the start or from the JSON state that each rank had after an earlier step."""
+        """Yields steps endlessly, from the start or from the JSON state that each rank had after an earlier step."""
 
     def clock_after(self, duration: Duration) -> Clock:
-        """The clock at the first step that reaches `duration`."""
+        """Returns the counts of steps, examples and tokens at the first step that reaches `duration`."""
 
     def summary(self, states: Sequence[LoaderState]) -> list[str]:
-        """What only the end of a run can tell about its data."""
+        """Returns the lines about the data that are printed when the run ends."""

@@ -1,1 +1,1 @@
-"""The processes of a job: who they are, how they talk, and how they fail together."""
+"""The ranks of a job: their rendezvous, their collectives, and how a failure on one ends them all."""

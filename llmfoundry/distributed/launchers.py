@@ -1,4 +1,4 @@
-"""What a launcher's environment asks for that this run cannot give, or will not use."""
+"""Checks the launcher's environment for options that this run cannot honour, or that have no effect."""
 
 import os
 from collections.abc import Iterator

@@ -34,7 +34,7 @@ def failing_together(world: World) -> Iterator[None]:
         is_typed = isinstance(error, BaseContextualError)
         lifeline.leave(error if is_typed else RankFailedError(f"Rank {world.rank} failed: {error!r}"))
         if lifeline.cause and not is_typed and not lifeline.reported_own_failure:
-            # This rank only saw a collective break.
+            # This rank only saw a collective fail, so it raises the real cause instead.
             raise lifeline.cause from None
         raise
     lifeline.leave(_FINISHED)
@@ -74,7 +74,10 @@ class _Lifeline(threading.Thread):
                 os._exit(report(verdict))
 
     def _exchange(self, outcome: Any) -> Any:
-        """The first failure, `_FINISHED` once all have, or None. A star, so that any death is one hop from rank 0."""
+        """Shares each rank's outcome, and returns the first failure, `_FINISHED` once all have finished, or else None.
+
+        All ranks talk to rank 0 directly, so it notices at once when any of them dies.
+        """
         world, verdict = self._world, [None]
         outcomes: list[Any] = [None] * world.size
         dist.gather_object(outcome, outcomes if world.is_main else None, dst=0, group=world.lifeline_group)

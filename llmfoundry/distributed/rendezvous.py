@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.05
 
 
 def fresh_store(timeout: timedelta) -> dist.Store:
-    """torch's own store, under a prefix that no earlier attempt has used.
+    """Returns torch's own store, under a prefix that no earlier attempt has used.
 
     torchrun keeps its store over a restart, with the dead ranks' addresses in it, and its count of restarts differs
     between nodes. So rank 0 makes up the prefix, and gives it to each rank under a key that this rank made up.

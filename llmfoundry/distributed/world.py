@@ -20,13 +20,13 @@ from llmfoundry.utils.exceptions import LaunchError, UserError
 
 T = TypeVar("T")
 
-# One rank may download or write a large model while the others wait. If it dies instead, the lifeline tells them.
+# The timeout for slow work on one rank, such as a download. If that rank dies, lifeline.py tells the others.
 _PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
 class World:
-    """This process's place in the job. Its collectives run on the CPU, so they never wait for a GPU."""
+    """This process's rank, world size and device. Its collectives run on the CPU, so they never wait for a GPU."""
 
     rank: int = 0
     size: int = 1
@@ -44,14 +44,14 @@ class World:
         return self._reduce(values, dist.ReduceOp.SUM, self.group)
 
     def sum_by_name(self, values: Mapping[str, float]) -> dict[str, float]:
-        """Every rank must give the same names, in the same order."""
+        """Sums each named value over the ranks. Every rank must give the same names, in the same order."""
         return dict(zip(values, self.sum(list(values.values())), strict=True))
 
     def max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX, self.group)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns a list of every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
@@ -65,9 +65,10 @@ class World:
 
     @contextmanager
     def together(self, *other_errors: type[Exception]) -> Iterator[None]:
-        """A block without collectives. If it raises a `UserError` on any rank, it raises that on all of them.
+        """Runs a block that has no collectives. If it raises a `UserError` on any rank, all ranks raise that error.
 
-        It may take hours on one rank. NCCL's timeout runs from when a collective is queued, so all slow work goes here.
+        The block may take hours on one rank. All slow work belongs in such a block, because NCCL's timeout runs from
+        the moment that a collective is queued.
         """
         own = None
         shared: tuple[type[Exception], ...] = (UserError, *other_errors)
@@ -79,8 +80,8 @@ class World:
             first = next(filter(None, self.gather(own)))
             raise own or first
 
-    def limit_waits_of(self, *groups: Any) -> None:
-        """A group that a library makes has torch's default timeout, whatever that of the first group is."""
+    def set_timeout_of(self, *groups: Any) -> None:
+        """Applies our timeout to process groups that a library made, which would otherwise have torch's default."""
         for group in groups:
             group.set_timeout(self.timeout)
 
@@ -108,19 +109,19 @@ def join_world(timeout_seconds: float, stays_on_cpu: bool = False) -> World:
         rank = int(os.environ["RANK"])
         _start_process_group(device, store=fresh_store(timeout), rank=rank, world_size=size, timeout=timeout)
     world = World(dist.get_rank(), size, device, timeout, *_cpu_groups(dist.group.WORLD, timeout))
-    # An earlier run or the caller may have started it.
-    world.limit_waits_of(dist.group.WORLD)
+    # An earlier run or the caller may have started the default group with another timeout.
+    world.set_timeout_of(dist.group.WORLD)
     return world
 
 
 def imagined_world(size: int | None, stays_on_cpu: bool = False) -> World:
-    """Rank 0 of a job that is only being planned: of `size` ranks, or of one for each GPU. It has no collectives."""
+    """Returns rank 0 of a job that is only planned, with `size` ranks or one for each GPU. It has no collectives."""
     size = size or int(os.environ.get("WORLD_SIZE") or torch.cuda.device_count() or 1)
     return World(size=size, device=_own_device(size, stays_on_cpu))
 
 
 def ensure_process_group(world: World) -> None:
-    """A sharding engine needs one even for a single rank."""
+    """Starts a process group of one rank if none exists, because FSDP2 and DeepSpeed always need one."""
     if not dist.is_initialized():
         _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1, timeout=world.timeout)
 
@@ -136,7 +137,7 @@ def _cpu_groups(of_world: object, timeout: timedelta) -> list[dist.ProcessGroup]
 
 
 def _leave_world() -> None:
-    # A group's threads end with its last reference. One that outlives the interpreter aborts the process.
+    # A group's threads end with its last reference. A thread that outlives the interpreter aborts the process.
     _cpu_groups.cache_clear()
     gc.collect()
     if dist.is_initialized():

@@ -1,1 +1,1 @@
-"""Backward, clipping, the update, and tensors by name: one process, DDP, FSDP2 or DeepSpeed behind one interface."""
+"""Engines run backward, clipping and the update. One process, DDP, FSDP2 and DeepSpeed share one interface."""

@@ -1,4 +1,4 @@
-"""Which engine a config asks for, and whether it can run here. Each is imported only when it is built."""
+"""Chooses the engine for a config, and checks that it can run here. An engine is imported only when it is built."""
 
 import os
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from llmfoundry.utils.key_names import user_key
 
 @dataclass(frozen=True)
 class ShardFractions:
-    """The share of each that one device keeps."""
+    """The fraction of the weights, the gradients and the optimizer's moments that one device holds."""
 
     weights: float = 1.0
     gradients: float = 1.0

@@ -1,4 +1,4 @@
-"""The seam between the loop and the ways of spreading a model over ranks."""
+"""The interface between the training loop and the ways of distributing a model over ranks."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Setup:
 
     @property
     def frozen_dtype(self) -> torch.dtype:
-        """A LoRA run's base model is stored in the type that it is computed in."""
+        """The dtype of frozen weights. A LoRA run stores its base model in the compute dtype."""
         return COMPUTE_DTYPES[self.precision] if self.config.model.peft_config else torch.float32
 
     def dtype_of(self, parameter: torch.nn.Parameter) -> torch.dtype:
@@ -56,7 +56,7 @@ class TensorShard:
     shape: tuple[int, ...]
     start: int
     values: Tensor
-    is_spare: bool = False  # another rank has the same values, and writes them
+    is_spare: bool = False  # Another rank has the same values, and saves them.
 
     @property
     def name(self) -> str:
@@ -64,14 +64,14 @@ class TensorShard:
 
 
 class SequencesToPredict:
-    """The sequences to predict for, in an object that engines do not search for tensors."""
+    """Wraps the sequences to predict for, so that DDP, FSDP2 and DeepSpeed do not search them for tensors."""
 
     def __init__(self, sequences: Sequence[TokenSequence]) -> None:
         self.sequences = sequences
 
 
 class Autocast(torch.nn.Module):
-    """Sets the compute type inside whatever an engine wraps around it, so that it is the same under all of them."""
+    """Applies autocast inside the engine's own wrapper, so that all engines compute in the same dtypes."""
 
     def __init__(self, inner: TaskModule, setup: Setup) -> None:
         super().__init__()
@@ -82,13 +82,13 @@ class Autocast(torch.nn.Module):
         arguments = batch.to(self._device), sequences_to_predict.sequences if sequences_to_predict else None
         if self._dtype == torch.float32:
             return self.inner(*arguments)
-        # The cache would hold a second copy of every weight that sharding has just released.
+        # Autocast's cache would hold a second copy of every weight that sharding has just released.
         with torch.autocast(self._device.type, self._dtype, cache_enabled=False):
             return self.inner(*arguments)
 
 
 class Engine(ABC):
-    """Every rank makes the same calls, with the same number of micro-batches."""
+    """Owns the model and the optimizer. Every rank must make the same calls, with the same number of micro-batches."""
 
     module: TaskModule
     optimizer: torch.optim.Optimizer
@@ -98,7 +98,7 @@ class Engine(ABC):
     """Whether clearing the gradient is enough to start again after a failure in the middle of backward."""
 
     gathers_for_each_module = False
-    """Whether a weight is whole only during the call of the very module that owns it."""
+    """Whether a sharded weight is gathered only during the call of the module that owns it, as under ZeRO-3."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -115,15 +115,15 @@ class Engine(ABC):
 
     @abstractmethod
     def update(self, loss_scale: float) -> float:
-        """Unscale, clip and apply the gradient, then clear it. Returns its norm; if not finite, nothing changes."""
+        """Unscale, clip and apply the gradient, then clear it. Returns its norm, and skips the update if not finite."""
 
     @abstractmethod
     def tensor_shards(self) -> Iterator[TensorShard]:
-        """What this rank holds of the training state. Writing into it and then calling `resume_at` restores it."""
+        """Yield this rank's shards of the weights and moments. To restore them, write to them and call `resume_at`."""
 
     @abstractmethod
     def whole_module(self, scratch: Path) -> TaskModule | None:
-        """The trained module, unsharded, on the main rank. It may be backed by files in `scratch`.
+        """Return the unsharded module on the main rank, and None elsewhere. It may be backed by files in `scratch`.
 
         If reading or writing a file fails on one rank, all ranks raise that error.
         """
@@ -147,7 +147,7 @@ class Engine(ABC):
         self.use_written_weights()
 
     def use_written_weights(self) -> None:  # noqa: B027 - a replica's shards are its live weights
-        """After the shards of the weights have been written to."""
+        """Make the model use the values that were written into the weights from `tensor_shards`."""
 
     def checkpoint_activations(self) -> None:
         # torch replays the generators of the CPU and of CUDA itself, but not that of Apple's GPU.
@@ -161,7 +161,7 @@ class Engine(ABC):
         loss.backward()
 
     def _apply(self, gradients: Sequence[Tensor], scaled_norm: float, loss_scale: float) -> float:
-        """`update`, given this rank's gradients and the norm over all ranks."""
+        """Finish `update`, given this rank's gradients and their norm over all ranks."""
         norm = scaled_norm / loss_scale
         if math.isfinite(norm):
             unscale_and_clip(gradients, norm, loss_scale, self.setup.config.clipping)

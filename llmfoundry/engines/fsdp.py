@@ -31,7 +31,7 @@ class FSDPEngine(ShardedEngine):
         self._trained = trained_parameters(self.module)
         for parameter, whole in self._read_weights():
             dist.broadcast(whole, src=0)
-            start, values = self._own_run(parameter)
+            start, values = self._local_slice(parameter)
             values.copy_(whole.view(-1)[start : start + len(values)])
         self.wrapped = Autocast(self.module, setup)
         self.optimizer = setup.make_optimizer(self._trained)
@@ -51,7 +51,7 @@ class FSDPEngine(ShardedEngine):
         for number, (name, parameter) in enumerate(self._trained.items()):
             is_spare = number % self._replicas != self.world.rank // self._shards
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
-                yield TensorShard(name, kind, tuple(parameter.shape), *self._own_run(tensor), is_spare)
+                yield TensorShard(name, kind, tuple(parameter.shape), *self._local_slice(tensor), is_spare)
 
     def use_written_weights(self) -> None:
         for module in self.module.modules():
@@ -61,8 +61,8 @@ class FSDPEngine(ShardedEngine):
     def _gather(self, name: str) -> Tensor:
         return cast(DTensor, self._sharded[name].detach().to(self.world.device)).full_tensor()
 
-    def _own_run(self, sharded: Tensor) -> tuple[int, Tensor]:
-        """Where this rank's rows start in the flattened tensor, and their values."""
+    def _local_slice(self, sharded: Tensor) -> tuple[int, Tensor]:
+        """Returns the offset of this rank's rows in the flattened tensor, and their values."""
         rows = math.ceil(len(sharded) / self._shards) * (self.world.rank % self._shards)
         return rows * math.prod(sharded.shape[1:]), _local(sharded).view(-1)
 
@@ -71,7 +71,7 @@ class FSDPEngine(ShardedEngine):
         sizes = {"replicate": self._replicas} if self._replicas > 1 else {}
         sizes["shard"] = self._shards
         mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        self.world.limit_waits_of(*mesh.get_all_groups())
+        self.world.set_timeout_of(*mesh.get_all_groups())
         compute = COMPUTE_DTYPES[self.setup.precision]
         options: dict[str, Any] = {
             "mesh": mesh,
@@ -84,7 +84,8 @@ class FSDPEngine(ShardedEngine):
         }
         for block in _blocks(module):
             fully_shard(block, reshard_after_forward=config.sharding_strategy != "SHARD_GRAD_OP", **options)
-        # The root keeps the embeddings and the head, which may be tied, whole through its forward and backward.
+        # The root holds the embeddings and the head, which may be tied. They stay gathered through forward and
+        # backward.
         fully_shard(module, reshard_after_forward=False, **options)
         if not self.setup.task.uses_every_parameter:
             reduce_unused_parameters(module)
@@ -95,7 +96,7 @@ class FSDPEngine(ShardedEngine):
 
 
 def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The repeated layers of a model: the items of its outermost lists."""
+    """Yields the repeated layers of a model, which are the items of its outermost `ModuleList`s."""
     for child in module.children():
         yield from child if isinstance(child, torch.nn.ModuleList) else _blocks(child)
 

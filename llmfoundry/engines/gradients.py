@@ -12,7 +12,7 @@ _VALUES_PER_NORM = 2**16
 
 
 def gradients_of(parameters: Iterable[torch.nn.Parameter]) -> list[Tensor]:
-    """A parameter that the step did not reach gets zeros, as it does in a flat shard, so that all engines agree."""
+    """Returns the gradients, with zeros for unused parameters. Flat shards have those too, so all engines agree."""
     gradients = []
     for parameter in parameters:
         if parameter.grad is None:
@@ -31,7 +31,7 @@ def squared_norm(gradients: Sequence[Tensor]) -> float:
 
 
 def unscale_and_clip(gradients: Sequence[Tensor], norm: float, scale: float, clipping: ClippingConfig | None) -> None:
-    """`norm` is that of the whole gradient, over all ranks and without the loss scale."""
+    """Unscales and clips the gradients in place. `norm` is the unscaled norm of the whole gradient over all ranks."""
     factor = 1 / scale
     if clipping and clipping.clipping_type == "norm":
         factor *= min(1.0, clipping.clipping_threshold / (norm + 1e-6))

@@ -31,7 +31,7 @@ class OrtLogits:
         for name, table in _padded_tables(root):
             tensors[f"{name}.weight"] = _without_gradient_at(table.weight, table.padding_idx)
         tensors |= inputs
-        # It has a generator of its own, and torch's has been seeded for this micro-batch.
+        # ONNX Runtime has its own generator. It follows torch's, which has been seeded for this micro-batch.
         onnxruntime.set_seed(torch.initial_seed() % 2**31)
         return _Run.apply(self._graph, *(tensors[name] for name in self._graph.inputs))
 
@@ -59,7 +59,7 @@ class _GradientGraph:
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        # Its threads would spin while torch's compute the loss and the update.
+        # Otherwise ONNX Runtime's threads would spin while torch computes the loss and the update.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # The agent does not keep the session alive.
         self._session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
@@ -92,7 +92,7 @@ def _as_values(tensors: Iterable[Tensor]) -> Any:
 
 
 def _export(root: _Positional) -> onnx.ModelProto:
-    # With padding in it, so that the mask is not found to be needless and left out.
+    # The example has padding, so that the exporter does not optimize the mask away.
     mask = torch.ones(2, 5, dtype=torch.long).tril(3)
     example = tuple(mask.clone() if name == "attention_mask" else torch.zeros_like(mask) for name in root.names)
     stream = io.BytesIO()
@@ -112,21 +112,21 @@ def _export(root: _Positional) -> onnx.ModelProto:
         )
     model = onnx.load_from_string(stream.getvalue())
     for node in model.graph.node:
-        # Its gradient reads two optional outputs.
+        # The gradient of LayerNormalization reads two optional outputs.
         if node.op_type == "LayerNormalization" and len(node.output) == 1:
             node.output.extend(f"{node.output[0]}_{name}" for name in ("mean", "inverse_deviation"))
     return model
 
 
 def _padded_tables(root: torch.nn.Module) -> list[tuple[str, Any]]:
-    """torch gives an embedding's padding row no gradient, and ONNX knows no such row."""
+    """Returns the trained embeddings that have a padding row. torch gives that row no gradient, but ONNX would."""
     tables = ((name, each) for name, each in root.named_modules() if isinstance(each, torch.nn.Embedding))
     return [(name, table) for name, table in tables if table.padding_idx is not None and table.weight.requires_grad]
 
 
 @contextmanager
 def _with_own_tables(root: torch.nn.Module) -> Iterator[None]:
-    """A head that is tied to such a table does give that row a gradient, so the graph takes the two apart."""
+    """Unties those embeddings during the export, because a tied head does give the padding row a gradient."""
     weights = {table: table.weight for _, table in _padded_tables(root)}
     try:
         for table, weight in weights.items():

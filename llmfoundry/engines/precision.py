@@ -33,13 +33,13 @@ def _has_bf16(device: torch.device) -> bool:
 
 @dataclass
 class LossScale:
-    """Lifts small fp16 gradients into range. It halves on overflow, and doubles after a long stretch without."""
+    """The loss scale that keeps fp16 gradients in range. It halves on overflow, and doubles after many good steps."""
 
     value: float = FIRST_LOSS_SCALE
     good_steps: int = 0
 
     def lower(self) -> bool:
-        """False once lowering cannot be the cure."""
+        """Halves the scale. Returns False once it is so low that the scale cannot be the cause of the overflow."""
         self.value, self.good_steps = self.value / 2, 0
         return self.value >= LOWEST_LOSS_SCALE
 

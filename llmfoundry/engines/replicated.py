@@ -1,4 +1,4 @@
-"""The whole model on each rank: one process, or DDP."""
+"""The engines that keep the whole model on each rank: one process, and DDP."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class SingleEngine(Engine):
         super().__init__(setup)
         with self.world.together():
             self.module = setup.task.load_module(setup.frozen_dtype, self.world.device)
-            # Mapped weights are only now read from the disk.
+            # Memory-mapped weights are read from the disk only now.
             for parameter in self.module.parameters():
                 parameter.data = parameter.data.to(self.world.device, setup.dtype_of(parameter)).contiguous()
         self.wrapped = Autocast(self.module.to(self.world.device), setup)
@@ -51,7 +51,7 @@ class DDPEngine(SingleEngine):
         super().__init__(setup)
         self.wrapped = DistributedDataParallel(
             self.wrapped,
-            # Each rank has read or drawn the same weights already.
+            # Each rank has already loaded or initialized the same weights.
             init_sync=False,
             gradient_as_bucket_view=True,
             find_unused_parameters=not setup.task.uses_every_parameter,

@@ -1,4 +1,4 @@
-"""What sharding engines share: weights come in and go out one tensor at a time, through the main rank."""
+"""The base class of the sharding engines. Weights are loaded and saved one tensor at a time, by the main rank."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -32,10 +32,10 @@ class ShardedEngine(Engine):
 
     @abstractmethod
     def _gather(self, name: str) -> Tensor:
-        """A collective that gives the whole of one of the model's parameters."""
+        """Returns the unsharded value of the named parameter. This is a collective."""
 
     def _read_weights(self) -> Iterator[tuple[torch.nn.Parameter, Tensor]]:
-        """Each parameter with a whole tensor on the device, which has its values on the main rank alone."""
+        """Yields each parameter with a full-size tensor on the device, which holds its values on the main rank only."""
         model, device = self.module.model, self.world.device
         stored = self._stored_module()
         weights = dict(stored.model.named_buffers()) | stored.model.state_dict() if stored else {}
@@ -48,7 +48,7 @@ class ShardedEngine(Engine):
             yield parameter, self._filled(whole, weights[name] if stored else None)
 
     def _filled(self, tensor: Tensor, stored: Tensor | None) -> Tensor:
-        """The disk is read here. Ranks that went ahead would queue collectives, whose timeouts would be running."""
+        """Copies `stored` from the disk into `tensor`. The other ranks wait here, so that no collective times out."""
         with self.world.together():
             return tensor if stored is None else tensor.copy_(stored)
 
@@ -64,11 +64,11 @@ class ShardedEngine(Engine):
         return stored
 
     def _stored_module(self) -> TaskModule | None:
-        """The untrained module on the main rank, memory-mapped from its files."""
+        """Returns the untrained module on the main rank, memory-mapped from its files, and None on other ranks."""
         model, stored = self.setup.config.model, None
         with self.world.together(OSError, SafetensorError):
             if self.world.is_main:
-                # DoRA measures the weights as it is added, so it needs them in the type that they are trained with.
+                # DoRA takes the norms of the weights when it is added, so it needs them in their training dtype.
                 is_dora = model.peft_config and model.peft_config.use_dora
                 stored = self.setup.task.load_module(self.setup.frozen_dtype if is_dora else None)
                 if len(list(stored.parameters())) != len(list(self.module.parameters())):

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO. It shards and reduces in fp32; the compute type, loss scale and clipping are the other engines'."""
+"""DeepSpeed ZeRO, which shards and reduces in fp32. Autocast, loss scaling and clipping are ours, not DeepSpeed's."""
 
 import math
 import os
@@ -19,19 +19,19 @@ from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.sharded import ShardedEngine
 from llmfoundry.tasks.task import Sums, TaskModule
 
-# Its logger binds to whatever standard output is during the import.
+# DeepSpeed's logger binds to whatever standard output is during the import.
 with redirect_stdout(sys.stderr):
     import deepspeed
 
-# It calls collectives by their old names, and would say so at every step.
+# DeepSpeed calls collectives by their old names, and torch would warn about that at every step.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-# Otherwise it compiles C++ at start-up on a CPU. On a GPU, merely reading this table would start nvcc.
+# Otherwise DeepSpeed compiles C++ at start-up on a CPU. On a GPU, merely reading this table would start nvcc.
 if deepspeed.get_accelerator().device_name() == "cpu":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class ZeroEngine(ShardedEngine):
-    """Stages 1 and 2: every rank has the whole model, and a run of each flattened parameter group's moments."""
+    """ZeRO stages 1 and 2. Every rank has the whole model, and a slice of each flattened parameter group's moments."""
 
     wrapped: Any
 
@@ -45,7 +45,7 @@ class ZeroEngine(ShardedEngine):
         self._loss_scale = 1.0
         with redirect_stdout(sys.stderr):
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
-            self.world.limit_waits_of(deepspeed.utils.groups._clone_world_group())
+            self.world.set_timeout_of(deepspeed.utils.groups._clone_world_group())
             self._load()
             self.optimizer = setup.make_optimizer(self._trained)
             self.optimizer.register_step_pre_hook(self._unscale_and_clip)
@@ -64,10 +64,10 @@ class ZeroEngine(ShardedEngine):
 
     def tensor_shards(self) -> Iterator[TensorShard]:
         for name, parameter in self._trained.items():
-            start, own = self._own_runs(parameter)
+            start, own = self._local_slices(parameter)
             shape = self._shapes[name]
             for kind, values in own.items():
-                # A run may end in padding.
+                # A slice may end in padding.
                 yield TensorShard(name, kind, shape, start, values.detach()[: max(0, math.prod(shape) - start)])
 
     def use_written_weights(self) -> None:
@@ -86,10 +86,10 @@ class ZeroEngine(ShardedEngine):
             self._place(parameter)
 
     def _place(self, parameter: Any) -> None:
-        """Called with each parameter as soon as it has its values."""
+        """A hook that is called with each parameter as soon as its values are loaded."""
 
-    def _own_runs(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
-        """Where this rank's part starts in the flattened parameter, and that part of the weight and each moment."""
+    def _local_slices(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
+        """Returns the offset of this rank's slice of the parameter, and that slice of the weight and each moment."""
         own = parameter._hp_mapping
         if own is None:
             return 0, {}
@@ -102,31 +102,32 @@ class ZeroEngine(ShardedEngine):
         return float(self._zero._global_grad_norm) / self._loss_scale
 
     def _unscale_and_clip(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-        """DeepSpeed steps the optimizer on one flat shard at a time, once it has found the whole norm finite."""
+        """The optimizer's pre-step hook. DeepSpeed steps one flat shard at a time, once the whole norm is finite."""
         gradients = [shard.grad for group in optimizer.param_groups for shard in group["params"]]
         unscale_and_clip(gradients, self._norm(), self._loss_scale, self.setup.config.clipping)
 
 
 class Zero3Engine(ZeroEngine):
-    """Each parameter is split evenly over the ranks, and gathered for the module that uses it."""
+    """ZeRO stage 3. Each parameter is split evenly over the ranks, and gathered for the module that uses it."""
 
     gathers_for_each_module = True
 
     def __init__(self, setup: Setup, config: Zero) -> None:
-        # DeepSpeed replaces it with one that does not keep gathered weights for backward.
+        # DeepSpeed replaces this function with one that does not keep gathered weights for backward.
         self._stock_linear = torch.nn.functional.linear
         self._first: Any = None
         super().__init__(setup, config)
         for borrowed in self.module.borrowed_modules():
             for parameter in borrowed.parameters():
                 deepspeed.zero.register_external_parameter(self.module, parameter)
-            # The root gathers for them. Their own hooks would too, and as often as each rank happens to call them.
+            # The root gathers these modules' weights. Their own hooks would gather too, as often as each rank happens
+            # to call them.
             for module in borrowed.modules():
                 module._forward_pre_hooks.clear()
                 module._forward_hooks.clear()
 
     def whole_module(self, scratch: Path) -> TaskModule | None:
-        # An evaluation leaves behind what was being fetched for a backward.
+        # An evaluation leaves behind weights that were prefetched for a backward pass.
         self.wrapped.empty_partition_cache()
         return super().whole_module(scratch)
 
@@ -140,7 +141,7 @@ class Zero3Engine(ZeroEngine):
             deepspeed.zero.Init(module=torch.nn.ParameterList([parameter]), config_dict_or_path=self._settings)
         self._first.convert_to_zero_parameters([parameter])
 
-    def _own_runs(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
+    def _local_slices(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
         group, offset, length = self._zero.grad_position[self._zero.get_param_id(parameter)]
         flat = self._zero.fp32_partitioned_groups_flat[group]
         whole = ((WEIGHT, flat), *moments(self.optimizer.state[flat]))
@@ -158,7 +159,7 @@ class Zero3Engine(ZeroEngine):
 
 
 def _settings(config: Zero, width: int) -> dict[str, Any]:
-    """DeepSpeed's own defaults suit no small model, and hold gigabytes. These follow the size of one layer."""
+    """Returns DeepSpeed's config, with buffers sized by one layer. Its own defaults take gigabytes for any model."""
     layer = 12 * width**2
     sizes = {"reduce_bucket_size": layer // 2}
     if config.stage == 3:

@@ -1,4 +1,4 @@
-"""The seam between an objective and the model that it trains."""
+"""The interface between an objective and the model that it trains."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,13 +28,13 @@ class LabelLogits:
 
 
 class LabelScores(Protocol):
-    """What a model makes of a micro-batch's labelled tokens. The fast and the plain path give the same values."""
+    """A model's scores for the labelled tokens of a micro-batch. The fast and the plain path give the same values."""
 
     def cross_entropy(self) -> dict[str, Tensor]:
-        """The summed `loss` of all labelled tokens and, in evaluation, the number that are predicted `correct`."""
+        """Return the summed `loss` of all labelled tokens and, in evaluation, the number predicted `correct`."""
 
     def log_probs(self) -> Tensor:
-        """For each sequence, in the order of collating, the summed log-probability of its labelled tokens in fp32."""
+        """Return each sequence's summed log-probability of its labelled tokens, in fp32 and in collating order."""
 
     def logits(self) -> LabelLogits: ...
 
@@ -59,7 +59,7 @@ class Scorer(Protocol):
 
 
 class Objective(ABC):
-    """An objective never sees a model, a layout or an engine, so it works with all of them."""
+    """Defines the loss of text generation. It never sees a model, a layout or an engine, so it works with them all."""
 
     keeps_examples_whole: ClassVar[bool] = False
     """Whether the loss compares an example's sequences, which must then be in one micro-batch."""

@@ -33,7 +33,7 @@ class Supervised(Objective):
 
 
 def token_metrics(sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
-    """The loss per labelled token. An evaluation, which counts correct tokens, adds perplexity and accuracy."""
+    """Returns the loss per labelled token. In evaluation, it also returns perplexity and token accuracy."""
     loss = sums["loss"] / size.labelled_tokens
     if "correct" not in sums:
         return {"loss": loss}

@@ -1,4 +1,4 @@
-"""A moving average of the weights. It lies in the optimizer's state, so every engine shards, saves and restores it."""
+"""A moving average of the weights. It is kept in the optimizer's state, so every engine shards and saves it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,13 +31,13 @@ def keep_average(optimizer: torch.optim.Optimizer, settings: WeightAverage) -> N
 
 
 def set_averaged_step(optimizer: torch.optim.Optimizer, step: int) -> None:
-    """Before each update. The optimizer's own count is on the device, so reading it would mean a wait."""
+    """Tells the average which step comes next. Reading the optimizer's own count would sync with the device."""
     optimizer.param_groups[0][_STEP] = step
 
 
 @contextmanager
 def averaged_weights(engine: Engine) -> Iterator[None]:
-    """In this block the model's weights are the moving average, if one is kept."""
+    """Swaps the moving average into the model for the duration of the block, if the run keeps one."""
     _swap(engine)
     yield
     _swap(engine)

@@ -12,7 +12,7 @@ from llmfoundry.utils.exceptions import ConfigError
 
 
 class Lion(torch.optim.Optimizer):
-    """Steps by the sign of a blend of gradient and momentum (Chen et al. 2023)."""
+    """The Lion optimizer (Chen et al. 2023), which steps by the sign of a blend of gradient and momentum."""
 
     def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
         super().__init__(groups, {})
@@ -20,16 +20,16 @@ class Lion(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            rate, (blend, memory) = group["lr"], group["betas"]
+            lr, (beta1, beta2) = group["lr"], group["betas"]
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 state = self.state[parameter]
                 if not state:
                     state["exp_avg"] = torch.zeros_like(parameter)
-                parameter.mul_(1 - rate * group["weight_decay"])
-                parameter.add_(state["exp_avg"].lerp(parameter.grad, 1 - blend).sign_(), alpha=-rate)
-                state["exp_avg"].lerp_(parameter.grad, 1 - memory)
+                parameter.mul_(1 - lr * group["weight_decay"])
+                parameter.add_(state["exp_avg"].lerp(parameter.grad, 1 - beta1).sign_(), alpha=-lr)
+                state["exp_avg"].lerp_(parameter.grad, 1 - beta2)
 
 
 def build_optimizer(config: OptimizerConfig, parameters: Parameters) -> torch.optim.Optimizer:
@@ -40,7 +40,7 @@ def build_optimizer(config: OptimizerConfig, parameters: Parameters) -> torch.op
 
 
 def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[dict[str, Any]]:
-    """A parameter joins the first of `param_groups` that matches its name, or else the default group."""
+    """Returns the optimizer's groups. A parameter joins the first of `param_groups` that matches, or the default."""
     shared = {"lr", "weight_decay", "betas"}
     defaults, left, groups = config.model_dump(include=shared), dict(parameters), []
     for index, group in enumerate(config.param_groups):
@@ -60,15 +60,15 @@ def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[di
     return groups
 
 
-def decay_warning(config: OptimizerConfig, rate_factors: list[float], steps: int) -> str | None:
+def decay_warning(config: OptimizerConfig, lr_factors: list[float], steps: int) -> str | None:
     """Returns a warning if a decoupled weight decay would shrink the weights by half over the run.
 
-    `rate_factors` are evenly spaced samples of the learning-rate schedule over the run's `steps`.
+    `lr_factors` are evenly spaced samples of the learning-rate schedule over the run's `steps`.
     """
     decay = max(each.weight_decay or 0 for each in (config, *config.param_groups))  # type: ignore[attr-defined]
     kept = 1.0
-    for factor in rate_factors:
-        kept *= max(0.0, 1 - decay * factor) ** (steps / len(rate_factors))
+    for factor in lr_factors:
+        kept *= max(0.0, 1 - decay * factor) ** (steps / len(lr_factors))
     if not config.is_decoupled or kept > 0.5:
         return None
     return (

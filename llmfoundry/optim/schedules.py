@@ -1,4 +1,4 @@
-"""The share of the peak learning rate that each step gets."""
+"""Learning-rate schedules. Each gives the factor by which a step multiplies the peak learning rate."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Schedule:
             length.unit,
             length.value,
         )
-        # llm-foundry moves its schedule before its clock, so a step has the rate of the one before.
+        # llm-foundry steps its scheduler before its clock, so a step gets the learning rate of the one before.
         self._lags = config.name != "cosine"
 
         def convert(duration: Duration | None) -> float:
@@ -56,7 +56,7 @@ class Schedule:
 
         self._warmup, self._end = convert(config.t_warmup), convert(config.t_max)
         self._scale, self._cooldown = convert(config.t_scale) or 1, convert(config.t_cooldown)
-        # Where a conversion is an estimate, the warm-up still ends on the very step that was asked for.
+        # Where converting units is only an estimate, the warm-up still ends at exactly the configured point.
         is_own = config.t_warmup and config.t_warmup.unit != "dur" and not loader.is_counted
         self._own_warmup = config.t_warmup if is_own else None
         if self._end < self._length:

@@ -127,8 +127,8 @@ def _check(
     if not schedule:
         findings.raise_errors()
     assert schedule
-    rate_factors = schedule.samples(plan.end.steps) if isinstance(schedule, Schedule) else []
-    if decay := decay_warning(config.optimizer, rate_factors, plan.end.steps):
+    lr_factors = schedule.samples(plan.end.steps) if isinstance(schedule, Schedule) else []
+    if decay := decay_warning(config.optimizer, lr_factors, plan.end.steps):
         findings.warnings.append(Notice("weight_decay", decay))
     return CheckedRun(plan, schedule, start)
 

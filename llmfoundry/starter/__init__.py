@@ -1,4 +1,4 @@
-"""A first YAML file and its data, for those who have no clone."""
+"""The starter YAML file and data that `llmfoundry init` writes."""
 
 import json
 from importlib.resources import files

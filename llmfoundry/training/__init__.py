@@ -1,1 +1,1 @@
-"""The one loop, with its optimizers, schedules, checkpoints and logs."""
+"""The training loop, with evaluation, progress display and trackers."""

@@ -1,4 +1,4 @@
-"""How many tokens a micro-batch may have, and how many labels a slice of the head, in the memory that is free."""
+"""Works out from the free memory how many tokens fit in a micro-batch, and how many labels in a slice of the head."""
 
 import os
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from llmfoundry.models.head import LABELS_PER_SLICE
 from llmfoundry.preflight.memory import USABLE_SHARE
 
 FEWEST_LABELS_PER_SLICE = 16
-# Of the memory for a micro-batch. Tokens make better use of the rest than a larger slice would.
+# The head's fraction of the memory for a micro-batch. More tokens use the rest better than a larger slice would.
 _SHARE_OF_THE_HEAD = 0.25
 
 
@@ -22,7 +22,7 @@ class Needs:
     fixed: float
     per_token: float
     per_label: float
-    """For each label in a slice of the head."""
+    """The bytes for each label in a slice of the head."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Budget:
 
 
 def affordable(needs: Needs, world: World) -> Budget:
-    """It is that of the rank with the least memory."""
+    """Returns the largest budget that fits on the rank with the least free memory."""
     room = -world.max([needs.fixed - USABLE_SHARE[world.device.type] * free_bytes(world.device)])[0]
     per_token, labels = world.max([needs.per_token])[0], LABELS_PER_SLICE[world.device.type]
     while labels > FEWEST_LABELS_PER_SLICE and labels * needs.per_label > _SHARE_OF_THE_HEAD * room:

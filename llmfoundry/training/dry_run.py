@@ -38,7 +38,7 @@ def dry_run(engine: Engine, plan: Plan) -> int:
 
 @dataclass(frozen=True)
 class _Trial:
-    """A micro-batch to try. Its tokens are those that count against a budget."""
+    """A micro-batch to try. `tokens` is its size as the token budget counts it."""
 
     examples: Sequence[Example]
     tokens: int
@@ -55,9 +55,9 @@ class _BudgetSearch:
         self._costliest = self._largest(MicroBatchLimit(tokens=1) if self._is_auto else MicroBatchLimit(examples=1))
         self._use_slices_of(FEWEST_LABELS_PER_SLICE)
         model, (fixed, kept) = engine.module.model, self._probe()
-        # Backward makes one layer's gradients at a time, and under checkpointing that layer's activations again.
-        self._passing = 2 * kept / getattr(model.config.get_text_config(), "num_hidden_layers", 1)
-        self._passing += activations.logit_bytes_per_token(plan)
+        # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
+        self._transient_bytes = 2 * kept / getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+        self._transient_bytes += activations.logit_bytes_per_token(plan)
         self._budget = self._predict(fixed, kept, is_checkpointed=False)
         self._can_checkpoint = bool(model.supports_gradient_checkpointing)
         needed = self._costliest if self._is_auto else self._largest(plan.ample_limit)
@@ -73,7 +73,7 @@ class _BudgetSearch:
             limit = max(least, min(self._budget.tokens, ample_budget(world, least)))
             self._use_slices_of(self._budget.labels_per_slice)
             largest = self._largest(microbatch_limit(self._plan.config, limit)) if is_gpu else self._costliest
-            # The later ones meet a gradient that is there already, as in a step of several micro-batches.
+            # The later micro-batches add to an existing gradient, as in a step with gradient accumulation.
             if self._fits([largest, largest, self._costliest] if is_gpu else [largest]):
                 break
             self._shrink(largest, can_halve=self._is_auto and min(limit, largest.tokens) > least)
@@ -85,7 +85,7 @@ class _BudgetSearch:
         return limit
 
     def _shrink(self, failed: _Trial, can_halve: bool) -> None:
-        """Takes the cheapest step towards less memory, or raises."""
+        """Makes the cheapest change that needs less memory, or raises if none is left."""
         plan, labels, can_retry = self._plan, self._budget.labels_per_slice, self._engine.can_abandon_a_step
         fewer_labels = min(labels, max(labels // 2, FEWEST_LABELS_PER_SLICE))
         if can_retry and can_halve:
@@ -112,13 +112,13 @@ class _BudgetSearch:
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
         fixed = max(fixed, gradients + activations.fixed_bytes(plan, is_checkpointed)) + activations.gather_bytes(plan)
         per_label = activations.bytes_per_label(plan) if engine.module.head else 0
-        return affordable(Needs(fixed, kept + self._passing, per_label), engine.world)
+        return affordable(Needs(fixed, kept + self._transient_bytes, per_label), engine.world)
 
     def _probe(self) -> tuple[int, float]:
-        """The peak of a step with hardly any tokens, where the device tells it, and what a token keeps for backward."""
+        """Returns the peak bytes of a nearly empty step (CUDA only), and the bytes that a token keeps for backward."""
         longest = max((sequence.ids for sequence in self._plan.data.longest.sequences), key=len)
         lengths = 2, min(2 + _PROBE_TOKENS, len(longest))
-        # The lowest id is one that both sides of a translator have.
+        # The lowest id is valid in both vocabularies of a translator.
         probes = [TokenSequence(np.full(length, longest.min()), np.arange(length) > 0) for length in lengths]
         short, long = (self._collate([probe]) for probe in probes)
         with torch.compiler.set_stance("force_eager"):
@@ -155,7 +155,7 @@ class _BudgetSearch:
 
 
 def _empty_step(engine: Engine, batches: Sequence[MicroBatch]) -> None:
-    """A zero gradient at a learning rate of zero leaves weights and moments as they are."""
+    """Runs a step with a zero gradient. At a learning rate of zero, that changes neither weights nor moments."""
     for number, batch in enumerate(batches, 1):
         engine.backward(batch, 0.0, is_last=number == len(batches))
     engine.update(1.0)
@@ -168,7 +168,7 @@ def _kept_bytes(engine: Engine, batch: MicroBatch) -> int:
         # Gathered weights come and go, and their addresses are used again.
         if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        # The tensor itself would make a cycle with its node, which no collector frees if backward never runs.
+        # Returning the tensor itself would make a cycle with its node, which is never freed if backward does not run.
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -177,7 +177,10 @@ def _kept_bytes(engine: Engine, batch: MicroBatch) -> int:
 
 
 def _peak_bytes(engine: Engine, batches: Sequence[MicroBatch]) -> int:
-    """Above what was allocated before. It takes in what an engine gathers and buffers, and is known only on CUDA."""
+    """Returns how far a step's peak memory exceeds what stays allocated, or 0 if the device is not CUDA.
+
+    That includes what an engine gathers and buffers.
+    """
     device = engine.world.device
     if device.type != "cuda" or not torch.cuda.memory_stats(device):
         return 0

@@ -1,4 +1,4 @@
-"""When something that recurs is due."""
+"""Timers for recurring work, such as evaluating and saving."""
 
 import time
 
@@ -6,7 +6,7 @@ from llmfoundry.config.duration import SECONDS_PER, Clock, Duration
 
 
 class Every:
-    """Due when a step crosses a multiple of the interval. Wall time counts from the last time it was due."""
+    """A timer that is due when a step crosses a multiple of the interval. Wall time counts from its last restart."""
 
     def __init__(self, interval: Duration, run_length: Duration) -> None:
         self._unit, self._length = interval.unit, interval.value
@@ -23,5 +23,5 @@ class Every:
         self._since = time.monotonic()
 
     def _multiples(self, clock: Clock) -> int:
-        # The nudge keeps a tenth of 30 steps from being a little over 3.
+        # The 1e-9 absorbs rounding: a tenth of 30 steps is a little over 3 in floating point.
         return int(clock.read(self._unit) / self._length + 1e-9)

@@ -59,7 +59,7 @@ def _run(config: Config, world: World, callback: Listener | None) -> TrainResult
         with if_out_of_memory(model_does_not_fit(plan)):
             engine = plan.engine.build(setup)
         with closing(engine), ExitStack() as stack:
-            state = _get_ready(engine, annotator, plan, start)
+            state = _prepare_state(engine, annotator, plan, start)
             folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.data.identity["tokens"], report)
             listeners = []
             if world.is_main:
@@ -81,7 +81,7 @@ def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optim
     return optimizer
 
 
-def _get_ready(engine: Engine, annotator: Annotator, plan: Plan, start: Start) -> TrainState:
+def _prepare_state(engine: Engine, annotator: Annotator, plan: Plan, start: Start) -> TrainState:
     annotator.attach(engine)
     budget, state = dry_run(engine, plan), start.state
     annotator.take_reference(microbatch_limit(plan.config, budget))

@@ -13,7 +13,7 @@ from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.duration import Clock
 from llmfoundry.data.layout import MicroBatchLimit, microbatches_of, pad_to_same_count
-from llmfoundry.data.parallel import one_ahead
+from llmfoundry.data.parallel import prefetch_one
 from llmfoundry.data.steps import BatchSize, Step
 from llmfoundry.engines.engine import Engine
 from llmfoundry.optim.averaging import averaged_weights, set_averaged_step
@@ -64,7 +64,7 @@ class Loop:
 
     def run(self, stop: StopRequest) -> None:
         state = self._state
-        with self._display, closing(one_ahead(self._plan.data.loader.steps(state.loaders))) as steps:
+        with self._display, closing(prefetch_one(self._plan.data.loader.steps(state.loaders))) as steps:
             if self._config.eval_first and state.clock.steps == 0:
                 self._evaluate(self._validation_labels)
             while not state.is_over(self._config):
@@ -82,8 +82,8 @@ class Loop:
             size = BatchSize.of(step.examples).over_all_ranks(self._world)
             if size.labelled_tokens:
                 return step, size
-            # Streaming ranks may all be saving up their tokens for a long example. That is not counted as a step.
-            if not self._world.max([not step.is_dry])[0]:
+            # With the chunked loader, all ranks may be saving token credit for a long example. That is not a step.
+            if not self._world.max([not step.is_exhausted])[0]:
                 raise InvalidDatasetError("no rank has anything left to train.")
 
     def _train_step(self, step: Step, size: BatchSize, started: float) -> None:

@@ -1,4 +1,4 @@
-"""Writes the model for other tools: `final/`, and `hf_checkpointer`'s folders on the way there."""
+"""Writes the model in Hugging Face format: `final/` at the end, and `hf_checkpointer`'s folders during the run."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Each device reports a lack of memory in its own way."""
+"""Recognizes out-of-memory errors, which each kind of device reports in its own way."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What a run tells the person watching: a bar on a terminal, plain lines elsewhere, and a closing summary."""
+"""Displays a run's progress: a bar on a terminal, plain lines elsewhere, and a closing summary."""
 
 import datetime
 import math

@@ -45,7 +45,10 @@ def lower_loss_scale(world: World, state: TrainState, step: Step, loss: float) -
 
 
 def check_weights(engine: Engine, state: TrainState, step: Step) -> None:
-    """An update can overflow although its gradient was finite. Such weights must not replace a good checkpoint."""
+    """Raise if a weight is not finite, so that it cannot replace a good checkpoint.
+
+    An update can overflow although its gradient was finite.
+    """
     weights = (shard.values for shard in engine.tensor_shards() if shard.kind == WEIGHT)
     is_finite = all(values.isfinite().all() for values in weights)
     if engine.world.max([not is_finite])[0]:

@@ -8,4 +8,4 @@ class TrainResult:
     """The run folder. The model is in its `final/`."""
 
     metrics: dict[str, float]
-    """The last step's line of metrics.jsonl, and each last evaluation under keys such as `holdout/loss`."""
+    """The last step's line of metrics.jsonl, and each data set's last evaluation under keys such as `holdout/loss`."""

@@ -23,7 +23,7 @@ def catching_stop_signals(is_alone: bool) -> Iterator[StopRequest]:
     request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:
-        # Launchers repeat signals, so only a process on its own takes a second Ctrl-C to mean "now".
+        # Launchers repeat signals, so only a single process takes a second Ctrl-C to mean "stop at once".
         if is_alone and number == request.signal_number == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal_number = request.signal_number or number
@@ -38,7 +38,7 @@ def catching_stop_signals(is_alone: bool) -> Iterator[StopRequest]:
 
 
 def resume_command(config_file: str, ranks: int) -> str:
-    """A command that continues the run from its own config.yaml, wherever its settings first came from."""
+    """Returns a command that continues the run from its own config.yaml, wherever its settings first came from."""
     start = os.environ.get(LAUNCH_COMMAND) or f"{_launcher(ranks)}llmfoundry train"
     return f"{start} {shlex.quote(config_file)} autoresume=true"
 

@@ -55,7 +55,7 @@ class TrackedRun:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings that trackers get. Those of the data and of the trackers are left out, and secrets hidden."""
+        """The settings that trackers get, without those of the data and the trackers, and with secrets hidden."""
         private: dict[str, Any] = {
             "loggers": True,
             "tokenizer": {"kwargs"},

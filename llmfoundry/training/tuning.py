@@ -1,4 +1,4 @@
-"""What makes a step faster, and changes its result only by rounding."""
+"""Performance tuning that makes a step faster, and changes its result only by rounding."""
 
 import ctypes
 import platform
@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each micro-batch's memory back to the system, and the next one faults it in again."""
+    """Stops glibc from returning each micro-batch's memory to the system, which the next one would fault in again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)

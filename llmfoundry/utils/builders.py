@@ -7,7 +7,7 @@ from llmfoundry.utils.exceptions import ConfigError
 
 
 def build_tokenizer(tokenizer_name: str, tokenizer_kwargs: Mapping[str, Any]) -> Any:
-    """`AutoTokenizer`'s, with no limit on the length unless `model_max_length` is given."""
+    """Loads a tokenizer with `AutoTokenizer`. It has no length limit unless `model_max_length` is given."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, **{"model_max_length": int(1e30), **tokenizer_kwargs})

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def enable_activation_checkpointing(model: Any, **options: Any) -> None:
-    """transformers 5.17 has only the older name, which later releases warn about."""
+    """Enables non-reentrant checkpointing. transformers 5.17 has only the older method, which later ones warn about."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False, **options})
 
@@ -62,7 +62,7 @@ def _fill_missing_gradients(group: Any) -> None:
 
 
 def freeze_objects() -> None:
-    """`gc.freeze`. Triton 3.9, which torch 2.16 brings, would list its frozen objects as leaks at the exit."""
+    """Calls `gc.freeze`, and undoes it at exit for Triton 3.9 (torch 2.16), which lists frozen objects as leaks."""
     gc.freeze()
     atexit.register(_thaw_for_triton)
 
@@ -74,7 +74,7 @@ def _thaw_for_triton() -> None:
 
 
 def set_shutdown_timeout(seconds: int) -> None:
-    """How long torchrun, in this process, lets ranks live after a signal. In torch 2.11 it has no such setting."""
+    """Sets how long torchrun, in this process, lets ranks live after a signal. torch 2.11 has no setting for that."""
     from torch.distributed.launcher import api
 
     seconds = int(os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(seconds)))
@@ -93,7 +93,7 @@ def set_shutdown_timeout(seconds: int) -> None:
 
 @contextmanager
 def without_allocator_warm_up() -> Iterator[None]:
-    """transformers reserves a model's bytes in one block, and computes a negative size on a card of under 1.2 GiB."""
+    """Turns off transformers' allocator warm-up, which computes a negative size on a GPU of under 1.2 GiB."""
     from transformers import modeling_utils
 
     warm_up, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_: None

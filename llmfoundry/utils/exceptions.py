@@ -22,9 +22,9 @@ _AS_TEXT = "Write the exact text in double quotes, also if it is a number or JSO
 class BaseContextualError(Exception):
     """An error whose keyword arguments become attributes.
 
-    `error` is the bare message, `file`, `line` and `offset` say where the fault is, `location` names the
-    loader that met it, and `others` holds the further problems that the same checks found. Problems of one `kind` are
-    told as one, and `unlisted` counts those of this kind that were found and not kept.
+    `error` is the bare message, `file`, `line` and `offset` say where the fault is, `location` names the loader that
+    met it, and `others` holds the further problems that the same checks found. Problems of one `kind` are reported as
+    one, and `unlisted` counts those of this kind that were found and not kept.
     """
 
     location: str | None = None
@@ -62,7 +62,7 @@ class BaseContextualError(Exception):
         return self
 
     def prefixed(self, words: str) -> Self:
-        """Puts `words` before the message. The error keeps its kind, so it is still told together with its like."""
+        """Puts `words` before the message. The error keeps its `kind`, so it is still grouped with similar errors."""
         self.error = words + self.error
         self.args = (self.error,)
         return self
@@ -77,14 +77,17 @@ def restore_error(kind: type[BaseContextualError], attributes: Mapping[str, Any]
 
 
 def name_keys_as_the_user_does(errors: Iterable[BaseContextualError]) -> None:
-    """Errors about rows are kept in the token cache for any later run, so they are made with our own key names."""
+    """Rewrites the config keys in errors about rows to the user's names for them.
+
+    Such errors are created with our own key names, because the token cache keeps them for any later run.
+    """
     for error in errors:
         for key in error._keys_named:
             error.error = error.error.replace(key, user_key(key))
 
 
 def raise_together(problems: Sequence[BaseContextualError]) -> None:
-    """Raise the first problem, if there is one, carrying the rest."""
+    """Raise the first problem, if there is one, with the rest attached as its `others`."""
     flat = [each for problem in problems for each in (problem, *problem.others)]
     for problem in flat:
         problem.others = ()
@@ -99,13 +102,15 @@ def describe_place(file: str | None, line: int | None) -> str:
 
 def _describe(alike: Sequence[BaseContextualError]) -> str:
     first = alike[0]
-    place = describe_place(first.file, first.line) + f" (at byte {first.offset})" * (first.offset is not None)
+    place = describe_place(first.file, first.line)
+    if first.offset is not None:
+        place += f" (at byte {first.offset})"
     text = f"{place}: {first.error}" if place else first.error
     lines = sorted({each.line for each in alike if each.line is not None and each.line != first.line})
     if lines:
         shown = ", ".join(map(str, lines[:_PLACES_SHOWN])) + (", ..." if len(lines) > _PLACES_SHOWN else "")
         more = len(lines) + sum(each.unlisted for each in alike)
-        text += f" The same on {more:,} more line{'s' * (more > 1)}: {shown}"
+        text += f" The same on {more:,} more {'lines' if more > 1 else 'line'}: {shown}"
     return text
 
 
@@ -144,7 +149,7 @@ class ConfigError(UserError):
 
 
 class NoModelError(ConfigError):
-    """All checks that need no model have passed. `figures` is as much of the plan as they give."""
+    """The job names no model, and all other checks have passed. `figures` holds the part of the plan that is known."""
 
     figures: dict[str, Any]
 
@@ -263,7 +268,9 @@ class InvalidCellError(UserError):
 
 class UnknownLabelError(UserError):
     def __init__(self, label: str, known_labels: Sequence[str]) -> None:
-        some = listed(known_labels[:_PLACES_SHOWN]) + ", ..." * (len(known_labels) > _PLACES_SHOWN)
+        some = listed(known_labels[:_PLACES_SHOWN])
+        if len(known_labels) > _PLACES_SHOWN:
+            some += ", ..."
         super().__init__(f"The label {label[:80]!r} is in no training row. Those have {some}.", label=label)
 
 
@@ -360,7 +367,7 @@ class OutputFolderNotEmptyError(UserError):
         super().__init__(f"{output_folder} is not empty. Name a new folder.", output_folder=output_folder)
 
 
-# Nothing here raises the rest. Programs written for llm-foundry import them.
+# Nothing in this package raises the errors below. Programs written for llm-foundry import them.
 
 
 class InvalidPromptResponseKeysError(UserError):

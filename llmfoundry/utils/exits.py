@@ -21,7 +21,7 @@ def report(error: BaseContextualError) -> int:
             show(str(error), "yellow")
         return 128 + error.signal_number
     if is_follower:
-        # If this rank is still here afterwards, the error was its alone.
+        # If torchrun has not ended this rank after the wait, no other rank had the error, so it is printed here.
         time.sleep(_WAIT_FOR_LAUNCHER_SECONDS)
     show(f"error: {error}", "red")
     return 2 if isinstance(error, UserError) else 1

@@ -8,13 +8,13 @@ _PACKAGES = {"rouge_score": "rouge-score", "sklearn": "scikit-learn"}
 
 
 def require(module: str, key: str) -> None:
-    """`key` is the setting that asks for it."""
+    """Raises a `ConfigError` if `module` is not installed. `key` is the setting that needs the module."""
     if not is_installed(module):
         raise ConfigError(key, how_to_install(module))
 
 
 def require_for(module: str, purpose: str) -> None:
-    """For what no setting asks for, such as the format of a file."""
+    """Raises if `module` is not installed, where no setting is the cause. `purpose` starts the message."""
     if not is_installed(module):
         raise UserError(f"{purpose}: {how_to_install(module)}")
 
@@ -23,7 +23,7 @@ def is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:
-        # The package that it would be in is missing too.
+        # The module's parent package is missing too.
         return False
 
 

@@ -11,7 +11,7 @@ _REPLACED = ".replaced"
 
 
 def staging_path(target: Path) -> Path:
-    """Where `target` is written before `publish` moves it into place."""
+    """Returns the path at which `target` is written before `publish` moves it into place."""
     return target.with_name(f".{target.name}.partial")
 
 
@@ -61,7 +61,7 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def filled_folder(target: Path) -> Iterator[Path]:
-    """As `new_folder`, but one that exists stays in place, since it may be a mount point or a working directory."""
+    """Like `new_folder`, but fills an existing folder in place, since it may be a mount point or working directory."""
     if not target.is_dir():
         with new_folder(target) as staging:
             yield staging
@@ -79,7 +79,7 @@ def can_be_filled(target: Path) -> bool:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or folder. A folder loses its name first, so that a kill cannot leave half of it in use."""
+    """Delete a file or folder. A folder is renamed first, so that a kill cannot leave half of it under its name."""
     doomed = path.with_name(f".{path.name}.removed")
     shutil.rmtree(doomed, ignore_errors=True)
     if path.is_dir() and not path.is_symlink():
@@ -89,7 +89,7 @@ def remove(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Deletes what a killed process left in `folder`. A folder whose successor never arrived gets its name back."""
+    """Deletes what a killed process left in `folder`, and restores any folder whose replacement was never finished."""
     for replaced in list(folder.glob(f".*{_REPLACED}")):
         target = folder / replaced.name[1:].removesuffix(_REPLACED)
         if os.path.lexists(target):

@@ -1,4 +1,4 @@
-"""Names that a package offers without importing their modules until they are asked for."""
+"""Lets a package export names without importing their modules until they are used."""
 
 import importlib
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`. Each keyword is a name, and its value the module under `package` that has it."""
+    """Returns a module-level `__getattr__`. Each keyword maps a name to the module under `package` that defines it."""
 
     def find(name: str) -> Any:
         if name not in modules:

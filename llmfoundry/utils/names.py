@@ -1,4 +1,4 @@
-"""Names as people type them."""
+"""Normalizes names that users may spell in several ways."""
 
 import re
 
@@ -6,5 +6,5 @@ _BETWEEN_WORDS = re.compile(r"[\s_-]+")
 
 
 def plain_name(name: str) -> str:
-    """The same for `Chat Template` and `chat_template`."""
+    """Returns a name in lower case with underscores, so that `Chat Template` becomes `chat_template`."""
     return _BETWEEN_WORDS.sub("_", name.strip().lower())

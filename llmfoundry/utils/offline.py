@@ -1,4 +1,4 @@
-"""A compute node often has no network, and there each of a run's dozen requests to the hub would wait its time-out."""
+"""Detects an unreachable hub, as on many compute nodes, so that a dozen requests do not each wait for a timeout."""
 
 import functools
 
@@ -11,13 +11,13 @@ _SECONDS_TO_ANSWER = 10
 
 @functools.cache
 def go_offline_if_unreachable() -> None:
-    """Ask once. Without an answer, this process goes on as if HF_HUB_OFFLINE were set."""
+    """Contact the hub once. If it does not answer, this process continues as if HF_HUB_OFFLINE were set."""
     if constants.is_offline_mode():
         return
     try:
         get_session().head(constants.ENDPOINT, timeout=_SECONDS_TO_ANSWER, follow_redirects=False)
     except Exception as error:
-        # The client's errors are those of httpx or of httpx2, by its version.
+        # Depending on its version, huggingface_hub raises the errors of httpx or of httpx2.
         constants.HF_HUB_OFFLINE = True
         log.warning(
             f"The Hugging Face hub does not answer ({type(error).__name__}), so this process uses only what is in its "

@@ -23,7 +23,7 @@ _MAY_BE_SECRET_IN_URL = re.compile(
 )
 
 Replace = Callable[[str, str, bool], str]
-"""Gets a setting's dotted key, its secret, and whether that is the whole value. Returns what stands in its place."""
+"""Takes a setting's dotted key, its secret, and whether the secret is the whole value. Returns the replacement."""
 
 
 def replace_secrets(value: Any, replace: Replace, key: str = "") -> Any:

@@ -18,7 +18,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Escape codes that come from a user's file never reach the terminal."""
+    """Escapes control characters, so that escape codes in a user's file never reach the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -28,12 +28,12 @@ def show(text: str, style: str | None = None) -> None:
 
 @contextmanager
 def counting(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """A passing progress bar on a terminal. Gives the function that advances it."""
+    """Shows a temporary progress bar on a terminal, and yields the function that advances it."""
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), f"{{task.completed:,.0f}} {unit}"
     is_shown = console.is_terminal and log.isEnabledFor(logging.INFO)
-    # No thread redraws it, because worker processes are forked while it is up.
+    # No thread redraws the bar, because worker processes are forked while it is shown.
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
     task, count, drawn = bar.add_task(printable(label), total=total), 0, time.monotonic()
 
@@ -57,7 +57,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def start_logging(is_main: bool) -> None:
-    """Let one rank speak for all."""
+    """Set up logging so that only the main rank prints anything below an error."""
     log.setLevel(logging.INFO if is_main else logging.ERROR)
     if not log.handlers:
         log.addHandler(_ConsoleHandler())

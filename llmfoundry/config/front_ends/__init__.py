@@ -9,7 +9,7 @@ from llmfoundry.config.front_ends.front_end import FrontEnd
 from llmfoundry.config.front_ends.lingua import Lingua
 
 FOR_FILES: tuple[FrontEnd, ...] = (Eole(), Lingua())
-"""The first that recognizes a file converts it. A file that none recognizes is in our own format."""
+"""The first front end that recognizes a file converts it. A file that none recognizes is in our own format."""
 
 FOR_FLAGS: FrontEnd = AzureML()
 

@@ -56,7 +56,7 @@ Switch = Annotated[Literal["true", "false"], AnyCase]
 
 
 class AzureJob(BaseModel):
-    """The component's inputs. Where it has no default, ours is that of the Azure pipelines that use it."""
+    """The component's inputs. Where the component has no default, that of the Azure pipelines which use it applies."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -199,7 +199,7 @@ class AzureJob(BaseModel):
             wanted = ", ".join(f"{key} (optional)" if key == optional else key for key in keys)
             reason = f"{self.task_name} takes a different name for each of: {wanted}. Found {self.user_column_names!r}."
             raise ConfigError("--user_column_names", reason)
-        # These stand beside a chat's messages, in the rows that have them.
+        # A chat row may also have these keys beside its messages.
         if columns == {"messages": "messages"}:
             return {**columns, "tools": "tools", "system": "system"}
         return {"text": columns["prompt"]} if list(columns) == ["prompt"] else columns
@@ -225,7 +225,7 @@ class AzureML(FrontEnd):
     SCHEMA = AzureJob
 
     def recognizes(self, keys: Collection[Any]) -> bool:
-        """These settings come as flags, and never as a file."""
+        """Always false, because these settings come as flags and never as a file."""
         return False
 
     def convert(self, written: dict[str, Any], folder: Path, problems: list[ConfigError]) -> Conversion:

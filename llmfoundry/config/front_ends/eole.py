@@ -1,4 +1,4 @@
-"""An eole YAML, which trains a translation model from scratch."""
+"""The front end for an eole YAML, which trains a translation model from scratch."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -61,7 +61,7 @@ class Eole(FrontEnd):
         return Conversion(_settings(recipe, ours), internal, origin)
 
     def upgrade_stored_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """Version 0.1.0 stored eole's `model` and `training` sections, and the corpora's weights as one text."""
+        """Converts the settings of version 0.1.0, which stored eole's own sections and corpus weights as text."""
         if "corpus_weights" not in stored:
             return stored
         model = Model.model_validate(_section_of(stored, "eole_model"))
@@ -79,7 +79,7 @@ class _Launch(Launch):
     compute_dtype: str = "fp32"
 
     def ranks_to_start(self, count_gpus: Callable[[], int]) -> int:
-        """A step has the same batches on any number of ranks, so a launcher's number need not be the recipe's."""
+        """Returns how many ranks to start. A launcher may have started any number, since the batches stay the same."""
         if not self.ranks or self.ranks == 1 or int(os.environ.get("WORLD_SIZE") or 1) > 1:
             return 1
         self.check_gpus(count_gpus())

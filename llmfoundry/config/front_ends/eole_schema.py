@@ -220,7 +220,7 @@ class Recipe(Section):
         return any(self.applies("sentencepiece", corpus) for corpus in self.data.values())
 
     def vocabulary_of(self, side: str) -> tuple[str | None, str | None, int]:
-        """The vocabulary file of `src` or `tgt`, its SentencePiece model, and its greatest size."""
+        """Returns the vocabulary file, the SentencePiece model and the maximum size for `src` or `tgt`."""
         side = "src" if self.share_vocab else side
         model = getattr(self.transforms_configs.sentencepiece, f"{side}_subword_model")
         size = getattr(self, f"{side}_vocab_size")

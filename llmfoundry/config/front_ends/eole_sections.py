@@ -57,7 +57,7 @@ _KEY_NAMES = {
 
 
 def key_names(recipe: Recipe, ours: Mapping[str, Any]) -> dict[str, str]:
-    """`ours` holds the keys of our own that stand beside eole's."""
+    """Returns eole's name for each of our keys. `ours` holds the keys of our own that the eole file also sets."""
     names = dict(_KEY_NAMES)
     for index, name in enumerate(recipe.training_corpora):
         names[f"translator.corpora.{index}.weight"] = f"data.{name}.weight"
@@ -82,7 +82,7 @@ def internal_settings(recipe: Recipe, weights_folder: str | None) -> dict[str, A
 
 
 def of_model_and_training(model: Model, training: Training) -> dict[str, Any]:
-    """Returns the internal settings that a resume compares. They need no more of the recipe than these sections."""
+    """Returns the internal settings that a resume compares, all of which follow from these two sections."""
     batching = {
         "unit": _UNITS[training.batch_type],
         "size": training.batch_size,

@@ -1,4 +1,4 @@
-"""The seam between another tool's settings and our config."""
+"""The interface of a front end, which converts another tool's settings to our config."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -29,7 +29,7 @@ class FrontEnd(ABC):
     """Turns the settings of one foreign format into ours."""
 
     TITLE: ClassVar[str]
-    """The heading of its keys in the key reference."""
+    """The heading under which docs/reference.md lists this format's keys."""
 
     SCHEMA: ClassVar[type[BaseModel]]
 
@@ -39,7 +39,7 @@ class FrontEnd(ABC):
 
     @abstractmethod
     def convert(self, written: dict[str, Any], folder: Path, problems: list[ConfigError]) -> Conversion | None:
-        """Returns what `written` means, or None if its problems leave nothing more to check.
+        """Converts the settings in `written`. Returns None if its problems leave nothing more to check.
 
         Overrides and `${...}` have been applied. `folder` holds the file. Each problem is added to `problems`, under
         the format's own key, so that it can be given its line.
@@ -55,6 +55,6 @@ class FrontEnd(ABC):
 
 
 def add_problems(error: ValidationError, written: Mapping[str, Any], schema: Any, problems: list[ConfigError]) -> None:
-    """Adds what `schema` refused in `written`, except for keys that have a problem already."""
+    """Adds the validation errors to `problems`, except those for keys that have a problem already."""
     reported = {problem.key for problem in problems}
     problems += [each for each in explain(error, written, schema) if each.key not in reported]

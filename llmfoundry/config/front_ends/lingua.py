@@ -32,7 +32,7 @@ class LinguaData(Section):
 
 
 class LinguaFile(Section):
-    """What such a file has beside our own keys."""
+    """The keys that a file with lingua's block has in addition to our own."""
 
     data: LinguaData | None = None
 

@@ -7,7 +7,7 @@ import yaml
 
 from llmfoundry.utils.exceptions import ModelUnavailableError
 
-# Weights, config and tokenizer.
+# The folders of the weights, the config and the tokenizer, for each MLflow flavor.
 _PLACES = {
     "transformers": ("model", "model", "components/tokenizer"),
     **dict.fromkeys(("hftransformersv2", "hftransformers"), ("data/model", "data/config", "data/tokenizer")),
@@ -15,7 +15,7 @@ _PLACES = {
 
 
 def model_settings(name: str) -> dict[str, Any]:
-    """The `model` and `tokenizer` sections for an MLflow folder, a plain one, or a name on the hub."""
+    """Returns the `model` and `tokenizer` sections for an MLflow folder, a plain folder, or a name on the hub."""
     folder = Path(name).expanduser()
     if not (folder / "MLmodel").is_file():
         return {"model": {"pretrained_model_name_or_path": name}}

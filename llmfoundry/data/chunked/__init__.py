@@ -1,4 +1,4 @@
-"""Corpora too large to index: jsonl chunks that each rank streams its own part of."""
+"""Streams corpora that are too large to index. Each rank reads its own part of a folder of JSONL chunks."""
 
 from llmfoundry.utils.lazy import lazy_names
 

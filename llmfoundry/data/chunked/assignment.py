@@ -18,8 +18,8 @@ class Part(NamedTuple):
 def assign_chunks(sizes: tuple[int, ...], ranks: int) -> tuple[tuple[Part, ...], ...]:
     """Returns each rank's ranges of bytes, which together cover every chunk once.
 
-    Turn t gives chunk `t mod C` to rank `t mod W`, and the ranks on one chunk split it. A rank with too much then
-    passes its tail to those with the least.
+    With C chunks and W ranks, turn t gives chunk `t mod C` to rank `t mod W`, and the ranks on one chunk split it. A
+    rank with too much then passes its tail to those with the least.
     """
     shares: list[list[Part]] = [[] for _ in range(ranks)]
     turns = max(len(sizes), ranks) if sizes else 0

@@ -30,7 +30,7 @@ class ChunkedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     Over all ranks, every document comes `epochs` times; None is without end. Ranks do not end at the same moment.
     `rank` and `world_size` default to those of torch.distributed. `settings` are further keys of `dataset`, such as
-    `shuffle_seed` or `on_bad_rows`. An iteration goes on from where the last one stopped.
+    `shuffle_seed` or `on_bad_rows`. A new iteration continues from where the last one stopped.
     """
 
     def __init__(

@@ -32,22 +32,21 @@ class ChunkedLoader:
         if len(states) == self.reading.ranks:
             credit, rank_steps, idle = (states[rank][key] for key in ("credit", "rank_steps", "idle"))
         else:
-            credit, rank_steps, idle = (
-                0,
-                *(sum(each[key] for each in states) * (rank == 0) for key in ("rank_steps", "idle")),
-            )
-        per_epoch = sum(sum(source.sizes) for source in self.sources) * (rank == 0)
+            credit = rank_steps = idle = 0
+            if rank == 0:
+                rank_steps, idle = (sum(each[key] for each in states) for key in ("rank_steps", "idle"))
+        per_epoch = sum(sum(source.sizes) for source in self.sources) if rank == 0 else 0
         for step in itertools.count(states[0]["steps"] if states else 0):
             credit += self._credit_for(step)
             examples = []
             while example := mix.take(credit):
                 examples.append(example)
                 credit -= example.tokens
-            # Looking ahead makes the step with the last document the one that completes the epoch.
-            is_dry = mix.is_dry
-            credit, rank_steps, idle = 0 if is_dry else credit, rank_steps + 1, idle + (not examples)
+            # Peeking at the next example lets the step that takes the last document also complete the epoch.
+            is_exhausted = mix.is_exhausted
+            credit, rank_steps, idle = 0 if is_exhausted else credit, rank_steps + 1, idle + (not examples)
             state = {"steps": step + 1, "credit": credit, "rank_steps": rank_steps, "idle": idle, **mix.state()}
-            yield Step(examples, state, mix.bytes_done(), per_epoch, is_dry=is_dry and not examples)
+            yield Step(examples, state, mix.bytes_done(), per_epoch, is_exhausted=is_exhausted and not examples)
 
     def clock_after(self, duration: Duration) -> Clock:
         passes = self.passes_after(duration)
@@ -90,7 +89,8 @@ class ChunkedLoader:
             # The remainder goes to other ranks at each step, so that none falls behind over a long run.
             return (self._step_tokens + (rank + step) % ranks) // ranks
         # With less than a window each, all ranks would be idle in the same steps. They take turns instead.
-        return self.reading.encoder.window * ((rank - step * self.batch_size) % ranks < self.batch_size)
+        has_turn = (rank - step * self.batch_size) % ranks < self.batch_size
+        return self.reading.encoder.window if has_turn else 0
 
     def _total(self, passes: Mapping[str, float], unit: str) -> float:
         if unit == "ep":

@@ -13,14 +13,14 @@ _MANIFEST = ".manifest.json"
 
 
 def write_manifest(folder: Path, rows: int) -> None:
-    """`rows` counts the rows of all chunks, without those for validation."""
+    """Writes the manifest into `folder`. `rows` counts the rows of all chunks, without the validation rows."""
     sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("*.jsonl"))}
     manifest = {"format_version": FORMAT_VERSION, "rows": rows, "bytes": sizes}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 def check_manifest(folder: Path) -> None:
-    """Chunks need no manifest, since other tools and the first release write none. Those are of version 1."""
+    """Checks the format version. A folder without a manifest, from another tool or the first release, is version 1."""
     file = folder / _MANIFEST
     if not file.exists():
         return

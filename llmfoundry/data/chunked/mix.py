@@ -26,11 +26,11 @@ class Mix:
         ready = [(stream, example) for stream in self._streams if (example := stream.peek())]
         if not ready:
             return None
-        stream, example = min(ready, key=lambda pair: self._urgency(*pair))
+        stream, example = min(ready, key=lambda pair: self._priority(*pair))
         return stream.pop() if example.tokens <= most_tokens else None
 
     @property
-    def is_dry(self) -> bool:
+    def is_exhausted(self) -> bool:
         return not any([stream.peek() for stream in self._streams])  # noqa: C419 - each has to look ahead
 
     def bytes_done(self) -> int:
@@ -39,8 +39,8 @@ class Mix:
     def state(self) -> dict[str, Any]:
         return {"sources": {stream.source.name: stream.state() for stream in self._streams}}
 
-    def _urgency(self, stream: SourceStream, example: Example) -> tuple[bool, float]:
-        """A sort key: a document that is under way comes first, then the source that is furthest behind its weight."""
+    def _priority(self, stream: SourceStream, example: Example) -> tuple[bool, float]:
+        """Returns a sort key: a half-read document comes first, then the source that is furthest behind its weight."""
         return not example.is_continuation, (
             stream.turns + self._head_starts[stream.source.name]
         ) / stream.source.weight

@@ -1,6 +1,6 @@
 """`llmfoundry chunk`: a seeded shuffle of more rows than memory holds, into chunks of even size.
 
-Rows are scattered over piles at random, and each pile is shuffled in memory, which is a uniform shuffle of all.
+Rows are scattered over piles at random, and each pile is shuffled in memory, which shuffles all rows uniformly.
 """
 
 import heapq
@@ -44,7 +44,7 @@ class ChunkJob:
 
 
 def write_chunks(job: ChunkJob) -> Path:
-    """Returns the new folder, which appears whole or not at all."""
+    """Writes the chunks and returns their folder, which appears atomically."""
     target = job.out / job.name
     if target.name != job.name or job.name.startswith("."):
         raise ConfigError("--name", "it names one folder, so it has no slash and does not start with a dot.")
@@ -125,7 +125,7 @@ def _as_line(row: RawRow) -> bytes:
 
 
 class _Appender:
-    """Appends to any number of files, with none of them open in between."""
+    """Buffers lines and appends them to any number of files, without keeping the files open."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._buffers = {path: bytearray() for path in paths}
@@ -167,7 +167,7 @@ def _shuffled(piles: Sequence[Path], generator: random.Random, advance: Callable
 
 
 def _distribute_rows(lines: Iterator[bytes], folder: Path, job: ChunkJob) -> int:
-    """Writes the first rows for validation, and each other row to the smallest chunk. Returns the chunks' rows."""
+    """Writes the validation rows, then each other row to the smallest chunk. Returns the number of rows in chunks."""
     if job.validation_rows:
         with (folder / f"{job.name}.val.jsonl").open("wb") as stream:
             stream.writelines(islice(lines, job.validation_rows))

@@ -13,12 +13,12 @@ Turns = Sequence[Mapping[str, Sequence[int]]]
 
 
 def join_turns(turns: Turns, targets: FormatConfig, eos: int | None = None) -> tuple[list[int], list[int]]:
-    """A decoder's ids and labels."""
+    """Joins the turns of an example into the input ids and labels of a decoder-only model."""
     ids: list[int] = []
     labels: list[int] = []
     for number, turn in enumerate(turns, start=1):
         prompt, reply, is_last = list(turn["input_ids"]), list(turn["labels"]), number == len(turns)
-        reply = _ended(reply, eos) if is_last and eos is not None else reply
+        reply = _with_eos(reply, eos) if is_last and eos is not None else reply
         ids += prompt + reply
         labels += prompt if targets.trains_prompt_of(len(prompt)) else [UNLABELLED] * len(prompt)
         labels += reply if is_last or targets.target_responses == "all" else [UNLABELLED] * len(reply)
@@ -80,7 +80,7 @@ class Seq2SeqFinetuningCollator:
             return ids[:limit], labels[:limit]
         whole = (
             join_turns([*turns[:-1], {**turns[-1], "labels": []}], self._targets)[0],
-            _ended(turns[-1]["labels"], eos),
+            _with_eos(turns[-1]["labels"], eos),
         )
         source, target = (side if len(side) <= limit else [*side[: limit - 1], eos] for side in whole)
         return source, target
@@ -95,6 +95,6 @@ class Seq2SeqFinetuningCollator:
         return torch.tensor([gap + row if is_left else row + gap for row, gap in zip(rows, fillings, strict=True)])
 
 
-def _ended(reply: Sequence[int], eos: int) -> list[int]:
-    """Many templates put a line break after it."""
+def _with_eos(reply: Sequence[int], eos: int) -> list[int]:
+    """Appends EOS unless it is one of the last two tokens, since many templates put a line break after EOS."""
     return list(reply) if eos in reply[-2:] else [*reply, eos]

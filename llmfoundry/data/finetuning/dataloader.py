@@ -41,7 +41,7 @@ def build_finetuning_dataloader(
     persistent_workers: bool = True,
     timeout: int = 0,
 ) -> DataSpec:
-    """`dataset` is as in the YAML file. Its rows are tokenized now, and held in memory."""
+    """Builds a DataLoader from a `dataset` section of the YAML file. All rows are tokenized now and kept in memory."""
     written: Any = OmegaConf.to_container(OmegaConf.create(dict(dataset)), resolve=True)
     padding = {key: written.pop(key) for key in _PADDING_KEYS if key in written}
     config = _checked(written)

@@ -31,7 +31,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Text:
-    """A document, all of which is trained."""
+    """A document, all of whose tokens are trained on."""
 
     text: str
 

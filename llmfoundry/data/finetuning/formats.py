@@ -1,4 +1,4 @@
-"""The shapes in which people keep their rows. Each is detected per row, and translated into an example type."""
+"""The data set formats, such as Alpaca and ShareGPT. Each row's format is detected and converted to an example."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -46,7 +46,7 @@ class _Format:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     convert: Callable[[Cells, tuple[str, ...], ExtraKeys], ParsedExample]
-    """It is given the row's keys of this format, and the names of the required ones."""
+    """Builds the example, given the row's cells of this format and the names of the required keys."""
 
 
 def parse_row(written: object, config: FormatConfig) -> ParsedExample:
@@ -58,7 +58,7 @@ def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list
     row, extras = cells_of(written, config.columns), ExtraKeys(config)
     if config.columns:
         extras.left_out += unpicked_columns(written, config.columns)
-    # A table gives each row the columns of all the formats in it.
+    # In a table that mixes formats, every row has the columns of all of them, so blank cells are ignored.
     filled = [key for key, value in row.items() if key not in _KEYS or not _is_blank(value)]
     found = _format_of(row, set(filled))
     own = (*found.required, *found.optional) if found else ()
@@ -82,7 +82,7 @@ def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list
 
 
 def parse_request(written: object, config: FormatConfig) -> Chat | str:
-    """Returns what a row asks. It need not have a reply, and one that it has is left out."""
+    """Returns the prompt or chat of a row, for generation. The row needs no reply, and its final reply is dropped."""
     columns = {key: name for key, name in (config.columns or {}).items() if key not in _REPLY_KEYS}
     row = {
         key: value
@@ -109,7 +109,7 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
 
 
 def document_of(written: object, columns: Mapping[Any, str] | None) -> Text | None:
-    """A chunk's record is a document if it has `text` or `content`, whatever else it has, unless that is an example."""
+    """Returns a chunk's record as a document if it has `text` or `content` and is no other kind of example."""
     row = pick_columns(written, columns) if columns else respell(as_mapping(written), _RECORD_KEYS)
     key = "content" if row.get("text") is None and "content" in row else "text"
     is_example = len(row) > 1 and (
@@ -124,12 +124,12 @@ def exchange(request: str, reply: str) -> list[Message]:
 
 
 def cells_of(written: object, columns: Mapping[Any, str] | None) -> Cells:
-    """Returns a row under our names for its keys."""
+    """Returns a row with its keys renamed to our standard names."""
     return pick_columns(written, columns) if columns else respell(as_mapping(written), _KEYS)
 
 
 def _is_blank(value: Any) -> bool:
-    """pandas writes NaN for a missing value, which alone differs from itself."""
+    """Whether a cell is missing. pandas writes NaN for that, the only value that differs from itself."""
     return value is None or value == "" or (type(value) is float and value != value)
 
 
@@ -171,7 +171,7 @@ def _refuse_preferences(extra: Mapping[str, Any], written: Mapping[str, Any], is
                 reason += f" To train on the chosen replies alone, set dataset.columns: {{{pairs}}}."
                 break
         raise errors.PreferenceDataError(written, reason)
-    # Beside a document, `label` is its class.
+    # In a document's row, `label` is the document's class and not a rating.
     if not is_document and (key := preferences.rating_key(extra)):
         raise errors.PreferenceDataError(written, preferences.advice_on_rating(key))
 
@@ -187,7 +187,7 @@ def _text_in(row: Cells, key: str) -> str:
 
 
 def _history_in(row: Cells, extras: ExtraKeys) -> list[Message]:
-    """LLaMA-Factory and ms-swift keep the earlier turns as pairs of a request and its reply, and train them too."""
+    """Returns the earlier turns, which LLaMA-Factory and ms-swift store as [request, reply] pairs and train on too."""
     history = decode_cell(row.get("history", []))
     if roles_in(history):
         return parse_messages(history, row.written_name("history"), extras)
@@ -205,7 +205,7 @@ def _history_in(row: Cells, extras: ExtraKeys) -> list[Message]:
 def _tools_in(row: Cells, extras: ExtraKeys) -> list[Any]:
     tools = [tool for key in ("tools", "functions") if key in row for tool in parse_tools(row[key]) or ()]
     if "tool_config" in row:
-        # Bedrock's holds the tools. Gemini's only steers a request.
+        # Bedrock's tool_config holds the tools. Gemini's holds only request options.
         settings = dict(as_mapping(decode_cell(row["tool_config"])))
         tools += parse_tools(settings.pop("tools", None)) or ()
         extras.leave_out(settings, repr(row.written_name("tool_config")))
@@ -213,7 +213,7 @@ def _tools_in(row: Cells, extras: ExtraKeys) -> list[Any]:
 
 
 def _chat(messages: list[Message], row: Cells, extras: ExtraKeys) -> Chat:
-    """Adds what a row keeps beside its messages."""
+    """Builds a chat from the messages and the row's other keys: history, system prompt, tools and template options."""
     if len(row) == 1:
         return parse_chat({"messages": messages})
     if history := _history_in(row, extras):
@@ -250,7 +250,10 @@ def _from_pair(row: Cells, keys: tuple[str, ...], extras: ExtraKeys) -> PromptRe
 
 
 def _which_sides_are_messages(prompt: Any, reply: Any) -> tuple[bool, bool]:
-    """Text is read as messages only if the conversation then fits, since a row may well be about a transcript."""
+    """Returns whether the prompt, and whether the reply, is a list of messages.
+
+    A string is read as messages only if the roles then form a conversation, since a row may quote a transcript.
+    """
     if isinstance(prompt, list) and isinstance(reply, list):
         return True, True
     asked, answered = roles_in(prompt), roles_in([reply] if isinstance(reply, dict) else reply)

@@ -1,4 +1,4 @@
-"""`dataset.keep_together`: finds the examples that share a long prefix, and orders an epoch so that they meet.
+"""`dataset.keep_together`: finds the examples that share a long prefix, and orders an epoch to batch them.
 
 A *cluster* is a set of examples that share a long prefix and fit in one step, such as the pairs of one prompt.
 A *family* is a set that shares one and is larger than a step, such as a hundred questions about one document. In each
@@ -47,7 +47,8 @@ class PrefixGroups:
         """Walks down the tree of all prefixes. It reads an example only for as long as another has the same tokens."""
         count = len(lengths)
         clusters, families = np.arange(count), np.full(count, _NO_FAMILY)
-        # For each example, the length of its longest prefix that most examples have, and that a step cannot hold.
+        # For each example, the length of its longest prefix that most examples share, and of its longest prefix that
+        # more examples share than fit in a step.
         common_depth, crowded_depth = np.zeros(count, np.int64), np.zeros(count, np.int64)
         active, nodes, depth = np.arange(count), np.zeros(count, np.int64), 0
         while len(active):
@@ -102,7 +103,7 @@ class PrefixGroups:
 
 
 def _distinct_rows(table: NDArray[np.integer]) -> tuple[Positions, Positions, Positions]:
-    """Returns where each distinct row first stands, which of them each row is, and how often each stands."""
+    """Returns the first index of each distinct row, the inverse mapping, and the counts, as `np.unique` does."""
     as_bytes = np.ascontiguousarray(table, np.int32).view(f"V{4 * table.shape[1]}")[:, 0]
     return np.unique(as_bytes, return_index=True, return_inverse=True, return_counts=True)[1:]
 

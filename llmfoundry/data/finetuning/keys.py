@@ -1,4 +1,4 @@
-"""A row's keys: finding ours among the user's spellings, and deciding what becomes of all the others.
+"""Matches a row's keys to ours, whatever their spelling, and decides what happens to the other keys.
 
 No key vanishes. One that an example does not use is either left out and reported, or the row is refused.
 """
@@ -34,7 +34,8 @@ _BOOKKEEPING = _one_of(
     (generation|inference)_config safety_settings cache_control annotations citations status artifact example
     remarks? turns? (.+_)?moderation redacted"""
 )
-# A key with one of these words may be part of the example, or say whether to learn it. We never advise leaving it out.
+# A key with one of these words may be part of the example, or say whether to train on it. Error messages never advise
+# leaving such a key out.
 _MEANINGFUL_WORD = _one_of(
     """context history system instruction prompt input output question query answer response completion text content
     message conversation document passage reasoning thinking thought rationale explanation solution cot tool
@@ -47,7 +48,7 @@ _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no
 
 
 class Cells(dict[str, Any]):
-    """A row or a message under our names for its keys. Error messages give the names that the user wrote."""
+    """A row or a message with its keys renamed to ours. It keeps the names that the user wrote, for error messages."""
 
     written_names: Mapping[str, str] = {}
 
@@ -59,7 +60,7 @@ class Cells(dict[str, Any]):
 
 
 def respell(mapping: Mapping[Any, Any], wanted: frozenset[str]) -> Cells:
-    """Renames the keys that are a wanted one in another spelling, unless two would collide."""
+    """Renames each key that is another spelling of a `wanted` key. Nothing is renamed if two keys would collide."""
     if wanted.issuperset(mapping):
         return Cells(mapping)
     spellings = _by_letters(wanted)
@@ -98,7 +99,7 @@ def snake_case(key: object) -> str:
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a value holds nothing. pandas writes NaN for a missing one, which alone differs from itself."""
+    """Whether a value holds nothing. That includes NaN, which pandas writes for a missing value."""
     if isinstance(value, str):
         return value in ("", "[]", "{}")
     return value is None or (isinstance(value, list | dict) and not value) or (type(value) is float and value != value)
@@ -123,7 +124,7 @@ def refuse_media(values: Mapping[str, Any]) -> None:
 
 
 class ExtraKeys:
-    """Settles the keys that one row's example does not use, and collects those that are left out."""
+    """Refuses or leaves out each key of a row that its example does not use, and collects those that are left out."""
 
     def __init__(self, config: FormatConfig) -> None:
         self._config = config
@@ -170,7 +171,7 @@ class ExtraKeys:
 
 
 def _refuse_loss_masks(extra: Mapping[str, Any]) -> None:
-    """A mask that is not applied would train what the user has masked, so no setting leaves one out."""
+    """Refuses keys that look like loss masks, whatever the settings. Ignoring one would train on masked tokens."""
     for key, value in extra.items():
         name, truth = snake_case(key), truth_of(value)
         # A switch that is on masks nothing, and a fraction under `loss` is a measurement.
@@ -189,7 +190,7 @@ def _is_bookkeeping(key: str, value: Any) -> bool:
 
 
 def _may_be_meaningful(key: str, value: Any) -> bool:
-    """Under a name that we do not know, a flag may be a verdict, and a sentence or a list may be part of the prompt."""
+    """Guesses whether an unknown key matters: a flag may rate the row, and a sentence or list may be prompt text."""
     if isinstance(value, str):
         is_telling = value.count(" ") >= 3 or value.lower() in ("true", "false")
     else:

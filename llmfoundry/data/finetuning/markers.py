@@ -1,4 +1,4 @@
-"""The markers that chat templates put around turns, for finding them where they do not belong."""
+"""Detects chat template markers, such as <|im_end|>, in text that should not contain them."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""Messages as other tools write them, translated into OpenAI's chat messages with plain text for content.
+"""Translates the message formats of other tools into OpenAI's chat messages, with plain text as content.
 
 Each difference is an entry in a table: a role's other names, a key's other names, a wrapper, a kind of content part.
 """
@@ -77,7 +77,7 @@ def roles_in(written: Any) -> list[str]:
         return []
     roles = []
     for message in (respell(each, _KEYS) for item in items for each in _unwrap(item)):
-        # Much other JSON has a type and a value.
+        # Check the keys in pairs, because much JSON that is no message also has a `type` and a `value`.
         has_content = any(message.keys() >= pair for pair in _SPEAKER_AND_CONTENT_KEYS)
         role = _ROLES.get(snake_case(str(_take(message, "role"))))
         if not (role and has_content):
@@ -91,7 +91,7 @@ def is_role(name: str) -> bool:
 
 
 def parse_system_prompt(written: Any, extras: ExtraKeys) -> str:
-    """Anthropic and Bedrock write a list of parts, and Gemini a message."""
+    """Returns the text of a system prompt. Anthropic and Bedrock write a list of parts, and Gemini writes a message."""
     decoded = decode_cell_if_possible(written)
     if isinstance(decoded, list) and decoded and all(map(_is_part, decoded)):
         written = decoded
@@ -133,7 +133,7 @@ def _has_own(message: Mapping[Any, Any], key: str) -> bool:
 
 
 def _take(written: Cells, key: str) -> Any:
-    """Removes and returns the first filled one of a key's names. A second one stays, as a key that is not used."""
+    """Pops the first non-empty value under `key` or an alias. A differing second value stays, as an unused key."""
     present = [name for name in (key, *_OTHER_NAMES.get(key, ())) if written.get(name) is not None]
     chosen = next((name for name in present if not is_empty(written[name])), next(iter(present), key))
     value = written.pop(chosen, None)
@@ -144,7 +144,10 @@ def _take(written: Cells, key: str) -> Any:
 
 
 def _append(messages: list[Message], written: Cells, extras: ExtraKeys) -> None:
-    """Adds what one message becomes: the tool results in its content, and then itself unless it held nothing else."""
+    """Translates one message and appends it, after any tool results that its content holds.
+
+    A message that holds only tool results adds only those.
+    """
     all_keys = [*written.as_written(written)]
     speaker, content, calls = (_take(written, key) for key in ("role", "content", "tool_calls"))
     if speaker is None or (content is None and is_empty(calls)):
@@ -204,7 +207,7 @@ def _take_weight(written: Cells, role: str, extras: ExtraKeys) -> Message:
 
 
 def _join_call(reply: Message, call: Message) -> Message:
-    """A model writes its text and all its calls in one turn."""
+    """Merges a tool call into the reply before it, since a model writes its text and all its calls in one turn."""
     if reply.get("weight", 1) != call.get("weight", 1):
         raise errors.InvalidConversationError(
             "This call is one reply with the message before it, and only one of them is to be trained. Mark both alike."
@@ -226,7 +229,7 @@ class _Body:
 
 
 def _read_call_turn(content: Any) -> _Body:
-    """LLaMA-Factory lets a thought stand before the call."""
+    """Parses a turn whose content is a tool call. LLaMA-Factory allows a <think> block before the call."""
     thought = ""
     if isinstance(content, str) and (match := _THOUGHT_AND_CALL.fullmatch(content)):
         thought, content = match[1] or "", match[2]
@@ -258,7 +261,7 @@ def _read_content(content: Any, role: str, extras: ExtraKeys) -> _Body:
 
 
 def _is_part(value: Any) -> bool:
-    """Tells a tool's content parts from a list that is the tool's own result."""
+    """Whether a value is a content part, as opposed to an item of a list that a tool returned."""
     if not isinstance(value, dict):
         return False
     kind, _ = _kind_and_fields(value)
@@ -266,7 +269,10 @@ def _is_part(value: Any) -> bool:
 
 
 def _kind_and_fields(part: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """OpenAI and Anthropic name a part's kind in `type`. In Gemini and Bedrock it is the key that holds the part."""
+    """Returns a content part's kind and its fields.
+
+    OpenAI and Anthropic name the kind in `type`. In Gemini and Bedrock, the kind is the key that holds the part.
+    """
     fields = {key: value for key, value in part.items() if value is not None}
     if "type" in fields:
         return snake_case(str(fields.pop("type"))), fields
@@ -339,7 +345,7 @@ def _read_result(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None
 
 
 def _read_nothing(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
-    """For parts that hold nothing which a model could read. Their fields are reported as left out."""
+    """Skips a part that holds nothing for a model to read. Its fields are reported as left out."""
 
 
 _PARTS: dict[str, Callable[[_Body, dict[str, Any], ExtraKeys], None]] = {

@@ -1,4 +1,4 @@
-"""Which rows of each part an epoch holds: `max_rows` and `repeat`. Both follow from the seed and the epoch alone."""
+"""Selects each part's rows for an epoch, by `max_rows` and `repeat`. Only the seed and the epoch decide."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ Positions = NDArray[np.int64]
 
 
 def permutation(count: int, seed: int) -> Positions:
-    """torch keeps its generator's numbers the same between releases, which a resumed run depends on."""
+    """Returns a seeded permutation. It uses torch, whose numbers stay the same across releases, as a resume needs."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
 
 
 @dataclass(frozen=True)
 class Mix:
-    """Repeats the parts of a data set, whose examples stand one part after another."""
+    """Repeats the parts of a data set. The examples are numbered consecutively, one part after another."""
 
     sizes: Sequence[int]
     """How many examples each part has."""
@@ -41,8 +41,8 @@ class Mix:
     def epoch(self, epoch: int) -> tuple[Positions, Positions]:
         """Returns the positions of an epoch's examples, and for each, how many copies of it come earlier.
 
-        What a fraction adds is taken from a seeded cycle through the part, going on where the last epoch stopped. So
-        after any number of epochs, no example of a part has come more than once more than another.
+        The fractional part of `repeat` takes examples from a seeded cycle through the part, continuing where the last
+        epoch stopped. So after any number of epochs, the counts of any two examples of a part differ by at most one.
         """
         positions, copies, start = [], [], 0
         for part, (size, count) in enumerate(zip(self.sizes, self.counts, strict=True)):

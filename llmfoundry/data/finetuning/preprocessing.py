@@ -28,7 +28,7 @@ Preprocessor = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
 class DatasetConstructor:
-    """Preprocessors by name. One named after a hub data set applies to it unless the config says otherwise."""
+    """The registry of preprocessors. One that is named after a hub data set is that data set's default."""
 
     def __init__(self) -> None:
         self.registered: dict[str, Preprocessor] = {}
@@ -54,7 +54,7 @@ class Preprocessed:
         return self.source.files
 
     def fingerprint(self) -> list[str]:
-        """Digests what the function returns, since that can depend on anything."""
+        """Returns a digest of the preprocessed rows themselves, since the user's function can depend on anything."""
         digest = xxhash.xxh3_128()
         for row in self.rows():
             digest.update(ascii(row).encode())

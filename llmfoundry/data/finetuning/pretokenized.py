@@ -12,7 +12,7 @@ _IGNORE_INDEX = -100
 
 
 def parse_tokenized(row: Cells) -> Tokenized:
-    """A token is trained unless `labels` or a mask says otherwise. Padding is removed."""
+    """Parses a tokenized row and removes its padding. A token is trained unless `labels` or a mask excludes it."""
     lists = {key: _numbers_in(row, key) for key in row}
     ids = lists["input_ids"]
     for key, values in lists.items():

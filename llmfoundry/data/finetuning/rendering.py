@@ -1,4 +1,4 @@
-"""Runs a chat template, giving it messages in the form that it is found to understand."""
+"""Renders a chat template, after probing it to find which form of messages it understands."""
 
 import datetime
 import json
@@ -28,7 +28,7 @@ class Renderer:
     def __init__(self, tokenizer: Any, source: str | None, switches: Mapping[str, Any], date: datetime.date) -> None:
         self._tokenizer, self._source, self._switches, self._date = tokenizer, source, dict(switches), date
         today: dict[str, Any] = {"strftime_now": date.strftime}
-        # A template with a default for llm-foundry's variable uses that at inference, so it does here too.
+        # A template that has its own default for `date_string` uses that default at inference, so it must here too.
         if not re.search(r"date_string is (not )?defined", self.text):
             today["date_string"] = date.strftime("%d %b %Y")
         self._variables = {**tokenizer.special_tokens_map, "documents": None, **today, **switches}
@@ -38,12 +38,12 @@ class Renderer:
         return str(self._source or self._tokenizer.chat_template)
 
     def identity(self) -> list[Any]:
-        """All that decides the rendered text."""
+        """Returns everything besides the chat that decides the rendered text."""
         reads_date = any(name in self.text and name in self._variables for name in ("date_string", "strftime_now"))
         return [self.text, self._switches, self._date.isoformat() if reads_date else None]
 
     def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        """`messages` have been through `adapted`."""
+        """Renders `messages`, which must have been passed through `adapted`, with the chat's tools and options."""
         source, tools = "", chat.tools
         if tools and self._needs_bare_tools:
             tools = [tool.get("function", tool) for tool in tools]
@@ -69,7 +69,7 @@ class Renderer:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Templates of vision models find no text in a string."""
+        """Whether the template needs content as a list of parts. Templates of vision models ignore a plain string."""
         as_string, as_parts = (self._try([each]) for each in (_QUESTION, _with_parts(_QUESTION)))
         return _QUESTION["content"] in as_parts and _QUESTION["content"] not in as_string
 
@@ -89,7 +89,7 @@ class Renderer:
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool]:
-        """Whether it needs a call's arguments as JSON text, and no content as null."""
+        """Whether the template needs a call's arguments as JSON text, and whether it needs empty content as null."""
         question = self.adapted(_QUESTION)
         for style in ((False, False), (False, True), (True, False), (True, True)):
             call = _with_calls(PROBE_CALL, *style)
@@ -107,7 +107,7 @@ class Renderer:
 
 @lru_cache
 def _compiled(source: str) -> Callable[[dict[str, Any]], str]:
-    """transformers' own sandbox, less two things that it works out afresh at each use: globals, and what is safe."""
+    """Compiles a template in transformers' sandbox, but caches the globals and attribute checks between calls."""
     stock = _compile_jinja_template(source).environment
     verdicts: dict[tuple[type, str], bool] = {}
 

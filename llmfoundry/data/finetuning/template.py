@@ -17,7 +17,7 @@ _PROBE = [
     {"role": role, "content": f"probe{number}text"} for number, role in enumerate(["user", "assistant"] * 2, start=1)
 ]
 _LANDMARK = "llmfoundrylandmark"
-# Two texts part ways between these units, never inside a tag or a word.
+# Two texts are compared in these units, so that they never diverge inside a tag or a word.
 _UNITS = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+]|\w+|.", re.DOTALL)
 _OPEN_TAG = re.compile(r"<(\w+)>\s*$")
 _WORDS = re.compile(r"[A-Za-z0-9]+")
@@ -34,7 +34,10 @@ def chatml(end_of_turn: str = "'<|im_end|>'", opening: str = "''") -> str:
 
 
 def default_template(tokenizer: Any) -> str | None:
-    """For a tokenizer without one: ChatML, with turns closed by EOS, the one end that a base model knows."""
+    """Returns ChatML for a tokenizer that has no template, and otherwise None.
+
+    Its turns are closed by EOS, which is the only end token that a base model knows.
+    """
     if tokenizer.chat_template:
         return None
     adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
@@ -42,7 +45,7 @@ def default_template(tokenizer: Any) -> str | None:
 
 
 def with_defaults(template: Any, switches: Mapping[str, Any]) -> Any:
-    """A template, or several by name, that takes these switches unless it is given others."""
+    """Returns the template, or each of a dict of templates, with `switches` as the defaults of its variables."""
     if isinstance(template, Mapping):
         return {name: with_defaults(each, switches) for name, each in template.items()}
     named = ((name, value) for name, value in switches.items() if name.isidentifier())
@@ -51,14 +54,14 @@ def with_defaults(template: Any, switches: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class RenderedReply:
-    index: int  # of its message
-    context: str  # what inference would give the model, through the generation prompt
-    text: str  # what the template writes after that
-    is_complete: bool  # whether these two hold the text of this message, and of those since the last reply
+    index: int  # The index of the reply's message in the chat.
+    context: str  # What the model is given at inference, up to the end of the generation prompt.
+    text: str  # What the template writes after the context.
+    is_complete: bool  # Whether `context` and `text` contain this message and all messages since the previous reply.
 
     @property
     def leaves_a_tag_open(self) -> bool:
-        """As when the generation prompt ends in `<think>`, and the reply has no reasoning."""
+        """Whether the generation prompt opens a tag such as `<think>` that the reply never closes."""
         opened = _OPEN_TAG.search(self.context[-32:])
         return bool(opened and "think" in opened[1] and f"</{opened[1]}>" not in self.text)
 
@@ -71,7 +74,7 @@ class ChatTemplate:
         switches: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
     ) -> None:
-        """`source` takes the place of the tokenizer's template. `date` is what the template is told of today."""
+        """`source` replaces the tokenizer's template. `date` is given to the template as today's date."""
         self._tokenizer = tokenizer
         self.renderer = Renderer(tokenizer, source, switches or {}, date or datetime.date.today())
 
@@ -98,7 +101,7 @@ class ChatTemplate:
             since = index + 1
 
     def split_at_end_of_turn(self, reply: str) -> tuple[str, str]:
-        """The reply through the token that ends its turn, and what the template puts after that."""
+        """Returns the reply up to and including its end-of-turn token, and what the template writes after that."""
         end = self.end_of_turn
         if end in reply:
             stop = reply.rindex(end) + len(end)
@@ -117,13 +120,13 @@ class ChatTemplate:
         if self._tokenizer.eos_token in always:
             return self._tokenizer.eos_token
         if self._render_probe(2).partition("probe1text")[2].startswith(f"{as_last}probe2text"):
-            # It writes the generation prompt whether or not it is asked to, and that is no part of the reply.
+            # This template always writes the generation prompt, which is no part of the reply.
             always = always[:1]
         return next(iter([*always[-1:], *self._markers_in(as_last)]), self._tokenizer.eos_token)
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        """The tokens that end a trained reply. Gemma 4 and gpt-oss end a tool call with one of its own."""
+        """The tokens that end a trained reply. Gemma 4 and gpt-oss end a tool call with a separate token."""
         with suppress(UserError):
             (reply,) = self.replies(Chat([_PROBE[0], PROBE_CALL]))
             trained = self.split_at_end_of_turn(reply.text)[0]
@@ -133,7 +136,7 @@ class ChatTemplate:
 
     @cached_property
     def sample(self) -> tuple[str, str]:
-        """A made-up chat as the template writes it, and the generation prompt. Both are empty if it refuses that."""
+        """A made-up chat as the template renders it, and the generation prompt. Both are empty if rendering fails."""
         with suppress(UserError):
             return self._render_probe(4), self._render_probe(1, True).removeprefix(self._render_probe(1))
         return "", ""
@@ -156,16 +159,16 @@ class ChatTemplate:
         return self.renderer.render(Chat(messages), messages, add_generation_prompt)
 
     def _opening(self, whole: str) -> str:
-        """The context of a reply that opens the chat. A template cannot be asked to render no messages."""
+        """Returns the context of a reply that opens the chat, since templates cannot render an empty chat."""
         header = self._render_probe(1, True).removeprefix(self._render_probe(1))
         if not header or header not in whole:
             raise InvalidConversationError("The chat template cannot open a chat with a reply. Add a user message.")
         return whole[: whole.index(header) + len(header)]
 
     def _diverging(self, chat: Chat, messages: Sequence[Message], index: int) -> str:
-        """The reply of a template whose generation prompt is not how it writes the chat once there is a reply.
+        """Returns a reply's text, for a template whose generation prompt is not a prefix of the chat with the reply.
 
-        Whatever it does to earlier turns, the two agree again at the end of the message before the reply.
+        However the template rewrites earlier turns, both renderings agree at the end of the message before the reply.
         """
         before = chat.messages[index - 1]
         marked = [*messages[: index - 1], self.renderer.adapted({**before, "content": before["content"] + _LANDMARK})]
@@ -176,7 +179,7 @@ class ChatTemplate:
 
 
 def _with_reasoning(context: str, text: str, message: Message) -> str:
-    """Some templates open a thinking tag in the generation prompt, and are written to strip thinking from replies."""
+    """Restores a reply's reasoning, if the generation prompt opens a thinking tag and the template strips thinking."""
     opened = _OPEN_TAG.search(context[-32:])
     if not opened or (closing := f"</{opened[1]}>") in text:
         return text
@@ -196,7 +199,7 @@ def _values_in(arguments: Any) -> Iterator[str]:
 
 
 def _holds(rendered: str, text: str) -> bool:
-    """Templates trim and escape text, which leaves its words as they are."""
+    """Whether `rendered` contains `text`, or at least all of its words, since templates trim and escape text."""
     return text.strip() in rendered or set(_WORDS.findall(text)) <= {*_WORDS.findall(_unescaped(rendered)), "think"}
 
 

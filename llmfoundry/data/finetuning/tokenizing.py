@@ -1,4 +1,4 @@
-"""Tokenizes rendered chats, paying once for text that recurs: a system prompt, earlier turns, common words."""
+"""Tokenizes rendered chats, and caches text that recurs: a system prompt, earlier turns and common words."""
 
 import re
 import string
@@ -9,9 +9,9 @@ from typing import Any
 
 Encode = Callable[[list[str]], list[list[int]]]
 
-# Enough of the text before a seam for the tokenizer to see that what follows is no new beginning.
+# This much preceding text is enough for the tokenizer not to treat what follows as the start of a text.
 _SEAM_CHARACTERS = 32
-_REMEMBERED_CHARACTERS = 2**20
+_CACHED_CHARACTERS = 2**20
 _BETWEEN_WORDS = re.compile("(?= [A-Za-z])(?<=[!-~])")
 _EVERY_WORD_BOUNDARY = " ".join(
     f"{before}{last} {after}"
@@ -21,18 +21,18 @@ _EVERY_WORD_BOUNDARY = " ".join(
 
 
 def encode_texts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Without special tokens around them. The backend alone skips the offsets and masks that nobody here reads."""
+    """Tokenizes texts without special tokens. Calling the backend directly skips offsets and masks that are unused."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         if backend.truncation or backend.padding:
-            # Left over from the tokenizer's file, or from someone's last call.
+            # These may be left over from the tokenizer's file, or from an earlier call.
             backend.no_truncation()
             backend.no_padding()
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
 
-class _Memory:
-    """Cuts texts where no token can span the cut, and encodes only the pieces that it does not remember."""
+class _PieceCache:
+    """Splits texts where no token can span the split, and tokenizes only the pieces that are not cached yet."""
 
     def __init__(self, cuts: re.Pattern[str], encode: Encode) -> None:
         self._cuts, self._encode = cuts, encode
@@ -40,7 +40,7 @@ class _Memory:
         self._characters = 0
 
     def encode(self, text: str) -> list[int]:
-        if self._characters > _REMEMBERED_CHARACTERS:
+        if self._characters > _CACHED_CHARACTERS:
             self._known, self._characters = {}, 0
         pieces, known = self._cuts.split(text), self._known
         if new := [piece for piece in pieces if piece not in known]:
@@ -53,25 +53,25 @@ class _Memory:
 
 
 class ChatTokenizer:
-    """No tokenizer merges across an added token, and most do not across the space before a word."""
+    """Tokenizes chats in cached pieces. No tokenizer merges across an added token, and most do not across words."""
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         markers = "|".join(map(re.escape, _boundaries(tokenizer, template))) or "(?!)"
         self._before_markers = re.compile(f"(?=(?:{markers}))")
         encode: Encode = partial(encode_texts, tokenizer)
         if _cuts_between_words(tokenizer):
-            encode = _Memory(_BETWEEN_WORDS, encode).encode_each
-        self.encode = _Memory(self._before_markers, encode).encode
+            encode = _PieceCache(_BETWEEN_WORDS, encode).encode_each
+        self.encode = _PieceCache(self._before_markers, encode).encode
 
     def encode_after(self, before: str, text: str) -> list[int]:
-        """`text` as it is tokenized after `before`, or alone if a token would span the seam."""
+        """Returns the tokens that `text` has after `before`, or its tokens alone if one token would span the two."""
         anchor = self._before_markers.split(before[-_SEAM_CHARACTERS:])[-1]
         alone, joined = self.encode(anchor), self.encode(anchor + text)
         return joined[len(alone) :] if joined[: len(alone)] == alone else self.encode(text)
 
 
 def _boundaries(tokenizer: Any, template: str) -> list[str]:
-    """The template's added tokens that match wherever they stand, and leave the text before them alone."""
+    """Returns the template's added tokens that are safe to split at: they always match, and affect no earlier text."""
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.split_special_tokens:
         return []
     added = list(tokenizer.added_tokens_decoder.values())
@@ -86,7 +86,7 @@ def _boundaries(tokenizer: Any, template: str) -> list[str]:
 
 
 def _cuts_between_words(tokenizer: Any) -> bool:
-    """Whether its own first pass cuts there, so that its model never sees both sides at once."""
+    """Whether the pre-tokenizer splits between words, so that no token can span two of them."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not backend or not backend.pre_tokenizer or type(backend.normalizer).__name__ not in ("NoneType", "NFC"):
         return False

@@ -71,7 +71,7 @@ def _function(written: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_lowercase_types(schema: Any) -> Any:
-    """Gemini writes JSON Schema's types in capitals."""
+    """Returns a schema with its type names in lower case. Gemini writes them in capitals."""
     if isinstance(schema, list):
         return [*map(_with_lowercase_types, schema)]
     if not isinstance(schema, dict):
@@ -101,7 +101,7 @@ def _translate_call(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _outer_and_function(call: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Only OpenAI's chat format nests the function. The others keep its name and the call's id side by side."""
+    """Returns a call's outer keys and its function. Only OpenAI's chat format nests these; the others are flat."""
     if "function" in call.keys():  # noqa: SIM118 - text and lists must raise here
         function = decode_cell(call["function"])
         return dict(call), {"name": function} if isinstance(function, str) else {**function}

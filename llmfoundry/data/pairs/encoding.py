@@ -1,4 +1,4 @@
-"""From a pair of texts to one sequence: the source's ids, and then the target's with its end, which are labelled."""
+"""Encodes a sentence pair as one sequence: the source's ids, then the target's ids and EOS, which are labelled."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

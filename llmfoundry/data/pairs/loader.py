@@ -50,7 +50,10 @@ class Bucket:
 
 
 def _batch_starts(widths: list[int], batching: PairBatching) -> list[int]:
-    """A batch has a multiple of `pairs_multiple` pairs, and the least such number even past its budget."""
+    """Returns the indices at which sorted pairs are split into batches.
+
+    A batch has a multiple of `pairs_multiple` pairs, and at least that many even if they exceed its budget.
+    """
     multiple, starts, start = batching.pairs_multiple, [], 0
     while start < len(widths):
         count = widest = 0
@@ -69,7 +72,7 @@ class _Batch:
     bucket: Bucket
     members: NDArray[np.int64]
     following: dict[str, int]
-    """The number of the bucket, and of the batch in it, at which reading goes on."""
+    """The position after this batch: the number of the bucket, and of the next batch in it."""
 
 
 class PairLoader:
@@ -87,7 +90,7 @@ class PairLoader:
         self._buckets_per_epoch = math.ceil(self.per_epoch / batching.bucket_size)
 
     def steps(self, states: Sequence[LoaderState] = ()) -> Iterator[Step]:
-        """A step has the same batches on any number of ranks."""
+        """Yields this rank's steps. A global step has the same batches on any number of ranks."""
         for batches, state in self._global_steps(states[0] if states else {}):
             own = [each.bucket.examples(each.members) for each in batches[self._world.rank :: self._world.size]]
             groups = [[example.sequences[0] for example in batch] for batch in own]

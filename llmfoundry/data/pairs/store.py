@@ -27,7 +27,7 @@ from llmfoundry.utils.terminal import counting
 STORE_VERSION = 1
 
 PAIR = np.dtype([("line", np.int64), ("start", np.int64), ("source", np.int32), ("target", np.int32)])
-"""`start` is its place among the ids. `source` and `target` are lengths, the target's with its end."""
+"""`start` is the pair's offset in the ids file. `source` and `target` are lengths, and the target's includes EOS."""
 
 _ROWS_PER_BATCH = 4096
 _CHARACTERS_PER_BATCH = 2**21

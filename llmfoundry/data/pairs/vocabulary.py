@@ -104,7 +104,7 @@ def read_model(file: Path) -> bytes:
 
 
 def read_tokens(file: str) -> list[str]:
-    """Each line is a token, and has a count after it if the first one has."""
+    """Reads a vocabulary file with one token on each line. If the first line ends in a count, counts are removed."""
     lines = [line for line in read_text_lines(file) if line.strip(" \t")]
     if not lines:
         raise InputFileError("The vocabulary is empty. Remove the file to have it made.").at(file)

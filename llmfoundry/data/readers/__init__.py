@@ -1,1 +1,1 @@
-"""Files to rows. Text is never reinterpreted, and every row knows its line."""
+"""Reads files into rows. Text is never converted to other types, and every row comes with its line number."""

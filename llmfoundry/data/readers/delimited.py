@@ -59,7 +59,7 @@ def _dialect(head: list[str], separators: str, column_names: Collection[str]) ->
 def _records(
     lines: Iterable[str], separator: str, is_padded: bool, quoting: bool | None, remarks: list[tuple[int, Remark]]
 ) -> Iterator[Record]:
-    """A quote that is never closed costs one row: the lines that it swallowed are read again."""
+    """Yields the records of a table. An unclosed quote loses only its own row: the lines after it are read again."""
     source, number = iter(lines), 1
     quotes: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
     swallowed: deque[str] = deque()

@@ -1,4 +1,4 @@
-"""Finds data files, here or at a URL, and hands each to the reader of its format."""
+"""Finds data files, local or at a URL, and hands each to the reader of its format."""
 
 import glob
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 
 
 def find_files(patterns: Sequence[str]) -> list[str]:
-    """Each pattern is a file, a folder or a glob. A file that several of them match is read once."""
+    """Returns the files that match the patterns, each once. A pattern is a file, a folder or a glob."""
     return list(dict.fromkeys(file for pattern in patterns for file in _matching(pattern)))
 
 
@@ -63,7 +63,7 @@ def read_rows(file: str, options: ReadOptions) -> Rows:
 
 
 def fingerprint(file: str) -> str:
-    """Changes whenever the file does. An object store has a digest already, which saves a download."""
+    """Returns a digest that changes whenever the file does. An object store's ETag is used, to save a download."""
     with reporting_unreadable(file):
         if "://" in file:
             system, path = fsspec.url_to_fs(file)
@@ -108,7 +108,7 @@ def _glob_remote(url: str) -> list[str]:
 
 @contextmanager
 def reporting_unreadable(file: str) -> Iterator[None]:
-    """Decompressors, file systems and format libraries each fail with types of their own."""
+    """Turns any error in reading `file` into an `InputFileError`, since each library raises its own types."""
     try:
         yield
     except UserError as error:

@@ -25,15 +25,15 @@ def read_json(file: str, options: ReadOptions) -> Rows:
             return
         rows = _read_document(stream)
         first = list(islice(rows, _ROWS_COMPARED))
-        # Where rows share a line, their numbers tell them apart.
+        # If several rows are on one line, rows are identified by their number instead of their line.
         if len(dict(first)) == len(first):
-            yield from _told_apart(chain(first, rows))
+            yield from _with_unique_lines(chain(first, rows))
         else:
             yield from enumerate((row for _, row in chain(first, rows)), start=1)
 
 
-def _told_apart(rows: Iterator[tuple[int, str]]) -> Rows:
-    """A row is known by its line, so no two may have the same."""
+def _with_unique_lines(rows: Iterator[tuple[int, str]]) -> Rows:
+    """Makes the line numbers strictly increasing, because a row is identified by its line."""
     last, is_said = 0, False
     for line, row in rows:
         if line <= last and not is_said:

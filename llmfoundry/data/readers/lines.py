@@ -12,7 +12,7 @@ NOT_UTF8 = "The line is not UTF-8. Save the file as UTF-8."
 
 
 def read_lines(file: str) -> Iterator[str]:
-    """If the file has line feeds, nothing else ends a line, so that no text can shift one side against the other."""
+    """Yields the lines of a file. If it has line feeds, only they end a line, so that parallel files stay aligned."""
     if Path(file).is_fifo() or "pipe:[" in file:
         raise InputFileError("It is a pipe, and is read more than once. Save the text in a file.").at(file)
     with files.reporting_unreadable(file):
@@ -24,7 +24,7 @@ def read_lines(file: str) -> Iterator[str]:
 
 
 def read_text_lines(file: str) -> Iterator[str]:
-    """For a file in which any broken line is an error."""
+    """Yields the lines of a file, and raises an error at the first line that is not valid UTF-8."""
     for number, line in enumerate(read_lines(file), start=1):
         if UNDECODED.search(line):
             raise InputFileError(NOT_UTF8).at(file, number)

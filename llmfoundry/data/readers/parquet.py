@@ -27,7 +27,7 @@ def read_parquet(file: str, options: ReadOptions) -> Rows:
 
 
 def without_borrowed_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each mapping in a cell the keys of all others in its column. The columns themselves stay."""
+    """Removes the null keys inside cells, which Arrow adds to give a column one schema. Null columns are kept."""
     return {column: _without_nulls(cell) for column, cell in row.items()}
 
 

@@ -1,4 +1,4 @@
-"""What all readers share: what they are told, what they give, and how a file is opened."""
+"""What all file readers share: their options, the types of their rows, and opening files."""
 
 import importlib
 import io
@@ -19,7 +19,7 @@ from llmfoundry.utils.extras import require_for
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 UNDECODED = re.compile("[\udc80-\udcff]")
-"""What `open_text` makes of bytes that do not fit the encoding."""
+"""Matches the surrogates that `open_text` puts in place of bytes that do not fit the encoding."""
 
 _HEAD_BYTES = 2**20
 
@@ -33,17 +33,17 @@ class ReadOptions:
     sheet: str | None = None
     separator: str | None = None
     suffix: str | None = None
-    """Names the format, in place of the file's own."""
+    """Overrides the file's own suffix in choosing the format."""
 
     quoting: bool | None = None
-    """Whether double quotes enclose cells. If this is not set they do, and a doubtful one is reported."""
+    """Whether double quotes enclose cells. If this is None they do, and an ambiguous quote is reported."""
 
     split_on: str | None = None
 
 
 @dataclass(frozen=True)
 class Remark:
-    """Something about a file that is no row, and that the user should know."""
+    """A notice for the user about a file, which a reader yields among the rows."""
 
     text: str
 
@@ -82,7 +82,7 @@ def open_bytes(file: str, decompress: bool = True) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_text(file: str, encoding: str, newline: str | None) -> Iterator[IO[str]]:
-    """Bytes that do not fit the encoding become surrogates, so that their own row can be reported."""
+    """Opens a text file. Undecodable bytes become surrogates, so that the row that has them can be reported."""
     with open_bytes(file) as stream:
         yield io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline=newline)
 

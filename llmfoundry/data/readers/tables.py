@@ -1,4 +1,4 @@
-"""Rows of cells, from a CSV file or a sheet, to rows with keys."""
+"""Finds the header of a CSV file or a sheet, and turns the rows below it into dicts."""
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice, zip_longest
@@ -18,11 +18,14 @@ class FailedFormula(str):
 
 
 def find_header(head: Sequence[Record], column_names: Collection[str]) -> tuple[int, int]:
-    """How many of `column_names` the header has, and its index. Without any, it is the first of the widest rows."""
+    """Returns how many of `column_names` the header has, and the header's index.
+
+    If no row has any of those names, the header is the first of the widest rows.
+    """
     wanted = set(map(plain_name, column_names))
     rows = [cells if isinstance(cells, list) else [] for _, cells in head]
     known = [len(wanted.intersection(map(plain_name, cells))) for cells in rows]
-    # To the last filled cell, because pandas leaves the first of a header empty.
+    # A row's width runs to its last filled cell, because pandas leaves the first cell of a header empty.
     widths = [max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0) for cells in rows]
     scores = known if any(known) else widths
     return max(known, default=0), scores.index(max(scores)) if scores else 0
