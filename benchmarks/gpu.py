@@ -21,11 +21,11 @@ import transformers
 from benchmarks import made_up
 from benchmarks.contenders import OPTIMIZATIONS, Job, ours, trl_trainer
 from benchmarks.measuring import Figures
-from benchmarks.tables import print_comparison, print_optimizations, product_rate
+from benchmarks.tables import measure_flops, print_comparison, print_optimizations
 
 _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPES: dict[str, dict[str, Any]] = {
-    # Llama 3.2 1B, Qwen3-8B, and one to rehearse with.
+    # The shapes of Llama 3.2 1B and Qwen3-8B, and a tiny one for testing the benchmark itself.
     "1b": {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     | {**_HEADS, "vocab_size": 128256, "tie_word_embeddings": True},
     "8b": {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
@@ -36,19 +36,19 @@ SHAPES: dict[str, dict[str, Any]] = {
 _BATCH_SIZES = {"1b": 64, "8b": 32, "tiny": 4}
 _COMPILED, _UNCOMPILED = "llmfoundry", "llmfoundry, compile: false"
 _RECIPE = Path(__file__).parent.parent / "yamls/8b-qlora.yaml"
-# The context takes most of another gigabyte.
+# On a 24 GB card, the CUDA context takes most of the last gigabyte.
 _BYTES_OF_A_SMALL_CARD = 23e9
 
 
 def compare_all(data: Path | None, only: list[str] | None, shape: str, tokenizer: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        # Liger patches transformers for good, so each contender keeps a process of its own.
+        # Liger patches transformers permanently, so each trainer gets a process of its own.
         own, plain, patched = (_start_process(stack, each) for each in ("llmfoundry.training.job", *["trl"] * 2))
         jobs = _jobs(data, Path(scratch), shape, tokenizer)
         on_gpu, size = torch.cuda.is_available(), 256 if shape == "tiny" else 8192
-        rate = product_rate(torch.randn(size, size, dtype=torch.bfloat16, device="cuda" if on_gpu else "cpu"))
+        flops = measure_flops(torch.randn(size, size, dtype=torch.bfloat16, device="cuda" if on_gpu else "cpu"))
         torch.cuda.empty_cache()
-        print(f"Shape {shape}, {rate / 1e12:,.0f} TFLOP/s in bf16 matrix products. Data: {data or 'made up'}.")
+        print(f"Shape {shape}, {flops / 1e12:,.0f} TFLOP/s in bf16 matrix products. Data: {data or 'made up'}.")
         for job in (each for each in jobs if not only or each.name in only):
             results = {_UNCOMPILED: own(ours, job, ["compile"])}
             if shape != "tiny":
@@ -58,7 +58,7 @@ def compare_all(data: Path | None, only: list[str] | None, shape: str, tokenizer
             for name, options in _peers(job, shape):
                 results[name] = (patched if options.get("use_liger_kernel") else plain)(trl_trainer, theirs, options)
             if finished := [name for name in (_COMPILED, _UNCOMPILED) if "loss" in results.get(name, ())]:
-                print_comparison(job, results, finished[0], rate)
+                print_comparison(job, results, finished[0], flops)
             else:
                 print(f"\n{job.name}: {results[_UNCOMPILED]['failure']}", flush=True)
         if only and "optimizations" in only:
@@ -73,7 +73,7 @@ def compare_all(data: Path | None, only: list[str] | None, shape: str, tokenizer
 
 
 def _jobs(data: Path | None, scratch: Path, shape: str, tokenizer: str) -> list[Job]:
-    """The most telling come first."""
+    """Returns the jobs for a model shape, the most informative first."""
     orders, math, intents = (made_up.workload(name, data, scratch) for name in made_up.WORKLOADS)
     steps, warm_up_steps = {"1b": (8, 3), "8b": (6, 2), "tiny": (2, 1)}[shape]
     job = partial(
@@ -102,7 +102,10 @@ def _random_model(folder: Path, shape: str, tokenizer: str) -> str:
 
 
 def _peers(job: Job, shape: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """TRL without activation checkpointing, in the largest micro-batches that fit and in those of half the size."""
+    """Yields the name and options of each TRL setup to compare with.
+
+    The tuned ones have no activation checkpointing, and the largest micro-batches that fit or half that size.
+    """
     is_short = job.file.stem in ("math", "orders")
     if job.name == "math":
         yield "TRL, defaults", {} if shape != "tiny" else {"per_device_train_batch_size": job.batch_size}
@@ -113,7 +116,7 @@ def _peers(job: Job, shape: str) -> Iterator[tuple[str, dict[str, Any]]]:
     has_liger = bool(importlib.util.find_spec("liger_kernel"))
     for size in (largest, largest // 2) if shape != "tiny" else ():
         packed = {**tuned, "per_device_train_batch_size": size, "padding_free": True, "use_liger_kernel": has_liger}
-        yield f"TRL, {size} packed" + " with Liger" * has_liger, packed
+        yield f"TRL, {size} packed with Liger" if has_liger else f"TRL, {size} packed", packed
 
 
 def _qlora_recipe(model: str, scratch: Path) -> Figures:
@@ -139,7 +142,7 @@ def _qlora_recipe(model: str, scratch: Path) -> Figures:
 
 
 def _start_process(stack: ExitStack, library: str) -> Callable[..., Figures]:
-    """Gives a function that calls its first argument there. The process imports `library` in the meantime."""
+    """Starts a process that imports `library`, and returns a function that runs and measures a call in it."""
     pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
     pool.submit(_import, library)
     return lambda *call: pool.submit(_measured, *call).result()
@@ -151,7 +154,7 @@ def _import(library: str) -> None:
 
 
 def _measured(work: Callable[..., Figures], *arguments: Any) -> Figures:
-    """A failure is one cell of a table. The GPU's memory is left free for the next process."""
+    """Runs `work`, and returns its figures with the peak memory, or its failure. It then frees the GPU's memory."""
     if on_gpu := torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     try:

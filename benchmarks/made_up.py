@@ -36,7 +36,7 @@ def documents(writer: Writer, fewest_characters: int = 200, most: int = 8000) ->
 def chats(
     writer: Writer, system: int = 0, request: int = 200, reply: int = 400, exchanges: int = 3
 ) -> Iterator[dict[str, Any]]:
-    """The arguments are the most that a chat has, of characters or of exchanges."""
+    """Yields made-up chats. Each argument is a maximum: of the characters in a message, or of the exchanges."""
     opening = [{"role": "system", "content": writer.text(system - 1, system)}] if system else []
     while True:
         turns = [("user", request), ("assistant", reply)] * writer.random.integers(1, exchanges + 1)
@@ -51,12 +51,12 @@ WORKLOADS = {
 
 
 def workload(name: str, data: Path | None, scratch: Path) -> Path:
-    """The file in `data`, or chats of its shape."""
+    """Returns the workload's file in `data`. Without `data`, it writes made-up chats of the same shape."""
     return data / f"{name}.jsonl" if data else write_once(scratch / f"{name}.jsonl", WORKLOADS[name], count=512)
 
 
 def write_once(file: Path, rows: Callable[[Writer], Iterator[dict[str, Any]]], count: int = 0, size: int = 0) -> Path:
-    """At least `count` rows and `size` bytes."""
+    """Writes at least `count` rows and `size` bytes to `file`, unless the file exists already."""
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.with_suffix(".partial").open("wb") as stream:

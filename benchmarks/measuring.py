@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 
 
 def measure(work: Callable[..., Figures], *arguments: Any) -> Figures:
-    """What `work` returns, with `peak_gb`: the most memory that it and its workers held at once."""
+    """Runs `work` in a new process, and adds `peak_gb`: the most memory that it and its workers held at once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         future, peak = pool.submit(_with_own_peak, work, *arguments), 0
         while wait([future], timeout=0.25).not_done:
@@ -34,7 +34,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """As Markdown."""
+    """Prints a table as Markdown."""
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
@@ -53,7 +53,10 @@ def _with_own_peak(work: Callable[..., Figures], *arguments: Any) -> tuple[Figur
 
 
 def _memory_of_workers() -> int:
-    """Pages that they share count once. Reading that is slow, so a process without workers is left to its own peak."""
+    """Returns the memory of the measured process and its workers, counting shared pages once.
+
+    Reading that is slow, so it returns 0 for a process without workers, which reports its own peak.
+    """
     with suppress(psutil.Error):
         for child in psutil.Process().children():
             if workers := child.children(recursive=True):

@@ -17,7 +17,7 @@ import typer
 from benchmarks import made_up
 from benchmarks.measuring import MODEL, Figures, measure, print_table
 
-_SEED, _RATE = 17, 1e-5
+_SEED, _LR = 17, 1e-5
 Row = dict[str, Any]
 
 
@@ -29,7 +29,7 @@ class Job:
     steps: int = 3
     batch_size: int = 16
     keep_together: bool = False
-    lr: float = _RATE
+    lr: float = _LR
 
 
 class Stopwatch:
@@ -54,7 +54,7 @@ def main(
     model: str = MODEL,
     steps: Annotated[int, typer.Option(help="The first is not timed.")] = 3,
     batch_size: int = 16,
-    lr: float = _RATE,
+    lr: float = _LR,
     kto: Annotated[bool, typer.Option(help="Train KTO on the pairs' replies, in place of DPO.")] = False,
     trl_microbatch: Annotated[list[int] | None, typer.Option(help="The sizes to try. By default 1 and 4.")] = None,
 ) -> None:
@@ -91,7 +91,7 @@ def _compare(job: Job, microbatch_sizes: list[int]) -> None:
 
 
 def ours(job: Job) -> Figures:
-    """Also returns the rows in the order in which they were trained."""
+    """Trains with llmfoundry, and returns the figures and the rows in the order in which they were trained."""
     import llmfoundry
 
     stopwatch, lines = Stopwatch(), []
@@ -191,7 +191,7 @@ def _as_rated(pairs: list[Row]) -> list[Row]:
 
 
 def _made_up_pairs(count: int) -> list[Row]:
-    """Four pairs share each long prompt."""
+    """Returns made-up preference pairs, of which every four share a long prompt."""
     texts = [row["text"] for row in islice(made_up.documents(made_up.Writer(), 1500, 2500), 3 * count)]
     return [
         {

@@ -1,4 +1,4 @@
-"""From a jsonl file of chats to labelled tokens: ours, and TRL's SFTTrainer with assistant-only loss."""
+"""Times the way from a JSONL file of chats to labelled tokens, here and in TRL's SFTTrainer."""
 
 import datetime
 import os

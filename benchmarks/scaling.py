@@ -24,7 +24,7 @@ LAYOUT = ForestLayout()
 
 
 def examples_of(file: Path, count: int, seed: int = 0) -> list[Example]:
-    """Past the file's end its rows come again, with their own part changed, so that they share only what all do."""
+    """Returns `count` examples. Past the file's end, rows repeat with new ids after the prefix that all share."""
     config = load_config({**Job(file).config(), "global_train_batch_size": 10**6})
     config = config.with_changes({"train_loader.dataset.shuffle": True, "train_loader.dataset.shuffle_seed": seed})
     (rows,) = make_plan(config, World(), datetime.date.today(), Findings()).data.first_batches
@@ -39,7 +39,7 @@ def examples_of(file: Path, count: int, seed: int = 0) -> list[Example]:
 
 
 def balance(file: Path, ranks: int, seed: int) -> tuple[float, float, float]:
-    """The busiest rank's excess over the mean, the share of tokens computed, and the seconds that dealing takes."""
+    """Returns the busiest rank's excess over the mean, the share of tokens computed, and the seconds to assign."""
     examples, limit = examples_of(file, ranks * EXAMPLES_PER_RANK, seed), MicroBatchLimit(AMPLE_TOKENS["cuda"])
     shares: list[list[Example]] = []
     seconds = timed(lambda: shares.extend(assign_to_ranks(examples, LAYOUT, ranks)))

@@ -13,24 +13,24 @@ import typer
 from benchmarks import gpu, made_up
 from benchmarks.contenders import OPTIMIZATIONS, Job, ours, trl_trainer
 from benchmarks.measuring import MODEL, measure, processor
-from benchmarks.tables import print_comparison, print_optimizations, product_rate
+from benchmarks.tables import measure_flops, print_comparison, print_optimizations
 
 
 def main(
     data: Annotated[Path | None, typer.Argument(help="Has math.jsonl, orders.jsonl and intents.jsonl.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="A workload's name, or 'optimizations'.")] = None,
-    shape: Annotated[str, typer.Option(help="Of the random model on a GPU: 1b, 8b or tiny.")] = "1b",
+    shape: Annotated[str, typer.Option(help="The random model on a GPU: 1b, 8b or tiny.")] = "1b",
     tokenizer: Annotated[str, typer.Option(help="A folder with SmolLM2's, for a GPU without a network.")] = MODEL,
 ) -> None:
-    # The GPU's benchmark is rehearsed, on any device, with the tiny shape.
+    # The tiny shape tests the GPU benchmark on any device.
     if torch.cuda.is_available() or shape == "tiny":
         gpu.compare_all(data, only, shape, tokenizer)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        jobs, rate = _jobs(data, Path(scratch)), product_rate(torch.randn(1536, 1536))
-        print(f"{processor()}: {rate / 1e9:,.0f} GFLOP/s in matrix products. Data: {data or 'made up'}.")
+        jobs, flops = _jobs(data, Path(scratch)), measure_flops(torch.randn(1536, 1536))
+        print(f"{processor()}: {flops / 1e9:,.0f} GFLOP/s in matrix products. Data: {data or 'made up'}.")
         for job in (each for each in jobs if not only or each.name in only):
-            _compare(job, rate)
+            _compare(job, flops)
         if not only or "optimizations" in only:
             _add_one_at_a_time(jobs[0])
 
@@ -50,14 +50,14 @@ def _peers(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
         yield f"TRL, {size} at a time", {"gradient_checkpointing": False, "per_device_train_batch_size": size}
 
 
-def _compare(job: Job, rate: float) -> None:
+def _compare(job: Job, flops: float) -> None:
     own, results = [], {}
     for name, options in _peers(job):
         own.append(measure(ours, job))
         results[name] = measure(trl_trainer, job, options)
     seconds = [mean(of_step) for of_step in zip(*(each["seconds"] for each in own), strict=True)]
     results["llmfoundry"] = {**max(own, key=lambda each: each["peak_gb"]), "seconds": seconds}
-    print_comparison(job, results, "llmfoundry", rate)
+    print_comparison(job, results, "llmfoundry", flops)
 
 
 def _add_one_at_a_time(job: Job) -> None:

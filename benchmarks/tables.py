@@ -9,8 +9,8 @@ from benchmarks.contenders import Job
 from benchmarks.measuring import Figures, print_table, timed
 
 
-def print_comparison(job: Job, results: Mapping[str, Figures], own: str, rate: float) -> None:
-    """Each result is held against the one named `own`. `rate` is the device's, in FLOP/s."""
+def print_comparison(job: Job, results: Mapping[str, Figures], own: str, flops: float) -> None:
+    """Prints each result beside the one named `own`. `flops` is the device's speed in FLOP/s."""
     mine = results[own]
     operations, own_time = _operations(job, mine), job.per_step(mine["seconds"])
 
@@ -19,10 +19,12 @@ def print_comparison(job: Job, results: Mapping[str, Figures], own: str, rate: f
             return [result["failure"], *[""] * 6]
         # A random model has much the same loss on any labels. Its first gradient tells them apart.
         gaps = _gap(result["loss"], mine["loss"]), _gap(result["grad_norm"][:1], mine["grad_norm"][:1])
-        agreement = "{:.0e}, {:.0e}".format(*gaps) + " DIFFERENT" * (max(gaps) > (0.02 if job.on_gpu else 1e-3))
+        agreement = "{:.0e}, {:.0e}".format(*gaps)
+        if max(gaps) > (0.02 if job.on_gpu else 1e-3):
+            agreement += " DIFFERENT"
         time, start = job.per_step(result["seconds"]), result.get("ended", [""])[0]
         memory = result["peak_gb"], result.get("estimate_gb", "")
-        return [f"{time:.3f}", f"{time / own_time:.2f}x", *memory, f"{operations / rate / time:.0%}", agreement, start]
+        return [f"{time:.3f}", f"{time / own_time:.2f}x", *memory, f"{operations / flops / time:.0%}", agreement, start]
 
     tokens, computed = (job.per_step(mine[key]) for key in ("tokens", "computed_tokens"))
     print_table(
@@ -46,8 +48,8 @@ def print_optimizations(job: Job, names: Sequence[str], without: Callable[[Seque
     print_table(f"What each optimization buys on {job.name}", ["", "s/step", "peak (GB)", "last loss"], rows)
 
 
-def product_rate(matrix: torch.Tensor) -> float:
-    """The FLOP/s of a square matrix times itself, at best."""
+def measure_flops(matrix: torch.Tensor) -> float:
+    """Returns the best FLOP/s that multiplying a square matrix by itself reaches."""
     return 2 * len(matrix) ** 3 / min(timed(lambda: (matrix @ matrix)[0, 0].item()) for _ in range(20))
 
 
@@ -56,7 +58,7 @@ def _gap(theirs: Sequence[float], ours: Sequence[float]) -> float:
 
 
 def _operations(job: Job, result: Figures) -> float:
-    """Of the base model's linear layers in a step, for the tokens that have to be computed."""
+    """Returns the FLOPs of the base model's linear layers in one step, for the tokens that have to be computed."""
     shape = transformers.AutoConfig.from_pretrained(job.model)
     attention = 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
     body = shape.num_hidden_layers * (attention + 3 * shape.intermediate_size)

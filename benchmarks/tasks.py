@@ -26,17 +26,17 @@ class Run:
     columns: dict[str, str] = field(default_factory=dict)
     model: str = ENCODER
     epochs: int = 1
-    rate: float = 1e-4
+    lr: float = 1e-4
     batch_size: int = 16
     max_seq_len: int = 128
 
 
 RUNS = {
-    "banking77": Run("text-classification", "accuracy", "csv", {"label": "category"}, rate=2e-4),
-    "nlupp": Run("multi-label-classification", "f1_micro", columns={"labels": "intents"}, epochs=4, rate=3e-4),
+    "banking77": Run("text-classification", "accuracy", "csv", {"label": "category"}, lr=2e-4),
+    "nlupp": Run("multi-label-classification", "f1_micro", columns={"labels": "intents"}, epochs=4, lr=3e-4),
     "wnut17": Run("token-classification", "f1", columns={"tags": "ner_tags"}),
     "xquad": Run("question-answering", "f1", batch_size=8, max_seq_len=384),
-    "multi30k": Run({"name": "translation", "source_lang": "en", "target_lang": "de"}, "bleu", model=T5, rate=3e-4),
+    "multi30k": Run({"name": "translation", "source_lang": "en", "target_lang": "de"}, "bleu", model=T5, lr=3e-4),
 }
 MULTI30K_ROWS = {"train": 1600, "test": 200}
 
@@ -53,7 +53,7 @@ def config_of(run: Run, folder: Path, save_folder: str, seed: int = 0) -> dict[s
         "max_seq_len": run.max_seq_len,
         "max_duration": f"{run.epochs}ep",
         "global_train_batch_size": run.batch_size,
-        "optimizer": {"lr": run.rate},
+        "optimizer": {"lr": run.lr},
         "scheduler": {"name": "linear_decay_with_warmup", "t_warmup": "0ba"},
         "save_folder": save_folder,
         "save_num_checkpoints_to_keep": 0,
@@ -90,7 +90,7 @@ def trainer(run: Run, config: dict[str, Any]) -> Figures:
     model = task.KIND.auto_class.from_pretrained(run.model, config=task.architecture)
     collators = {"token-classification": "ForTokenClassification", "translation": "ForSeq2Seq"}
     collator = getattr(transformers, f"DataCollator{collators.get(name, 'WithPadding')}")(task.tokenizer)
-    same = {"learning_rate": run.rate, "num_train_epochs": run.epochs, "per_device_train_batch_size": run.batch_size}
+    same = {"learning_rate": run.lr, "num_train_epochs": run.epochs, "per_device_train_batch_size": run.batch_size}
     same |= {"bf16": plan.precision == "amp_bf16", "seed": config["seed"]}
     settings = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **same)
     started = time.perf_counter()
@@ -98,7 +98,7 @@ def trainer(run: Run, config: dict[str, Any]) -> Figures:
     seconds = time.perf_counter() - started
     for part in (model, task.tokenizer):
         part.save_pretrained(f"{folder}/model")
-    # One step at a rate that changes nothing.
+    # To score the model, train one step at a learning rate so small that nothing changes.
     still = {"max_duration": "1ba", "optimizer": {"lr": 1e-30}, "save_folder": f"{folder}/scored"}
     return {
         **ours({**config, **still, "model": {"pretrained_model_name_or_path": f"{folder}/model"}}),
@@ -126,7 +126,7 @@ def _slice_of_multi30k(source: Path, target: Path) -> Path:
 
 
 def _compare_runtimes(data: Path) -> None:
-    """Fourteen steps on banking77, of which the first two warm up."""
+    """Compares PyTorch with ONNX Runtime over fourteen steps on banking77, of which the first two warm up."""
     rows = []
     for name, is_on in (("PyTorch", False), ("ONNX Runtime", True)):
         with tempfile.TemporaryDirectory() as scratch:

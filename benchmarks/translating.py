@@ -1,4 +1,4 @@
-"""An eole YAML here and in eole itself, turn about, with the same vocabulary files. Run it in the corpus's folder."""
+"""Trains an eole YAML here and in eole by turns, with the same vocabularies. Run it in the corpus's folder."""
 
 import re
 import subprocess
@@ -25,7 +25,7 @@ def ours(recipe: dict[str, Any]) -> Figures:
 
 
 def theirs(recipe: dict[str, Any], eole: Path, scratch: Path) -> float:
-    """As it reports them itself."""
+    """Trains with eole, and returns the target tokens per second that eole itself reports."""
     (scratch / "eole.yaml").write_text(yaml.safe_dump(recipe))
     done = subprocess.run([eole, "train", "-config", scratch / "eole.yaml"], capture_output=True, text=True, check=True)
     return mean(map(float, re.findall(r"/\s*(\d+) tok/s", done.stdout + done.stderr)[1:]))

@@ -47,13 +47,13 @@ def page() -> str:
 def _sections(
     section: type[Section], key: str, seen: dict[type[Section], str]
 ) -> Iterator[tuple[str, type[Section], tuple[str, type[Section]] | None]]:
-    """Each with the earlier one that it extends, if any."""
+    """Yields each section with its dotted key, and with the earlier section that it extends, if there is one."""
     base = next(((seen[each], each) for each in section.__mro__ if each in seen), None)
     seen.setdefault(section, key)
     yield key, section, base
     for name, field in section.model_fields.items():
         if (inner := section_in(field.annotation)) and not (base and name in base[1].model_fields):
-            each = ".NAME" * (typing.get_origin(field.annotation) is dict)
+            each = ".NAME" if typing.get_origin(field.annotation) is dict else ""
             yield from _sections(inner, f"{key}.{name}{each}".lstrip("."), seen)
 
 

@@ -51,7 +51,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts).difference(PARTS):
         parser.error(f"there is no part {min(unknown)}. The parts are {', '.join(PARTS)}.")
-    with tempfile.TemporaryDirectory() as scratch, options.out.open("a") as file, _false_hub() as (address, requests):
+    with tempfile.TemporaryDirectory() as scratch, options.out.open("a") as file, _fake_hub() as (address, requests):
 
         def write(line: str) -> None:
             for stream in (file, sys.stdout):
@@ -73,7 +73,7 @@ def main() -> None:
 
 
 def _unpack(scratch: Path, device: str) -> tuple[dict[str, str], Path | None]:
-    """The environment in which gpu-wheels/ comes before the machine's own packages, and the tokenizer's folder."""
+    """Unpacks gpu-wheels/. Returns the environment that puts those packages first, and the tokenizer's folder."""
     for wheel in ROOT.glob("gpu-wheels/*.whl"):
         name, version, *_, abi, _ = wheel.stem.split("-")
         if any(each.version == version for each in metadata.distributions(name=name)):
@@ -167,12 +167,12 @@ def _kill(process: subprocess.Popen[str]) -> None:
 
 
 @contextmanager
-def _false_hub() -> Iterator[tuple[str, list[str]]]:
-    """A server on this machine that stands where the hub would. Gives its address, and what it has been asked."""
+def _fake_hub() -> Iterator[tuple[str, list[str]]]:
+    """Runs a local server in place of the hub. Yields its address, and the list of requests that it has had."""
     requests: list[str] = []
 
     class Refusal(BaseHTTPRequestHandler):
-        """It has no methods, so it answers each request with an error, and logs it."""
+        """A handler with no methods, which therefore answers each request with an error, and records it."""
 
         def log_request(self, code: object = "", size: object = "") -> None:
             requests.append(self.path)

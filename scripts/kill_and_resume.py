@@ -22,7 +22,7 @@ from llmfoundry.config import load_config
 
 
 def start(config: Path, ranks: int, run: Path) -> psutil.Popen:
-    """Returns once the run has made its first change to the folder."""
+    """Starts a run, and returns its process once the run has made its first change to the folder."""
     every_step = "training.save_checkpoint_steps=1" if load_config(config).translator else "save_interval=1ba"
     settings = f"save_folder={run}", every_step, "autoresume=true", "ledger=true"
     command = [Path(sys.executable).with_name("composer"), "-n", ranks, "-m", "llmfoundry", "train", config, *settings]
@@ -34,7 +34,7 @@ def start(config: Path, ranks: int, run: Path) -> psutil.Popen:
 
 
 def finish(process: psutil.Popen, run: Path) -> dict[str, Any]:
-    """All that the run leaves, less what depends on the wall clock."""
+    """Waits for the run, and returns its metrics, ledger and weights, without the wall-clock times."""
     if process.wait():
         sys.exit(run.with_suffix(".log").read_text())
     lines = [json.loads(line) | {"seconds": None} for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -83,7 +83,7 @@ def make_chats(count, seed=0):
     return [
         {
             "messages": [
-                *[system] * (number % 4 != 3),
+                *([system] if number % 4 != 3 else []),
                 say("user", 12, f" {number}"),
                 say("assistant", 9),
                 *([say("user", 4), say("assistant", 5)] if number % 3 == 0 else []),
@@ -226,8 +226,9 @@ def environment(**variables):
 def start(*arguments, env=None, is_cold=False, **options):
     """Start `python ARGUMENTS` on this checkout's code, in a process group of its own."""
     is_warm = "WARM_SOCKET" in os.environ and not is_cold
+    python = [sys.executable, ROOT / "tests/warm_python.py"] if is_warm else [sys.executable]
     return subprocess.Popen(
-        [sys.executable, *[ROOT / "tests/warm_python.py"] * is_warm, *map(str, arguments)],
+        [*python, *map(str, arguments)],
         env=environment(**env or {}),
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True, **options},
     )

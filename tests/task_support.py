@@ -32,7 +32,9 @@ def make_word_tokenizer(model_type):
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         f"{start}$A [SEP]", f"{start}$A [SEP] $B:1 [SEP]:1", [("[SEP]", 1), ("[CLS]", 3)]
     )
-    inputs = ["input_ids", *["token_type_ids"] * (model_type == "bert"), "attention_mask"]
+    inputs = ["input_ids", "attention_mask"]
+    if model_type == "bert":
+        inputs.insert(1, "token_type_ids")
     special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]"}
     special["eos_token" if model_type == "t5" else "sep_token"] = "[SEP]"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **special)

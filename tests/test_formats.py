@@ -114,7 +114,7 @@ def test_text_that_the_template_leaves_out_is_noticed():
 
 @pytest.mark.parametrize("rewrites", [False, True])
 def test_a_long_chat_is_tokenized_about_once(rewrites, monkeypatch):
-    reply = "('think' if loop.last and m.role == 'assistant' else '') + " * rewrites
+    reply = "('think' if loop.last and m.role == 'assistant' else '') + " if rewrites else ""
     template = "{% for m in messages %}{{ '<|im_start|>' + " + reply + "m.content + '<|im_end|>' }}{% endfor %}"
     texts, tokenized, encode_texts = [f"the cat {n} sat on the mat" for n in range(400)], [], tokenizing.encode_texts
     monkeypatch.setattr(

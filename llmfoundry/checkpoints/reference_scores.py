@@ -23,7 +23,7 @@ _RECORD = np.dtype([("key", "<u8"), ("log_prob", "<f4")])
 
 
 class ReferenceScores:
-    """Every rank holds all scores, and the main rank reads and writes the files. Without a folder none is stored."""
+    """Caches the reference's log-probabilities on every rank. The main rank also stores them in `folder`, if given."""
 
     def __init__(self, folder: Path | None, reference_digest: str, world: World) -> None:
         self._world, self._log_probs = world, dict[int, float]()
@@ -42,7 +42,7 @@ class ReferenceScores:
         return [[self._log_probs[key] for key in _keys_of(each)] for each in examples]
 
     def add(self, examples: Sequence[Example], log_probs: Sequence[Sequence[float]]) -> None:
-        """All ranks call this together, each with the examples that it has scored."""
+        """Adds scores to the cache. All ranks call this together, each with the examples that it has scored."""
         own = [
             record
             for example, of_example in zip(examples, log_probs, strict=True)
@@ -65,7 +65,11 @@ def _append(file: Path, content: bytes) -> None:
 
 
 def _keys_of(example: Example) -> list[int]:
-    """The whole example counts, because a long reply changes the rotary frequencies of its pair in some models."""
+    """Returns a cache key for each sequence of an example.
+
+    Each key depends on the whole example, because in some models a long reply changes the rotary frequencies of the
+    other reply in its pair.
+    """
     digest = hashlib.blake2b(digest_size=8)
     for sequence in example.sequences:
         digest.update(sequence.ids.astype("<i4").tobytes() + sequence.labelled.tobytes())

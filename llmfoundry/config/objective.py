@@ -12,7 +12,7 @@ SFT = "sft"
 
 
 class FrozenModelConfig(Section):
-    """A second model that is never trained: a reference or a teacher. Its name alone may stand for the section."""
+    """A second model that is never trained: a reference or a teacher. The section may be written as just its name."""
 
     pretrained_model_name_or_path: Digested[Name]
     revision: Digested[Name | None] = None
@@ -26,7 +26,7 @@ class FrozenModelConfig(Section):
 
     @property
     def as_model(self) -> ModelConfig:
-        # The check of a trained model would ask for an adapter beside 4-bit weights.
+        # This skips validation, which would require an adapter beside 4-bit weights.
         return ModelConfig.model_construct(**dict(self))
 
 

@@ -1,1 +1,1 @@
-"""Tokenizers, models and adapters, and the two pieces of the fast path that run inside a model."""
+"""Tokenizers, models and adapters, and the parts of the fast path that run inside a model."""

@@ -21,7 +21,7 @@ KEYS_PER_CALL = 32768
 
 
 class FlashAttention:
-    """The plan is three tensors, so that a compiled layer takes any forest without a break in its graph."""
+    """The attention plan. It is three tensors, so that a compiled layer takes any forest without a graph break."""
 
     def __init__(self, forest: Forest) -> None:
         ends, lengths = forest.subtree_end.numpy(), np.array(forest.segments)
@@ -63,7 +63,7 @@ def has_flash_kernel(heads: int, key_heads: int, size: int, dtype: torch.dtype, 
 
 
 def _calls(key_counts: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
-    """Runs of segments that have no more than `most` keys."""
+    """Yields the ranges of segments for each kernel call, such that none has more than `most` keys."""
     first, total = 0, 0
     for segment, count in enumerate(key_counts):
         if total + count > most:
@@ -76,10 +76,10 @@ def _calls(key_counts: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
 class _Call(NamedTuple):
     queries: slice
     key_index: Tensor | None
-    """None where no segment of the forest has an ancestor outside itself."""
+    """The indices of the keys to gather, or None if no segment of the forest has an ancestor outside itself."""
 
     sequences: tuple[Tensor, Tensor, int, int]
-    """Where each segment's queries and keys start, and the most that one has of each."""
+    """The kernel's `cu_seqlens` for the queries and the keys, and then its `max_seqlen` for each."""
 
     def gather(self, values: Tensor) -> Tensor:
         return values if self.key_index is None else values.index_select(0, self.key_index)
@@ -113,7 +113,7 @@ def _attend(
     window: int | None,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """From [tokens, heads, head_dim] to the same, and the scores' log-sum-exp, which is [heads, tokens]."""
+    """Returns the output, [tokens, heads, head_dim] like the inputs, and the log-sum-exp, [heads, tokens]."""
     outputs, totals = [], []
     for call in _each_call(calls, starts, key_index, len(query)):
         inputs = query[call.queries], call.gather(key), call.gather(value)

@@ -33,7 +33,7 @@ class FlexAttention:
     ) -> Tensor:
         assert not dropout, "FlexAttention has none"
         count, length = query.shape[2], self._mask.seq_lengths[0]
-        # A few tokens are not worth a bucket's padding. The probes of memory are that short, and run uncompiled.
+        # A few tokens are not worth a bucket's padding. The memory probes are that short, and run uncompiled.
         if count > TILE // 4 and length not in self._failed_lengths:
             # Contiguous, because a kernel is compiled for its inputs' strides.
             padded = (F.pad(each, (0, 0, 0, length - count)).contiguous() for each in (query, key, value))
@@ -70,7 +70,7 @@ def block_mask(forest: Forest, window: int | None) -> BlockMask:
 
 
 def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
-    """How many tiles each row has, and a row of indices that starts with them."""
+    """Returns how many tiles are set in each row, and for each row the column indices with those tiles first."""
     order = table.contiguous().int().argsort(dim=1, descending=True, stable=True)
     return table.sum(1).int()[None, None], order.int()[None, None]
 

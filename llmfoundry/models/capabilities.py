@@ -15,7 +15,7 @@ class Capabilities:
     """The output head runs only on labelled tokens, a slice at a time, so the full logits never exist."""
 
     limited_because: str | None = None
-    """Why some of these are missing. The plan prints it."""
+    """Why some of these capabilities are missing. The plan prints it."""
 
 
 FAST_PATH = Capabilities(packs=True, shares_prefixes=True, slices_head=True)

@@ -12,18 +12,19 @@ def why_not_compile(device: torch.device) -> str | None:
     try:
         torch.compile(lambda values: values.sin() + 1, fullgraph=True)(torch.zeros(8, device=device))
     except Exception as error:
-        # It needs a C compiler, and on a GPU Triton.
+        # torch.compile needs a C compiler, and on a GPU also Triton.
         return repr(error)[:300]
     return None
 
 
 def configure_compiler() -> None:
-    """These settings are the process's."""
+    """Sets the compiler's options, which apply to the whole process."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
     from torch.fx.experimental import _config as shapes
 
-    # What fails to compile runs as it is, with a warning. A backward is compiled with its forward, so that it can too.
+    # Code that fails to compile runs eagerly, with a warning. Backward is compiled with its forward, so that it can
+    # fall back too.
     dynamo.suppress_errors, functorch.force_non_lazy_backward_lowering = True, True
     # Sizes that are equal in the first micro-batch need not be in the next, but scales and epsilons never change.
     shapes.use_duck_shape, dynamo.specialize_float = False, True
@@ -35,16 +36,16 @@ def configure_compiler() -> None:
 
 def compile_layers(model: Any) -> None:
     # Behind frozen embeddings the first layer's input needs no gradient, and it would be compiled apart from the rest.
-    model.get_input_embeddings().register_forward_hook(_needing_a_gradient)
+    model.get_input_embeddings().register_forward_hook(_require_grad)
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            # A break in the graph inside a checkpoint, as SDPA's blocks make, would leave all of the layer uncompiled.
+            # A graph break inside a checkpoint, as SDPA's blocks cause, would leave the whole layer uncompiled.
             for part in layer.children() if layer.gradient_checkpointing else [layer]:
-                # Only the forward, which leaves the engines' hooks outside.
+                # Only the forward is compiled, which leaves the engines' hooks outside.
                 part.forward = torch.compile(part.forward, dynamic=True)
 
 
-def _needing_a_gradient(module: torch.nn.Module, inputs: Any, output: Tensor) -> None:
+def _require_grad(module: torch.nn.Module, inputs: Any, output: Tensor) -> None:
     if output.is_leaf:
         output.requires_grad_(torch.is_grad_enabled())
 

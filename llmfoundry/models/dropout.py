@@ -4,11 +4,11 @@ import torch
 
 
 def disable_dropout(model: torch.nn.Module) -> None:
-    """The model's config is left as it is, so the saved model has the dropout of its base."""
+    """Sets every dropout probability to zero. The config is unchanged, so the saved model keeps its dropout."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        # Attention, and some models' layers, keep the rate as a plain number.
+        # Attention, and some models' layers, keep the dropout probability as a plain number.
         for name, value in vars(module).items():
             if "dropout" in name and isinstance(value, float):
                 setattr(module, name, 0.0)

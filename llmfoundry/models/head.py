@@ -42,12 +42,12 @@ def loss_and_gradient(
 @dataclass
 class SlicedHead:
     cap: float | None = None
-    """Soft-caps the logits."""
+    """The soft-cap of the logits, if the model has one."""
 
     smoothing: float = 0.0
     score: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
     labels_per_slice: int | None = None
-    """Set where memory is too short for the device's usual number."""
+    """This is set when there is too little memory for the device's usual slice size."""
 
     labels_per_slice_in_evaluation: int | None = None
 
@@ -58,7 +58,7 @@ class SlicedHead:
     def __call__(
         self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the labels' losses, and in evaluation that of the labels predicted right."""
+        """Return the weighted sum of the labels' losses and, in evaluation, the weighted count of correct labels."""
         count = self._slice_count(head, hidden)
         if _is_training_a_linear(head):
             loss = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, weights, count, self)
@@ -103,7 +103,7 @@ def _compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 class _FrozenLinearLosses(torch.autograd.Function):
-    """Each label's loss. Its gradient is taken while the logits are at hand, and is only scaled in backward."""
+    """Computes each label's loss under a frozen head. The gradient is taken in forward, and scaled in backward."""
 
     @staticmethod
     def forward(
@@ -126,7 +126,7 @@ class _FrozenLinearLosses(torch.autograd.Function):
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes each slice's gradient while its logits are at hand, where checkpointing would compute them twice."""
+    """A fused linear layer and cross-entropy. Gradients are taken in forward, so no logits are computed twice."""
 
     @staticmethod
     def forward(

@@ -17,7 +17,7 @@ from llmfoundry.utils.exceptions import ConfigError, InputFileError, ModelUnavai
 from llmfoundry.utils.offline import go_offline_if_unreachable
 
 _WEIGHT_SAMPLES = 64
-# Their first position is the one after the padding id.
+# In these model types, position ids start at the padding id plus one.
 _COUNT_FROM_PADDING = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta", "xlm-roberta-xl"}
 _SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -95,7 +95,7 @@ def context_length(architecture: Any) -> int | None:
 
 
 def stop_tokens(model: ModelConfig, architecture: Any) -> list[int]:
-    """The ids at which the model is set to stop generating."""
+    """Returns the token ids at which the model is configured to stop generating."""
     try:
         settings = transformers.GenerationConfig.from_pretrained(
             model.pretrained_model_name_or_path, revision=model.revision
@@ -107,7 +107,10 @@ def stop_tokens(model: ModelConfig, architecture: Any) -> list[int]:
 
 
 def generation_arguments(model: ModelConfig) -> dict[str, Any]:
-    """transformers looks for these settings beside the weights alone, and fails if there is not even a config."""
+    """Returns the `generation_config` argument for a model whose config is in another folder than its weights.
+
+    transformers looks for these settings only beside the weights, and fails if it finds no config there.
+    """
     if not model.config_path:
         return {}
     folders = (model.pretrained_model_name_or_path, model.config_path)
@@ -142,7 +145,7 @@ def tokenizer_digest(tokenizer: Any, as_offline: bool = False) -> str:
     `as_offline` gives the digest that the first release stored for this tokenizer under HF_HUB_OFFLINE.
     """
     if backend := getattr(tokenizer, "backend_tokenizer", None):
-        # Each call sets these two afresh, so they say nothing about the tokenizer.
+        # Each call sets truncation and padding afresh, so they say nothing about the tokenizer.
         backend.no_truncation()
         backend.no_padding()
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())

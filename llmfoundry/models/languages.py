@@ -21,7 +21,7 @@ def prefix_for(task: TaskConfig, architecture: Any) -> str:
 
 
 def set_languages(task: TaskConfig, tokenizer: Any) -> dict[str, int]:
-    """Returns the generation settings that start an output in the target language."""
+    """Sets the tokenizer's languages, and returns the generation settings that select the target language."""
     if not hasattr(tokenizer, "src_lang"):
         return {}
     codes = {"source_lang": task.source_lang or task.target_lang, "target_lang": task.target_lang}

@@ -54,18 +54,18 @@ class TranslatorConfig(PreTrainedConfig):
 
 def sinusoids(start: int, stop: int, width: int, device: torch.device | None = None) -> Tensor:
     """Returns position encodings of shape [positions, width], with sines and cosines interleaved."""
-    rates = 10000 ** (-torch.arange(0, width, 2, device=device) / width)
-    angles = torch.arange(start, stop, device=device)[:, None] * rates
+    frequencies = 10000 ** (-torch.arange(0, width, 2, device=device) / width)
+    angles = torch.arange(start, stop, device=device)[:, None] * frequencies
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
 def _dropout(values: Tensor, module: Any) -> Tensor:
-    rate = module.config.dropout * module.training
-    if not rate or values.device.type != "cpu":
-        return F.dropout(values, rate)
+    probability = module.config.dropout * module.training
+    if not probability or values.device.type != "cpu":
+        return F.dropout(values, probability)
     # On a CPU, torch spends a seventh of a step on drawing 64 bits for each value. 16 are enough.
     bits = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    dropped = min(round(rate * 2**16), 2**16 - 1)
+    dropped = min(round(probability * 2**16), 2**16 - 1)
     kept = torch.ge(bits[: values.numel()].view(values.shape), dropped - 2**15, out=torch.empty_like(values))
     return values * kept.mul_(1 / (1 - dropped / 2**16))
 
@@ -91,8 +91,10 @@ class Attention(nn.Module):
                 cache.is_updated[self.layer] = True
             stored = cache.cross_attention_cache.layers[self.layer]
             keys, values = stored.keys, stored.values
-        rate = self.config.attention_dropout * self.training
-        mixed = F.scaled_dot_product_attention(self._by_head(self.linear_query(hidden)), keys, values, visible, rate)
+        probability = self.config.attention_dropout * self.training
+        mixed = F.scaled_dot_product_attention(
+            self._by_head(self.linear_query(hidden)), keys, values, visible, probability
+        )
         return self.final_linear(mixed.transpose(1, 2).flatten(2))
 
     def _keys_and_values(self, seen: Tensor) -> tuple[Tensor, Tensor]:

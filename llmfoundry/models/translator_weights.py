@@ -1,4 +1,4 @@
-"""Builds a translator, and draws its first weights or reads them. It reads eole's stored weights too."""
+"""Builds a translator, and initializes its weights or reads them. It reads eole's stored weights too."""
 
 import json
 import math

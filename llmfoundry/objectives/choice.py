@@ -1,4 +1,4 @@
-"""The objective that each name stands for."""
+"""Maps each objective's name to its class."""
 
 from llmfoundry.objectives.distillation import Distillation
 from llmfoundry.objectives.kto import KTO

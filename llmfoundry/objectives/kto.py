@@ -50,7 +50,7 @@ class KTO(PreferenceObjective):
         settings, log_probs = self.settings, scores.log_probs()
         reference, baseline, is_good = (extra(batch, name, log_probs) for name in ("reference", "baseline", "is_good"))
         log_ratios = log_probs - reference
-        # It is positive where the model has moved the way that the rating asks for.
+        # A gain is positive where the model has moved in the direction that the rating asks for.
         gains = settings.beta * (log_ratios - baseline) * (2 * is_good - 1)
         weights = torch.where(is_good > 0, settings.desirable_weight, settings.undesirable_weight)
         rewards = settings.beta * log_ratios.detach()

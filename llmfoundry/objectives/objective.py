@@ -16,7 +16,7 @@ from llmfoundry.distributed.world import World
 
 @dataclass(frozen=True)
 class LabelLogits:
-    """The logits that predict each label. They are made on demand, so that all of them need never exist at once."""
+    """The logits that predict each label. They are computed on demand, so they never all exist at once."""
 
     states: Tensor  # [labels, width]
     to_logits: Callable[[Tensor], Tensor]
@@ -48,7 +48,7 @@ class Batch(Protocol):
 
 
 class Scorer(Protocol):
-    """Gives the log-probability of each sequence of some examples, without a gradient. All ranks call it together."""
+    """Computes the log-probability of each sequence, without a gradient. All ranks call it together."""
 
     @property
     def world(self) -> World: ...
@@ -66,7 +66,7 @@ class Objective(ABC):
 
     uses_reference: ClassVar[bool] = False
     allows_dropout: ClassVar[bool] = False
-    """An objective that compares two passes would take the difference of their dropout masks for a signal."""
+    """Most objectives compare two passes, and would mistake the difference of their dropout masks for a signal."""
 
     def __init__(self, settings: ObjectiveConfig | None = None, max_seq_len: int | None = None) -> None:
         self.settings: Any = settings or ObjectiveConfig()
@@ -101,7 +101,7 @@ class Objective(ABC):
         return []
 
     def for_dry_run(self, sequences: Sequence[TokenSequence]) -> Sequence[TokenSequence]:
-        """Make any sequences into a micro-batch that `loss` accepts. Its loss need not mean anything."""
+        """Adapt arbitrary sequences so that `loss` accepts them, for the dry run. Their loss need not mean anything."""
         return sequences
 
     def sequence_names(self, sequences: Sequence[TokenSequence]) -> list[str]:

@@ -10,7 +10,7 @@ from llmfoundry.objectives.objective import Batch, Objective
 
 
 class PreferenceObjective(Objective):
-    """Its loss is a mean over rows."""
+    """The base class of the objectives that learn from preferences. Their loss is a mean over rows."""
 
     def divisor(self, size: BatchSize) -> int:
         return size.examples
@@ -23,7 +23,7 @@ def with_extras(example: Example, extras: Sequence[Mapping[str, float]]) -> Exam
 
 
 def extra(batch: Batch, name: str, log_probs: Tensor) -> Tensor:
-    """A micro-batch that only keeps this rank in step with the others has no sequences, and so no extras."""
+    """Return one of a micro-batch's `extras`. An empty micro-batch, which only keeps ranks in step, has none."""
     return batch.extras[name] if len(log_probs) else log_probs.detach()
 
 

@@ -99,7 +99,7 @@ def _about_templates(plan: Plan) -> Iterator[Notice]:
 
 
 def _about_markers(config: Config, tokenizer: Any, template: ChatTemplate) -> Iterator[Notice]:
-    """Some models have learned their own template's headers as plain text, but the end of a turn must be one token."""
+    """Warns if the template's markers are not tokens. Headers may be plain text, but a turn's end must be a token."""
     markers = TurnMarkers(tokenizer, template).not_tokens
     if markers and (config.tokenizer.chat_template or not template.has_own_end):
         yield Notice(

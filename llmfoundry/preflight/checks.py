@@ -1,4 +1,4 @@
-"""All checks of a run. `validate` makes them alone, and `train` before it loads the weights."""
+"""All checks of a run. `validate` runs only these, and `train` runs them before it loads the weights."""
 
 import datetime
 from dataclasses import asdict, dataclass
@@ -107,7 +107,7 @@ def _check(
         of_this_machine.attempt(folder.check_replaceable)
     of_this_machine.attempt(config.origin.launch.check_gpus, torch.cuda.device_count())
     if config.translator:
-        # Its corpora can take an hour to read.
+        # Fail now, because a translator's corpora can take an hour to read.
         findings.raise_errors()
     of_this_machine.attempt(check_trackers, config)
     of_this_machine.attempt(check_hf_checkpointer, config)
@@ -134,7 +134,10 @@ def _check(
 
 
 def _holds_out_other_rows(checkpoint: Checkpoint, plan: Plan) -> bool:
-    """`holdout` goes by what a row holds, which can differ from an earlier release's reading although no token does."""
+    """Whether `holdout` now selects other rows than in a checkpoint of the first release.
+
+    It selects by a hash of each row's content, which that release could read differently for the same tokens.
+    """
     if not (plan.config.train_loader.dataset.holdout and was_read_the_earlier_way(checkpoint.settings)):
         return False
     then = checkpoint.state.clock

@@ -1,4 +1,4 @@
-"""Surveys chunked sources, builds their loader, and says who reads what and how much of it the run covers."""
+"""Surveys chunked sources, builds their loader, and describes what each rank reads and how much the run covers."""
 
 import dataclasses
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What the plan needs to know of the training data, whichever loader reads it, and the account of its rows."""
+"""What the plan needs to know of the training data, and the errors and warnings about its rows."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +53,7 @@ def account_for(
     errors: list[BaseContextualError],
     place: Callable[[str, int], str] = describe_place,
 ) -> list[str]:
-    """Raises for bad rows unless they are to be skipped. Warns of all else, and returns those warnings."""
+    """Raises for bad rows unless they are to be skipped. Adds warnings for everything else, and returns their texts."""
     if unnamed := census.bad_count - sum(tally.count for tally in census.bad_rows.values()):
         errors = [*errors, InvalidDatasetError(f"{unnamed:,} more rows are bad, in more than {MOST_KINDS} ways.")]
     name_keys_as_the_user_does(errors)
@@ -78,7 +78,7 @@ def some_places(places: Sequence[str], count: int) -> str:
 
 def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], str]) -> Iterator[Notice]:
     def first_line(file: int, line: int) -> tuple[str | None, int | None]:
-        """In a chunk, a row is known by its byte offset, which a notice has no field for."""
+        """Returns a notice's file and line. A chunk's row has only a byte offset, which a notice has no field for."""
         return (files[file], line) if place is describe_place else (None, None)
 
     for text, tally in census.remarks.items():

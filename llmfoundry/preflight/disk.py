@@ -12,11 +12,12 @@ from llmfoundry.utils.key_names import user_key
 
 
 def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
-    # The checkpoints that are there are either replaced or count among those kept. An earlier final/ stays to the end.
+    # Existing checkpoints are either replaced or count among those kept. An earlier final/ stays until the end.
     own = [file for file in (folder.path / CHECKPOINTS).rglob("*") if file.is_file()]
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     free = shutil.disk_usage(nearest).free
-    needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), checkpoint_bytes(plan) * is_resuming)
+    least = checkpoint_bytes(plan) if is_resuming else 0
+    needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), least)
     if needed > free:
         raise RunFolderError(
             f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
@@ -32,9 +33,13 @@ def disk_needed(plan: Plan) -> int:
         saves += _times(plan, plan.config.eval_interval) - 1
     kept = NEWEST_KEPT + bool(plan.eval_loaders) if keep is None else math.inf if keep == -1 else keep
     kept += plan.config.keep_best and keep is not None
-    # A sharded model passes through scratch files on its way to final/.
-    is_merged = bool(plan.config.model.peft_config) and not plan.task.saves_adapter
-    final = 4 * plan.trained_count * (1 + plan.engine.is_sharded) + 4 * plan.parameter_count * is_merged
+    final = 4 * plan.trained_count
+    if plan.engine.is_sharded:
+        # A sharded model passes through scratch files on its way to final/.
+        final *= 2
+    if plan.config.model.peft_config and not plan.task.saves_adapter:
+        # final/ also holds the whole model, with the adapter merged in.
+        final += 4 * plan.parameter_count
     return int(min(saves, plan.end.steps, kept + 1)) * checkpoint_bytes(plan) + final
 
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning: the run can go on, and may not be what was meant."""
+    """A warning about a run that can continue, but may not be what the user meant."""
 
     type: str
     message: str

@@ -1,4 +1,4 @@
-"""Tokenizes each indexed data set, builds its loader, and looks for rows that stand twice."""
+"""Tokenizes each indexed data set, builds its loader, and looks for duplicate rows."""
 
 import itertools
 from collections import Counter
@@ -154,7 +154,7 @@ def _describe_part(part: dict[str, Any]) -> str:
 
 def evaluation_loader(config: Config, rows: ExampleSet, layout: Layout, world: World, is_test: bool) -> IndexedLoader:
     if config.eval_subset_num_batches > 0 and not is_test:
-        # It counts llm-foundry's evaluation batches, which are per device.
+        # This setting counts llm-foundry's evaluation batches, which are per device.
         microbatch = config.device_train_microbatch_size
         per_device = config.device_eval_batch_size or (1 if microbatch == "auto" else microbatch)
         rows = rows.take(slice(config.eval_subset_num_batches * per_device * world.size))

@@ -1,4 +1,4 @@
-"""The memory that each device will need, from shapes alone."""
+"""Estimates the memory that each device will need, from the model's shapes alone."""
 
 from dataclasses import dataclass, replace
 
@@ -14,13 +14,14 @@ from llmfoundry.preflight.plan import Plan
 _RUNTIME_BYTES = 600_000_000
 # Resident bytes for each byte of activations, measured with glibc, which cannot reuse all that is freed.
 _CPU_FRAGMENTATION = 1.35
-# Of the free memory, for micro-batches. The rest is for fragmentation, and outside CUDA for other programs.
+# The share of the free memory that micro-batches may use. The rest is for fragmentation and, outside CUDA, for other
+# programs.
 USABLE_SHARE = {"cuda": 0.85, "mps": 0.6, "cpu": 0.6}
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """The estimated memory of one device, in bytes."""
 
     weights: int
     gradients: int
@@ -34,7 +35,7 @@ class Memory:
 
     @property
     def model(self) -> int:
-        """What no size of micro-batch changes."""
+        """The bytes that do not depend on the size of a micro-batch."""
         return self.weights + self.gradients + self.optimizer
 
 

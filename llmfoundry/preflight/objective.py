@@ -32,7 +32,7 @@ _OBJECTIVE_FOR = {"pair": "dpo", "rated": "kto"}
 
 
 def with_objective(config: Config, sources: Mapping[str, Source], findings: Findings) -> Config:
-    """If the config names no objective, the commonest kind of row at the top of the training data decides."""
+    """Returns the config with an objective. If it names none, the commonest kind among the first rows decides."""
     if "name" in config.objective.model_fields_set or not config.task.is_causal:
         return config
     kinds = Counter(_kinds_of_first_rows(config, sources))
@@ -46,7 +46,7 @@ def with_objective(config: Config, sources: Mapping[str, Source], findings: Find
 
 
 def _kinds_of_first_rows(config: Config, sources: Mapping[str, Source]) -> Iterator[str]:
-    """What is wrong with a file or a row is reported when it is encoded."""
+    """Yields the kind of each of the first rows. Errors are skipped, since they are reported during encoding."""
     for key, dataset in config.train_loader.sources("train_loader").items():
         with suppress(UserError):
             for *_, row in itertools.islice(sources[key].rows() if key in sources else (), _ROWS_SAMPLED):
@@ -127,7 +127,7 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
 
 
 def reference_digest(task: Task) -> str | None:
-    """Return a digest of the teacher or the reference, by which a resumed run knows that it has the same one."""
+    """Return a digest of the teacher or the reference, so that a resumed run can check that it is the same."""
     config = task.config
     for frozen in config.objective.frozen_models.values():
         return f"{hub.weights_identity(frozen.as_model)} {frozen.load_in_4bit}"

@@ -1,4 +1,4 @@
-"""What ONNX Runtime cannot train. It never falls back to PyTorch."""
+"""Refuses the runs that ONNX Runtime cannot train. Such a run never falls back to PyTorch."""
 
 import importlib.metadata
 import sys

@@ -108,7 +108,7 @@ class Preview:
         return encoded.holdout_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES
 
     def _holds_out_any_by_hash(self) -> bool:
-        """If no row's hash is under the share, `holdout` takes the lowest, and finding that one needs all rows."""
+        """Whether any row's hash is under the `holdout` share. If none is, the lowest is taken, from all rows."""
         return any(
             self._is_held_out_by_hash(encode_raw(encoder, raw))
             for source, encoder, _ in self._sources
@@ -127,7 +127,9 @@ class Preview:
             self._untrained |= {(example.part or 0, example.file, example.line): reason for example in rows.examples()}
 
     def rows(self, count: int | None) -> Iterator[PreviewRow]:
-        """Yields rows until `count` of each data set are trained ones. Errors for bad rows are raised at the end."""
+        """Yields each data set's rows until `count` of them are trained ones. Errors for bad rows are raised at the
+        end.
+        """
         for number, (source, encoder, dataset) in enumerate(self._sources):
             trained = bad = 0
             for file, line, raw in source.rows():

@@ -45,7 +45,7 @@ def microbatch_does_not_fit(plan: Plan, examples: int, tokens: int) -> UserError
 
 
 def _smaller_model(plan: Plan) -> Iterator[str]:
-    """Ways to hold less of the model on a device, each only if what is left is within the device's memory."""
+    """Yields the settings that would put less of the model on a device, if the rest would then fit."""
     config, device = plan.config, plan.world.device
     capacity, frozen = device_capacity(device), plan.parameter_count - plan.trained_count
     width = COMPUTE_DTYPES[plan.precision].itemsize

@@ -1,4 +1,4 @@
-"""How large the micro-batches will be, and how much of the work they skip, from the first steps."""
+"""Simulates the first steps, to tell how large the micro-batches will be and how much work they skip."""
 
 from dataclasses import dataclass, field
 
@@ -18,19 +18,19 @@ Run = tuple[list[Example], int]
 @dataclass(frozen=True)
 class Work:
     shares: list[list[Example]]
-    """What each rank gets in each of the first steps."""
+    """The examples that each rank gets in each of the first steps."""
 
     layout: Layout
     longest: Example
     _runs: dict[MicroBatchLimit, list[Run]] = field(default_factory=dict)
 
     def skipped_share(self, limit: MicroBatchLimit) -> float:
-        """Of the tokens. Below zero where padding is computed."""
+        """Returns the share of the tokens that are not computed. It is negative where padding is computed."""
         tokens = sum(example.tokens for share in self.shares for example in share)
         return 1 - sum(cost for _, cost in self._microbatches(limit)) / tokens
 
     def largest_microbatch(self, limit: MicroBatchLimit) -> Run:
-        """Of those in the first steps, and of the longest example of all, whichever step that is in."""
+        """Returns the largest micro-batch of the first steps, or that of the longest example if it is larger."""
         return max(*self._microbatches(limit), *runs_within([self.longest], self.layout, limit), key=lambda run: run[1])
 
     def _microbatches(self, limit: MicroBatchLimit) -> list[Run]:
@@ -40,7 +40,10 @@ class Work:
 
 
 def ample_budget(world: World, longest: int) -> int:
-    """Room beside the longest example lets those that share its prefix stay with it."""
+    """Returns the token budget if memory is plentiful. It has room for the longest example plus half a budget.
+
+    That lets the examples which share its prefix stay in its micro-batch.
+    """
     ample = AMPLE_TOKENS[world.device.type]
     return max(ample, longest + ample // 2)
 

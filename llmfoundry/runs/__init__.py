@@ -1,1 +1,1 @@
-"""What one does with a run: evaluate, generate, translate, export, report."""
+"""The uses of a trained run: evaluating, generating, translating, exporting and reporting."""

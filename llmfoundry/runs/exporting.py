@@ -1,4 +1,4 @@
-"""A run's model for other tools. Nothing appears until all of it is written."""
+"""Exports a run's model for other tools. Nothing appears in the folder until all of it is written."""
 
 from importlib.metadata import version
 from pathlib import Path

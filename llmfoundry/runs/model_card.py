@@ -52,7 +52,7 @@ def model_card(run: Run) -> str:
 
 
 def _figures(run: Run, config: Config) -> dict[str, float]:
-    """As of the weights that are exported."""
+    """Returns the training and evaluation figures as of the step whose weights are exported."""
     lines, last = run.metrics, run.checkpoint.state.clock.steps if run.checkpoint else None
     evaluations = [line for line in lines if "eval" in line and line["step"]]
     if config.keep_best and not last and evaluations:

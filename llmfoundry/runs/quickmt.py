@@ -1,4 +1,4 @@
-"""A translator as a CTranslate2 model, in the folder that quickmt loads."""
+"""Exports a translator as a CTranslate2 model, in the folder layout that quickmt loads."""
 
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ def write_quickmt(model: Translator, vocabularies: Vocabularies, folder: Path, q
 
 def _set_stack(slot: Any, table: Any, stack: Any) -> None:
     table.weight = stack.embeddings.weight.detach()
-    # CTranslate2's own table is another formula.
+    # CTranslate2's own position encodings use another formula.
     slot.position_encodings.encodings = sinusoids(0, MOST_POSITIONS, stack.config.hidden_size)
     _set_norm(slot.layer_norm, stack.layer_norm)
     for own, layer in zip(slot.layer, stack.transformer_layers, strict=True):

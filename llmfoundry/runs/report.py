@@ -47,7 +47,7 @@ class _Shown:
 
 
 def write_page(paths: Sequence[Path], out: Path | None) -> Path:
-    """Without `out` it goes in the first run's folder."""
+    """Writes the HTML report, and returns its path. Without `out`, it goes in the first run's folder."""
     if out and out.exists() and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
         raise InputFileError("It exists and is no HTML file, so it is not replaced. Choose another --out.").at(str(out))
     runs = []

@@ -1,4 +1,4 @@
-"""Files of prompts, or of rows to evaluate on."""
+"""Reads the user's files of prompts, or of rows to evaluate on."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ class UserFile:
 
 
 def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]]:
-    """A .txt file has a prompt on each line. Any other has rows like the training data's."""
+    """Returns each prompt with its line. A .txt file has one on each line, and other files have training-style rows."""
     name = str(file.path)
     if file.path.is_dir():
         raise ConfigError("--file", f"{name} is a folder. Replies are told apart by their lines, so name one file.")
@@ -52,7 +52,7 @@ def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]
 
 
 def like_training(config: Config, file: UserFile) -> DatasetConfig:
-    """A data set of `file` that is read as the training data was."""
+    """Returns a data set config that reads `file` in the way that the training data was read."""
     for path in config.code_paths:
         run_code_file(path)
     trained = config.first_dataset

@@ -1,4 +1,4 @@
-"""Steps whose loss stands out, and the examples that they trained."""
+"""Finds the steps whose loss spikes, and the examples that they trained on."""
 
 import datetime
 import json
@@ -30,7 +30,7 @@ _DEVIATIONS, _LEAST_RISE = 5, 0.2
 _GONE = "(The data has changed since, or cannot be read.)"
 
 Place = tuple[str, str, int]
-"""A file, `line` or `offset`, and that number."""
+"""A row's place: its file, the word "line" or "offset", and that number."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Spike:
     usual: float
     count: int
     examples: list[tuple[str, str]]
-    """The places and texts of the first of them."""
+    """The place and the text of each of the step's first examples."""
 
 
 def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
@@ -65,7 +65,10 @@ def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
 
 
 def _outliers(steps: Sequence[Mapping[str, Any]]) -> Iterator[tuple[Mapping[str, Any], float]]:
-    """Each with the median of the steps before it, which it passes by a fifth and by five of their deviations."""
+    """Yields each spike with the median loss of the steps before it.
+
+    A spike exceeds that median by a fifth, and by five times those steps' median absolute deviation.
+    """
     if len(steps) <= _LEAST_WINDOW:
         return
     losses = np.array([line["loss"] for line in steps])
@@ -88,7 +91,7 @@ def _from_ledger(folder: Path, steps: Collection[int]) -> dict[int, list[Place]]
 
 
 def _replayed(run: Run, config: Config, lines: Mapping[int, Mapping[str, Any]]) -> dict[int, list[Place]]:
-    """The indexed loader gives any step again, if the data is still as it was."""
+    """Returns the places of these steps' rows by replaying the indexed loader, if the data is unchanged."""
     places: dict[int, list[Place]] = {}
     with suppress(UserError):
         plan = make_plan(config, imagined_world(1), datetime.date.today(), Findings())
@@ -101,7 +104,7 @@ def _replayed(run: Run, config: Config, lines: Mapping[int, Mapping[str, Any]]) 
 
 
 def _texts(config: Config, places: Collection[Place]) -> dict[Place, str]:
-    """Of those that can still be read."""
+    """Returns the text of the row at each place, for those rows that can still be read."""
     texts = {}
     for place in (each for each in places if each[1] == "offset"):
         with suppress(OSError), Path(place[0]).open("rb") as stream:

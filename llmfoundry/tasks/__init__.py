@@ -1,1 +1,1 @@
-"""What is learned: which model, how a row is encoded and laid out, the summed loss, and the metrics."""
+"""A task decides which model is built, how a row is encoded and batched, the summed loss, and the metrics."""

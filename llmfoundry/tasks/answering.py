@@ -35,7 +35,7 @@ class Window:
     ids: list[int]
     type_ids: list[int]
     offsets: dict[int, tuple[int, int]]
-    """The characters of the context that each of its tokens covers."""
+    """For each token of the context in this window, the range of characters that it covers."""
 
 
 class QuestionParser(RowParser):
@@ -83,12 +83,12 @@ class AnsweringTask(HeadTask):
     parser: QuestionParser
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
-        # A start and an end, whatever the model was trained for before.
+        # The head has two outputs, a start and an end, whatever the model was trained for before.
         architecture.num_labels = 2
         super().__init__(config, architecture, tokenizer, parser)
 
     def tokenize(self, example: Question, limit: int) -> tuple[list[TokenSequence], bool]:
-        """A window without the whole of the first answer points at its own first token."""
+        """Returns a sequence for each window. One that lacks the whole first answer has its first token as target."""
         if not (example.question.strip() and example.context.strip()):
             return [], False
         sequences = []

@@ -1,4 +1,4 @@
-"""The values in a row's columns, as JSON has them or as a table spells them."""
+"""Reads text and lists from a row's cells, as JSON holds them or as a table spells them."""
 
 from typing import Any
 

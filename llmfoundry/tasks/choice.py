@@ -1,4 +1,4 @@
-"""The task that each name stands for."""
+"""Maps each task's name to its class."""
 
 from llmfoundry.tasks.answering import AnsweringTask
 from llmfoundry.tasks.causal_lm import CausalLMTask

@@ -1,4 +1,4 @@
-"""One label, or any number of them, for a text or a pair of texts."""
+"""Single-label and multi-label classification of a text or a pair of texts."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class TextParser(LabelParser):
         return LabelledText(texts, (self._label_in(cells["label"], column),))
 
     def _is_unlabelled(self, minus_one: Any, column: str) -> bool:
-        """-1 may mark a row without a label, or be a class, as it is in ratings of sentiment."""
+        """Whether a label of -1 marks a row without a label. It may also be a class, as in sentiment ratings."""
         if not self.labels:
             return isinstance(minus_one, ClassNumber)
         if not any(is_no_label(label, column) for label in self.labels):

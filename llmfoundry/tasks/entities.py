@@ -74,7 +74,7 @@ class EntityTask(HeadTask):
         return sequences, len(encoding) == limit and len(self._encode(example.words, None)[0]) > limit
 
     def predict(self, example: TaggedWords, outputs: Sequence[list[int]]) -> Prediction:
-        """A word that was cut off, or that has no token, counts as outside."""
+        """Returns a tag for each word. A word that was cut off, or that has no token, is tagged "O" as outside."""
         _, first_tokens = self._encode(example.words, None)
         chosen = {word: self.labels[tag] for word, tag in zip(sorted(first_tokens), outputs[0], strict=False)}
         tags = [chosen.get(word, _OUTSIDE) for word in range(len(example.words))]
@@ -108,7 +108,7 @@ class EntityTask(HeadTask):
 
 
 def entities_in(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Kind, first word and last word. As in CoNLL's scorer, an I tag that continues nothing begins an entity."""
+    """Returns each entity's kind, first word and last word. As in CoNLL's scorer, a stray I tag begins an entity."""
     entities: list[tuple[str, int, int]] = []
     for word, tag in enumerate(tags):
         if tag.startswith("I-") and word and tags[word - 1][2:] == tag[2:]:

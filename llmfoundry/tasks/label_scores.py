@@ -37,7 +37,7 @@ class SlicedScores:
 
 
 class FullScores:
-    """The plain twin, which shares no code with the sliced head."""
+    """Scores labels from the full logits. It is the reference for `SlicedScores`, and shares no code with it."""
 
     def __init__(self, logits: Tensor, batch: PaddedBatch, is_training: bool) -> None:
         """The logits are [sequences, width, vocabulary]."""

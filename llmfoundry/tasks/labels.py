@@ -49,7 +49,7 @@ class LabelParser(RowParser):
         self.labels = found or None
 
     def adopt_head(self, stored: Sequence[str]) -> None:
-        """A head that was trained on these very labels, in whatever letter case, keeps its order and its names."""
+        """Takes the order and spelling of a stored head's labels, if they match ours apart from letter case."""
         if not self.labels:
             return
         is_respelled = sorted(map(_folded, stored)) == sorted({*map(_folded, self.labels)})

@@ -61,7 +61,7 @@ class TranslatorModule(TaskModule):
         return loss, (logits.argmax(-1) == labels.flatten()).sum()
 
     def _translations(self, batch: PairBatch, sequences_to_predict: Sequence[TokenSequence]) -> list[list[int]]:
-        """Each pair has a limit of its own, so that its neighbours do not decide where a runaway is cut."""
+        """Generates the translations. Each has its own length limit, so the batch does not decide where one is cut."""
         limits = [2 * int(max(each.labelled.sum(), (~each.labelled).sum())) + 5 for each in sequences_to_predict]
         written = Decoding(max(limits, default=1), {"min_new_tokens": 1})(
             self.model, batch.input_ids, batch.attention_mask

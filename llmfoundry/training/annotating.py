@@ -24,13 +24,14 @@ from llmfoundry.training.scoring import Teacher, TokenCount, load_frozen_model, 
 class Annotator:
     """Holds the objective's teacher or reference. For a run with neither, it leaves each step as it is.
 
-    It is made before the run's own model loads, and a named reference has come and gone by then.
+    It is created before the run's own model loads. By then, a named reference has been loaded, has scored the data, and
+    has been freed.
     """
 
     def __init__(
         self, plan: Plan, state: TrainState | None, eval_loaders: Mapping[str, IndexedLoader], folder: Path | None
     ) -> None:
-        """`state` is where training will go on, or None if there will be only evaluations."""
+        """`state` is the position from which training will continue, or None if there will be only evaluations."""
         self.world, self._plan, self._objective = plan.world, plan, plan.task.objective
         self._state, self._eval_loaders, self._folder = state, eval_loaders, folder
         self._count, self._limit = TokenCount(), plan.ample_limit
@@ -41,14 +42,14 @@ class Annotator:
             clear_device_cache(garbage_collection=True)
 
     def attach(self, engine: Engine) -> None:
-        """Call this before the engine's first forward."""
+        """Connect the run's engine. Call this before the engine's first forward."""
         self._engine = engine
         if isinstance(objective := engine.setup.task.objective, Distillation):
             assert self._teacher
             objective.teacher = self._teacher
 
     def take_reference(self, limit: MicroBatchLimit) -> None:
-        """Take the model as the run first started for the reference, unless one is named.
+        """Use the model's starting weights as the reference, unless the config names another.
 
         Call this before a checkpoint of the run is restored.
         """
@@ -62,7 +63,7 @@ class Annotator:
 
     @contextmanager
     def evaluating(self, engine: Engine) -> Iterator[None]:
-        """For models that are evaluated one after another. The first is the reference, and none is kept in memory."""
+        """Attach an engine for one evaluation, and release it afterwards. The first engine becomes the reference."""
         self.attach(engine)
         self.take_reference(self._limit)
         try:

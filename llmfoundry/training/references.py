@@ -28,7 +28,7 @@ class Reference(Protocol):
 
 
 class StartingAdapter:
-    """The run's own base weights, under a copy of the adapter that the engine holds when this is made."""
+    """A reference for LoRA runs: the run's own base weights, with a copy of the adapter as it was at the start."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -54,7 +54,7 @@ class StartingAdapter:
 
 
 class StoredScores:
-    """Scores that are computed before training, while some engine holds the reference's weights."""
+    """A reference whose scores are computed before training, while an engine holds the reference's weights."""
 
     def __init__(self, scores: ReferenceScores, objective: Objective) -> None:
         self._scores, self._objective = scores, objective
@@ -69,7 +69,7 @@ class StoredScores:
     def score_ahead(
         self, engine: Engine, limit: MicroBatchLimit, steps: Iterable[Step], step_count: int, is_training: bool
     ) -> None:
-        """Score what the next `step_count` steps will ask for and the store lacks, each rank its own share."""
+        """Score the examples of the next `step_count` steps that are not cached yet. Each rank scores its own share."""
         label = f"Scoring the {'training' if is_training else 'evaluation'} rows with the reference"
         with counting(label, "steps", step_count) as advance:
             for number, step in enumerate(itertools.islice(steps, step_count), start=1):

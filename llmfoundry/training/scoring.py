@@ -37,7 +37,7 @@ class _Scores(Supervised):
 
 @contextmanager
 def _in_place_of_its_loss(engine: Engine, objective: Supervised) -> Iterator[None]:
-    """An engine gathers weights only inside the module's forward, so that is where the scores have to be taken."""
+    """Temporarily swap the module's objective, because an engine gathers weights only inside the module's forward."""
     module = cast(CausalLM, engine.module)
     own, module.objective = module.objective, objective
     try:
@@ -83,7 +83,11 @@ class Teacher:
     count: TokenCount
 
     def __call__(self, batch: Any) -> LabelScores:
-        """A sharded teacher keeps its head gathered after a forward, so the scores stay usable through backward."""
+        """Return the teacher's scores for a micro-batch.
+
+        A sharded teacher keeps its head gathered after a forward,
+        so the scores stay usable through backward.
+        """
         self.count.tokens += batch.computed_tokens
         with _in_place_of_its_loss(self.engine, _Scores()):
             return self.engine.evaluate(batch, None)["scores"]

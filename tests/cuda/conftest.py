@@ -87,5 +87,5 @@ def recipe(tmp_path_factory):
 
     need("sentencepiece")
     return changed(
-        make_recipe(tmp_path_factory.mktemp("recipe")), {"training.gpu_ranks": [0] * (device_type() == "cuda")}
+        make_recipe(tmp_path_factory.mktemp("recipe")), {"training.gpu_ranks": [0] if device_type() == "cuda" else []}
     )

@@ -91,7 +91,9 @@ def test_eval_of_other_tasks_has_the_cpus_figures(task_configs, reference, task)
 @pytest.mark.parametrize("is_quantized", [False, True], ids=["lora", "qlora"])
 def test_the_first_recipe_runs_offline_from_the_hubs_cache(llama, is_quantized, tmp_path, monkeypatch):
     """A tiny model stands in the cache under the name of the recipe's."""
-    need("rouge_score", *["bitsandbytes"] * is_quantized)
+    need("rouge_score")
+    if is_quantized:
+        need("bitsandbytes")
     cached, commit = Path(os.environ["HF_HUB_CACHE"]) / "models--HuggingFaceTB--SmolLM2-135M-Instruct", "0" * 40
     shutil.copytree(llama, cached / "snapshots" / commit, dirs_exist_ok=True)
     (cached / "refs").mkdir(exist_ok=True)

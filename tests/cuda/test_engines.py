@@ -82,7 +82,8 @@ def launched(configs, request, tmp_path_factory):
         return changed(configs[case.kind], settings)
 
     def folder_of(case):
-        need(*["deepspeed"] * (case.job == "deepspeed"))
+        if case.job == "deepspeed":
+            need("deepspeed")
         need_tuning(case.kind)
         need_precision(case.precision)
         cases = [each for each in selected if each.job == case.job and has_precision(each.precision)]

@@ -44,7 +44,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 class TokenizedRows:
     """The rows of a source that have something to train. `census` counts those that were bad, dropped or cut.
 
-    A document that `on_too_long: split` has cut stands in `table` once for each of its windows.
+    A document that `on_too_long: split` has cut appears in `table` once for each of its windows.
     """
 
     def __init__(self, folder: Path, source: Source, encoder: Encoder, stamps: FileStamps) -> None:

@@ -1,4 +1,4 @@
-"""From one row to its token sequences, with labels on the intended tokens."""
+"""Encodes one row into token sequences, and labels the tokens that are to be trained."""
 
 import dataclasses
 import hashlib
@@ -81,7 +81,7 @@ class EncodedRow:
     """The first tokens that did not fit."""
 
     is_document: bool = False
-    """Whether its sequences are the windows of one text."""
+    """Whether the sequences are the windows of one text."""
 
     is_split: bool = False
     """Whether `on_too_long: split` made those windows. The indexed loader then takes each as an example."""
@@ -102,10 +102,10 @@ class EncodedRow:
 
 class Encoder(Protocol):
     def identity(self) -> list[Any]:
-        """All that decides the tokens, beside the rows and the tokenizer."""
+        """Returns everything that decides the tokens, apart from the rows and the tokenizer."""
 
     def parse(self, row: object) -> Any:
-        """The example that a row holds."""
+        """Returns the example that a row holds."""
 
     def __call__(self, row: object) -> EncodedRow: ...
 
@@ -117,7 +117,7 @@ class _Span(NamedTuple):
 
 
 def encode_raw(encoder: Encoder, row: object) -> EncodedRow | UserError:
-    """A row as a reader gives it. A bad one is no reason to stop looking, so its error is returned."""
+    """Encodes a row as a reader yields it. A bad row's error is returned, so that the caller can check the rest."""
     try:
         return encoder(parsed(row))
     except UserError as error:
@@ -125,7 +125,7 @@ def encode_raw(encoder: Encoder, row: object) -> EncodedRow | UserError:
 
 
 def encode_pair(pair: PromptResponse, tokenizer: Any) -> tuple[Any, list[int]]:
-    """Each side encoded alone, so that no token spans the seam. Only the prompt keeps a BOS."""
+    """Tokenizes the prompt and the response separately, so that no token spans both. Only the prompt keeps a BOS."""
     prompt = tokenizer(pair.prompt, verbose=False)
     response = tokenizer(pair.response, verbose=False)["input_ids"]
     if prompt["input_ids"][:1] == response[:1] == [tokenizer.bos_token_id]:
@@ -238,7 +238,7 @@ class RowEncoder:
         return unread
 
     def _given_spans(self, example: Tokenized, shortfalls: set[Shortfall]) -> list[list[_Span]]:
-        """Each run of trained tokens counts as a reply."""
+        """Splits a pretokenized row into spans. Each run of trained tokens counts as a reply."""
         if unknown := [token for token in example.ids if not 0 <= token < self._vocabulary_size]:
             rule = f"must be ids of this tokenizer, which has {self._vocabulary_size:,}. Tokenize with the model's own"
             raise InvalidCellError("'input_ids'", rule, str(unknown[0]))
@@ -267,11 +267,11 @@ class RowEncoder:
         if self._config.system_prompt:
             pair = PromptResponse(f"{self._config.system_prompt}\n\n{pair.prompt}", pair.response)
         encoded, response = encode_pair(pair, self._tokenizer)
-        # T5's tokenizer ends every text, and a prompt is no end.
+        # T5's tokenizer appends EOS to every text, but a prompt must not end in one.
         return self._with_one_bos(encoded["input_ids"][:-1] if self._appends_eos else encoded["input_ids"]), response
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
-        """The tokenizer adds its BOS even to a text that starts with one."""
+        """Removes a doubled BOS, which the tokenizer makes of a text that already starts with one."""
         return ids[1:] if self._prepends_bos and ids[1:2] == ids[:1] else ids
 
     def _with_system_prompt(self, chat: Chat) -> Chat:
@@ -284,7 +284,7 @@ class RowEncoder:
         return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
 
     def _chat_spans(self, chat: Chat, shortfalls: set[Shortfall]) -> list[list[_Span]]:
-        """One sequence for as long as each reply's context continues the text so far, and then a new one."""
+        """Returns a chat's sequences as spans. A new sequence starts wherever the template rewrites earlier text."""
         chat = self._with_system_prompt(chat)
         targets = self._target_replies(chat.messages, shortfalls)
         if any(_is_empty(chat.messages[index]) for index in targets) or _has_no_request(chat.messages):
@@ -314,7 +314,7 @@ class RowEncoder:
                 shortfalls.add(Shortfall.LEFT_OUT)
             if is_trained and reply.leaves_a_tag_open:
                 shortfalls.add(Shortfall.OPEN_TAG)
-            # A user's turn is where templates drop thinking, so from here on no context is shorter.
+            # Templates drop thinking only at a user's turn, so no later context can be shorter than this one.
             is_past_the_end = length - len(ids) > (self._config.max_seq_len or length)
             if is_past_the_end and chat.messages[reply.index - 1]["role"] == "user":
                 if max(targets, default=0) > reply.index:
@@ -333,7 +333,7 @@ class RowEncoder:
         return targets
 
     def _fit(self, spans: list[_Span]) -> tuple[TokenSequence, list[int]]:
-        """The sequence within `max_seq_len`, and the rest if there are labels in it."""
+        """Returns the sequence cut to `max_seq_len`, and the ids that were cut off if any of them is labelled."""
         ids, labels = [], b""
         for span in spans:
             ids += span.ids
@@ -354,7 +354,7 @@ def content_hash(example: object) -> int:
 
 
 def windows_of(ids: Tokens, length: int) -> list[TokenSequence]:
-    """Cuts a document. Each window starts with the last token of the one before, so every token is predicted once."""
+    """Cuts a document into windows that overlap by one token, so that every token is predicted exactly once."""
     labelled = np.arange(min(len(ids), length)) > 0
     windows = (ids[start : start + length] for start in range(0, len(ids) - 1, length - 1))
     return [TokenSequence(each, labelled[: len(each)]) for each in windows]
@@ -369,6 +369,6 @@ def _is_empty(message: Message) -> bool:
 
 
 def _has_no_request(messages: list[Message]) -> bool:
-    """Whether all that the user and the tools say is empty, as when a prompt's cell is."""
+    """Whether all messages of the user and the tools are empty, as when a row's prompt cell is blank."""
     others = [message for message in messages if message["role"] not in ("assistant", "system")]
     return bool(others) and all(map(_is_empty, others))

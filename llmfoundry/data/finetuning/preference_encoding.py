@@ -13,7 +13,7 @@ from llmfoundry.utils.exceptions import InvalidConversationError
 
 @dataclass(frozen=True)
 class PairEncoder:
-    """A pair gives two sequences: the chosen one, and then the rejected one."""
+    """Encodes a preference pair as two sequences: the chosen one, and then the rejected one."""
 
     supervised: RowEncoder
 
@@ -33,7 +33,7 @@ class PairEncoder:
 
 @dataclass(frozen=True)
 class RatedEncoder:
-    """A rated row gives one sequence, whose only target is 1 for a good reply and 0 for a bad one."""
+    """Encodes a rated row as one sequence, whose only target is 1 for a good reply and 0 for a bad one."""
 
     supervised: RowEncoder
 
@@ -54,7 +54,7 @@ class RatedEncoder:
 def _encode_whole(
     encoder: RowEncoder, example: Pair | Rated, replies: Sequence[Reply], left_out_keys: list[str]
 ) -> EncodedRow:
-    """Gives one sequence for each reply, or none at all. A reply that was cut would be judged on a part of itself."""
+    """Encodes one sequence for each reply. If any reply would be cut, the row is dropped rather than scored in part."""
     parts = [encoder.encode(reply, list(left_out_keys)) for reply in replies]
     for part in parts:
         if Shortfall.CUT in part.shortfalls:

@@ -1,4 +1,4 @@
-"""Reads pairs and rated rows. Each reply is made into a supervised row, so every shape of those works here too."""
+"""Reads preference pairs and rated rows. Each reply is read as a supervised row, so all of those formats work."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _ABOUT_THE_VERDICT = re.compile(r"(score|rating|model)_(chosen|rejected)|(chosen
 @dataclass(frozen=True)
 class Pair:
     prompt: str
-    """The last request, for showing beside an answer."""
+    """The last user message, which is shown beside a generated reply."""
 
     chosen: Reply
     rejected: Reply
@@ -42,7 +42,7 @@ def kind_of(written: object, config: FormatConfig) -> Literal["pair", "rated", "
     row = cells_of(written, config.columns)
     if preferences.is_comparison(row):
         return "pair"
-    # Beside a document, `label` is its class.
+    # In a document's row, `label` is the document's class and not a rating.
     return "rated" if preferences.rating_key(row) and "text" not in row else "supervised"
 
 
@@ -96,7 +96,7 @@ def read_rated(written: object, config: FormatConfig) -> tuple[Rated, list[str]]
 
 
 def context_of(reply: Reply) -> Chat:
-    """Returns all that comes before the first scored message."""
+    """Returns the chat up to, and without, its first scored message."""
     chat = _as_chat(reply)
     scored = (n for n, each in enumerate(chat.messages) if each["role"] == "assistant" and each.get("weight") != 0)
     return replace(chat, messages=chat.messages[: next(scored, None)])
