@@ -4,7 +4,6 @@ import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import mean
 from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
@@ -25,7 +24,7 @@ from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.work import ample_budget
 from llmfoundry.runs.opening import Run
 from llmfoundry.runs.requests import UserFile, like_training
-from llmfoundry.tasks.overlap import rouge
+from llmfoundry.runs.uncertainty import Figures, differences, figures_without_each_block
 from llmfoundry.tasks.task import GenerativeTask, Prediction, Task
 from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.evaluator import Evaluator
@@ -34,7 +33,18 @@ from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import how_to_install, is_installed
 from llmfoundry.utils.terminal import log
 
-Results = dict[str, tuple[dict[str, float], list[Prediction]]]
+
+@dataclass(frozen=True)
+class _Result:
+    """How one model did on one data set."""
+
+    figures: Figures
+    predictions: list[Prediction]
+    replicates: list[Figures]
+    """The figures without each block of rows in turn."""
+
+
+Results = dict[str, _Result]
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,9 @@ class Comparison:
     tuned: dict[str, float]
     rows: list[dict[str, Any]]
     """Each has `file`, `line`, `prompt`, `reference`, `base` and `tuned`."""
+
+    difference: dict[str, dict[str, float | None]]
+    """For each figure, tuned minus base as `value`, and its 95% interval as `low` and `high`."""
 
 
 def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:
@@ -75,10 +88,13 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
     tuned_task = run.tuned_task(_config(run, max_new_tokens))
     share_layout_with_teacher(tuned_task, plan.task.frozen_task)
     tuned = _evaluate(plan, tuned_task, annotator, loaders, run)
-    return [
-        Comparison(label, base[label][0], tuned[label][0], _side_by_side(loader, base[label][1], tuned[label][1]))
-        for label, loader in loaders.items()
-    ]
+    return [_comparison(label, loader, base[label], tuned[label]) for label, loader in loaders.items()]
+
+
+def _comparison(label: str, loader: IndexedLoader, base: _Result, tuned: _Result) -> Comparison:
+    rows = _side_by_side(loader, base.predictions, tuned.predictions)
+    difference = differences(base.figures, tuned.figures, base.replicates, tuned.replicates)
+    return Comparison(label, base.figures, tuned.figures, rows, difference)
 
 
 def _config(run: Run, max_new_tokens: int | None) -> Config:
@@ -121,23 +137,20 @@ def _evaluate(
     choose_kernels(engine, compiles=False)
     evaluator = Evaluator(engine, ample_budget(plan.world, 0), annotator)
     with without_cudnn_attention(), annotator.evaluating(engine):
-        results = {label: evaluator.evaluate(loader, predicts=True) for label, loader in loaders.items()}
-    for figures, predictions in results.values() if isinstance(task, GenerativeTask) else ():
+        results = {label: _result_on(loader, evaluator, task) for label, loader in loaders.items()}
+    for predictions in (each.predictions for each in results.values()) if isinstance(task, GenerativeTask) else ():
         if (
             run
             and not plan.config.objective.learns_preferences
             and (blank := sum(not each["reference"] for each in predictions))
         ):
             log.warning(f"Nothing is generated for {blank:,} rows, in which all tokens but the first are trained.")
-        if pairs := [
-            (each["prediction"].strip(), each["reference"].strip()) for each in predictions if each["reference"]
-        ]:
-            # The task's own forgives case and punctuation.
-            figures.pop("exact", None)
-            figures["exact_match"] = 100 * mean(ours == theirs for ours, theirs in pairs)
-            if is_installed("rouge_score"):
-                figures["rougeL"] = rouge(*zip(*pairs, strict=True))["rougeL"]
     return results
+
+
+def _result_on(loader: IndexedLoader, evaluator: Evaluator, task: Task) -> _Result:
+    figures, predictions = evaluator.evaluate(loader, predicts=True)
+    return _Result(figures, predictions, figures_without_each_block(task, loader, predictions, evaluator.sums_of))
 
 
 def _side_by_side(loader: IndexedLoader, base: list[Prediction], tuned: list[Prediction]) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from llmfoundry.data.parallel import batched
 from llmfoundry.distributed.world import imagined_world
 from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
 from llmfoundry.models.attention import without_cudnn_attention
+from llmfoundry.models.decoding import without_published_settings
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import fetch_hub_kernels
 from llmfoundry.runs.opening import Run
@@ -61,7 +62,7 @@ class Writer:
             **sampling,
         }
         if self._is_causal:
-            self._settings |= {"pad_token_id": self._settings["eos_token_id"][0], "repetition_penalty": 1.0}
+            self._settings["pad_token_id"] = self._settings["eos_token_id"][0]
         torch.manual_seed(search.seed)
 
     def stream(self, request: Chat | str, show: Callable[[str], object]) -> str:
@@ -106,7 +107,7 @@ class Writer:
         start, settings = ids.shape[1] if self._is_causal else 1, dict(self._settings)
         if self._context:
             settings["max_new_tokens"] = min(settings["max_new_tokens"], self._context - start)
-        with without_cudnn_attention():
+        with without_cudnn_attention(), without_published_settings(self._model):
             written = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **settings)
         return [self.task.text_of(each) for each in written[:, start:].tolist()]
 

@@ -28,7 +28,7 @@ from llmfoundry.models.loading import ModelKind
 from llmfoundry.objectives.choice import OBJECTIVES
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
-from llmfoundry.tasks.overlap import exact_and_f1
+from llmfoundry.tasks.overlap import reply_scores
 from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule
 
 
@@ -111,8 +111,8 @@ class CausalLMTask(GenerativeTask):
         return {"prediction": prediction, "reference": "" if wanted is None else reference}
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        replied = [(ours, [theirs]) for ours, theirs in zip(predictions, references, strict=True) if theirs]
-        return exact_and_f1(*zip(*replied, strict=True)) if replied else {}
+        replied = [(ours, theirs) for ours, theirs in zip(predictions, references, strict=True) if theirs]
+        return reply_scores(*zip(*replied, strict=True)) if replied else {}
 
     def generation_settings(self, model: Any) -> dict[str, Any]:
         known = model.generation_config.eos_token_id
@@ -152,7 +152,7 @@ class CausalLMTask(GenerativeTask):
         else:
             module = PlainCausalLM(model, self.objective)
         self._ends = self.generation_settings(model)["eos_token_id"]
-        ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0], "repetition_penalty": 1.0}
+        ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0]}
         context = context_length(self.architecture)
         module.decoding = Decoding.of(self.config.task, context and context // 2, ends)
         return module

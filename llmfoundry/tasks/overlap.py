@@ -5,55 +5,91 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from statistics import mean
+from functools import lru_cache
+from statistics import fmean
 
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
+from llmfoundry.tasks.matching import value_matches
+from llmfoundry.tasks.words import is_without_spaces, with_characters_apart, words_of
+from llmfoundry.utils.extras import is_installed
+
 _ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
+_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# An interval scores the same rows many times.
+_ROWS_REMEMBERED = 2**17
+
+
+def reply_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Scores free text. `exact` and `exact_match` are two names of one figure."""
+    near = nearness(predictions, references)
+    f1 = 100 * fmean(map(_f1_of_texts, predictions, references))
+    return {"exact": near["exact_match"], **near, "f1": f1, **value_matches(predictions, references)}
+
+
+def nearness(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Returns the figures that every task reports that writes text: `exact_match`, and `rougeL` if it is installed."""
+    pairs = zip(predictions, references, strict=True)
+    scores = {"exact_match": 100 * fmean(_as_written(ours) == _as_written(theirs) for ours, theirs in pairs)}
+    return scores | rouge(predictions, references, ["rougeL"]) if is_installed("rouge_score") else scores
 
 
 def exact_and_f1(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """SQuAD's. A prediction is held against the best of its references."""
+    """SQuAD's measures, for answers that are cut from a text. Each is held against the best of its references."""
     exact, f1 = [], []
     for prediction, answers in zip(predictions, references, strict=True):
-        found, wanted = _words(prediction), [*map(_words, answers or [""])]
+        found, wanted = _squad_words(prediction), [*map(_squad_words, answers or [""])]
         exact.append(found in wanted)
         f1.append(max(_f1(found, each) for each in wanted))
-    return {"exact": 100 * mean(exact), "f1": 100 * mean(f1)}
+    return {"exact": 100 * fmean(exact), "f1": 100 * fmean(f1)}
 
 
-def rouge(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    from rouge_score.rouge_scorer import RougeScorer
-
-    # rougeLsum takes a line for a sentence.
-    sides = ([_SENTENCE_END.sub("\n", text) for text in texts] for texts in (references, predictions))
-    scores = [*map(RougeScorer(_ROUGES, tokenizer=_AnyLetters()).score, *sides)]
-    return {name: 100 * mean(each[name].fmeasure for each in scores) for name in _ROUGES}
+def rouge(predictions: Sequence[str], references: Sequence[str], names: Sequence[str] = _ROUGES) -> dict[str, float]:
+    pairs = list(zip(predictions, references, strict=True))
+    return {name: 100 * fmean(_rouge_of_texts(name, *pair) for pair in pairs) for name in names}
 
 
 def bleu_and_chrf(predictions: list[str], references: list[str], language: str | None = None) -> dict[str, float]:
     import sacrebleu
 
-    # Chinese has no spaces to count words by.
-    words = "zh" if str(language).startswith("zh") else "13a"
-    bleu = sacrebleu.corpus_bleu(predictions, [references], tokenize=words, force=True)
+    # sacrebleu's tokenizer for Chinese also knows its punctuation, but not the other scripts without spaces.
+    characters = "".join(references)
+    has_few_spaces = str(language).startswith("zh") or sum(map(is_without_spaces, characters)) > len(characters) / 4
+    ours, theirs = ([*map(with_characters_apart, texts)] for texts in (predictions, references))
+    bleu = sacrebleu.corpus_bleu(ours, [theirs], tokenize="zh" if has_few_spaces else "13a", force=True)
     return {"bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(predictions, [references]).score}
 
 
-class _AnyLetters:
-    """rouge-score's own tokenizer drops every letter outside a to z."""
+class _OurWords:
+    """rouge-score's own tokenizer drops signs, decimal points, and every letter outside a to z."""
 
     def tokenize(self, text: str) -> list[str]:
-        return "".join(letter if _is_in_a_word(letter) else " " for letter in text.lower()).split()
+        return words_of(text)
 
 
-def _is_in_a_word(letter: str) -> bool:
-    """So are the vowel signs of Indian scripts, and the joiners of Persian."""
-    return letter.isalnum() or unicodedata.category(letter).startswith("M") or letter in "\u200c\u200d"
+@lru_cache(_ROWS_REMEMBERED)
+def _rouge_of_texts(name: str, prediction: str, reference: str) -> float:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    # rougeLsum takes a line for a sentence.
+    sides = (_SENTENCE_END.sub("\n", text) for text in (reference, prediction))
+    return RougeScorer([name], tokenizer=_OurWords()).score(*sides)[name].fmeasure
 
 
-def _words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
+@lru_cache(_ROWS_REMEMBERED)
+def _f1_of_texts(prediction: str, reference: str) -> float:
+    return _f1(words_of(prediction), words_of(reference))
+
+
+def _as_written(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _squad_words(text: str) -> list[str]:
+    """SQuAD's normalization. A script without spaces counts by characters, and loses its own punctuation too."""
+    text = text.lower().translate(_ASCII_PUNCTUATION)
+    if any(map(is_without_spaces, text)):
+        text = with_characters_apart("".join(each for each in text if not unicodedata.category(each).startswith("P")))
+    return re.sub(r"\b(a|an|the)\b", " ", text).split()
 
 
 def _f1(found: list[str], wanted: list[str]) -> float:

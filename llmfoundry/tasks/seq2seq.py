@@ -27,7 +27,7 @@ from llmfoundry.models.languages import prefix_for, set_languages
 from llmfoundry.models.loading import ModelKind
 from llmfoundry.tasks.cells import text_in
 from llmfoundry.tasks.heads import TaskEncoder
-from llmfoundry.tasks.overlap import bleu_and_chrf, exact_and_f1, rouge
+from llmfoundry.tasks.overlap import bleu_and_chrf, nearness, reply_scores, rouge
 from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, Sums, TaskModule
 from llmfoundry.utils.exceptions import InvalidConversationError
 
@@ -151,18 +151,18 @@ class TextToTextTask(Seq2SeqTask):
     PARSER = PromptParser
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        return exact_and_f1(predictions, [[each] for each in references])
+        return reply_scores(predictions, references)
 
 
 class SummarizationTask(Seq2SeqTask):
     METRIC_LIBRARY = "rouge_score"
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        return rouge(predictions, references)
+        return rouge(predictions, references) | nearness(predictions, references)
 
 
 class TranslationTask(Seq2SeqTask):
     METRIC_LIBRARY = "sacrebleu"
 
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]:
-        return bleu_and_chrf(predictions, references, self.config.task.target_lang)
+        return bleu_and_chrf(predictions, references, self.config.task.target_lang) | nearness(predictions, references)

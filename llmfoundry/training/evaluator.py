@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.layout import pad_to_same_count, separable_parts, split_into_microbatches
 from llmfoundry.data.padded import PaddedLayout
-from llmfoundry.data.steps import BatchSize, Example, TokenSequence
+from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.preflight.work import evaluation_limit
 from llmfoundry.tasks.task import Prediction
@@ -20,7 +20,6 @@ from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
 
-_TOKEN_COUNTS = "tokens", "labelled_tokens"
 RowKey = tuple[int | None, str, int | None, int]
 
 
@@ -32,6 +31,21 @@ class Evaluator:
 
     def evaluate(self, loader: IndexedLoader, predicts: bool) -> tuple[dict[str, float], list[Prediction]]:
         """Returns the number of examples with the task's metrics, and with `predicts` a prediction for each row."""
+        sums, outputs = self._run(loader, predicts)
+        size = loader.examples.size
+        figures = {"examples": size.examples, **self._task.metrics(sums, size)}
+        if not predicts:
+            return figures, []
+        predictions = self._predictions(loader, outputs)
+        scores = self._task.score(*([each[key] for each in predictions] for key in ("prediction", "reference")))
+        return figures | {name: float(value) for name, value in scores.items()}, predictions
+
+    def sums_of(self, loader: IndexedLoader) -> Mapping[str, float]:
+        """Returns the sums that `Task.metrics` turns into figures. Those of separate rows can be added."""
+        return self._run(loader, predicts=False)[0]
+
+    def _run(self, loader: IndexedLoader, predicts: bool) -> tuple[Mapping[str, float], dict[RowKey, Any]]:
+        """Returns the sums over all ranks, and with `predicts` the outputs of this rank's rows."""
         sums: Counter[str] = Counter()
         outputs = {}
         self._engine.set_training(False)
@@ -41,13 +55,7 @@ class Evaluator:
             sums.update(of_step)
             for example in step.examples if predicts else ():
                 outputs[_key_of(example)] = [by_sequence[id(each)] for each in example.sequences]
-        size = BatchSize(len(loader.examples), *(int(loader.examples.column(name).sum()) for name in _TOKEN_COUNTS))
-        figures = {"examples": size.examples, **self._task.metrics(self._world.sum_by_name(sums), size)}
-        if not predicts:
-            return figures, []
-        predictions = self._predictions(loader, outputs)
-        scores = self._task.score(*([each[key] for each in predictions] for key in ("prediction", "reference")))
-        return figures | {name: float(value) for name, value in scores.items()}, predictions
+        return self._world.sum_by_name(sums), outputs
 
     def dry_run(self, loader: IndexedLoader, predicts: bool) -> None:
         """Evaluates the longest rows, so that a run whose evaluation does not fit in memory fails before step 1."""

@@ -18,7 +18,7 @@ from llmfoundry.data.finetuning.encoding import CONTENT_HASHES
 from llmfoundry.data.finetuning.grouping import PrefixGroups
 from llmfoundry.data.finetuning.mixing import Mix, permutation
 from llmfoundry.data.layout import Layout, assign_to_ranks
-from llmfoundry.data.steps import Example, LoaderState, Step
+from llmfoundry.data.steps import BatchSize, Example, LoaderState, Step
 from llmfoundry.distributed.world import World
 from llmfoundry.utils.seeds import derive_seed
 
@@ -76,6 +76,10 @@ class ExampleSet:
 
     def of_part(self, part: int) -> ExampleSet:
         return self.take(self.locate()[0] == part)
+
+    @property
+    def size(self) -> BatchSize:
+        return BatchSize(len(self), int(self.column("tokens").sum()), int(self.column("labelled_tokens").sum()))
 
     @property
     def row_count(self) -> int:

@@ -1,0 +1,64 @@
+"""Cuts a text into the units that the overlap measures count."""
+
+import re
+import unicodedata
+from functools import cache
+
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese.
+_WITHOUT_SPACES = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+    "\uff66-\uff9f\U00020000-\U0003ffff]"
+)
+_AS_MINUS = str.maketrans(dict.fromkeys("\u2212\u2013\uff0d", "-"))
+_JOINERS = "\u200c\u200d"
+_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!\d|,\d)")
+
+# This matches in a text whose characters have been replaced by their classes: see `_class_of`.
+_UNIT = re.compile(
+    r"""
+    (?: (?<![9a)\]-]) - \$? (?=\.?9) )?  # A minus is a sign unless it joins two things, as in 3-5.
+    (?: (?<![9a.]) \. (?=9) )?           # A number may start with its decimal point.
+    [9a]+ (?: (?<=9) [.,:/] 9 [9a]* )*
+    | [c+]
+    """,
+    re.VERBOSE,
+)
+
+
+def words_of(text: str) -> list[str]:
+    """Returns a text's words in lower case, without punctuation.
+
+    A number keeps its sign and its decimal point. A mathematical symbol or an emoji is a word, and so is each character
+    of a script that has no spaces. A text without any of these is cut at its spaces, so that "!" differs from "?".
+    """
+    text = with_plain_numbers(unicodedata.normalize("NFC", text).lower())
+    classes = "".join(map(_class_of, text))
+    return [text[found.start() : found.end()] for found in _UNIT.finditer(classes)] or text.split()
+
+
+def with_plain_numbers(text: str) -> str:
+    """Writes every minus as a hyphen, and removes the commas between thousands."""
+    return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text.translate(_AS_MINUS))
+
+
+def with_characters_apart(text: str) -> str:
+    """Puts spaces around each character of a script that has none."""
+    return _WITHOUT_SPACES.sub(r" \g<0> ", text)
+
+
+def is_without_spaces(character: str) -> bool:
+    return bool(_WITHOUT_SPACES.match(character))
+
+
+@cache
+def _class_of(character: str) -> str:
+    """Returns 9 for a digit, a for a letter, c for a character that is a word, + for a symbol and $ for a currency."""
+    category = unicodedata.category(character)
+    if character.isdecimal():
+        return "9"
+    # The vowel signs of Indian scripts and the joiners of Persian are parts of words.
+    if character.isalnum() or category.startswith("M") or character in _JOINERS:
+        return "c" if is_without_spaces(character) else "a"
+    if character in "-.,:/)]":
+        return character
+    return {"Sm": "+", "So": "+", "Sc": "$"}.get(category, " ")
