@@ -35,7 +35,7 @@ def simulate(root, ranks, batch_size=8, epochs=1, states=(), seed=1, sources=Non
     config = LoaderConfig.model_validate({"name": "chunked", "dataset": dataset}).dataset
     encoder = RecordEncoder(TOKENIZER, RowEncoder(TOKENIZER, ChatTemplate(TOKENIZER), config), config)
     found = chunks.find_sources(config)
-    readings = [stream.Reading(encoder, rank, ranks, epochs, seed, skips_bad_rows=False) for rank in range(ranks)]
+    readings = [stream.ReadSettings(encoder, rank, ranks, epochs, seed, skips_bad_rows=False) for rank in range(ranks)]
     for shares in zip(*(ChunkedLoader(found, each, batch_size, {}).steps(states) for each in readings), strict=True):
         if all(share.is_exhausted for share in shares):
             return

@@ -10,7 +10,7 @@ from llmfoundry.data.readers import files
 from llmfoundry.utils.exceptions import UserError
 
 
-def was_read_the_earlier_way(stored_settings: Mapping[str, Any]) -> bool:
+def is_from_first_release(stored_settings: Mapping[str, Any]) -> bool:
     """Whether a checkpoint is from the first release. Its settings then lack `split_on`, which was added later."""
     return "train_loader.dataset.split_on" not in stored_settings
 

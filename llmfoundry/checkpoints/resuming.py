@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from llmfoundry.checkpoints.earlier_reading import how_to_keep_its_rows, was_read_the_earlier_way
+from llmfoundry.checkpoints.earlier_reading import how_to_keep_its_rows, is_from_first_release
 from llmfoundry.checkpoints.store import Checkpoint
 from llmfoundry.config import Config
 from llmfoundry.config.flat import defaults_of_newer_keys, effect_of_changing, flatten, is_under
@@ -57,7 +57,7 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
             f"Undo that, or start a new run in another {user_key('save_folder')}, from these weights with "
             f"{user_key('load_weights_only: true')}."
         )
-        if _TOKENS in changed and was_read_the_earlier_way(checkpoint.settings) and not config.translator:
+        if _TOKENS in changed and is_from_first_release(checkpoint.settings) and not config.translator:
             advice += f" {how_to_keep_its_rows(config)}"
         raise CheckpointError(f"Cannot resume exactly: {'; '.join(refused)}. {advice}").at(str(checkpoint.folder))
     return [f"{change}, so the curve differs from here on." for change in describe(OnResume.BENDS_CURVE)]

@@ -27,7 +27,7 @@ Entry = tuple[str, tuple[int, ...], dict[str, Any]]
 
 def write_shards(folder: Path, shards: Iterable[TensorShard], rank: int) -> list[Entry]:
     entries = []
-    for number, group in enumerate(_files(shard for shard in shards if not shard.is_spare and len(shard.values))):
+    for number, group in enumerate(_files(shard for shard in shards if not shard.is_replica and len(shard.values))):
         file = f"tensors_{rank:05d}_{number:03d}.safetensors"
         # Copies, because shards may be views of one flat buffer, which safetensors refuses.
         save_file({shard.name: shard.values.to("cpu", copy=True) for shard in group}, folder / file)

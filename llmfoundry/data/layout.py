@@ -106,7 +106,7 @@ def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLi
     budget = limit.tokens or costs.of_run(0, count)
     runs = _even_runs(costs, count, len(_fill(costs, count, budget, most)), most)
     if limit.tokens:
-        runs = [part for run in runs for part in _with_less_padding(costs, *run, _PASS_OVERHEAD * limit.tokens)]
+        runs = [part for run in runs for part in _split_to_save_padding(costs, *run, _PASS_OVERHEAD * limit.tokens)]
     return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
 
 
@@ -117,14 +117,14 @@ def separable_parts(examples: Sequence[Example], layout: Layout) -> list[Example
     return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
 
 
-def _with_less_padding(costs: Costs, start: int, stop: int, price: float) -> list[tuple[int, int]]:
+def _split_to_save_padding(costs: Costs, start: int, stop: int, price: float) -> list[tuple[int, int]]:
     """Split a run of examples recursively, wherever a split saves more than `price` tokens of padding."""
     whole = costs.of_run(start, stop)
     savings = {cut: whole - costs.of_run(start, cut) - costs.of_run(cut, stop) for cut in range(start + 1, stop)}
     if max(savings.values(), default=0) <= price:
         return [(start, stop)]
     best = max(savings, key=savings.__getitem__)
-    return _with_less_padding(costs, start, best, price) + _with_less_padding(costs, best, stop, price)
+    return _split_to_save_padding(costs, start, best, price) + _split_to_save_padding(costs, best, stop, price)
 
 
 def _fill(costs: Costs, count: int, budget: int, most: int, at_least: int = 0) -> list[tuple[int, int]]:

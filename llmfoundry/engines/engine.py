@@ -56,7 +56,7 @@ class TensorShard:
     shape: tuple[int, ...]
     start: int
     values: Tensor
-    is_spare: bool = False  # Another rank has the same values, and saves them.
+    is_replica: bool = False  # Another rank has the same values, and saves them.
 
     @property
     def name(self) -> str:

@@ -49,9 +49,9 @@ class FSDPEngine(ShardedEngine):
 
     def tensor_shards(self) -> Iterator[TensorShard]:
         for number, (name, parameter) in enumerate(self._trained.items()):
-            is_spare = number % self._replicas != self.world.rank // self._shards
+            is_replica = number % self._replicas != self.world.rank // self._shards
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
-                yield TensorShard(name, kind, tuple(parameter.shape), *self._local_slice(tensor), is_spare)
+                yield TensorShard(name, kind, tuple(parameter.shape), *self._local_slice(tensor), is_replica)
 
     def use_written_weights(self) -> None:
         for module in self.module.modules():

@@ -34,9 +34,9 @@ class SingleEngine(Engine):
 
     def tensor_shards(self) -> Iterator[TensorShard]:
         for number, (name, parameter) in enumerate(self._trained.items()):
-            is_spare = number % self.world.size != self.world.rank
+            is_replica = number % self.world.size != self.world.rank
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
-                yield TensorShard(name, kind, tuple(parameter.shape), 0, tensor.detach().view(-1), is_spare)
+                yield TensorShard(name, kind, tuple(parameter.shape), 0, tensor.detach().view(-1), is_replica)
 
     def whole_module(self, scratch: Path) -> TaskModule | None:
         return self.module if self.world.is_main else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from llmfoundry.checkpoints import resuming
-from llmfoundry.checkpoints.earlier_reading import was_read_the_earlier_way
+from llmfoundry.checkpoints.earlier_reading import is_from_first_release
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.checkpoints.store import Checkpoint, check_ranks_agree
@@ -138,7 +138,7 @@ def _holds_out_other_rows(checkpoint: Checkpoint, plan: Plan) -> bool:
 
     It selects by a hash of each row's content, which that release could read differently for the same tokens.
     """
-    if not (plan.config.train_loader.dataset.holdout and was_read_the_earlier_way(checkpoint.settings)):
+    if not (plan.config.train_loader.dataset.holdout and is_from_first_release(checkpoint.settings)):
         return False
     then = checkpoint.state.clock
     now = plan.data.loader.clock_after(Duration(then.steps, "ba"))

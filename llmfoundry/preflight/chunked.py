@@ -11,12 +11,12 @@ from llmfoundry.data.chunked.assignment import assign_chunks
 from llmfoundry.data.chunked.chunks import ChunkedSource, at_offset
 from llmfoundry.data.chunked.loader import ChunkedLoader
 from llmfoundry.data.chunked.records import RecordEncoder
-from llmfoundry.data.chunked.stream import Reading
+from llmfoundry.data.chunked.stream import ReadSettings
 from llmfoundry.data.chunked.survey import Survey, survey_source
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.models.hub import tokenizer_digest
-from llmfoundry.preflight.data import TrainingData, account_for
+from llmfoundry.preflight.data import TrainingData, report_row_problems
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.utils.exceptions import InvalidDatasetError
 from llmfoundry.utils.key_names import user_key
@@ -39,7 +39,7 @@ def chunked_data(
         return None
     epochs = int(duration.value) if duration.unit == "ep" else None
     seed = dataset.shuffle_seed if dataset.shuffle else None
-    reading = Reading(encoder, world.rank, world.size, epochs, seed, dataset.on_bad_rows == "skip")
+    reading = ReadSettings(encoder, world.rank, world.size, epochs, seed, dataset.on_bad_rows == "skip")
     loader = ChunkedLoader(sources, reading, config.global_train_batch_size, surveys)
     passes = loader.passes_after(duration)
     findings.warnings += _warnings(sources, passes, is_in_epochs=bool(epochs))
@@ -80,7 +80,9 @@ def _survey(
         if own := {error.line or 0: error for error in errors if error.file == chunk.path}:
             for offset, line in chunk.line_numbers(own).items():
                 at_offset(own[offset], chunk, offset, line)
-    notes = account_for(survey.census, files, config.train_loader.dataset, sampled, errors, "{} at byte {}".format)
+    notes = report_row_problems(
+        survey.census, files, config.train_loader.dataset, sampled, errors, "{} at byte {}".format
+    )
     prefix = "" if survey.is_whole else "In a sample of the chunks, "
     findings.warnings += [dataclasses.replace(each, message=prefix + each.message) for each in sampled.warnings]
     if not survey.examples:

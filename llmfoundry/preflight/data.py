@@ -14,8 +14,8 @@ from llmfoundry.utils.exceptions import (
     BaseContextualError,
     InvalidDatasetError,
     describe_place,
-    name_keys_as_the_user_does,
     raise_together,
+    rename_keys_for_user,
 )
 
 _PLACES_SHOWN = 5
@@ -45,7 +45,7 @@ class TrainingData:
     figures: dict[str, Any] = field(default_factory=dict)
 
 
-def account_for(
+def report_row_problems(
     census: Census,
     files: Sequence[str],
     config: FormatConfig,
@@ -56,7 +56,7 @@ def account_for(
     """Raises for bad rows unless they are to be skipped. Adds warnings for everything else, and returns their texts."""
     if unnamed := census.bad_count - sum(tally.count for tally in census.bad_rows.values()):
         errors = [*errors, InvalidDatasetError(f"{unnamed:,} more rows are bad, in more than {MOST_KINDS} ways.")]
-    name_keys_as_the_user_does(errors)
+    rename_keys_for_user(errors)
     if config.on_bad_rows == "stop":
         raise_together(errors)
     notices = list(_notices(census, files, place))

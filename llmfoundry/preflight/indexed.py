@@ -19,7 +19,7 @@ from llmfoundry.data.layout import Layout
 from llmfoundry.data.sources import Source
 from llmfoundry.data.steps import TokenSequence
 from llmfoundry.distributed.world import World
-from llmfoundry.preflight.data import TrainingData, account_for, count_rows, some_places
+from llmfoundry.preflight.data import TrainingData, count_rows, report_row_problems, some_places
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
@@ -51,7 +51,7 @@ def read_rows(
     config: FormatConfig, source: Source, encoder: Encoder, tokenizer_digest: str, findings: Findings
 ) -> TokenizedRows:
     rows = tokenize_once(source, encoder, tokenizer_digest)
-    notes = account_for(rows.census, rows.files, config, findings, rows.census.errors(rows.files))
+    notes = report_row_problems(rows.census, rows.files, config, findings, rows.census.errors(rows.files))
     if not len(rows.table):
         reason = " ".join(notes) or "it has no rows."
         raise errors.InvalidDatasetError(f"nothing is left to train or evaluate: {reason}").at(

@@ -29,7 +29,7 @@ from llmfoundry.data.steps import Example
 from llmfoundry.distributed.world import World
 from llmfoundry.models.translator_weights import check_weights
 from llmfoundry.preflight import indexed
-from llmfoundry.preflight.data import TrainingData, account_for
+from llmfoundry.preflight.data import TrainingData, report_row_problems
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.task import RUN_INFO
 from llmfoundry.tasks.translator import TranslatorTask
@@ -140,7 +140,7 @@ def _check_coverage(
 
 def _store(task: TranslatorTask, corpus: ParallelCorpus, source: Source, findings: Findings) -> PairStore:
     store = store_once(source, task.corpus_encoder(corpus))
-    notes = account_for(
+    notes = report_row_problems(
         store.census, source.files, task.config.first_dataset, findings, store.census.errors(source.files)
     )
     if not store.count:

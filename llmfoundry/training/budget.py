@@ -16,7 +16,7 @@ _SHARE_OF_THE_HEAD = 0.25
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """The bytes that a micro-batch takes, beside the weights and the optimizer's state."""
 
     fixed: float
@@ -31,7 +31,7 @@ class Budget:
     labels_per_slice: int
 
 
-def affordable(needs: Needs, world: World) -> Budget:
+def largest_budget(needs: MemoryNeeds, world: World) -> Budget:
     """Returns the largest budget that fits on the rank with the least free memory."""
     room = -world.max([needs.fixed - USABLE_SHARE[world.device.type] * free_bytes(world.device)])[0]
     per_token, labels = world.max([needs.per_token])[0], LABELS_PER_SLICE[world.device.type]

@@ -15,7 +15,7 @@ from llmfoundry.preflight import activations, remedies
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
 from llmfoundry.training import tuning
-from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE, Budget, Needs, affordable
+from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE, Budget, MemoryNeeds, largest_budget
 from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
 from llmfoundry.utils.terminal import log
 
@@ -112,7 +112,7 @@ class _BudgetSearch:
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
         fixed = max(fixed, gradients + activations.fixed_bytes(plan, is_checkpointed)) + activations.gather_bytes(plan)
         per_label = activations.bytes_per_label(plan) if engine.module.head else 0
-        return affordable(Needs(fixed, kept + self._transient_bytes, per_label), engine.world)
+        return largest_budget(MemoryNeeds(fixed, kept + self._transient_bytes, per_label), engine.world)
 
     def _probe(self) -> tuple[int, float]:
         """Returns the peak bytes of a nearly empty step (CUDA only), and the bytes that a token keeps for backward."""

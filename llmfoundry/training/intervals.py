@@ -5,7 +5,7 @@ import time
 from llmfoundry.config.duration import SECONDS_PER, Clock, Duration
 
 
-class Every:
+class IntervalTimer:
     """A timer that is due when a step crosses a multiple of the interval. Wall time counts from its last restart."""
 
     def __init__(self, interval: Duration, run_length: Duration) -> None:

@@ -22,7 +22,7 @@ from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.tasks.task import add_up
 from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.evaluator import Evaluator
-from llmfoundry.training.intervals import Every
+from llmfoundry.training.intervals import IntervalTimer
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
 from llmfoundry.training.out_of_memory import is_out_of_memory
 from llmfoundry.training.progress import ProgressDisplay
@@ -60,7 +60,7 @@ class Loop:
         self._hf_checkpointer = self._config.callbacks.hf_checkpointer if self._config.callbacks else None
         export_interval = self._hf_checkpointer.save_interval if self._hf_checkpointer else self._config.max_duration
         intervals = self._config.eval_interval, self._config.save_interval, export_interval
-        self._timers = [Every(each, run.plan.length) for each in intervals]
+        self._timers = [IntervalTimer(each, run.plan.length) for each in intervals]
 
     def run(self, stop: StopRequest) -> None:
         state = self._state

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.training.intervals import Every
+from llmfoundry.training.intervals import IntervalTimer
 from llmfoundry.utils.terminal import console, log
 
 _STEPS_AVERAGED = 20
@@ -24,7 +24,7 @@ class ProgressDisplay:
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         has_bar = plan.world.is_main and config.progress_bar and console.is_terminal
         self._has_lines = config.log_to_console and not has_bar
-        self._line_interval = Every(config.console_log_interval, plan.length)
+        self._line_interval = IntervalTimer(config.console_log_interval, plan.length)
         columns = "step", MofNCompleteColumn(), BarColumn(bar_width=24), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False)
         self._task = self._bar.add_task("", total=self._total, completed=state.clock.steps)

@@ -36,7 +36,7 @@ class _Scores(Supervised):
 
 
 @contextmanager
-def _in_place_of_its_loss(engine: Engine, objective: Supervised) -> Iterator[None]:
+def _swapped_objective(engine: Engine, objective: Supervised) -> Iterator[None]:
     """Temporarily swap the module's objective, because an engine gathers weights only inside the module's forward."""
     module = cast(CausalLM, engine.module)
     own, module.objective = module.objective, objective
@@ -53,7 +53,7 @@ def log_probs_of(
     layout, of_microbatches = engine.setup.task.layout, []
     microbatches = pad_to_same_count(split_into_microbatches(examples, layout, limit), engine.world)
     engine.set_training(False)
-    with _in_place_of_its_loss(engine, _LogProbs()):
+    with _swapped_objective(engine, _LogProbs()):
         for batch in map(layout.collate, microbatches):
             of_microbatches.append(engine.evaluate(batch, None)["log_probs"])
             count.tokens += batch.computed_tokens
@@ -89,5 +89,5 @@ class Teacher:
         so the scores stay usable through backward.
         """
         self.count.tokens += batch.computed_tokens
-        with _in_place_of_its_loss(self.engine, _Scores()):
+        with _swapped_objective(self.engine, _Scores()):
             return self.engine.evaluate(batch, None)["scores"]

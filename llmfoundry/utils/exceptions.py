@@ -76,7 +76,7 @@ def restore_error(kind: type[BaseContextualError], attributes: Mapping[str, Any]
     return error
 
 
-def name_keys_as_the_user_does(errors: Iterable[BaseContextualError]) -> None:
+def rename_keys_for_user(errors: Iterable[BaseContextualError]) -> None:
     """Rewrites the config keys in errors about rows to the user's names for them.
 
     Such errors are created with our own key names, because the token cache keeps them for any later run.

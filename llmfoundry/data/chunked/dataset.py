@@ -14,7 +14,7 @@ from llmfoundry.config.data import DatasetConfig, LoaderConfig
 from llmfoundry.data.chunked.chunks import find_sources
 from llmfoundry.data.chunked.mix import Mix
 from llmfoundry.data.chunked.records import RecordEncoder
-from llmfoundry.data.chunked.stream import Reading
+from llmfoundry.data.chunked.stream import ReadSettings
 from llmfoundry.data.finetuning.encoding import RowEncoder
 from llmfoundry.data.finetuning.template import ChatTemplate, default_template
 from llmfoundry.data.padded import UNLABELLED
@@ -58,7 +58,7 @@ class ChunkedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         examples = RowEncoder(tokenizer, ChatTemplate(tokenizer, default_template(tokenizer)), config)
         seed = config.shuffle_seed if config.shuffle else None
         encoder = RecordEncoder(tokenizer, examples, config)
-        self._reading = Reading(encoder, rank, ranks, epochs, seed, config.on_bad_rows == "skip")
+        self._reading = ReadSettings(encoder, rank, ranks, epochs, seed, config.on_bad_rows == "skip")
         self._sources = find_sources(config)
         self._identity = {
             **config.model_dump(mode="json", exclude={"root_dir", "on_bad_rows"}, exclude_defaults=True),

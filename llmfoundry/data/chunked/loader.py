@@ -13,7 +13,7 @@ from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.data.chunked.chunks import ChunkedSource
 from llmfoundry.data.chunked.mix import Mix, positions_in
 from llmfoundry.data.chunked.position import add_up
-from llmfoundry.data.chunked.stream import Reading
+from llmfoundry.data.chunked.stream import ReadSettings
 from llmfoundry.data.chunked.survey import Survey
 from llmfoundry.data.steps import LoaderState, Step
 
@@ -21,7 +21,7 @@ from llmfoundry.data.steps import LoaderState, Step
 @dataclass(frozen=True)
 class ChunkedLoader:
     sources: Sequence[ChunkedSource]
-    reading: Reading
+    reading: ReadSettings
     batch_size: int
     surveys: Mapping[str, Survey]
 

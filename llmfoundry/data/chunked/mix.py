@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from llmfoundry.data.chunked.chunks import ChunkedSource
 from llmfoundry.data.chunked.position import Position, reassign_unread
-from llmfoundry.data.chunked.stream import Reading, SourceStream
+from llmfoundry.data.chunked.stream import ReadSettings, SourceStream
 from llmfoundry.data.steps import Example, LoaderState
 from llmfoundry.utils.seeds import derive_seed
 
@@ -15,7 +15,9 @@ _POSITIONS = TypeAdapter(list[Position])
 
 
 class Mix:
-    def __init__(self, sources: Sequence[ChunkedSource], reading: Reading, states: Sequence[LoaderState] = ()) -> None:
+    def __init__(
+        self, sources: Sequence[ChunkedSource], reading: ReadSettings, states: Sequence[LoaderState] = ()
+    ) -> None:
         """`states` has the stored state of each rank of the earlier run, which may have had another world size."""
         self._streams = [SourceStream(source, reading, _position(source, reading, states)) for source in sources]
         # Without these random offsets, all ranks would turn to a rare source at the same moment.
@@ -50,7 +52,7 @@ def positions_in(states: Sequence[LoaderState], source: ChunkedSource) -> list[P
     return _POSITIONS.validate_python([state["sources"][source.name] for state in states])
 
 
-def _position(source: ChunkedSource, reading: Reading, states: Sequence[LoaderState]) -> Position:
+def _position(source: ChunkedSource, reading: ReadSettings, states: Sequence[LoaderState]) -> Position:
     if len(states) == reading.ranks:
         return positions_in([states[reading.rank]], source)[0]
     return reassign_unread(source, positions_in(states, source), reading.rank, reading.ranks) if states else Position()

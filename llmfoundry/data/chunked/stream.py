@@ -22,7 +22,7 @@ SKIPPED = "skipped as bad"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadSettings:
     """The settings with which one rank reads all of its sources."""
 
     encoder: RecordEncoder
@@ -34,7 +34,7 @@ class Reading:
 
 
 class SourceStream:
-    def __init__(self, source: ChunkedSource, reading: Reading, position: Position) -> None:
+    def __init__(self, source: ChunkedSource, reading: ReadSettings, position: Position) -> None:
         self.source, self._reading, self._position = source, reading, position
         self._epochs = reading.epochs or math.inf
         self._has_examples = True

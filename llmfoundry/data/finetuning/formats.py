@@ -23,9 +23,9 @@ from llmfoundry.data.finetuning.keys import (
     Cells,
     ExtraKeys,
     is_empty,
+    normalize_keys,
     pick_columns,
     refuse_media,
-    respell,
     unpicked_columns,
 )
 from llmfoundry.data.finetuning.messages import is_role, parse_messages, parse_system_prompt, roles_in
@@ -110,7 +110,7 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
 
 def document_of(written: object, columns: Mapping[Any, str] | None) -> Text | None:
     """Returns a chunk's record as a document if it has `text` or `content` and is no other kind of example."""
-    row = pick_columns(written, columns) if columns else respell(as_mapping(written), _RECORD_KEYS)
+    row = pick_columns(written, columns) if columns else normalize_keys(as_mapping(written), _RECORD_KEYS)
     key = "content" if row.get("text") is None and "content" in row else "text"
     is_example = len(row) > 1 and (
         row.keys() >= {"input_ids", "labels"}
@@ -125,7 +125,7 @@ def exchange(request: str, reply: str) -> list[Message]:
 
 def cells_of(written: object, columns: Mapping[Any, str] | None) -> Cells:
     """Returns a row with its keys renamed to our standard names."""
-    return pick_columns(written, columns) if columns else respell(as_mapping(written), _KEYS)
+    return pick_columns(written, columns) if columns else normalize_keys(as_mapping(written), _KEYS)
 
 
 def _is_blank(value: Any) -> bool:

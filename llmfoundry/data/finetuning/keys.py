@@ -59,7 +59,7 @@ class Cells(dict[str, Any]):
         return {self.written_name(key): self[key] for key in keys}
 
 
-def respell(mapping: Mapping[Any, Any], wanted: frozenset[str]) -> Cells:
+def normalize_keys(mapping: Mapping[Any, Any], wanted: frozenset[str]) -> Cells:
     """Renames each key that is another spelling of a `wanted` key. Nothing is renamed if two keys would collide."""
     if wanted.issuperset(mapping):
         return Cells(mapping)
@@ -76,7 +76,7 @@ def pick_columns(written: object, columns: Mapping[Any, str] | None) -> Cells:
     """Applies `dataset.columns`. Keys match whatever their letter case and spaces."""
     if not columns:
         return Cells(as_mapping(written))
-    row = respell(as_mapping(written), frozenset(columns.values()))
+    row = normalize_keys(as_mapping(written), frozenset(columns.values()))
     for key, column in columns.items():
         if column not in row and key not in _OPTIONAL_COLUMNS and not key == column == "text_pair":
             raise errors.MissingColumnError(column, row)
@@ -88,7 +88,7 @@ def pick_columns(written: object, columns: Mapping[Any, str] | None) -> Cells:
 def unpicked_columns(written: object, columns: Mapping[Any, str]) -> list[str]:
     """Describes the filled keys of a row that `dataset.columns` leaves out."""
     picked = frozenset(columns.values())
-    row = respell(as_mapping(written), picked)
+    row = normalize_keys(as_mapping(written), picked)
     return [repr(key) for key, value in row.items() if key not in picked and not is_empty(value)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from llmfoundry.data.cells import decode_cell, decode_cell_if_possible
 from llmfoundry.data.finetuning.examples import MESSAGE_KEYS, ROLES, Message, as_mapping
-from llmfoundry.data.finetuning.keys import Cells, ExtraKeys, is_empty, is_media, respell, snake_case, truth_of
+from llmfoundry.data.finetuning.keys import Cells, ExtraKeys, is_empty, is_media, normalize_keys, snake_case, truth_of
 from llmfoundry.data.finetuning.preferences import advice_on_rating, rating_key
 from llmfoundry.data.finetuning.tools import CALL_KEYS, FUNCTION_KEYS, parse_calls
 from llmfoundry.utils import exceptions as errors
@@ -62,7 +62,7 @@ def parse_messages(written: Any, key: str, extras: ExtraKeys) -> list[Message]:
             continue
         try:
             for each in _unwrap(decode_cell(item)):
-                _append(messages, respell(each, _KEYS), extras)
+                _append(messages, normalize_keys(each, _KEYS), extras)
         except errors.UserError as error:
             raise error.prefixed(f"Message {number} of {key!r}: ") from None
     return messages
@@ -76,7 +76,7 @@ def roles_in(written: Any) -> list[str]:
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         return []
     roles = []
-    for message in (respell(each, _KEYS) for item in items for each in _unwrap(item)):
+    for message in (normalize_keys(each, _KEYS) for item in items for each in _unwrap(item)):
         # Check the keys in pairs, because much JSON that is no message also has a `type` and a `value`.
         has_content = any(message.keys() >= pair for pair in _SPEAKER_AND_CONTENT_KEYS)
         role = _ROLES.get(snake_case(str(_take(message, "role"))))

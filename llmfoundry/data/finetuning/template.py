@@ -87,16 +87,20 @@ class ChatTemplate:
                 continue
             whole = render(chat, messages[: index + 1])
             context = render(chat, messages[:index], True) if index else self._opening(whole)
-            text = whole[len(context) :] if whole.startswith(context) else self._diverging(chat, messages, index)
+            text = (
+                whole[len(context) :]
+                if whole.startswith(context)
+                else self._reply_after_divergence(chat, messages, index)
+            )
             text = _with_reasoning(context, text, message)
             if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
                 raise InvalidConversationError(f"The chat template leaves out the row's tool calls. {_NEEDS_TOOLS}")
-            has_prompt = all(_holds(context, each["content"]) for each in chat.messages[since:index])
+            has_prompt = all(_contains(context, each["content"]) for each in chat.messages[since:index])
             reply = context[-32:] + text
-            has_reply = _holds(reply, message["content"]) and _holds(reply, message.get("reasoning_content", ""))
+            has_reply = _contains(reply, message["content"]) and _contains(reply, message.get("reasoning_content", ""))
             if "tool_calls" in message:
                 arguments = [call["function"]["arguments"] for call in message["tool_calls"]]
-                has_reply = has_reply and all(_holds(text, value) for value in _values_in(arguments))
+                has_reply = has_reply and all(_contains(text, value) for value in _values_in(arguments))
             yield RenderedReply(index, context, text, has_prompt and has_reply)
             since = index + 1
 
@@ -165,7 +169,7 @@ class ChatTemplate:
             raise InvalidConversationError("The chat template cannot open a chat with a reply. Add a user message.")
         return whole[: whole.index(header) + len(header)]
 
-    def _diverging(self, chat: Chat, messages: Sequence[Message], index: int) -> str:
+    def _reply_after_divergence(self, chat: Chat, messages: Sequence[Message], index: int) -> str:
         """Returns a reply's text, for a template whose generation prompt is not a prefix of the chat with the reply.
 
         However the template rewrites earlier turns, both renderings agree at the end of the message before the reply.
@@ -186,7 +190,7 @@ def _with_reasoning(context: str, text: str, message: Message) -> str:
     if closing in message["content"]:
         return message["content"].rpartition(closing)[0].rpartition(opened[0].strip())[2].lstrip() + closing + text
     reasoning = message.get("reasoning_content")
-    return f"{reasoning}\n{closing}\n\n{text}" if reasoning and not _holds(text, reasoning) else text
+    return f"{reasoning}\n{closing}\n\n{text}" if reasoning and not _contains(text, reasoning) else text
 
 
 def _values_in(arguments: Any) -> Iterator[str]:
@@ -198,7 +202,7 @@ def _values_in(arguments: Any) -> Iterator[str]:
         yield str(arguments)
 
 
-def _holds(rendered: str, text: str) -> bool:
+def _contains(rendered: str, text: str) -> bool:
     """Whether `rendered` contains `text`, or at least all of its words, since templates trim and escape text."""
     return text.strip() in rendered or set(_WORDS.findall(text)) <= {*_WORDS.findall(_unescaped(rendered)), "think"}
 
