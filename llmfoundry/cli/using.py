@@ -18,7 +18,7 @@ from llmfoundry.utils.terminal import log, printable, show, start_logging
 if TYPE_CHECKING:
     from llmfoundry.runs.opening import Run
     from llmfoundry.runs.requests import UserFile
-    from llmfoundry.runs.writing import Writer
+    from llmfoundry.runs.writing import TextGenerator
 
 commands = typer.Typer()
 
@@ -75,7 +75,7 @@ def generate(
     with _using(path) as run:
         from llmfoundry.data.readers.rows import UNDECODED
         from llmfoundry.runs.requests import read_requests
-        from llmfoundry.runs.writing import Search, Writer
+        from llmfoundry.runs.writing import GenerationOptions, TextGenerator
 
         if file and prompt is not None:
             raise ConfigError("--file", "give either that or --prompt.")
@@ -89,15 +89,15 @@ def generate(
         requests = read_requests(asked, run.config()) if asked else []
         if file and not requests:
             raise ConfigError("--file", f"{file} holds no prompt.")
-        writer = Writer(run, Search(max_new_tokens, None, temperature, seed))
+        generator = TextGenerator(run, GenerationOptions(max_new_tokens, None, temperature, seed))
         if file:
-            for (line, _), reply in zip(requests, writer.write_all(requests, batch_size), strict=True):
+            for (line, _), reply in zip(requests, generator.generate_all(requests, batch_size), strict=True):
                 print(json.dumps({"line": line, "reply": reply}), flush=True)
         elif prompt:
-            writer.stream(prompt, _put)
+            generator.stream(prompt, _put)
             _put("\n")
         else:
-            _chat(writer)
+            _chat(generator)
 
 
 @commands.command()
@@ -112,7 +112,7 @@ def translate(
     """Translate a file, line by line. Scores go to standard error."""
     with _using(path) as run:
         from llmfoundry.data.readers.lines import read_text_lines
-        from llmfoundry.runs.writing import Search, Writer
+        from llmfoundry.runs.writing import GenerationOptions, TextGenerator
         from llmfoundry.tasks.overlap import bleu_and_chrf
 
         if ref:
@@ -120,13 +120,13 @@ def translate(
         count, references = sum(1 for _ in read_text_lines(str(src))), list(read_text_lines(str(ref))) if ref else []
         if ref and (len(references) != count or not count):
             raise InputFileError(f"It has {len(references):,} lines, and {src} has {count:,}.").at(str(ref))
-        writer, kept = Writer(run, Search(max_new_tokens, beam_size)), []
-        for text in writer.write_all(enumerate(read_text_lines(str(src)), start=1), batch_size):
+        generator, kept = TextGenerator(run, GenerationOptions(max_new_tokens, beam_size)), []
+        for text in generator.generate_all(enumerate(read_text_lines(str(src)), start=1), batch_size):
             _put(" ".join(text.splitlines()) + "\n")
             if ref:
                 kept.append(text)
         if ref:
-            scores = bleu_and_chrf(kept, references, writer.task.config.task.target_lang)
+            scores = bleu_and_chrf(kept, references, generator.task.config.task.target_lang)
             show(f"BLEU {scores['bleu']:.2f}  chrF {scores['chrf']:.2f}")
 
 
@@ -186,10 +186,10 @@ def _user_file(path: Path | None, encoding: str | None, sheet: str | None) -> "U
     return UserFile(path, encoding, sheet) if path else None
 
 
-def _chat(writer: "Writer") -> None:
+def _chat(generator: "TextGenerator") -> None:
     from llmfoundry.data.finetuning.examples import Chat
 
-    remembers, messages = writer.task.is_templated, list[dict[str, str]]()
+    remembers, messages = generator.task.is_templated, list[dict[str, str]]()
     new_chat = "An empty line starts a new chat. " if remembers else ""
     show(f"Type a message and Enter. {new_chat}Ctrl-D ends.")
     for typed in sys.stdin.buffer:
@@ -202,7 +202,7 @@ def _chat(writer: "Writer") -> None:
             messages.clear()
             continue
         messages.append({"role": "user", "content": line})
-        messages.append({"role": "assistant", "content": writer.stream(Chat(messages) if remembers else line, _put)})
+        messages.append({"role": "assistant", "content": generator.stream(Chat(messages) if remembers else line, _put)})
         _put("\n")
 
 

@@ -114,7 +114,7 @@ def join_world(timeout_seconds: float, stays_on_cpu: bool = False) -> World:
     return world
 
 
-def imagined_world(size: int | None, stays_on_cpu: bool = False) -> World:
+def planned_world(size: int | None, stays_on_cpu: bool = False) -> World:
     """Returns rank 0 of a job that is only planned, with `size` ranks or one for each GPU. It has no collectives."""
     size = size or int(os.environ.get("WORLD_SIZE") or torch.cuda.device_count() or 1)
     return World(size=size, device=_own_device(size, stays_on_cpu))

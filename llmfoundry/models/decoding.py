@@ -46,7 +46,7 @@ class Decoding:
 
     @classmethod
     def of(cls, task: TaskConfig, room: int | None, options: dict[str, Any]) -> Self:
-        """`room` is the most tokens that the model's context leaves for an output."""
+        """Builds the task's decoding settings. `room` is the most tokens that the context leaves for an output."""
         wanted = task.max_new_tokens or 1
         return cls(min(wanted, room or wanted), {"num_beams": task.num_beams, **options})
 

@@ -15,7 +15,7 @@ from llmfoundry.checkpoints.stored_config import stored_config
 from llmfoundry.checkpoints.validation_set import forget_best_of_other_set
 from llmfoundry.config import Config
 from llmfoundry.config.duration import Duration
-from llmfoundry.distributed.world import World, imagined_world
+from llmfoundry.distributed.world import World, planned_world
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
 from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
 from llmfoundry.preflight import resolving
@@ -65,7 +65,7 @@ def validate(config: Config, ranks: int | None = None, scans_all: bool = False) 
 def _validate(config: Config, ranks: int | None, scans_all: bool) -> tuple[Report, UserError | None]:
     findings, of_this_machine, figures, failure = Findings(), Findings(), None, None
     try:
-        world = imagined_world(ranks or config.origin.launch.ranks, config.stays_on_cpu)
+        world = planned_world(ranks or config.origin.launch.ranks, config.stays_on_cpu)
         config = resolving.with_run_name(config, World())
         run = _check(
             config, world, RunFolder(config, World()), datetime.date.today(), findings, of_this_machine, scans_all

@@ -1,4 +1,4 @@
-"""Did it help? The base model and the tuned one on the same held-out rows."""
+"""Compares the base model with the tuned one on the same held-out rows."""
 
 import datetime
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.data import EvalLoaderConfig
 from llmfoundry.data.finetuning.examples import Chat, Tokenized
 from llmfoundry.data.finetuning.loader import IndexedLoader
-from llmfoundry.distributed.world import imagined_world
+from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.engine import Setup
 from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models.attention import without_cudnn_attention
@@ -53,7 +53,7 @@ class Comparison:
     base: dict[str, float]
     tuned: dict[str, float]
     rows: list[dict[str, Any]]
-    """Each has `file`, `line`, `prompt`, `reference`, `base` and `tuned`."""
+    """One dict for each row, with `file`, `line`, `prompt`, `reference`, `base` and `tuned`."""
 
     difference: dict[str, dict[str, float | None]]
     """For each figure, tuned minus base as `value`, and its 95% interval as `low` and `high`."""
@@ -110,7 +110,7 @@ def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     # For preferences the base is the reference: the model exactly as the run started.
     is_new_adapter = config.model.peft_config and not config.model.pretrained_lora_id_or_path
     if is_new_adapter and not config.objective.learns_preferences:
-        # An adapter that changes nothing.
+        # With this initialization, the new adapter changes nothing.
         config = config.with_changes({"model.peft_config.init_lora_weights": True})
     if data:
         loader = EvalLoaderConfig(label=data.path.name, dataset=like_training(config, data))
@@ -119,7 +119,7 @@ def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     if not config.train_loader.dataset.carve:
         config = config.with_changes({f"{key}.target_prompts": "none" for key in config.datasets})
     findings = Findings()
-    plan = make_plan(config, imagined_world(1), datetime.date.today(), findings)
+    plan = make_plan(config, planned_world(1), datetime.date.today(), findings)
     findings.raise_errors()
     for warning in findings.warnings:
         if warning.type == "evaluation_overlap" or (data and warning.file == str(data.path)):

@@ -16,7 +16,7 @@ from llmfoundry.config import Config
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.pairs.corpus import open_corpus
-from llmfoundry.distributed.world import imagined_world
+from llmfoundry.distributed.world import planned_world
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import open_data
 from llmfoundry.preflight.planning import make_plan
@@ -94,7 +94,7 @@ def _replayed(run: Run, config: Config, lines: Mapping[int, Mapping[str, Any]]) 
     """Returns the places of these steps' rows by replaying the indexed loader, if the data is unchanged."""
     places: dict[int, list[Place]] = {}
     with suppress(UserError):
-        plan = make_plan(config, imagined_world(1), datetime.date.today(), Findings())
+        plan = make_plan(config, planned_world(1), datetime.date.today(), Findings())
         assert isinstance(plan.data.loader, IndexedLoader)
         for step, line in lines.items() if run.has_its_data(plan) else ():
             batch = next(plan.data.loader.global_batches(step - 1))

@@ -31,7 +31,10 @@ def figures_without_each_block(
     predictions: Sequence[Prediction],
     sums_of: Callable[[IndexedLoader], Mapping[str, float]],
 ) -> list[Figures]:
-    """`sums_of` evaluates some rows without predicting. Returns nothing if the rows make only one block."""
+    """Returns the jackknife replicates, or nothing if the rows make only one block.
+
+    `sums_of` evaluates some rows without predicting.
+    """
     rows, blocks = loader.examples, _blocks_of(loader.examples)
     if not blocks.any():
         return []

@@ -1,4 +1,4 @@
-"""A run's model writes replies or translations: one as it comes, or many in batches."""
+"""Generates replies or translations with a run's model: one as a stream, or many in batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.padded import pad_prompts
 from llmfoundry.data.pairs.encoding import MOST_POSITIONS
 from llmfoundry.data.parallel import batched
-from llmfoundry.distributed.world import imagined_world
+from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
 from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.models.decoding import without_published_settings
@@ -23,24 +23,24 @@ from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.terminal import counting, log
 
 _BATCHES_SORTED = 32
-# A batch of long prompts has fewer of them.
+# A batch whose prompts are longer than this has fewer rows.
 _TOKENS_PER_ROW = 512
-# Below it, logits overflow.
+# Below this temperature, the logits overflow.
 _LEAST_TEMPERATURE = 1e-20
 
 
 @dataclass(frozen=True)
-class Search:
+class GenerationOptions:
     max_new_tokens: int | None = None
     beams: int | None = None
     temperature: float = 0.0
     seed: int = 0
 
 
-class Writer:
-    def __init__(self, run: Run, search: Search) -> None:
-        config, self._device = run.config(), imagined_world(1).device
-        # On a CPU, a token at a time is no faster in 16 bits.
+class TextGenerator:
+    def __init__(self, run: Run, options: GenerationOptions) -> None:
+        config, self._device = run.config(), planned_world(1).device
+        # On a CPU, generating token by token is no faster in 16 bits.
         precision = "fp32" if self._device.type == "cpu" else choose_precision(config.precision, self._device)
         task, module = run.load(config, COMPUTE_DTYPES[precision], self._device)
         if not isinstance(task, GenerativeTask):
@@ -51,30 +51,30 @@ class Writer:
         if config.model.use_kernels:
             fetch_hub_kernels(self._model)
         self._is_causal, self._context = config.task.is_causal, context_length(task.architecture)
-        temperature = max(search.temperature, _LEAST_TEMPERATURE)
-        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if search.temperature else {}
+        temperature = max(options.temperature, _LEAST_TEMPERATURE)
+        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if options.temperature else {}
         self._settings = {
             **task.generation_settings(self._model),
-            "max_new_tokens": search.max_new_tokens or config.task.max_new_tokens,
-            "num_beams": search.beams or config.task.num_beams,
+            "max_new_tokens": options.max_new_tokens or config.task.max_new_tokens,
+            "num_beams": options.beams or config.task.num_beams,
             "do_sample": bool(sampling),
             "use_cache": True,
             **sampling,
         }
         if self._is_causal:
             self._settings["pad_token_id"] = self._settings["eos_token_id"][0]
-        torch.manual_seed(search.seed)
+        torch.manual_seed(options.seed)
 
     def stream(self, request: Chat | str, show: Callable[[str], object]) -> str:
-        """`show` gets the reply piece by piece."""
+        """Generates one reply and returns it. `show` is called with each new piece of it."""
         streamer, prompt = _Streamer(self.task.text_of, show), self._prompt(request, "The prompt")
-        # Beams are not known until the end.
+        # Beam options cannot stream, since the best beam is known only at the end.
         (reply,) = self._generate([prompt], streamer if self._settings["num_beams"] == 1 else None) if prompt else [""]
         streamer.show_up_to(reply)
         return reply
 
-    def write_all(self, requests: Iterable[tuple[int, Chat | str]], batch_size: int) -> Iterator[str]:
-        """Each request has its line. Replies come in the same order, and a blank request gets a blank one."""
+    def generate_all(self, requests: Iterable[tuple[int, Chat | str]], batch_size: int) -> Iterator[str]:
+        """Yields a reply to each (line, request), in the same order. A blank request gets a blank reply."""
         with counting("Writing", "rows") as advance:
             for window in batched(requests, _BATCHES_SORTED * batch_size, 1, lambda _: 0):
                 prompts, replies = [self._prompt(each, f"Line {line}") for line, each in window], [""] * len(window)
@@ -120,7 +120,7 @@ class _Streamer(BaseStreamer):
     def put(self, ids: torch.Tensor) -> None:
         # The first call has the prompt.
         self._ids = [] if self._ids is None else self._ids + ids.tolist()
-        # A letter of several bytes is shown once it is whole.
+        # A character of several bytes is shown only once it is complete.
         self.show_up_to(self._text_of(self._ids).rstrip("\ufffd"))
 
     def end(self) -> None:

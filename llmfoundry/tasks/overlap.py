@@ -1,4 +1,4 @@
-"""How near a text is to its reference. Every measure goes from 0 to 100."""
+"""Measures how close a text is to its reference. Every measure goes from 0 to 100."""
 
 import re
 import string
@@ -15,8 +15,8 @@ from llmfoundry.utils.extras import is_installed
 _ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
-# An interval scores the same rows many times.
-_ROWS_REMEMBERED = 2**17
+# The size of the score caches. The jackknife scores the same rows many times.
+_CACHED_ROWS = 2**17
 
 
 def reply_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
@@ -27,14 +27,14 @@ def reply_scores(predictions: Sequence[str], references: Sequence[str]) -> dict[
 
 
 def nearness(predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """Returns the figures that every task reports that writes text: `exact_match`, and `rougeL` if it is installed."""
+    """Returns the figures that all text-generating tasks report: `exact_match`, and `rougeL` if it is installed."""
     pairs = zip(predictions, references, strict=True)
     scores = {"exact_match": 100 * fmean(_as_written(ours) == _as_written(theirs) for ours, theirs in pairs)}
     return scores | rouge(predictions, references, ["rougeL"]) if is_installed("rouge_score") else scores
 
 
 def exact_and_f1(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """SQuAD's measures, for answers that are cut from a text. Each is held against the best of its references."""
+    """Returns SQuAD's exact match and F1. Each prediction is compared with the best of its references."""
     exact, f1 = [], []
     for prediction, answers in zip(predictions, references, strict=True):
         found, wanted = _squad_words(prediction), [*map(_squad_words, answers or [""])]
@@ -60,13 +60,13 @@ def bleu_and_chrf(predictions: list[str], references: list[str], language: str |
 
 
 class _OurWords:
-    """rouge-score's own tokenizer drops signs, decimal points, and every letter outside a to z."""
+    """A tokenizer for ROUGE. rouge-score's own drops signs, decimal points, and every letter outside a to z."""
 
     def tokenize(self, text: str) -> list[str]:
         return words_of(text)
 
 
-@lru_cache(_ROWS_REMEMBERED)
+@lru_cache(_CACHED_ROWS)
 def _rouge_of_texts(name: str, prediction: str, reference: str) -> float:
     from rouge_score.rouge_scorer import RougeScorer
 
@@ -75,7 +75,7 @@ def _rouge_of_texts(name: str, prediction: str, reference: str) -> float:
     return RougeScorer([name], tokenizer=_OurWords()).score(*sides)[name].fmeasure
 
 
-@lru_cache(_ROWS_REMEMBERED)
+@lru_cache(_CACHED_ROWS)
 def _f1_of_texts(prediction: str, reference: str) -> float:
     return _f1(words_of(prediction), words_of(reference))
 

@@ -28,7 +28,7 @@ _MOST_EPOCHS_COUNTED = 1000
 
 @dataclass(frozen=True)
 class ExampleSet:
-    """Some of the tokenized rows of one or more data sets."""
+    """A selection of the tokenized rows of one or more data sets."""
 
     parts: Sequence[TokenizedRows]
     indices: NDArray[np.int64]
@@ -83,11 +83,11 @@ class ExampleSet:
 
     @property
     def row_count(self) -> int:
-        """How many rows of the files these are. All windows of a document count as one."""
+        """The number of rows of the files in this set. All windows of a document count as one row."""
         return int(np.count_nonzero(self.column("window") == 0))
 
     def limited(self, most_rows: Sequence[int | None], seed: int) -> ExampleSet:
-        """Returns a random subset of at most so many rows from each part."""
+        """Returns a random subset with at most `most_rows[i]` rows from part i."""
         if not any(most_rows):
             return self
         kept = []
@@ -135,7 +135,7 @@ class IndexedLoader:
     most_steps_per_epoch: int | None = None
 
     mix: Mix | None = None
-    """Without one, an epoch holds each example once."""
+    """How often each part repeats. Without a mix, an epoch holds each example once."""
 
     groups: PrefixGroups | None = None
     """The examples that are kept together."""
@@ -144,7 +144,7 @@ class IndexedLoader:
 
     @property
     def examples_per_epoch(self) -> int:
-        """Counts each repeat, and the examples that a limit on the steps leaves out."""
+        """The examples of an epoch, counting each repeat and those that a limit on the steps leaves out."""
         return sum(self.mix.counts) if self.mix else len(self.examples)
 
     @property
