@@ -68,7 +68,7 @@ class TextGenerator:
     def stream(self, request: Chat | str, show: Callable[[str], object]) -> str:
         """Generates one reply and returns it. `show` is called with each new piece of it."""
         streamer, prompt = _Streamer(self.task.text_of, show), self._prompt(request, "The prompt")
-        # Beam options cannot stream, since the best beam is known only at the end.
+        # Beam search cannot stream, since the best beam is known only at the end.
         (reply,) = self._generate([prompt], streamer if self._settings["num_beams"] == 1 else None) if prompt else [""]
         streamer.show_up_to(reply)
         return reply
