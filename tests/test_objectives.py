@@ -1,5 +1,6 @@
 """Preference training and distillation: their formulas, their references, and the same curve everywhere."""
 
+import datetime
 import json
 import math
 import shutil
@@ -30,9 +31,21 @@ from support import (
 
 import llmfoundry
 from llmfoundry.checkpoints.reference_scores import ReferenceScores
+from llmfoundry.config import load_config
 from llmfoundry.config.objective import ObjectiveConfig
+from llmfoundry.distributed.world import planned_world
+from llmfoundry.engines.engine import Engine
+from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.objectives.choice import OBJECTIVES
-from llmfoundry.utils.exceptions import CheckpointError, ConfigError
+from llmfoundry.preflight import remedies
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.memory import estimate_memory
+from llmfoundry.preflight.objective import reference_digest
+from llmfoundry.preflight.planning import make_plan
+from llmfoundry.runs.model_card import model_card
+from llmfoundry.runs.opening import opened_run
+from llmfoundry.runs.spikes import find_spikes
+from llmfoundry.utils.exceptions import CheckpointError, ConfigError, OutOfMemoryError
 
 MODEL, PATH = "model.pretrained_model_name_or_path", "train_loader.dataset.path"
 CONSTANT = {"name": "constant_with_warmup", "t_warmup": "0ba"}
@@ -246,6 +259,7 @@ def test_the_reference_is_the_adapter_that_the_run_started_from(configs, config,
     _train(config, supervised, **{"model.peft_config": LORA}, max_duration="3ep", autoresume=True)
     with pytest.raises(CheckpointError, match="the teacher or the reference"):
         _train(configs["dpo-lora"], run, **start, autoresume=True, max_duration="3ep")
+    assert "no longer has the weights" in invoke("eval", run, "--max-new-tokens", 1).stderr
 
 
 def test_dropout_is_off(configs, tmp_path, capsys):
@@ -307,3 +321,88 @@ def test_a_run_can_be_used(plain, case, tmp_path):
     assert type(load(tmp_path / "merged")) is transformers.LlamaForCausalLM
     invoke("report", run, "--out", tmp_path / "report.html")
     assert ("Reward margin" in (tmp_path / "report.html").read_text()) == (case == "kto-lora")
+
+
+def _plan(config, **changes):
+    return make_plan(load_config(changed(config, changes)), planned_world(1), datetime.date.today(), Findings())
+
+
+def test_a_run_is_reported_and_described_after_its_teacher_has_moved(configs, files, tmp_path):
+    teacher = shutil.copytree(files["teacher"], tmp_path / "large-model")
+    folder = _train(configs["distill"], tmp_path / "run", **{"objective.teacher": str(teacher)}, max_duration="4ba")
+    shutil.rmtree(teacher)
+    with opened_run(folder) as run:
+        *usual, last = steps_of(folder)
+        (spike,) = find_spikes(run, [*usual, {**last, "loss": 1000.0}])
+        card = model_card(run)
+    assert {text[:12] for _, text in spike.examples} == {'{"messages":'}
+    assert [each in card for each in ("name: distill", "teacher: large-model", str(tmp_path))] == [True, True, False]
+    invoke("export", folder, "--format", "merged", "--out", tmp_path / "merged")
+
+
+def test_an_adapter_from_the_hub_is_part_of_the_references_digest(configs, plain, monkeypatch):
+    task, digests = _plan(configs["dpo-lora"]).task, set()
+    task.config = task.config.with_changes({"model.pretrained_lora_id_or_path": "someone/adapter"})
+    for file in [plain(case) / "final/adapter_model.safetensors" for case in ("dpo-lora", "orpo")]:
+        monkeypatch.setattr(transformers.utils.hub, "cached_file", lambda *_, file=file: str(file))
+        digests.add(reference_digest(task))
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "rates"),
+    [
+        ("opt", {"layerdrop": 0.9, "ffn_dim": 16, "word_embed_proj_dim": 16}),
+        ("falcon", {"hidden_dropout": 0.5, "attention_dropout": 0.5, "parallel_attn": False}),
+        ("mixtral", {"router_jitter_noise": 0.5, "intermediate_size": 16, "num_key_value_heads": 2}),
+    ],
+)
+def test_no_other_noise_tells_a_training_pass_from_the_references(kind, rates):
+    shape = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape, **rates))
+    ids = torch.arange(2, 10)[None]
+    expected = model.eval()(ids).logits
+    disable_dropout(model)
+    torch.testing.assert_close(model.train()(ids).logits, expected)
+    assert rates.items() <= model.config.to_dict().items()
+
+
+@pytest.mark.parametrize("case", ["dpo-lora", "dpo-named"])
+def test_a_references_pass_that_runs_out_of_memory_is_repeated_in_smaller_parts(
+    configs, plain, case, tmp_path, monkeypatch
+):
+    reference, evaluate, most_sequences = plain(case), Engine.evaluate, 2
+
+    def short_of_memory(engine, batch, sequences):
+        if len(batch.labels.counts) > most_sequences:
+            raise torch.OutOfMemoryError
+        return evaluate(engine, batch, sequences)
+
+    monkeypatch.setattr(Engine, "evaluate", short_of_memory)
+    _assert_same_run(_train(configs[case], tmp_path / "fits"), reference)
+    most_sequences = 1
+    with pytest.raises(OutOfMemoryError, match="Lower max_seq_len"):
+        _train(configs[case], tmp_path / "does-not")
+
+
+def test_the_dry_run_tries_the_pair_that_computes_the_most(configs, tmp_path):
+    rows = [
+        {"prompt": "cat " * 32, "chosen": "red", "rejected": "blue"},
+        {"prompt": "cat", "chosen": "red " * 25, "rejected": "blue " * 25},
+    ]
+    plan = _plan(configs["simpo"], **{PATH: write_jsonl(tmp_path / "rows.jsonl", rows)})
+    assert plan.data.longest.line == 2
+
+
+def test_the_advice_on_memory_counts_the_teacher_and_the_named_reference(configs, monkeypatch):
+    def advice(plan, capacity):
+        monkeypatch.setattr(remedies, "device_capacity", lambda device: capacity)
+        with pytest.raises(OutOfMemoryError) as caught:
+            remedies.check_memory(plan)
+        return str(caught.value)
+
+    plan = _plan(configs["distill"])
+    assert "objective.teacher.load_in_4bit" in advice(plan, estimate_memory(plan).model - 1)
+    assert "peft_config" not in advice(plan, plan.frozen_bytes + 1)
+    plan = _plan(configs["dpo-named"])
+    assert "objective.reference" in advice(plan, plan.frozen_bytes - 1)

@@ -10,6 +10,12 @@ from preference_support import make_pairs, make_rated
 from support import LORA, changed, invoke, ledger_of, make_tokenizer, previewed, write_config, write_jsonl
 
 import llmfoundry
+from llmfoundry.config import load_config
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.data.cells import ClassNumber
+from llmfoundry.data.finetuning.examples import Chat
+from llmfoundry.data.finetuning.preference_rows import read_pair, read_rated
+from llmfoundry.runs.requests import UserFile, read_requests
 from llmfoundry.utils.exceptions import UserError
 
 DATASET = "train_loader.dataset"
@@ -38,7 +44,8 @@ SHAPES = {
     | {"chosen": {"from": "gpt", "value": "red"}, "rejected": {"from": "gpt", "value": "blue dog"}},
     "alpaca": {"instruction": "the cat", "input": "", "chosen": "red", "rejected": "blue dog"},
     "orca": {"system": "", "question": "the cat", "chosen": "red", "rejected": "blue dog"},
-    "openai": {"input": {"messages": ASKED, "tools": []}, "preferred_output": GOOD, "non_preferred_output": BAD},
+    "openai": {"input": {"messages": ASKED, "tools": [], "parallel_tool_calls": True}}
+    | {"preferred_output": GOOD, "non_preferred_output": BAD},
     "swift": {"messages": ASKED + GOOD, "rejected_response": "blue dog"},
 }
 
@@ -77,6 +84,54 @@ def test_every_shape_of_a_pair_gives_the_same_sequences(config, shape, tmp_path)
 def test_earlier_replies_are_read_and_not_scored(config, row, tmp_path):
     (_, whole, scored), *_ = _texts(_with_rows(config, tmp_path, [row]), tmp_path)
     assert ("world" in whole, scored) == (True, "red<|im_end|>")
+
+
+@pytest.mark.parametrize("text", ["[1] is a source", "{x} is a field", json.dumps({"messages": ASKED})])
+def test_a_prompt_that_opens_with_a_bracket_is_text(text):
+    whole = {"prompt": text, "chosen": [user(text), *GOOD], "rejected": [user(text), *BAD]}
+    assert read_pair(whole, FormatConfig())[0].prompt == text
+    alpaca = {"instruction": "Read", "input": text, "chosen": "red", "rejected": "blue"}
+    assert read_pair(alpaca, FormatConfig())[0].prompt == f"Read\n\n{text}"
+
+
+@pytest.mark.parametrize(
+    ("shape", "key", "copy", "other"),
+    [("whole", "messages", ASKED + BAD, EARLIER), ("texts", "response", "red", "a"), ("alpaca", "output", "red", "a")],
+)
+def test_a_key_whose_place_a_reply_takes_is_reported_or_refused(shape, key, copy, other):
+    pair, _ = read_pair(SHAPES[shape], FormatConfig())
+    assert read_pair({**SHAPES[shape], key: copy}, FormatConfig()) == (pair, [repr(key)])
+    assert read_pair({**SHAPES[shape], key: other}, FormatConfig(ignore_extra_keys=True)) == (pair, [repr(key)])
+    with pytest.raises(UserError, match=f"Nothing would be trained from '{key}'"):
+        read_pair({**SHAPES[shape], key: other}, FormatConfig())
+
+
+def test_a_flag_named_rejected_is_not_taken_for_a_reply():
+    with pytest.raises(UserError, match="true or false, and not a reply"):
+        read_pair({"prompt": "the cat", "response": "red", "rejected": "False"}, FormatConfig())
+    assert read_pair({"prompt": "a cat?", "chosen": "yes", "rejected": "no"}, FormatConfig())
+
+
+def test_a_rating_with_class_names_is_read_by_its_name():
+    def is_good(number, *names):
+        row = {"prompt": "the cat", "completion": "red", "label": ClassNumber(number, names)}
+        return read_rated(row, FormatConfig())[0].is_good
+
+    assert [is_good(number, "desirable", "undesirable") for number in (0, 1)] == [True, False]
+    assert [is_good(number, "False", "True") for number in (0, 1)] == [False, True]
+    with pytest.raises(UserError, match=r"must be true or false.*unsafe"):
+        is_good(1, "safe", "unsafe")
+
+
+def test_generate_reads_the_prompts_of_pairs(config, tmp_path):
+    def asked(rows, **changes):
+        settings = load_config(_with_rows(config, tmp_path, rows, objective="dpo", **changes))
+        requests = read_requests(UserFile(tmp_path / "rows.jsonl", None, None), settings)
+        return [each.messages if isinstance(each, Chat) else [user(each)] for _, each in requests]
+
+    assert asked([*SHAPES.values(), {"prompt": "the cat"}]) == [ASKED] * (len(SHAPES) + 1)
+    columns = {f"{DATASET}.columns": {"prompt": "Q", "chosen": "A", "rejected": "B"}}
+    assert asked([{"Q": "the cat"}, {"Q": "the cat", "A": "red", "B": "blue"}], **columns) == [ASKED] * 2
 
 
 def test_a_table_of_ratings_is_read_through_columns(config, tmp_path):

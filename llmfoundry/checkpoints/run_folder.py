@@ -3,7 +3,7 @@
 import json
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -75,7 +75,7 @@ class RunFolder:
                     f"Choose another {user_key('save_folder')}."
                 )
 
-    def begin(self, checkpoint: Checkpoint | None, task: Task, data_digest: str, report: Report) -> None:
+    def begin(self, checkpoint: Checkpoint | None, task: Task, digests: Mapping[str, str], report: Report) -> None:
         """Prepares the folder for training. It is called once the weights have loaded, and nothing changes before."""
         with self._world.together():
             try:
@@ -83,7 +83,7 @@ class RunFolder:
                     self._clear_past(checkpoint)
                     files.write_whole(self.config_file, stored_config(task.config)[0].encode())
                     self.info.mkdir(exist_ok=True)
-                    digests = {"weights": weights_identity(task.config.model), "tokens": data_digest}
+                    digests = {"weights": weights_identity(task.config.model), **digests}
                     # The config's relative paths are resolved against this directory.
                     stored = {**report, "working_directory": str(Path.cwd()), "digests": digests}
                     files.write_whole(self.path / REPORT, json.dumps(stored, indent=2).encode())

@@ -1,6 +1,13 @@
 """Turns dropout off in a model that stays in training mode, which activation checkpointing needs."""
 
+import copy
+
 import torch
+
+# Attention, and some models' layers, keep a rate as a plain number. PhiMoE's `router_jitter_noise` is not among these,
+# because it also acts in evaluation.
+_ENDINGS_OF_RATES = "pdrop", "layerdrop"
+_ROUTER_NOISE = "jitter_noise", "input_jitter_noise", "moe_jitter_eps"
 
 
 def disable_dropout(model: torch.nn.Module) -> None:
@@ -8,7 +15,15 @@ def disable_dropout(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        # Attention, and some models' layers, keep the dropout probability as a plain number.
-        for name, value in vars(module).items():
-            if "dropout" in name and isinstance(value, float):
-                setattr(module, name, 0.0)
+        _zero_rates(module)
+        if type(module).__name__ == "FalconDecoderLayer":
+            # It reads its rates from the config in each forward.
+            module.config = copy.copy(module.config)
+            _zero_rates(module.config)
+
+
+def _zero_rates(owner: object) -> None:
+    for name, value in vars(owner).items():
+        is_rate = "dropout" in name or name.endswith(_ENDINGS_OF_RATES) or name in _ROUTER_NOISE
+        if is_rate and isinstance(value, float):
+            setattr(owner, name, 0.0)

@@ -8,7 +8,7 @@ import transformers
 from safetensors import safe_open
 from transformers.utils import hub
 
-from llmfoundry.models.hub import reporting_unavailable
+from llmfoundry.models.hub import reporting_unavailable, sampled_digest
 
 ADAPTER_FOLDER = "adapter"
 """Where the adapter is saved within a merged model's folder, for the tasks that save both."""
@@ -34,6 +34,12 @@ def embedding_rows_of_adapter(name: str) -> int:
     with reporting_unavailable(name), safe_open(hub.cached_file(name, ADAPTER_WEIGHTS), "pt") as weights:
         matrices = filter(_EMBEDDING_MATRIX.search, weights.keys())
         return max((weights.get_slice(key).get_shape()[0] for key in matrices), default=0)
+
+
+def digest_of_adapter(name: str) -> str:
+    """Returns a digest of an adapter's weights, whether it is in a folder or on the hub."""
+    with reporting_unavailable(name):
+        return sampled_digest(Path(hub.cached_file(name, ADAPTER_WEIGHTS)).parent, ADAPTER_WEIGHTS)
 
 
 def architecture_of_adapter(name: str) -> Any | None:

@@ -17,7 +17,7 @@ from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.finetuning.mixing import Mix
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.sources import Source
-from llmfoundry.data.steps import TokenSequence
+from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.preflight.data import TrainingData, count_rows, report_row_problems, some_places
 from llmfoundry.preflight.findings import Findings, Notice
@@ -114,14 +114,13 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
     }
     if len(parts) > 1 or dataset.repeat or dataset.max_rows:
         figures["parts"] = [_part_figures(number, part.source, rows, first_epoch) for number, part in enumerate(parts)]
-    costs = rows.column("longest" if config.device_train_microbatch_size == "auto" else "tokens")
     return TrainingData(
         loader,
         identity={"tokens": " ".join(part.digest for part in rows.parts)},
         examples=len(first_epoch),
         step_size=f"{batch_size} examples",
         lengths=Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True))),
-        longest=rows.take(costs.argmax(0, keepdims=True)).examples()[0],
+        longest=_costliest(config, rows, layout),
         first_batches=list(itertools.islice(loader.global_batches(), min(_BATCHES_SAMPLED, loader.steps_per_epoch))),
         used_ids=set().union(*(part.used_ids for part in rows.parts)),
         templated_rows=int(rows.column("is_templated").sum()),
@@ -129,6 +128,17 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
         details=[*map(_describe_part, figures.get("parts", ()))],
         figures=figures,
     )
+
+
+def _costliest(config: Config, rows: ExampleSet, layout: Layout) -> Example:
+    """Returns the example that needs the most memory in a micro-batch of its own."""
+    longest, tokens = rows.column("longest"), rows.column("tokens")
+    measures = [longest if config.device_train_microbatch_size == "auto" else tokens]
+    if layout.keeps_examples_whole:
+        # A pair's cost follows one of these, as it is padded, packed, or shares its prompt.
+        measures = [longest, tokens, tokens + rows.column("labelled_tokens")]
+    candidates = rows.take(np.argmax(measures, axis=1)).examples()
+    return max(candidates, key=lambda each: layout.arrange([each])[1].of_run(0, 1))
 
 
 def _part_figures(number: int, source: str, rows: ExampleSet, epoch: ExampleSet) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from llmfoundry.engines.frozen import shard_count
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models import hub
 from llmfoundry.models.quantized import BYTES_PER_WEIGHT, quantizable_count
+from llmfoundry.models.stored_adapter import digest_of_adapter
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
 from llmfoundry.tasks.frozen_lm import FrozenLMTask
@@ -136,7 +137,7 @@ def reference_digest(task: Task) -> str | None:
     # The seed draws a new adapter or new embeddings.
     digest = hashlib.sha256(f"{hub.weights_identity(config.model)} {config.seed}".encode())
     if adapter := config.model.pretrained_lora_id_or_path:
-        digest.update(hub.sampled_digest(Path(adapter).expanduser(), "adapter_model.*").encode())
+        digest.update(digest_of_adapter(adapter).encode())
     if checkpoint := starting_checkpoint(config):
         digest.update(hub.sampled_digest(checkpoint.folder, "*.safetensors").encode())
     return digest.hexdigest()

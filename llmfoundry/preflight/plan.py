@@ -51,10 +51,16 @@ class Plan:
     def trained_count(self) -> int:
         return sum(parameter.numel() for parameter in self.trained.values())
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """The digests by which later commands tell whether the data and the reference are still the run's."""
+        reference = {"reference": self.reference_digest} if self.reference_digest else {}
+        return {"tokens": self.data.identity["tokens"], **reference}
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         """What each checkpoint stores of this run, for a resume to compare."""
-        digests = {**self.data.identity, **({"reference": self.reference_digest} if self.reference_digest else {})}
+        digests = {**self.data.identity, **self.digests}
         settings = settings_of(self.config, self.precision, self.world.device.type, digests)
         validation = {
             label: each.examples for label, each in self.eval_loaders.items() if label != self.config.test_label

@@ -16,7 +16,14 @@ _LORA, _4_BITS = "model.peft_config: {}", "model.load_in_4bit: true"
 def check_memory(plan: Plan) -> None:
     """Raises if weights, gradients and optimizer state do not fit. Activations can always be made smaller."""
     needed, device = estimate_memory(plan).model, plan.world.device
-    if needed > (capacity := device_capacity(device)):
+    capacity = device_capacity(device)
+    for key in plan.config.objective.frozen_models:
+        if plan.frozen_bytes > capacity:
+            raise OutOfMemoryError(
+                f"{key} needs {plan.frozen_bytes / 1e9:,.2f} GB on each device, and this {device.type} has "
+                f"{capacity / 1e9:,.2f} GB. {_one_of([*_smaller_frozen_model(plan)])}"
+            )
+    if needed > capacity:
         raise OutOfMemoryError(
             f"Weights, gradients and the optimizer need {needed / 1e9:,.2f} GB on each device, and this {device.type} "
             f"has {capacity / 1e9:,.2f} GB. {_one_of([*_smaller_model(plan)])}"
@@ -48,6 +55,10 @@ def _smaller_model(plan: Plan) -> Iterator[str]:
     """Yields the settings that would put less of the model on a device, if the rest would then fit."""
     config, device = plan.config, plan.world.device
     capacity, frozen = device_capacity(device), plan.parameter_count - plan.trained_count
+    if config.objective.teacher:
+        if estimate_memory(plan).model - plan.frozen_bytes < capacity:
+            yield from _smaller_frozen_model(plan)
+        capacity -= plan.frozen_bytes
     width = COMPUTE_DTYPES[plan.precision].itemsize
     can_quantize = config.task.is_causal and config.model.pretrained and not config.model.load_in_4bit
     can_quantize &= not plan.engine.is_sharded
@@ -62,6 +73,14 @@ def _smaller_model(plan: Plan) -> Iterator[str]:
         yield "shard over more devices with fsdp_config: {}, or set fsdp_config.cpu_offload: true"
     elif device.type != "mps" and not config.model.load_in_4bit:
         yield "shard over more devices" + ("" if plan.engine.is_sharded else " with fsdp_config: {}")
+
+
+def _smaller_frozen_model(plan: Plan) -> Iterator[str]:
+    for key, model in plan.config.objective.frozen_models.items():
+        # Each rank holds all of a model in 4 bits, which may be more than its shard was.
+        if not model.load_in_4bit and not plan.engine.is_sharded:
+            yield f"set {key}.load_in_4bit: true"
+        yield f"choose a smaller {key}"
 
 
 def _one_of(remedies: list[str]) -> str:

@@ -80,6 +80,9 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
         log.warning(f"rougeL is left out: {how_to_install('rouge_score')}")
     if not run.has_its_base(plan.config):
         log.warning("The base model no longer has the weights that the run started from.")
+    elif not run.has_its_reference(plan):
+        model = "teacher" if plan.config.objective.teacher else "reference"
+        log.warning(f"The {model} no longer has the weights that it had in training, so the loss is not the run's.")
     log.info("Evaluating the base model.")
     annotator = Annotator(plan, None, loaders, None)
     base = _evaluate(plan, plan.task, annotator, loaders)

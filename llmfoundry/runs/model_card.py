@@ -9,6 +9,7 @@ import yaml
 
 from llmfoundry.checkpoints.store import find_checkpoint
 from llmfoundry.config import Config
+from llmfoundry.config.objective import SFT, ObjectiveConfig
 from llmfoundry.runs.opening import Run
 from llmfoundry.utils.secrets import redact_settings
 from llmfoundry.utils.version import __version__
@@ -26,6 +27,8 @@ def model_card(run: Run) -> str:
     is_on_hub = config.model.pretrained and not Path(base).is_absolute()
     about = {"tags": ["llmfoundry"], **({"base_model": base} if is_on_hub else {})}
     settings = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
+    if config.objective.name != SFT:
+        settings["objective"] = _objective_without_paths(config.objective)
     if stored := config.origin.stored_file:
         settings = dict(stored.shareable)
     elif prompt := config.first_dataset.system_prompt:
@@ -49,6 +52,14 @@ def model_card(run: Run) -> str:
         "## Figures\n\n| figure | value |\n|---|---|", *figures,
         "\n## Settings\n", *code, "",
     ])  # fmt: skip
+
+
+def _objective_without_paths(objective: ObjectiveConfig) -> dict[str, Any]:
+    settings = objective.model_dump(mode="json", exclude_none=True)
+    for key in settings.keys() & {"reference", "teacher"}:
+        name = settings[key]["pretrained_model_name_or_path"]
+        settings[key] = Path(name).name if Path(name).is_absolute() else name
+    return settings
 
 
 def _figures(run: Run, config: Config) -> dict[str, float]:

@@ -90,6 +90,10 @@ class Run:
     def has_its_data(self, plan: Plan) -> bool:
         return self._is_as_stored("tokens", plan.data.identity["tokens"])
 
+    def has_its_reference(self, plan: Plan) -> bool:
+        """Returns whether the teacher or the reference, if the run has one, is as it was in training."""
+        return not plan.reference_digest or self._is_as_stored("reference", plan.reference_digest)
+
     def tuned_task(self, config: Config) -> Task:
         """Returns the task whose `load_module`, followed by `restore`, gives the trained model."""
         if config.translator:

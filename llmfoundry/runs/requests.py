@@ -1,5 +1,6 @@
 """Reads the user's files of prompts, or of rows to evaluate on."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from llmfoundry.config.data import DatasetConfig, FormatConfig
 from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.formats import parse_request
 from llmfoundry.data.finetuning.keys import pick_columns
+from llmfoundry.data.finetuning.preference_rows import read_pair, request_of
 from llmfoundry.data.finetuning.preprocessing import dataset_constructor, open_examples, run_code_file
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.readers.files import TEXT_SUFFIXES
@@ -75,4 +77,7 @@ def _request(row: object, config: Config) -> Chat | str:
     for key, column in (dataset.columns or {}).items():
         if key in ("source", "document"):
             return text_in(pick_columns(row, {key: column}), key)
+    # Some pairs have their prompt only inside their answers. A row that is no pair may still hold a prompt.
+    with suppress(UserError):
+        return request_of(read_pair(row, dataset)[0])
     return parse_request(row, dataset)

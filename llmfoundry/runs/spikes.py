@@ -93,6 +93,8 @@ def _from_ledger(folder: Path, steps: Collection[int]) -> dict[int, list[Place]]
 def _replayed(run: Run, config: Config, lines: Mapping[int, Mapping[str, Any]]) -> dict[int, list[Place]]:
     """Returns the places of these steps' rows by replaying the indexed loader, if the data is unchanged."""
     places: dict[int, list[Place]] = {}
+    # The steps do not depend on a teacher or a reference, which may be gone by now.
+    config = config.with_changes(dict.fromkeys(config.objective.frozen_models))
     with suppress(UserError):
         plan = make_plan(config, planned_world(1), datetime.date.today(), Findings())
         assert isinstance(plan.data.loader, IndexedLoader)

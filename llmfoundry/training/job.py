@@ -60,7 +60,7 @@ def _run(config: Config, world: World, callback: Listener | None) -> TrainResult
             engine = plan.engine.build(setup)
         with closing(engine), ExitStack() as stack:
             state = _prepare_state(engine, annotator, plan, start)
-            folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.data.identity["tokens"], report)
+            folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
             listeners = []
             if world.is_main:
                 trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))

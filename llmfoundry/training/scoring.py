@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from accelerate.utils.memory import clear_device_cache
+
 from llmfoundry.data.layout import MicroBatchLimit, pad_to_same_count, split_into_microbatches
-from llmfoundry.data.steps import Example
+from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.engines.frozen import build_frozen_engine
 from llmfoundry.objectives.objective import Batch, LabelScores
 from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.tasks.causal_modules import CausalLM
-from llmfoundry.training.out_of_memory import if_out_of_memory
+from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
 from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import OutOfMemoryError
 
@@ -49,20 +51,40 @@ def _swapped_objective(engine: Engine, objective: Supervised) -> Iterator[None]:
 def log_probs_of(
     engine: Engine, examples: Sequence[Example], limit: MicroBatchLimit, count: TokenCount
 ) -> list[list[float]]:
-    """Return the log-probability of each sequence of each example. All ranks call this together."""
-    layout, of_microbatches = engine.setup.task.layout, []
-    microbatches = pad_to_same_count(split_into_microbatches(examples, layout, limit), engine.world)
+    """Return the log-probability of each sequence of each example. All ranks call this together.
+
+    A single process that runs out of memory tries again in smaller micro-batches.
+    """
+    while True:
+        microbatches = split_into_microbatches(examples, engine.setup.task.layout, limit)
+        try:
+            by_sequence = _log_probs_by_id(engine, pad_to_same_count(microbatches, engine.world), count)
+            return [[by_sequence[id(each)] for each in example.sequences] for example in examples]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        most = max(map(len, microbatches)) // len(examples[0].sequences) if examples else 0
+        if most <= 1 or engine.world.size > 1 or not engine.can_abandon_a_step:
+            fewer = f"Lower device_train_microbatch_size and device_eval_batch_size to {most // 2}."
+            advice = fewer if most > 1 else "Lower max_seq_len."
+            raise OutOfMemoryError(f"Scoring the rows with the reference does not fit in memory. {advice}")
+        limit = replace(limit, examples=most // 2)
+        clear_device_cache(garbage_collection=True)
+
+
+def _log_probs_by_id(engine: Engine, microbatches: list[list[TokenSequence]], count: TokenCount) -> dict[int, float]:
+    of_microbatches, tokens = [], 0
     engine.set_training(False)
     with _swapped_objective(engine, _LogProbs()):
-        for batch in map(layout.collate, microbatches):
+        for batch in map(engine.setup.task.layout.collate, microbatches):
             of_microbatches.append(engine.evaluate(batch, None)["log_probs"])
-            count.tokens += batch.computed_tokens
-    by_sequence = {
+            tokens += batch.computed_tokens
+    count.tokens += tokens
+    return {
         id(sequence): log_prob
         for sequences, log_probs in zip(microbatches, of_microbatches, strict=True)
         for sequence, log_prob in zip(sequences, log_probs.tolist(), strict=True)
     }
-    return [[by_sequence[id(each)] for each in example.sequences] for example in examples]
 
 
 def load_frozen_model(plan: Plan) -> Engine:

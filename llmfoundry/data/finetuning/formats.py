@@ -33,6 +33,8 @@ from llmfoundry.data.finetuning.pretokenized import TOKEN_KEYS, parse_tokenized
 from llmfoundry.data.finetuning.tools import parse_tools
 from llmfoundry.utils import exceptions as errors
 
+# OpenAI's parallel_tool_calls and Bedrock's schemaVersion only describe what the messages hold.
+ABOUT_THE_MESSAGES = "parallel_tool_calls", "schema_version"
 _REPLY_KEYS = "response", "completion", "output"
 _NO_FORMAT = (
     "They fit no example type. An example has 'messages'; or 'prompt' with 'response' or 'completion'; or Alpaca's "
@@ -83,7 +85,11 @@ def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list
 
 def parse_request(written: object, config: FormatConfig) -> Chat | str:
     """Returns the prompt or chat of a row, for generation. The row needs no reply, and its final reply is dropped."""
-    columns = {key: name for key, name in (config.columns or {}).items() if key not in _REPLY_KEYS}
+    columns = {
+        key: name
+        for key, name in (config.columns or {}).items()
+        if key not in _REPLY_KEYS and not preferences.is_preference_key(key)
+    }
     row = {
         key: value
         for key, value in cells_of(written, columns).items()
@@ -282,8 +288,7 @@ _CHAT_OPTIONS = (*_SYSTEM_KEYS, "history", "tools", "functions", "tool_config", 
 _TOKENIZED = _Format(TOKEN_KEYS[:1], TOKEN_KEYS[1:], _from_tokens)
 _DOCUMENT = _Format(("text",), (), _from_text)
 _DIALOGUES = (
-    # OpenAI's parallel_tool_calls and Bedrock's schemaVersion only describe what the messages hold.
-    _Format(("messages",), (*_CHAT_OPTIONS, "parallel_tool_calls", "schema_version"), _from_messages),
+    _Format(("messages",), (*_CHAT_OPTIONS, *ABOUT_THE_MESSAGES), _from_messages),
     _Format(("conversations",), _CHAT_OPTIONS, _from_messages),  # ShareGPT
     _Format(("prompt", "response"), _CHAT_OPTIONS, _from_pair),
     _Format(("prompt", "completion"), _CHAT_OPTIONS, _from_pair),

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llmfoundry.config.data import FormatConfig
-from llmfoundry.data.cells import decode_cell
+from llmfoundry.data.cells import decode_cell_if_possible
 from llmfoundry.data.finetuning import preferences
 from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse
-from llmfoundry.data.finetuning.formats import cells_of, exchange, read_row
-from llmfoundry.data.finetuning.keys import is_empty, snake_case, unpicked_columns
+from llmfoundry.data.finetuning.formats import ABOUT_THE_MESSAGES, cells_of, exchange, read_row
+from llmfoundry.data.finetuning.keys import ExtraKeys, is_empty, snake_case, truth_of, unpicked_columns
 from llmfoundry.data.finetuning.messages import roles_in
 from llmfoundry.utils import exceptions as errors
 
@@ -64,9 +64,13 @@ def read_pair(written: object, config: FormatConfig) -> tuple[Pair, list[str]]:
 
     if chosen_key:
         rest, copies = _prompt_keys(rest, row[chosen_key])
-        left_out += copies
+        rest, replaced = _without_replaced_keys(rest, [row[chosen_key], row[rejected_key]], config)
+        left_out += copies + replaced
         chosen, more = _read_reply(_with_answer(rest, row[chosen_key], chosen_key), config, chosen_key)
         rejected, others = _read_reply(_with_answer(rest, row[rejected_key], rejected_key), config, rejected_key)
+    elif snake_case(rejected_key) == "rejected" and truth_of(row[rejected_key]) is not None:
+        reason = f"{rejected_key!r} is true or false, and not a reply. For kto, give each row a 'label' in its place"
+        raise errors.PreferenceDataError(row, f"{reason}, which is true for a good reply.")
     else:
         # ms-swift keeps the better reply where a supervised row has it.
         chosen, more = _read_reply(rest, config, "chosen")
@@ -82,7 +86,7 @@ def read_rated(written: object, config: FormatConfig) -> tuple[Rated, list[str]]
     row, config, left_out = _picked(written, config)
     if not (key := preferences.rating_key(row)):
         if "label" in row:
-            raise errors.InvalidCellError("'label'", "must be true or false", str(row["label"]))
+            raise errors.InvalidCellError("'label'", "must be true or false", str(preferences.by_name(row["label"])))
         reason = "kto trains on rated replies, whose 'label' is true or false."
         if preferences.is_comparison(row):
             reason += " For pairs, set objective: dpo."
@@ -93,6 +97,11 @@ def read_rated(written: object, config: FormatConfig) -> tuple[Rated, list[str]]
         last_request = max((n for n, each in enumerate(reply.messages) if each["role"] == "user"), default=0)
         reply = _scoring_from(reply, last_request)
     return Rated(_last_request(reply), reply, preferences.is_good(rating), isinstance(rating, str)), left_out + more
+
+
+def request_of(pair: Pair) -> Chat | str:
+    """Returns what a pair asks, in the form that `generate` takes."""
+    return pair.chosen.prompt if isinstance(pair.chosen, PromptResponse) else context_of(pair.chosen)
 
 
 def context_of(reply: Reply) -> Chat:
@@ -114,17 +123,32 @@ def _prompt_keys(rest: dict[str, Any], chosen: Any) -> tuple[dict[str, Any], lis
     """Returns the keys that both replies share, and those that only repeat a whole conversation."""
     if not _is_whole_conversation(chosen):
         # OpenAI keeps the messages and the tools under `input`.
-        request = decode_cell(rest.get("input"))
-        if isinstance(request, Mapping) and "messages" in request:
+        request = decode_cell_if_possible(rest.get("input"))
+        if isinstance(request, Mapping) and "messages" in request and is_empty(rest.get("instruction")):
             return {key: value for key, value in rest.items() if key != "input"} | dict(request), []
         return rest, []
-    conversation = decode_cell(chosen)
-    copies = [key for key, value in rest.items() if (found := decode_cell(value)) and _starts(conversation, found)]
+    conversation = decode_cell_if_possible(chosen)
+    copies = [key for key, value in rest.items() if _starts(conversation, decode_cell_if_possible(value))]
     return {key: value for key, value in rest.items() if key not in copies}, [*map(repr, copies)]
 
 
+def _without_replaced_keys(
+    rest: dict[str, Any], answers: list[Any], config: FormatConfig
+) -> tuple[dict[str, Any], list[str]]:
+    """Removes the keys that the answers will be put under, and describes those that held something.
+
+    One that repeats neither answer is treated as any other key that the example does not use.
+    """
+    keys = ("messages",) if all(map(_is_whole_conversation, answers)) else ("response", "output")
+    replaced, extras = {key: rest[key] for key in keys if key in rest}, ExtraKeys(config)
+    if others := {key: value for key, value in replaced.items() if not (is_empty(value) or value in answers)}:
+        extras.settle_row(others, rest)
+    extras.leave_out(replaced)
+    return {key: value for key, value in rest.items() if key not in replaced}, extras.left_out
+
+
 def _starts(conversation: list[Any], messages: Any) -> bool:
-    return isinstance(messages, list) and conversation[: len(messages)] == messages
+    return isinstance(messages, list) and bool(messages) and conversation[: len(messages)] == messages
 
 
 def _is_whole_conversation(answer: Any) -> bool:
@@ -139,7 +163,7 @@ def _with_answer(rest: Mapping[str, Any], answer: Any, answer_key: str) -> dict[
     if not is_empty(rest.get("instruction")):
         return {**rest, "output": answer}
     if prompt_key := preferences.key_among({k: v for k, v in rest.items() if not is_empty(v)}, preferences.PROMPTS):
-        others = {key: value for key, value in rest.items() if key != prompt_key}
+        others = {key: value for key, value in rest.items() if key not in (prompt_key, *ABOUT_THE_MESSAGES)}
         return {**others, "prompt": rest[prompt_key], "response": answer}
     if "prompt" in rest:
         return {**rest, "response": answer}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from llmfoundry.data.cells import ClassNumber
 from llmfoundry.data.finetuning.keys import is_empty, snake_case, truth_of
 
 CHOSEN = "chosen", "chosen_response", "response_chosen", "preferred_output", "preferred"
@@ -28,13 +29,19 @@ def key_among(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
     return next((spellings[name] for name in names if name in spellings), None)
 
 
+def by_name(rating: Any) -> Any:
+    """A class is read by its name, because its number follows the order of the names, and 0 may be the good one."""
+    return rating.name or rating if isinstance(rating, ClassNumber) else rating
+
+
 def is_good(rating: Any) -> bool:
-    return bool(truth_of(rating)) or snake_case(str(rating)) in _GOOD
+    return bool(truth_of(by_name(rating))) or snake_case(str(by_name(rating))) in _GOOD
 
 
 def rating_key(extra: Mapping[str, Any]) -> str | None:
     """Returns the key that marks the row's reply as good or bad, if there is one."""
-    for key, value in extra.items():
+    for key, written in extra.items():
+        value = by_name(written)
         if snake_case(key) in _RATINGS and (truth_of(value) is not None or snake_case(str(value)) in _VERDICTS):
             return key
     return None
