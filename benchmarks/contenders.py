@@ -165,7 +165,7 @@ def _patches() -> dict[str, Any]:
     import torch
 
     from llmfoundry.data import forest
-    from llmfoundry.models import architectures
+    from llmfoundry.models import fast_path
 
     def with_every_token_in_the_head(*arguments: Any, build: Any = forest.build_forest) -> forest.Forest:
         built = build(*arguments)
@@ -175,10 +175,10 @@ def _patches() -> dict[str, Any]:
         longer: dict[str, Any] = {key: torch.cat([getattr(labels, key), added[key]]) for key in added}
         return dataclasses.replace(built, labels=dataclasses.replace(labels, **longer))
 
-    only_packing = dataclasses.replace(architectures.FAST_PATH, shares_prefixes=False)
+    only_packing = dataclasses.replace(fast_path.FAST_PATH, shares_prefixes=False)
     return {
         "head on labels only": mock.patch.object(forest, "build_forest", with_every_token_in_the_head),
-        "shared prefixes": mock.patch.object(architectures, "FAST_PATH", only_packing),
+        "shared prefixes": mock.patch.object(fast_path, "FAST_PATH", only_packing),
         "fused LoRA": mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"),
         "FlashAttention": mock.patch("llmfoundry.models.attention_choice.has_flash_kernel", return_value=False),
         "allocator": mock.patch("llmfoundry.training.tuning.keep_freed_memory"),

@@ -18,6 +18,12 @@ def pytest_addoption(parser):
         choices=["cuda", "simulated", "cpu"],
         help="Run the checks in tests/cuda on this. The other tests are alike on every machine.",
     )
+    parser.addoption("--all-models", action="store_true", help="Also run the slow cases of every model type.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_models"):
+        items[:] = [item for item in items if not item.get_closest_marker("all_models")]
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -28,6 +34,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "all_models: runs only with --all-models")
     if device := config.getoption("device"):
         _leave_the_hub(config)
         _choose(device)

@@ -1,15 +1,16 @@
-"""Each model type on the fast path against its stock forward, on sequences longer than its window."""
+"""Whole runs on the fast path against the stock forward. test_families.py compares one step for every type."""
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from support import LORA, assert_same_curve, assert_stock_libraries_agree, changed, make_model, make_tokenizer, steps_of
+from tiny_models import usually_only
 
 import llmfoundry
 from llmfoundry.data.forest import ForestLayout
 from llmfoundry.data.steps import TokenSequence
-from llmfoundry.models import architectures, attention_blocks, head
+from llmfoundry.models import attention_blocks, head
 from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import ForestCausalLM
 
@@ -19,6 +20,7 @@ WINDOW = {"sliding_window": 7}
 MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = {**MIXED, "head_dim": 8, "query_pre_attn_scalar": 5, "final_logit_softcapping": 0.7}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
 # The chats lie on both sides of this length.
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "rope_theta": 100.0}
 CASES = {
@@ -51,12 +53,8 @@ def _make(folder, case):
     return str(folder)
 
 
-def test_every_listed_type_has_a_case():
-    assert {model_type for model_type, _ in CASES.values()} == architectures.FAST_TYPES
-
-
 @pytest.mark.parametrize("tuning", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", usually_only({"gemma2", "gemma3", "mixtral", "phi3 with longrope"}, CASES))
 def test_the_fast_path_has_the_curve_of_each_sequence_alone(config, chats, case, tuning, tmp_path):
     settings = {MODEL: _make(tmp_path / "model", case), "model.peft_config": tuning, "max_duration": "1ep"}
     config = changed(config, {**settings, "eval_loader.dataset.path": chats})
@@ -76,10 +74,10 @@ def test_longrope_counts_the_tokens_that_are_not_computed(tmp_path):
     assert loss.item() == pytest.approx(expected.loss.item(), rel=1e-5)
 
 
-def test_a_hybrid_takes_the_stock_path_and_says_so(config, chats, tmp_path, capsys):
-    hybrid = make_model(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"], **WIDTH)
+def test_an_untested_hybrid_takes_the_stock_path_and_says_so(config, chats, tmp_path, capsys):
+    hybrid = make_model(tmp_path / "model", "bamba", attn_layer_indices=[1], **MAMBA, **WIDTH)
     run = llmfoundry.train(changed(config, {MODEL: hybrid, "eval_loader.dataset.path": chats})).folder
-    assert "stock path (lfm2 also mixes tokens in conv layers)" in capsys.readouterr().err
+    assert "stock path with a sliced head (bamba is not among the tested types)" in capsys.readouterr().err
     assert_stock_libraries_agree(run, chats)
 
 

@@ -63,6 +63,10 @@ class Checkpoint:
             tensor_store.check_files(folder)
         return checkpoint
 
+    @property
+    def has_model_of_first_release(self) -> bool:
+        return self.settings.get("model_as_first_release", True)
+
     def restore(self, engine: Engine) -> None:
         """Loads the weights and the optimizer's state into the engine."""
         with engine.world.together(), _reading(self.folder):

@@ -27,6 +27,7 @@ class LoraConfig(Section):
     lora_alpha: Count | Positive = 32
     lora_dropout: Share = 0.0
     target_modules: Name | list[Name] = "all-linear"
+    target_parameters: list[Name] | None = None
     exclude_modules: Name | list[Name] | None = None
     modules_to_save: list[Name] | None = None
     trainable_token_indices: list[int] | None = None
@@ -102,6 +103,8 @@ class ModelSpec:
 
     fast_path: bool
     ort: bool
+    as_first_release: bool = False
+    """Whether to build the model as the first release did, so that it fits what that release stored."""
 
 
 class TokenizerConfig(Section):

@@ -216,6 +216,10 @@ class Config(UserConfig):
     batch_size_per_rank: Free[int | None] = None
     """If it is set, a new run's `global_train_batch_size` is this times the number of ranks."""
 
+    model_as_first_release: Free[bool] = False
+    """The first release loaded some models without their towers, trained the others' towers, and let peft choose the
+    layers to adapt. What it stored fits only a model that is built in the same way."""
+
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @property
@@ -234,7 +238,8 @@ class Config(UserConfig):
 
     @property
     def model_spec(self) -> ModelSpec:
-        return ModelSpec(self.model, self.task.name, self.seed, self.optimizer.disable_grad, self.fast_path, self.ort)
+        switches = self.fast_path, self.ort, self.model_as_first_release
+        return ModelSpec(self.model, self.task.name, self.seed, self.optimizer.disable_grad, *switches)
 
     @property
     def start_path(self) -> str | None:

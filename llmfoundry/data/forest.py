@@ -26,6 +26,8 @@ from llmfoundry.data.steps import Example, Tokens, TokenSequence
 
 # Below this, gathering a prefix's keys costs more than computing it again.
 MIN_SHARED_TOKENS = 4
+# The padded rows that a recurrent layer reads may have this many times the tokens of a micro-batch's budget.
+MOST_ROW_EXPANSION = 8
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class ForestLayout:
     shares_prefixes: bool = True
     """If false, the sequences are packed but share no tokens."""
 
+    expands_to_rows: bool = False
+    """Whether some layers run on a padded row for each sequence, which takes memory however much is shared."""
+
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         shared = _shared if self.shares_prefixes else _nothing_shared
         keyed = [(sorted(map(_inputs, example.sequences), key=_sort_key), example) for example in examples]
@@ -67,7 +72,8 @@ class ForestLayout:
         trees = [tree for tree, _ in keyed]
         alone = [len(tree[0]) + sum(len(new) - shared(old, new) for old, new in pairwise(tree)) for tree in trees]
         saved = [0, *(shared(old[-1], new[0]) for old, new in pairwise(trees))]
-        return [example for _, example in keyed], _ForestCosts(alone, saved)
+        costs = _ForestCosts(alone, saved)
+        return [example for _, example in keyed], _CostsWithRows(costs, trees) if self.expands_to_rows else costs
 
     def collate(self, sequences: Sequence[TokenSequence]) -> Forest:
         if not sequences:
@@ -93,6 +99,21 @@ class _ForestCosts:
         # In sorted order, the common prefix of two examples is the shortest among the adjacent pairs between them.
         saved = np.minimum.reduceat(self._saved[: items[-1] + 1], np.add(items[:-1], 1)).sum() if items[1:] else 0
         return sum(self._alone[item] for item in items) - int(saved)
+
+
+class _CostsWithRows:
+    def __init__(self, of_forest: Costs, trees: list[list[Tokens]]) -> None:
+        self._of_forest = of_forest
+        self._rows, self._widths = np.array([*map(len, trees)]), np.array([max(map(len, tree)) for tree in trees])
+
+    def of_run(self, start: int, stop: int) -> int:
+        return max(self._of_forest.of_run(start, stop), self._of_rows(slice(start, stop)))
+
+    def of(self, items: Sequence[int]) -> int:
+        return max(self._of_forest.of(items), self._of_rows(list(items)))
+
+    def _of_rows(self, items: slice | list[int]) -> int:
+        return int(self._rows[items].sum() * self._widths[items].max(initial=0)) // MOST_ROW_EXPANSION
 
 
 def build_forest(sequences: Sequence[TokenSequence], shares_prefixes: bool = True) -> Forest:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llmfoundry.data.labels import all_to_device, stack_extras, to_device
+from llmfoundry.data.labels import Labels, all_to_device, stack_extras, to_device
 from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, TokenSequence
 
@@ -25,6 +25,7 @@ class PaddedBatch:
     labels: torch.Tensor  # aligned with input_ids
     sequence_count: int  # 0 if the only row is a placeholder without labels
     extras: dict[str, torch.Tensor]  # each [sequences]
+    listed_labels: Labels  # the same labels for a sliced head, which counts the tokens row after row
 
     @property
     def computed_tokens(self) -> int:
@@ -32,7 +33,8 @@ class PaddedBatch:
 
     def to(self, device: torch.device) -> PaddedBatch:
         ids, mask, labels = (to_device(each, device) for each in (self.input_ids, self.attention_mask, self.labels))
-        return PaddedBatch(ids, mask, labels, self.sequence_count, all_to_device(self.extras, device))
+        extras = all_to_device(self.extras, device)
+        return PaddedBatch(ids, mask, labels, self.sequence_count, extras, self.listed_labels.to(device))
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class PaddedLayout:
         labels = pad([np.where(each.labelled, each.ids, UNLABELLED) for each in rows], UNLABELLED)
         ids = [each.ids for each in rows]
         mask = pad([*map(np.ones_like, ids)], 0)
-        return PaddedBatch(pad(ids, 0), mask, labels, len(sequences), stack_extras(sequences))
+        places = list(np.arange(mask.numel()).reshape(mask.shape))
+        listed = Labels.of(sequences, places) if sequences else Labels.none()
+        return PaddedBatch(pad(ids, 0), mask, labels, len(sequences), stack_extras(sequences), listed)
 
 
 def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tensor:

@@ -1,45 +1,10 @@
-"""Which models the fast path covers, and what it has to know of each."""
+"""Facts about a model that can be read from its transformers config."""
 
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llmfoundry.config.model import ModelSpec
-from llmfoundry.models.capabilities import FAST_PATH, Capabilities
-
-# Types whose tokens meet only in attention, and that hand their window and soft-cap to the attention function. That
-# function gets no mask, so on another type it could be silently wrong. Each is tested against its stock forward.
-DENSE_TYPES = frozenset(
-    {"gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
-)
-# A micro-batch reaches only some of the parameters of these: some experts, or not the vision tower.
-SPARSE_TYPES = frozenset({"gemma3", "mixtral", "qwen3_moe"})
-FAST_TYPES = DENSE_TYPES | SPARSE_TYPES
-
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-
-
-def capabilities_of(spec: ModelSpec, architecture: Any) -> Capabilities:
-    """Return what can be skipped for a causal model under these settings."""
-    reason = _obstacle_to_fast_path(spec, architecture)
-    return Capabilities(limited_because=reason) if reason else FAST_PATH
-
-
-def _obstacle_to_fast_path(spec: ModelSpec, architecture: Any) -> str | None:
-    text = architecture.get_text_config()
-    if not spec.fast_path:
-        return "fast_path is false"
-    if spec.ort:
-        return "ONNX Runtime runs the stock forward"
-    if wants_router_loss(spec):
-        return "the router's auxiliary loss counts every token"
-    if others := sorted(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS):
-        return f"{architecture.model_type} also mixes tokens in {others[0]} layers"
-    if architecture.model_type not in FAST_TYPES:
-        return f"the fast path does not cover {architecture.model_type}"
-    if spec.model.trust_remote_code and getattr(architecture, "auto_map", None):
-        return "the model brings its own code"
-    return None
 
 
 def sees_later_tokens(architecture: Any) -> bool:
@@ -83,8 +48,10 @@ def overflows_in_fp16(architecture: Any) -> bool:
 
 
 def head_shape(architecture: Any) -> tuple[int, int, int]:
-    """The heads of the queries, those of the keys, and the size of each."""
+    """Return the numbers of query heads and of key heads, and their size. Where layers differ, it is the last one's."""
     text = architecture.get_text_config()
+    if getattr(text, "is_heterogeneous", False):
+        text = text.per_layer_config[-1]
     heads = text.num_attention_heads
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
     return heads, getattr(text, "num_key_value_heads", None) or heads, size

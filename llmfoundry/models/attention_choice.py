@@ -14,6 +14,7 @@ from llmfoundry.models.attention import MakePlan, PerWindow
 from llmfoundry.models.attention_blocks import BlockAttention
 from llmfoundry.models.attention_flash import FlashAttention, has_flash_kernel
 from llmfoundry.models.attention_flex import TILE, FlexAttention
+from llmfoundry.models.families import family_of
 from llmfoundry.utils.terminal import log
 
 BLOCKS: MakePlan = partial(PerWindow, BlockAttention)
@@ -21,17 +22,22 @@ FLEX: MakePlan = partial(PerWindow, FlexAttention)
 
 
 def can_use_flash(architecture: Any, dtype: torch.dtype, device: torch.device) -> bool:
-    if device.type != "cuda" or architectures.has_attention_dropout(architecture):
+    if device.type != "cuda" or _needs_blocks(architecture):
         return False
     is_capped = architectures.attention_cap(architecture)
     return not is_capped and has_flash_kernel(*architectures.head_shape(architecture), dtype, device)
+
+
+def _needs_blocks(architecture: Any) -> bool:
+    family = family_of(architecture)
+    return architectures.has_attention_dropout(architecture) or bool(family and family.special_attention)
 
 
 def choose_attention(architecture: Any, dtype: torch.dtype, device: torch.device, may_compile: bool) -> MakePlan:
     candidates: dict[str, MakePlan] = {}
     if can_use_flash(architecture, dtype, device):
         candidates["FlashAttention"] = FlashAttention
-    if may_compile and device.type == "cuda" and not architectures.has_attention_dropout(architecture):
+    if may_compile and device.type == "cuda" and not _needs_blocks(architecture):
         candidates["FlexAttention"] = FLEX
     for name, make_plan in candidates.items():
         if not (reason := why_not(make_plan, architecture, dtype, device)):

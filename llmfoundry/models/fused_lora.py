@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor
 
-_ADAPTER = "default"
+ADAPTER = "default"
 
 
 def fuse_adapters(model: torch.nn.Module) -> None:
     """Layers with DoRA, or whose base is no `Linear`, keep peft's forward. bitsandbytes' 4-bit layer is one."""
     for layer in model.modules():
+        if isinstance(layer, lora.ParamWrapper):
+            continue
         if isinstance(layer, lora.LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear):
             if type(layer) is lora.Linear and _is_plain(layer):
                 layer.__class__ = FusedLoraLinear
@@ -27,13 +29,13 @@ def fuse_adapters(model: torch.nn.Module) -> None:
 
 def _is_plain(layer: Any) -> bool:
     is_frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
-    has_dropout = not isinstance(layer.lora_dropout[_ADAPTER], torch.nn.Identity)
+    has_dropout = not isinstance(layer.lora_dropout[ADAPTER], torch.nn.Identity)
     return type(layer.base_layer) is torch.nn.Linear and is_frozen and not has_dropout and not layer.lora_variant
 
 
-def _applies_its_adapter(layer: Any) -> bool:
+def applies_its_adapter(layer: Any) -> bool:
     """In any other state, such as under `disable_adapter()`, peft's own forward runs."""
-    return not layer.disable_adapters and not layer.merged and layer.active_adapters == [_ADAPTER]
+    return not layer.disable_adapters and not layer.merged and layer.active_adapters == [ADAPTER]
 
 
 @functools.cache
@@ -41,23 +43,23 @@ def _with_lean_forward(kind: Any) -> type:
     """For dropout, or a base that is trained or quantized. The base layer is called, and its backward is its own."""
 
     def forward(self: Any, inputs: Tensor) -> Tensor:
-        if not _applies_its_adapter(self):
+        if not applies_its_adapter(self):
             return kind.forward(self, inputs)
         rows = inputs.flatten(0, -2)
-        narrow = F.linear(self.lora_dropout[_ADAPTER](rows), self.lora_A[_ADAPTER].weight) * self.scaling[_ADAPTER]
-        return torch.addmm(self.base_layer(rows), narrow, self.lora_B[_ADAPTER].weight.T).view(*inputs.shape[:-1], -1)
+        narrow = F.linear(self.lora_dropout[ADAPTER](rows), self.lora_A[ADAPTER].weight) * self.scaling[ADAPTER]
+        return torch.addmm(self.base_layer(rows), narrow, self.lora_B[ADAPTER].weight.T).view(*inputs.shape[:-1], -1)
 
     return type(f"Lean{kind.__name__}", (kind,), {"forward": forward})
 
 
 class FusedLoraLinear(lora.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        if not _applies_its_adapter(self):
+        if not applies_its_adapter(self):
             return super().forward(inputs)
         base, dtype = self.base_layer, self.base_layer.weight.dtype
-        down, up = (each[_ADAPTER].weight.to(dtype) for each in (self.lora_A, self.lora_B))
+        down, up = (each[ADAPTER].weight.to(dtype) for each in (self.lora_A, self.lora_B))
         rows = inputs.to(dtype).flatten(0, -2)
-        outputs = _LoraProduct.apply(rows, base.weight, base.bias, down, up, self.scaling[_ADAPTER])
+        outputs = _LoraProduct.apply(rows, base.weight, base.bias, down, up, self.scaling[ADAPTER])
         return outputs.view(*inputs.shape[:-1], -1)
 
 

@@ -12,7 +12,7 @@ import transformers
 from accelerate import init_empty_weights
 
 from llmfoundry.config.model import ModelSpec
-from llmfoundry.models import quantized
+from llmfoundry.models import quantized, towers
 from llmfoundry.models.architectures import attention_cap, has_own_head, sees_later_tokens
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
 from llmfoundry.models.lora import add_lora, draw_adapters, read_adapter
@@ -38,6 +38,14 @@ class ModelKind:
     def auto_class(self) -> Any:
         return getattr(transformers, f"AutoModelFor{self.name}")
 
+    def class_for(self, spec: ModelSpec, architecture: Any) -> Any:
+        """A causal model with towers is built in the class that it is published in, so that it is saved in that too."""
+        is_text_class = any(name.endswith("ForCausalLM") for name in architecture.architectures or ())
+        stays_text = spec.as_first_release or (is_text_class and towers.has_text_only_class(architecture))
+        if self is CAUSAL_LM and towers.has_towers(architecture) and not stays_text:
+            return transformers.AutoModelForImageTextToText
+        return self.auto_class
+
     def is_stored_in(self, architecture: Any) -> bool:
         """Heads for sequences and for tokens share their weights' names, so either counts for both."""
         ending = "Classification" if self.name.endswith("Classification") else f"For{self.name}"
@@ -45,6 +53,7 @@ class ModelKind:
 
     def check(self, architecture: Any, task: str) -> bool:
         is_known = type(architecture) in self.auto_class._model_mapping or getattr(architecture, "auto_map", None)
+        is_known = is_known or (self is CAUSAL_LM and towers.has_towers(architecture))
         is_misfit = self.name == "CausalLM" and sees_later_tokens(architecture)
         if not is_known or is_misfit or bool(architecture.is_encoder_decoder) != (self.name == "Seq2SeqLM"):
             needed = _NEEDS.get(self.name, "an encoder or a decoder")
@@ -60,10 +69,13 @@ class ModelKind:
                 raise ConfigError("task.name", reason)
 
 
+CAUSAL_LM = ModelKind("CausalLM", "CAUSAL_LM")
+
+
 def build_empty_model(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
     """Builds the model with parameters that have their shape and `requires_grad`, and no memory. Buffers are real."""
     quantized.check_setting(spec.model, architecture)
-    if spec.model.has_adapter:
+    if spec.model.has_adapter or quantized.stored_format(architecture):
         quantized.import_without_hub_kernel()
     with init_empty_weights(include_buffers=False), reporting_unavailable(spec.model.pretrained_model_name_or_path):
         model = _from_architecture(spec, architecture, kind)
@@ -71,7 +83,7 @@ def build_empty_model(spec: ModelSpec, architecture: Any, kind: ModelKind) -> An
     if spec.model.pretrained and has_own_head(architecture) and not kind.has_new_head:
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
     with torch.device("meta"):
-        return _choose_trained(model, spec, kind)
+        return _without_towers(_choose_trained(model, spec, kind), spec, kind)
 
 
 def load_model(
@@ -81,7 +93,7 @@ def load_model(
 
     With no `dtype`, the weights keep their stored type, and so stay memory-mapped.
     """
-    if spec.model.has_adapter:
+    if spec.model.has_adapter or quantized.stored_format(architecture):
         quantized.import_without_hub_kernel()
     torch.manual_seed(derive_seed(spec.seed, "weights"))
     if spec.model.pretrained:
@@ -93,7 +105,7 @@ def load_model(
         draw_adapters(model, spec.model.peft_config, spec.seed)
     if adapter := spec.model.pretrained_lora_id_or_path:
         read_adapter(model, adapter)
-    return model
+    return _without_towers(model, spec, kind)
 
 
 def fetch_hub_kernels(model: Any) -> None:
@@ -108,8 +120,9 @@ def fetch_hub_kernels(model: Any) -> None:
 
 
 def _from_architecture(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
+    unquantized = quantized.without_quantization(architecture)
     options = {"trust_remote_code": spec.model.trust_remote_code, **_attention_for(spec, architecture)}
-    return kind.auto_class.from_config(copy.deepcopy(architecture), dtype=torch.float32, **options)
+    return kind.class_for(spec, architecture).from_config(unquantized, dtype=torch.float32, **options)
 
 
 def _from_weights(
@@ -119,10 +132,11 @@ def _from_weights(
     # A config can claim a narrower type than its file has. Reading in that type would round the weights.
     unclaimed = copy.deepcopy(architecture)
     unclaimed.dtype = None
+    quantized.ask_for_dequantizing(unclaimed)
     if spec.model.allow_embedding_resizing:
         unclaimed.get_text_config().vocab_size = load_architecture(spec.model).get_text_config().vocab_size
-    with reporting_unavailable(name), _without_load_report(), without_allocator_warm_up():
-        model, report = kind.auto_class.from_pretrained(
+    with reporting_unavailable(name), without_load_report(), without_allocator_warm_up():
+        model, report = kind.class_for(spec, architecture).from_pretrained(
             name,
             config=unclaimed,
             dtype=dtype or "auto",
@@ -134,8 +148,10 @@ def _from_weights(
             **hub_arguments(spec.model),
             **({} if kind.has_new_head else generation_arguments(spec.model)),
             **_attention_for(spec, architecture),
-            **(quantized.loading_arguments(dtype, device) if spec.model.load_in_4bit else {}),
+            **(quantized.loading_arguments(dtype, device, unclaimed) if spec.model.load_in_4bit else {}),
         )
+        if not spec.model.load_in_4bit and getattr(model, "is_quantized", False):
+            model = model.dequantize()
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     heads = tuple(f"{head}." for head in _head_names(model, kind))
     if missing := [key for key in new if not key.startswith(heads)]:
@@ -152,7 +168,7 @@ def _from_weights(
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
+def without_load_report() -> Iterator[None]:
     """Silences transformers' report, which would list a new head as a fault. The caller raises for real faults."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -202,13 +218,20 @@ def _choose_trained(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
             raise ConfigError("model.peft_config.task_type", f"for {spec.task_name} it is {kind.peft_name}.")
         saved = [*(lora.modules_to_save or ()), *_head_names(model, kind)]
         lora = lora.model_copy(update={"task_type": kind.peft_name, "modules_to_save": saved or None})
-        model = add_lora(model, lora, spec.model.revision)
+        as_written = spec.as_first_release or bool(spec.model.pretrained_lora_id_or_path) or kind is not CAUSAL_LM
+        model = add_lora(model, lora, spec.model.revision, as_written)
     for pattern in spec.frozen_patterns:
         matched = [parameter for name, parameter in model.named_parameters() if re.search(pattern, f"model.{name}")]
         if not matched:
             raise ConfigError("optimizer.disable_grad", f"{pattern!r} matches no parameter's name.")
         for parameter in matched:
             parameter.requires_grad_(False)
+    return model
+
+
+def _without_towers(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
+    if kind is CAUSAL_LM and not spec.as_first_release:
+        towers.set_towers_aside(model.get_base_model() if spec.model.peft_config else model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("optimizer.disable_grad", "it leaves nothing to train.")
     return model

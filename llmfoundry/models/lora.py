@@ -13,6 +13,7 @@ from transformers.utils import hub
 
 from llmfoundry.config.model import LoraConfig, ModelConfig
 from llmfoundry.models.hub import reporting_unavailable
+from llmfoundry.models.lora_targets import agrees_with_stored, expert_layer_names, spelled_out
 from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
@@ -29,22 +30,24 @@ _NEW_HEADS = "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"
 _HEAD_NAMES = "classifier", "pre_classifier", "score", "qa_outputs"
 
 
-def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
+def add_lora(model: Any, config: LoraConfig, revision: str | None, as_written: bool = False) -> Any:
+    """Wraps the model in peft's. `as_written` leaves the choice of layers to peft, as a stored adapter needs."""
+    if config.target_modules == "usual":
+        config = config.model_copy(update={"target_modules": USUAL_TARGETS.get(model.config.model_type, "all-linear")})
+    _check_names(model, config)
+    exact = config if as_written else spelled_out(model, config)
     is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
     # A key that the installed peft does not have is an error only where it differs from its default.
     arguments = {
         name: value
-        for name, value in config.model_dump().items()
+        for name, value in exact.model_dump().items()
         if name in peft.LoraConfig.__dataclass_fields__ or value != config.default_of(name)
     }
-    if config.target_modules == "usual":
-        arguments["target_modules"] = USUAL_TARGETS.get(model.config.model_type, "all-linear")
     rows = model.config.get_text_config().vocab_size
     if beyond := [index for index in config.trainable_token_indices or () if not 0 <= index < rows]:
         reason = f"the model's tokens are 0 to {rows - 1}, so there is no {beyond[0]}."
         advice = "A new token needs tokenizer.kwargs.extra_special_tokens and model.allow_embedding_resizing: true."
         raise ConfigError("model.peft_config.trainable_token_indices", f"{reason} {advice}")
-    names = [f".{name}" for name, _ in model.named_modules()]
     try:
         settings = peft.LoraConfig(**arguments, fan_in_fan_out=is_transposed)
         adapted = peft.get_peft_model(model, settings, revision=revision)
@@ -52,15 +55,27 @@ def add_lora(model: Any, config: LoraConfig, revision: str | None) -> Any:
         raise ConfigError(
             "model.peft_config", f"{error} The model's linear layers are {_linear_names(model)}."
         ) from None
+    if exact is not config:
+        # peft shortens a long list, and when it loads the adapter it would take the short names for those of experts.
+        adapted.active_peft_config.target_modules = set(exact.target_modules)
     _separate_tied_adapters(adapted)
-    # peft is content when any one name matches.
-    for key in ("target_modules", "modules_to_save"):
+    return adapted
+
+
+def _check_names(model: Any, config: LoraConfig) -> None:
+    """peft is content when any one name matches."""
+    modules = list(dict(model.named_modules()))
+    known = {
+        "target_modules": [*modules, *expert_layer_names(model)],
+        "target_parameters": list(dict(model.named_parameters())),
+        "modules_to_save": modules,
+    }
+    for key, names in known.items():
         listed = getattr(config, key)
         for wanted in listed if isinstance(listed, list) else ():
-            if not any(name.endswith(f".{wanted}") for name in names):
+            if not any(f".{name}".endswith(f".{wanted}") for name in names):
                 reason = f"the model has no {wanted!r}. Its linear layers are {_linear_names(model)}."
                 raise ConfigError(f"model.peft_config.{key}", reason)
-    return adapted
 
 
 def _separate_tied_adapters(adapted: Any) -> None:
@@ -116,12 +131,13 @@ def settings_of_adapter(model: ModelConfig) -> LoraConfig:
             # peft lists every name that a head may have. The task adds the one that this model has.
             saved = [each for each in settings["modules_to_save"] or () if each not in _HEAD_NAMES]
             settings["modules_to_save"] = saved or None
+        settings["target_modules"] = settings["target_modules"] or []
         own = LoraConfig.model_validate({each: settings[each] for each in LoraConfig.model_fields if each in settings})
     written = model.peft_config.model_dump(exclude_unset=True, exclude={"target_modules"}) if model.peft_config else {}
     if model.peft_config and isinstance(model.peft_config.target_modules, list):
         written["target_modules"] = sorted(model.peft_config.target_modules)
     for each, value in written.items():
-        if value is not None and value != getattr(own, each):
+        if value is not None and not agrees_with_stored(each, value, own):
             raise ConfigError(f"model.peft_config.{each}", f"it is {value}, and {name} has {getattr(own, each)}.")
     return own
 

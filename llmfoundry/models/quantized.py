@@ -1,5 +1,6 @@
-"""QLoRA's base model: linear layers in NF4 with double quantization, each quantized as it is read."""
+"""QLoRA's base model, whose linear layers are in NF4, and checkpoints that are published quantized."""
 
+import copy
 import importlib
 import logging
 import sys
@@ -17,13 +18,51 @@ from llmfoundry.utils.extras import is_installed, require
 # Four bits, a byte for the scale of each 64 values, and four bytes for that of each 256 scales.
 BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / (64 * 256)
 
+_DEQUANTIZED_WHILE_LOADING = "mxfp4", "fp8"
+
+
+def stored_format(architecture: Any) -> str | None:
+    """Returns transformers' name for the way in which a checkpoint's weights are quantized, if they are."""
+    settings = _stored_settings(architecture)
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes 4-bit" if settings.get("load_in_4bit") else "bitsandbytes 8-bit"
+    return settings.get("quant_method", "an unknown format") if settings else None
+
 
 def check_setting(model: ModelConfig, architecture: Any) -> None:
-    if getattr(architecture, "quantization_config", None):
-        reason = "its weights are stored quantized. Name the original model; model.load_in_4bit quantizes it."
+    stored = stored_format(architecture) if model.pretrained else None
+    if stored and stored.startswith("bitsandbytes"):
+        require("bitsandbytes", "model.pretrained_model_name_or_path")
+    elif stored and stored not in _DEQUANTIZED_WHILE_LOADING:
+        reason = (
+            f"its weights are stored as {stored}, which is not trained. Name the original model, and to quantize it "
+            "set model.load_in_4bit."
+        )
         raise ConfigError("model.pretrained_model_name_or_path", reason)
+    if model.load_in_4bit and stored not in (None, "bitsandbytes 4-bit"):
+        reason = f"the weights are stored as {stored}, and transformers cannot quantize them again. Set it to false."
+        raise ConfigError("model.load_in_4bit", reason)
     if model.load_in_4bit:
         require("bitsandbytes", "model.load_in_4bit")
+
+
+def ask_for_dequantizing(architecture: Any) -> None:
+    """The kernels for these formats have no backward, so transformers is told to widen the weights as it reads them."""
+    if stored_format(architecture) in _DEQUANTIZED_WHILE_LOADING:
+        _stored_settings(architecture)["dequantize"] = True
+
+
+def without_quantization(architecture: Any) -> Any:
+    """Returns a copy of the config for a model with ordinary weights."""
+    plain = copy.deepcopy(architecture)
+    for each in (plain, plain.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return plain
+
+
+def _stored_settings(architecture: Any) -> dict[str, Any]:
+    own = getattr(architecture, "quantization_config", None)
+    return own or getattr(architecture.get_text_config(), "quantization_config", None) or {}
 
 
 def import_without_hub_kernel() -> None:
@@ -40,7 +79,12 @@ def import_without_hub_kernel() -> None:
         sys.modules.update({"kernels": kernels} if kernels else {})
 
 
-def loading_arguments(dtype: torch.dtype | None, device: torch.device | None) -> dict[str, Any]:
+def loading_arguments(
+    dtype: torch.dtype | None, device: torch.device | None, architecture: Any = None
+) -> dict[str, Any]:
+    if architecture and stored_format(architecture):
+        _stored_settings(architecture)["bnb_4bit_compute_dtype"] = dtype
+        return {"device_map": {"": device}}
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

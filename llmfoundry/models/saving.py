@@ -12,8 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
+from llmfoundry.config.model import ModelConfig
+from llmfoundry.models import side_files
 from llmfoundry.models.merging import merge_layers
 from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
+from llmfoundry.models.towers import has_towers, with_towers
 from llmfoundry.utils import files
 
 
@@ -26,7 +29,8 @@ def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, An
 
 def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embeddings: bool) -> None:
     # Unless it is told, peft goes to the hub to see whether the vocabulary has changed size.
-    model.save_pretrained(folder, state_dict=_weights_in(model, dtype), save_embedding_layers=with_embeddings)
+    with with_towers(model):
+        model.save_pretrained(folder, state_dict=_weights_in(model, dtype), save_embedding_layers=with_embeddings)
     if with_embeddings:
         _add_plain_embeddings(model, folder / ADAPTER_WEIGHTS, dtype)
 
@@ -37,13 +41,21 @@ def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     if isinstance(model, peft.PeftModel):
         dtype = dtype or torch.float32
         whole = merge_layers(_copy_on_the_host(model), scratch, dtype)
-    with _allowing_conflicts():
+    with _allowing_conflicts(), with_towers(whole):
         whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
     files.remove(scratch)
     if dtype:
         architecture = copy.deepcopy(whole.config)
         architecture.dtype = dtype
         architecture.save_pretrained(folder)
+
+
+def save_side_files(model: Any, base: ModelConfig, folder: Path) -> None:
+    """Adds what the base model's folder has and transformers does not write."""
+    if has_towers(model.config) and model.config.sub_configs:
+        side_files.copy_processor_files(base, folder)
+    if not isinstance(model, peft.PeftModel):
+        side_files.copy_unread_weights(model, base, folder)
 
 
 def _add_plain_embeddings(model: Any, file: Path, dtype: torch.dtype | None) -> None:

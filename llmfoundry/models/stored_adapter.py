@@ -42,6 +42,13 @@ def digest_of_adapter(name: str) -> str:
         return sampled_digest(Path(hub.cached_file(name, ADAPTER_WEIGHTS)).parent, ADAPTER_WEIGHTS)
 
 
+def is_for_text_class(name: str) -> bool:
+    """Whether an adapter's layers have the names of a model without towers."""
+    with reporting_unavailable(name), safe_open(hub.cached_file(name, ADAPTER_WEIGHTS), "pt") as weights:
+        keys = weights.keys()
+    return any(key.startswith("base_model.model.model.layers.") for key in keys)
+
+
 def architecture_of_adapter(name: str) -> Any | None:
     """Returns the config of the merged model that was saved with an adapter, which has its head's labels."""
     if not (folder := _merged_model_around(name)):

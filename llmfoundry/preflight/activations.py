@@ -1,11 +1,14 @@
 """The memory that one micro-batch takes, from the model's shapes. The terms are those of a Llama-like layer."""
 
+from typing import Any
+
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models import architectures
 from llmfoundry.models.attention_blocks import BLOCK_TOKENS
 from llmfoundry.models.attention_choice import can_use_flash
 from llmfoundry.models.attention_flash import KEYS_PER_CALL
 from llmfoundry.models.head import LABELS_PER_SLICE
+from llmfoundry.models.head_inputs import logit_cap
 from llmfoundry.preflight.plan import Plan
 
 
@@ -50,7 +53,7 @@ def gather_bytes(plan: Plan) -> int:
 def bytes_per_label(plan: Plan) -> int:
     """In a slice of the head: the logits in the compute type and in fp32, their gradient, and a soft-cap's slope."""
     shape, width = plan.task.architecture.get_text_config(), _width(plan)
-    slope = 8 if getattr(shape, "final_logit_softcapping", None) else 0
+    slope = 8 if logit_cap(plan.task.architecture) else 0
     return shape.vocab_size * (slope + (4 if width == 4 else 2 * width + 4))
 
 
@@ -73,8 +76,7 @@ def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
     """For each token: what one layer keeps for backward, and what its backward allocates in passing."""
     shape, width, lora = plan.task.architecture.get_text_config(), _width(plan), plan.config.model.peft_config
     hidden = getattr(shape, "hidden_size", 0)
-    inner = getattr(shape, "intermediate_size", None) or 4 * hidden
-    inner = (inner if isinstance(inner, int) else max(inner)) * (getattr(shape, "num_experts_per_tok", None) or 1)
+    inner = _mlp_width(shape)
     if not plan.task.capabilities.packs:
         queries = keys = hidden
         attention = 4 * hidden
@@ -92,6 +94,14 @@ def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
     inputs = (5 if has_copies else 2) * hidden + inner
     masks = inputs + queries if lora and lora.lora_dropout else 0
     return (4 if lora else 8) * normed + width * (inputs + attention + 3 * inner) + masks, 2 * width * inner
+
+
+def _mlp_width(shape: Any) -> int:
+    """The inner values that a token has in one layer, over all the experts that it goes to."""
+    width = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", None)
+    width = width or 4 * getattr(shape, "hidden_size", 0)
+    experts = getattr(shape, "num_experts_per_tok", None) or getattr(shape, "top_k_experts", None) or 1
+    return (width if isinstance(width, int) else max(width)) * experts
 
 
 def _attention_values(plan: Plan, queries: int, keys: int, tokens: int) -> int:

@@ -37,6 +37,12 @@ class Plan:
     linear_count: int
     """The weights that `load_in_4bit` quantizes, or would."""
 
+    adapted: list[str]
+    """The kinds of layer that have an adapter."""
+
+    tower_count: int
+    """The parameters of towers that are kept off the device. `parameter_count` leaves them out."""
+
     reference_digest: str | None = None
     """Identifies the objective's reference or teacher, if it has one."""
 

@@ -10,12 +10,15 @@ from llmfoundry.engines.choice import choose_engine
 from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.architectures import layer_drop_settings
+from llmfoundry.models.lora_targets import adapted_names
 from llmfoundry.models.quantized import quantizable_count
+from llmfoundry.models.towers import detached_parameter_count
 from llmfoundry.preflight import resolving
 from llmfoundry.preflight.advice import advice, idle_settings
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import build_loaders, check_rows, open_data
+from llmfoundry.preflight.model_notices import check_untested_type, model_notices
 from llmfoundry.preflight.objective import (
     frozen_model_bytes,
     prepare_frozen_task,
@@ -46,6 +49,8 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     config = task.config
 
     module = findings.attempt(task.empty_module)
+    if module:
+        check_untested_type(task, findings)
     if module and config.activation_checkpointing is True and not module.model.supports_gradient_checkpointing:
         findings.errors.append(ConfigError("activation_checkpointing", "this type of model does not support it."))
     if engine and engine.is_sharded and (names := layer_drop_settings(task.architecture)):
@@ -60,11 +65,15 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
 
     count = sum(parameter.numel() for parameter in module.parameters())
     counts = count, quantizable_count(module.model) if config.task.is_causal else 0
-    plan = Plan(config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts)
+    contents = adapted_names(module.model), detached_parameter_count(module.model)
+    plan = Plan(
+        config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts, *contents
+    )
     if config.objective.frozen_models and not task.frozen_task:
         findings.raise_errors()
     frozen_bytes = findings.attempt(frozen_model_bytes, task, world, precision, engine.is_sharded) or 0
     plan = replace(plan, reference_digest=findings.attempt(reference_digest, task), frozen_bytes=frozen_bytes)
+    findings.warnings += model_notices(plan, module.model)
     findings.warnings += advice(plan)
     return plan
 

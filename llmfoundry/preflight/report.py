@@ -29,6 +29,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "length_histogram": _histogram(plan.data.lengths),
         "parameters": plan.parameter_count,
         "trained_parameters": plan.trained_count,
+        **({"adapted": plan.adapted} if plan.adapted else {}),
         "task": plan.config.task.name,
         "objective": plan.config.objective.name,
         "engine": plan.engine.name,
@@ -51,13 +52,18 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
     parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items())
     if not plan.task.capabilities.packs:
-        path = f"stock path ({plan.task.capabilities.limited_because})"
+        head = " with a sliced head" if plan.task.capabilities.slices_head else ""
+        path = f"stock path{head} ({plan.task.capabilities.limited_because})"
     if config.translator:
         path = "batches sorted by length"
+    about_model = [f"LoRA adapts {', '.join(plan.adapted)}"] if plan.adapted else []
+    if plan.tower_count:
+        about_model.append(f"its towers, with {plan.tower_count:,} more parameters, stay frozen and off the device")
     rows = {
         "model": [
             f"{config.model.pretrained_model_name_or_path}, training {plan.trained_count:,} of "
-            f"{plan.parameter_count:,} parameters"
+            f"{plan.parameter_count:,} parameters",
+            *about_model,
         ],
         "loss": list(_describe_objective(plan)),
         "data": [f"{about}{plan.data.examples:,} examples{evaluation}", *plan.data.details],

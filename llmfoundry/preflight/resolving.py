@@ -14,9 +14,9 @@ from llmfoundry.config import Config
 from llmfoundry.data.finetuning.preprocessing import Preprocessed
 from llmfoundry.data.sources import HfDataset, Source
 from llmfoundry.distributed.world import World
-from llmfoundry.models import hub
+from llmfoundry.models import hub, towers
 from llmfoundry.models.lora import settings_of_adapter
-from llmfoundry.models.stored_adapter import embedding_rows_of_adapter, tokenizer_of_adapter
+from llmfoundry.models.stored_adapter import embedding_rows_of_adapter, is_for_text_class, tokenizer_of_adapter
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.utils.exceptions import ConfigError, RunFolderError
 from llmfoundry.utils.key_names import user_key
@@ -42,6 +42,7 @@ def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
     if not start.checkpoint:
         return config
     stored, pins = start.checkpoint.settings, dict[str, Any]()
+    pins["model_as_first_release"] = start.checkpoint.has_model_of_first_release
     is_same_model = config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]
     if is_same_model and not config.model.revision:
         pins["model.revision"] = stored["model.revision"]
@@ -102,6 +103,14 @@ def with_adapter_settings(config: Config, architecture: Any) -> Config:
     if not config.tokenizer.name:
         changes["tokenizer.name"] = tokenizer_of_adapter(adapter)
     return config.with_changes(changes)
+
+
+def with_class_of_adapter(config: Config, architecture: Any) -> Config:
+    """An adapter that was made for a model's text-only class has other weight names than the published class."""
+    adapter = config.model.pretrained_lora_id_or_path
+    if adapter and config.task.is_causal and towers.has_text_only_class(architecture) and is_for_text_class(adapter):
+        return config.with_changes({"model_as_first_release": True})
+    return config
 
 
 def with_template(config: Config, tokenizer: Any, today: datetime.date) -> Config:

@@ -64,6 +64,7 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     if adapter and task_type.KIND.has_new_head and (merged := architecture_of_adapter(adapter)):
         architecture.id2label, architecture.architectures = merged.id2label, merged.architectures
 
+    config = findings.attempt(resolving.with_class_of_adapter, config, architecture) or config
     config = resolving.with_template(config, tokenizer, today)
     config = resolving.with_lengths(config, architecture, tokenizer, findings)
     if not (resolved := findings.attempt(task_type.with_defaults, config, architecture, tokenizer)):

@@ -99,7 +99,9 @@ class Run:
         if config.translator:
             config = config.with_changes({"translator.weights_folder": None if self.checkpoint else str(self.final)})
             return TranslatorTask(config, Vocabularies.load(self.folder / RUN_INFO))
-        if not self.checkpoint:
+        if self.checkpoint:
+            config = config.with_changes({"model_as_first_release": self.checkpoint.has_model_of_first_release})
+        else:
             config = self._loading_final(config)
         findings, needs_labels = Findings(), issubclass(TASKS[config.task.name].PARSER, LabelParser)
         sources = open_data(config, findings).indexed if needs_labels and not config.task.labels else {}

@@ -23,11 +23,14 @@ from llmfoundry.data.steps import BatchSize
 from llmfoundry.models import architectures
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.dropout import disable_dropout
+from llmfoundry.models.families import family_of, is_plain
+from llmfoundry.models.fast_path import capabilities_of
 from llmfoundry.models.hub import context_length
-from llmfoundry.models.loading import ModelKind
+from llmfoundry.models.loading import CAUSAL_LM
+from llmfoundry.models.side_files import save_tokenizer
 from llmfoundry.objectives.choice import OBJECTIVES
 from llmfoundry.objectives.objective import Objective
-from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PlainCausalLM
+from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PaddedCausalLM, PlainCausalLM
 from llmfoundry.tasks.overlap import reply_scores
 from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule
 
@@ -45,7 +48,7 @@ class ExampleParser(RowParser):
 
 
 class CausalLMTask(GenerativeTask):
-    KIND = ModelKind("CausalLM", "CAUSAL_LM")
+    KIND = CAUSAL_LM
     PARSER = ExampleParser
     # Generating costs many times what the loss does.
     predicts_in_validation = False
@@ -62,9 +65,9 @@ class CausalLMTask(GenerativeTask):
         self._default_template = default_template(tokenizer)
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
-        self.capabilities = architectures.capabilities_of(config.model_spec, architecture)
+        self.capabilities = capabilities_of(config.model_spec, architecture)
         self.layout = self._layout(architectures.short_context(architecture))
-        self.uses_every_parameter = architecture.model_type in architectures.DENSE_TYPES
+        self.uses_every_parameter = is_plain(architecture)
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
@@ -126,7 +129,7 @@ class CausalLMTask(GenerativeTask):
             switches = self.config.tokenizer.chat_template_kwargs
             tokenizer.chat_template = with_defaults(tokenizer.chat_template or self._default_template, switches)
         self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
 
     @cached_property
     def _prompt_encoder(self) -> RowEncoder:
@@ -138,19 +141,23 @@ class CausalLMTask(GenerativeTask):
     def _layout(self, short_context: int | None) -> Layout:
         keeps_whole = self.objective.keeps_examples_whole
         if self.capabilities.packs:
-            return ForestLayout(short_context, keeps_whole, self.capabilities.shares_prefixes)
+            is_recurrent = bool((family := family_of(self.architecture)) and family.recurrent_layer)
+            return ForestLayout(short_context, keeps_whole, self.capabilities.shares_prefixes, is_recurrent)
         return PaddedLayout(short_context, keeps_whole)
 
     def _module(self, model: Any) -> TaskModule:
         module: CausalLM
         if not self.objective.allows_dropout:
             disable_dropout(model)
+        padded = PaddedCausalLM if self.capabilities.slices_head else PlainCausalLM
         if self.capabilities.packs:
             module = ForestCausalLM(model, self.objective)
         elif architectures.wants_router_loss(self.config.model_spec):
-            module = PlainCausalLM(model, self.objective, getattr(self.architecture, "router_aux_loss_coef", 0.0))
+            module = padded(
+                model, self.objective, getattr(self.architecture.get_text_config(), "router_aux_loss_coef", 0.0)
+            )
         else:
-            module = PlainCausalLM(model, self.objective)
+            module = padded(model, self.objective)
         self._ends = self.generation_settings(model)["eos_token_id"]
         ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0]}
         context = context_length(self.architecture)

@@ -8,17 +8,22 @@ import numpy as np
 import torch
 
 from llmfoundry.data.forest import Forest
+from llmfoundry.data.labels import Labels
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad_prompts
 from llmfoundry.data.steps import Tokens, TokenSequence
-from llmfoundry.models import architectures
-from llmfoundry.models.attention import FOREST_ATTENTION
+from llmfoundry.models.attention import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTION
 from llmfoundry.models.attention_choice import BLOCKS, choose_attention
 from llmfoundry.models.compiling import compile_layers, compile_loss
 from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.families import family_of, is_plain
+from llmfoundry.models.fused_experts import fuse_expert_adapters
 from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
+from llmfoundry.models.head_inputs import intercepting, logit_cap, logit_scale
 from llmfoundry.models.hub import context_length
-from llmfoundry.objectives.objective import Objective
+from llmfoundry.models.mixers import Mixers
+from llmfoundry.models.towers import text_decoder
+from llmfoundry.objectives.objective import LabelScores, Objective
 from llmfoundry.tasks.label_scores import FullScores, SlicedScores
 from llmfoundry.tasks.task import Sums, TaskModule
 
@@ -74,60 +79,88 @@ class PlainCausalLM(CausalLM):
         self._router_loss = output.aux_loss if self._router_weight else None
         return output.logits
 
-    def _sums(self, batch: PaddedBatch) -> Sums:
+    def _scores(self, batch: PaddedBatch) -> LabelScores:
         logits = self.logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
-        sums = self.objective.loss(FullScores(logits, batch, self.training), batch)
+        return FullScores(logits, batch, self.training)
+
+    def _sums(self, batch: PaddedBatch) -> Sums:
+        sums = self.objective.loss(self._scores(batch), batch)
         if self.training and self._router_weight:
             labelled_tokens = (batch.labels != UNLABELLED).sum()
             sums["loss"] = sums["loss"] + self._router_weight * self._router_loss * labelled_tokens
         return sums
 
 
-class ForestCausalLM(CausalLM):
-    """Computes each shared prefix once, no padding, and the head only where there is a label."""
+class _WithSlicedHead(CausalLM):
+    """Runs the head only where there is a label, and joins LoRA's operations."""
 
     head: SlicedHead
 
-    def __init__(self, model: Any, objective: Objective) -> None:
-        super().__init__(model, objective)
-        self._stock_attention = model.config._attn_implementation
-        _without_adapter_wrapper(model).set_attn_implementation(FOREST_ATTENTION)
-        self.make_attention_plan = BLOCKS
-        self.head = SlicedHead(getattr(model.config, "final_logit_softcapping", None))
+    def __init__(self, model: Any, *arguments: Any) -> None:
+        super().__init__(model, *arguments)
+        self.head, self._logit_scale = SlicedHead(logit_cap(model.config)), logit_scale(model.config)
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
         return [self.model.get_output_embeddings()]
 
+    def fuse(self) -> None:
+        fuse_adapters(self.model)
+        fuse_expert_adapters(self.model)
+
+    def _sliced_scores(self, hidden: torch.Tensor, labels: Labels) -> SlicedScores:
+        """`hidden` is what the head would read, as [rows, tokens, width]."""
+        predictors = hidden.flatten(0, 1).index_select(0, labels.sources)
+        if self._logit_scale != 1:
+            # A head whose logits are scaled has no bias, so its input can be scaled instead.
+            predictors = predictors * self._logit_scale
+        return SlicedScores(self.head, self.model.get_output_embeddings(), predictors, labels)
+
+
+class PaddedCausalLM(_WithSlicedHead, PlainCausalLM):
+    """The stock padded forward up to the head, for a model that cannot read a forest."""
+
+    def _scores(self, batch: PaddedBatch) -> LabelScores:
+        with intercepting(self.model.get_output_embeddings()) as head_inputs:
+            self.stock_logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
+        return self._sliced_scores(head_inputs.pop(), batch.listed_labels)
+
+
+class ForestCausalLM(_WithSlicedHead):
+    """Computes each shared prefix once, no padding, and the head only where there is a label."""
+
+    def __init__(self, model: Any, objective: Objective) -> None:
+        super().__init__(model, objective)
+        family, decoder = family_of(model.config), text_decoder(model)
+        assert family, "only tested types are given a forest"
+        # In a tuple, so that the decoder does not become a child of this module a second time.
+        self._decoder = (decoder,)
+        self._stock_attention = decoder.config._attn_implementation
+        self._forest_attention = CHUNKED_FOREST_ATTENTION if family.has_chunked_attention else FOREST_ATTENTION
+        decoder.set_attn_implementation(self._forest_attention)
+        self.make_attention_plan = BLOCKS
+        self._mixers = Mixers(decoder, family)
+
     def _sums(self, forest: Forest) -> Sums:
-        model = _without_adapter_wrapper(self.model)
-        hidden = model.get_decoder()(
+        hidden = self._decoder[0](
             input_ids=forest.input_ids[None],
             position_ids=forest.position_ids[None],
             attention_plan=self.make_attention_plan(forest),
             use_cache=False,
-        ).last_hidden_state[0]
-        predictors = hidden.index_select(0, forest.labels.sources)
-        scores = SlicedScores(self.head, model.get_output_embeddings(), predictors, forest.labels)
-        return self.objective.loss(scores, forest)
+            **self._mixers.arguments(forest),
+        ).last_hidden_state
+        return self.objective.loss(self._sliced_scores(hidden, forest.labels), forest)
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
-        _without_adapter_wrapper(self.model).set_attn_implementation(self._stock_attention)
+        self._decoder[0].set_attn_implementation(self._stock_attention)
         try:
             return super()._replies(sequences, device)
         finally:
-            _without_adapter_wrapper(self.model).set_attn_implementation(FOREST_ATTENTION)
-
-    def fuse(self) -> None:
-        fuse_adapters(self.model)
+            self._decoder[0].set_attn_implementation(self._forest_attention)
 
     def choose_attention(self, device: torch.device, dtype: torch.dtype, may_compile: bool) -> None:
         self.make_attention_plan = choose_attention(self.model.config, dtype, device, may_compile)
 
     def compile_kernels(self, with_layers: bool) -> None:
         self.head.score = compile_loss(self.head.score)
-        if with_layers and self.model.config.model_type in architectures.DENSE_TYPES:
+        if with_layers and is_plain(self.model.config):
             compile_layers(self.model)
-
-
-def _without_adapter_wrapper(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -20,6 +20,7 @@ from llmfoundry.data.finetuning.keys import unpicked_columns
 from llmfoundry.data.labels import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedLayout, pad
 from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.side_files import save_tokenizer
 from llmfoundry.tasks.labels import LabelParser, Unlabelled
 from llmfoundry.tasks.task import RowParser, Task, TaskModule
 from llmfoundry.utils.exceptions import ExampleTooLongError
@@ -118,7 +119,7 @@ class HeadTask(Task):
 
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         self._save_model(module.model, folder, dtype)
-        self.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.tokenizer, folder)
 
 
 def sequence_of(encoding: Any, labelled_at: Sequence[int], targets: Sequence[int]) -> TokenSequence:

@@ -25,6 +25,7 @@ from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.languages import prefix_for, set_languages
 from llmfoundry.models.loading import ModelKind
+from llmfoundry.models.side_files import save_tokenizer
 from llmfoundry.tasks.cells import text_in
 from llmfoundry.tasks.heads import TaskEncoder
 from llmfoundry.tasks.overlap import bleu_and_chrf, nearness, reply_scores, rouge
@@ -138,7 +139,7 @@ class Seq2SeqTask(GenerativeTask):
 
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
-        self.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.tokenizer, folder)
 
     def _module(self, model: Any) -> TaskModule:
         context = context_length(self.architecture)

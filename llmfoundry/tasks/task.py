@@ -181,6 +181,8 @@ class Task(ABC):
             saving.save_adapter(model, adapter_folder, dtype, self.config.model.allow_embedding_resizing)
         if not self.saves_adapter:
             saving.save_whole(model, folder, dtype)
+        if self.config.task.is_causal:
+            saving.save_side_files(model, self.config.model, folder)
 
 
 class GenerativeTask(Task):

@@ -63,7 +63,8 @@ def summary(plan: Plan, state: TrainState, final: Path) -> str:
     clock = state.clock
     work = f"Computed {state.computed_tokens:,} positions for {clock.tokens:,} tokens"
     if not plan.task.capabilities.packs:
-        work += ", padding included" + ("." if plan.config.translator else "; the stock path skipped nothing.")
+        is_stock = not plan.config.translator and not plan.task.capabilities.slices_head
+        work += ", padding included" + ("; the stock path skipped nothing." if is_stock else ".")
     else:
         skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens
         work += f": {skipped:.0%} of the work skipped. The head ran on the {labelled:.0%} that have labels."

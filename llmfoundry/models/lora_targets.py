@@ -1,0 +1,155 @@
+"""Which layers get an adapter, in models that are more than a stack of dense layers.
+
+peft's `all-linear` would adapt towers and routers, and it finds fused experts in only some model types. Here the choice
+is spelled out in peft's own settings, so that stock peft rebuilds the same adapter on the published class.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import check_target_module_exists
+
+from llmfoundry.config.model import LoraConfig
+from llmfoundry.models.towers import tower_names
+from llmfoundry.utils.exceptions import ConfigError
+
+# For each parameter of fused experts, the sets of layer names that ask for it.
+_ASKED_FOR_BY = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
+    "up_proj": [("up_proj",)],
+    "down_proj": [("down_proj",), ("w2",)],
+}
+_EXPERT_LAYER_NAMES = frozenset(name for sets in _ASKED_FOR_BY.values() for names in sets for name in names)
+# An indexer picks keys as a router picks experts, and gets no gradient.
+_ROUTER = re.compile(r"\.(router|gate|shared_expert_gate|indexer)(\.|$)")
+# peft's own key, so that its conversion of an adapter's settings changes nothing.
+_GATE_AND_UP = r".*\.gate_up_proj"
+
+
+def fused_experts(model: Any) -> dict[str, torch.nn.Parameter]:
+    """Return, by name, the parameters that hold one matrix for each expert."""
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.dim() == 3 and name.rpartition(".")[2] in _ASKED_FOR_BY
+    }
+
+
+def expert_layer_names(model: Any) -> list[str]:
+    """Return the names that the layers of fused experts would have if they were modules."""
+    return [name for key in fused_experts(model) for names in _names_asking_for(key) for name in names]
+
+
+def can_adapt_experts(config: LoraConfig) -> bool:
+    """peft adds an expert's adapter to its weight, which leaves no place for dropout or DoRA."""
+    return not config.lora_dropout and not config.use_dora
+
+
+def spelled_out(model: Any, config: LoraConfig) -> LoraConfig:
+    """Return `config` with the exact layers and parameters to adapt. A dense model's config stays as it is."""
+    modules, experts = dict(model.named_modules()), fused_experts(model)
+    towers = tuple(f"{name}." for name in tower_names(model))
+    bypassed = set(_bypassed_by_mamba_kernels(modules))
+    if not (towers or experts or bypassed or any(name.endswith(".experts") for name in modules)):
+        return config
+
+    wants_all = config.target_modules == "all-linear"
+    wanted = peft.LoraConfig(
+        **config.model_dump(include={"exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"}),
+        target_modules=".+" if wants_all else config.target_modules,
+    )
+
+    def is_wanted(name: str) -> bool:
+        return bool(check_target_module_exists(wanted, name)) and not f"{name}.".startswith(towers)
+
+    def is_usual(name: str) -> bool:
+        is_linear = isinstance(layer := modules[name], torch.nn.Linear) and not _is_special_linear(layer)
+        is_head = layer is model.get_output_embeddings()
+        return is_linear and not is_head and name not in bypassed and not _ROUTER.search(name)
+
+    layers = [name for name in modules if is_wanted(name) and (not wants_all or is_usual(name))]
+    if special := [name for name in layers if _is_special_linear(modules[name])]:
+        reason = f"{special[0]} is a {type(modules[special[0]]).__name__}, which LoRA cannot adapt. Leave it out."
+        raise ConfigError("model.peft_config.target_modules", reason)
+
+    def asks_for(key: str) -> bool:
+        is_excluded = _is_excluded(wanted, key.rpartition(".")[0]) or _is_excluded(wanted, key)
+        asking = _names_asking_for(key)[:1] if wants_all else _names_asking_for(key)
+        return not is_excluded and any(all(map(is_wanted, names)) for names in asking)
+
+    chosen = [
+        key for key in experts if config.target_parameters is None and can_adapt_experts(config) and asks_for(key)
+    ]
+    if not (layers or chosen or config.target_parameters):
+        reason = "it matches no layer that can be adapted. Towers are not, nor experts under lora_dropout or use_dora."
+        raise ConfigError("model.peft_config.target_modules", reason)
+    left_out = [name for key in experts if key not in chosen for names in _names_asking_for(key) for name in names]
+    changes: dict[str, Any] = {"target_modules": _shortest_endings(layers, [*modules, *left_out])}
+    if chosen:
+        changes["target_parameters"] = _shortest_endings(chosen, dict(model.named_parameters()))
+    if any(key.endswith(".gate_up_proj") for key in chosen):
+        # It stands for two layers, so it gets the rank of both.
+        changes["rank_pattern"] = {**config.rank_pattern, _GATE_AND_UP: 2 * config.r}
+        changes["alpha_pattern"] = {**config.alpha_pattern, _GATE_AND_UP: 2 * config.lora_alpha}
+    return config.model_copy(update=changes)
+
+
+def agrees_with_stored(key: str, written: Any, stored: LoraConfig) -> bool:
+    """Whether a setting, once it is spelled out, can have given a stored adapter's."""
+    value = getattr(stored, key)
+    if key in ("target_modules", "target_parameters") and isinstance(value, list):
+        moved = _EXPERT_LAYER_NAMES if key == "target_modules" and stored.target_parameters else frozenset()
+        ours, theirs = ({name.rpartition(".")[2] for name in names} - moved for names in (written, value))
+        return ours == theirs
+    if key in ("rank_pattern", "alpha_pattern"):
+        return value in (written, {**written, _GATE_AND_UP: value.get(_GATE_AND_UP)})
+    return bool(written == value)
+
+
+def adapted_names(model: Any) -> list[str]:
+    """Return the kinds of layer that have an adapter, in the model's order."""
+    names = []
+    for full_name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            name = full_name.replace(".base_layer", "").rpartition(".")[2]
+            names.append(f"{name}.{layer.parameter_name}" if hasattr(layer, "parameter_name") else name)
+    return list(dict.fromkeys(names))
+
+
+def _names_asking_for(key: str) -> list[list[str]]:
+    experts, _, parameter = key.rpartition(".")
+    return [[f"{experts}.{name}" for name in names] for names in _ASKED_FOR_BY[parameter]]
+
+
+def _is_excluded(settings: Any, name: str) -> bool:
+    """peft answers with an object of its own for a name that is excluded, and not merely unmatched."""
+    answer = check_target_module_exists(settings, name)
+    return not answer and answer not in (False, None)
+
+
+def _is_special_linear(layer: torch.nn.Module) -> bool:
+    """A model's own subclass of `Linear` takes or returns something else, as Llama 4's router does."""
+    is_own = type(layer).__module__.startswith("transformers.models.") and "forward" in vars(type(layer))
+    return is_own and isinstance(layer, torch.nn.Linear)
+
+
+def _bypassed_by_mamba_kernels(modules: dict[str, torch.nn.Module]) -> Iterator[str]:
+    """Mamba's fused kernels read the weights of all layers but `in_proj` themselves, and would miss an adapter."""
+    for prefix, module in modules.items():
+        if hasattr(module, "A_log") and hasattr(module, "D"):
+            yield from (f"{prefix}.{name}" for name, _ in module.named_children() if name != "in_proj")
+
+
+def _shortest_endings(names: Collection[str], all_names: Collection[str]) -> list[str]:
+    """Return endings of dotted names that together match `names`, and none of the rest of `all_names`."""
+
+    def endings(name: str) -> list[str]:
+        parts = name.split(".")
+        return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
+
+    taken = {ending for other in set(all_names).difference(names) for ending in endings(other)}
+    return sorted({next((each for each in endings(name) if each not in taken), name) for name in names})

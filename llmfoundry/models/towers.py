@@ -1,0 +1,94 @@
+"""Vision and audio towers, which text never reaches.
+
+A model is loaded in its published class, so that what is saved has the same class and weight names. Its towers are then
+taken out of the module tree. Engines do not see them, so they are not trained, sharded or moved to the device.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from llmfoundry.models.families import family_of
+
+_TOWER_NAME = re.compile("vision|visual|image|video|audio|multi_?modal|projector|connector")
+_DETACHED = "_detached_towers"
+
+
+def has_towers(architecture: Any) -> bool:
+    return type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def has_text_only_class(architecture: Any) -> bool:
+    """Whether `AutoModelForCausalLM` gives a class without the towers, whose weights have other names."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
+    return has_towers(architecture) and causal is not None and causal.config_class is not type(architecture)
+
+
+def text_decoder(model: Any) -> Any:
+    """Return the module that turns token ids into the last hidden states."""
+    embeddings = model.get_input_embeddings()
+    models = (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel))
+    return [each for each in models if embeddings in set(each.modules())][-1]
+
+
+def tower_names(model: Any) -> list[str]:
+    """Return the names of the towers that are in the module tree, and of the projections that follow them."""
+    if not has_towers(model.config):
+        return []
+    decoder = text_decoder(model)
+    around = ((name, each) for name, each in model.named_modules() if decoder in set(each.children()) or each is model)
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, parent in around
+        for name, child in parent.named_children()
+        if _TOWER_NAME.search(name) and child is not decoder
+    ]
+
+
+def set_towers_aside(model: Any) -> None:
+    """Freeze the towers, and take them out of the module tree. An untested type might call them, so its towers stay."""
+    for full_name in tower_names(model):
+        path, _, name = full_name.rpartition(".")
+        parent, tower = model.get_submodule(path), model.get_submodule(full_name).requires_grad_(False)
+        if family_of(model.config):
+            # Loading in 4 bits has put the whole model on the device.
+            is_on_device = any(each.device.type not in ("cpu", "meta") for each in tower.parameters())
+            vars(parent).setdefault(_DETACHED, []).append(name)
+            _detach(parent, name, tower.to("cpu") if is_on_device else tower)
+
+
+def detached_parameter_count(model: Any) -> int:
+    return sum(each.numel() for *_, tower in _detached_towers(model) for each in tower.parameters())
+
+
+def _detached_towers(model: Any) -> list[tuple[torch.nn.Module, str, torch.nn.Module]]:
+    """Return each tower that was set aside, after its parent and its name there."""
+    return [
+        (each, name, vars(each)[name])
+        for each in model.modules()
+        for name in vars(each).get(_DETACHED, ())
+        if name in vars(each)
+    ]
+
+
+@contextmanager
+def with_towers(model: Any) -> Iterator[None]:
+    """Put the towers back into the module tree, so that they are merged and saved."""
+    towers = _detached_towers(model)
+    for parent, name, tower in towers:
+        setattr(parent, name, tower)
+    try:
+        yield
+    finally:
+        for parent, name, _ in towers:
+            _detach(parent, name, getattr(parent, name))
+
+
+def _detach(parent: torch.nn.Module, name: str, tower: torch.nn.Module) -> None:
+    delattr(parent, name)
+    # As a plain attribute it is still there for the model's own code.
+    vars(parent)[name] = tower

@@ -1,0 +1,17 @@
+"""One model of each kind, on the device, has the curve of the plain path on the CPU."""
+
+import pytest
+from cuda_support import assert_near, need_precision, train
+from support import LORA, changed, invoke
+from tiny_models import ONE_OF_EACH_KIND, save_tiny_model
+
+
+@pytest.mark.parametrize("model_type", ONE_OF_EACH_KIND)
+def test_it_trains_and_generates(causal, reference, model_type, tmp_path):
+    need_precision("amp_bf16")
+    model = {"pretrained_model_name_or_path": save_tiny_model(tmp_path / "model", model_type)}
+    settings = {"model": {**model, "peft_config": LORA if ONE_OF_EACH_KIND[model_type] else None}}
+    config = changed(causal, {**settings, "max_duration": "1ba"})
+    run = train(config, tmp_path / "run", {"precision": "amp_bf16"})
+    assert_near(run, reference(config), "amp_bf16")
+    invoke("generate", run, "--prompt", "Hello", "--max-new-tokens", 2)
