@@ -68,8 +68,11 @@ class BlockAttention:
             # Off the CPU, grouped heads with a mask fall back to the kernel that stores every score.
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         # One split has one backward; a slice per block would each fill a gradient of the whole length.
-        parts = query.split(self._query_counts, 2), key.split(self._key_counts, 2), value.split(self._key_counts, 2)
-        blocks = [block if sinks is None else _with_sink(*block) for block in zip(*parts, self._masks, strict=True)]
+        queries = query.split(self._query_counts, 2)
+        keys, values = key.split(self._key_counts, 2), value.split(self._key_counts, 2)
+        blocks = list(zip(queries, keys, values, self._masks, strict=True))
+        if sinks is not None:
+            blocks = [_with_sink(*block) for block in blocks]
         outputs = [_capped(*block, scale, cap, dropout) if cap else _fused(*block, scale, dropout) for block in blocks]
         output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
         return output if output.shape[-1] == value_size else output[..., :value_size]

@@ -22,7 +22,7 @@ def fuse_expert_adapters(model: torch.nn.Module) -> None:
     """Experts that transformers does not run as grouped products, such as Llama 4's, keep peft's forward."""
     wrappers = [each for each in model.modules() if type(each) is ParamWrapper]
     for wrapper in set(wrappers).difference(each.base_layer for each in wrappers):
-        experts = wrapper.get_base_layer()
+        experts: Any = wrapper.get_base_layer()
         is_grouped = hasattr(experts, "has_gate") and experts.config._experts_implementation in ("auto", "grouped_mm")
         adapts_matrices = all(each.get_param().dim() == 3 for each in _by_parameter(wrapper).values())
         if is_grouped and adapts_matrices and not getattr(experts, "has_post_expert_norm", False):
@@ -32,7 +32,7 @@ def fuse_expert_adapters(model: torch.nn.Module) -> None:
 class FusedLoraExperts(ParamWrapper):
     """The outermost of the wrappers that peft puts around the experts, one for each of their parameters."""
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not applies_its_adapter(self):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         experts: Any = self.get_base_layer()

@@ -18,7 +18,7 @@ from llmfoundry.models.towers import tower_names
 from llmfoundry.utils.exceptions import ConfigError
 
 # For each parameter of fused experts, the sets of layer names that ask for it.
-_ASKED_FOR_BY = {
+_ASKED_FOR_BY: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
