@@ -28,7 +28,7 @@ class ReferenceScores:
     def __init__(self, folder: Path | None, reference_digest: str, world: World) -> None:
         self._world, self._log_probs = world, dict[int, float]()
         prefix = f"v{FORMAT_VERSION}-{hashlib.sha256(reference_digest.encode()).hexdigest()[:16]}"
-        # Each start has a file of its own, because a kill can leave half a record at the end of an earlier one.
+        # Each start of the run writes a new file, because a kill can leave half a record at the end of an earlier one.
         self._file = folder / f"{prefix}-{uuid.uuid4().hex[:8]}.bin" if folder and world.is_main else None
         with world.together():
             contents = [file.read_bytes() for file in self._file.parent.glob(f"{prefix}-*.bin")] if self._file else []

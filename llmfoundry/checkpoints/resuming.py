@@ -84,7 +84,7 @@ def check_shapes(checkpoint: Checkpoint, trained_shapes: Mapping[str, tuple[int,
 
 
 def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any], is_partial: bool) -> None:
-    """Raises unless the checkpoint's weights mean the same in a new run with the settings `now`.
+    """Raises unless the checkpoint's weights fit the model of a new run that has the settings `now`.
 
     `is_partial` says that some of the model is frozen, and so is not in the checkpoint.
     """

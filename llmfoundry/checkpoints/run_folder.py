@@ -30,7 +30,7 @@ _ENTRIES = (*_REMOVED_AT_A_FRESH_START, FINAL, _PREVIOUS_FINAL, CONFIG)
 
 class RunFolder:
     def __init__(self, config: Config, world: World) -> None:
-        """`config` must have its `save_folder` settled."""
+        """`config.save_folder` must already be resolved."""
         assert config.save_folder
         self.path = Path(config.save_folder).expanduser()
         self.final, self.config_file = self.path / FINAL, self.path / CONFIG

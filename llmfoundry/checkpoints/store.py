@@ -125,7 +125,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         names = []
-        # Unlike iterdir, glob takes a folder that it cannot read for an empty one.
+        # This uses iterdir, because glob treats a folder that it cannot read as empty.
         with _reading(self._folder), suppress(FileNotFoundError, NotADirectoryError):
             names = [path.name for path in self._folder.iterdir()]
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))

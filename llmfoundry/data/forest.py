@@ -24,7 +24,7 @@ from llmfoundry.data.labels import Labels, all_to_device, stack_extras, to_devic
 from llmfoundry.data.layout import Costs
 from llmfoundry.data.steps import Example, Tokens, TokenSequence
 
-# Below this, gathering a prefix's keys costs more than computing it again.
+# For a shorter prefix, gathering its keys costs more than computing it again.
 MIN_SHARED_TOKENS = 4
 # The padded rows that a recurrent layer reads may have this many times the tokens of a micro-batch's budget.
 MOST_ROW_EXPANSION = 8

@@ -13,7 +13,7 @@ from llmfoundry.data.steps import BatchSize
 from llmfoundry.objectives.objective import Batch, LabelLogits, LabelScores
 from llmfoundry.objectives.supervised import Supervised
 
-# A slice holds about this many tensors of the logits' size, where the supervised loss holds one.
+# This loss holds about this many tensors of the size of a slice's logits. The supervised loss holds one.
 _COPIES_OF_THE_LOGITS = 8
 
 

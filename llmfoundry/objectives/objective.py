@@ -28,7 +28,7 @@ class LabelLogits:
 
 
 class LabelScores(Protocol):
-    """A model's scores for the labelled tokens of a micro-batch. The fast and the plain path give the same values."""
+    """A model's scores for the labelled tokens of a micro-batch. The fast and the stock path give the same values."""
 
     def cross_entropy(self) -> dict[str, Tensor]:
         """Return the summed `loss` of all labelled tokens and, in evaluation, the number predicted `correct`."""
@@ -97,7 +97,7 @@ class Objective(ABC):
         return step.examples
 
     def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
-        """Return what `annotate` will ask the reference for, so that it can be scored ahead."""
+        """Return the examples that `annotate` will score with the reference, so that this can be done in advance."""
         return []
 
     def for_dry_run(self, sequences: Sequence[TokenSequence]) -> Sequence[TokenSequence]:
@@ -109,7 +109,7 @@ class Objective(ABC):
         return []
 
     def wanted_reply(self, example: Any) -> int | None:
-        """Return the index of the sequence whose reply a generated one is compared with, if there is one."""
+        """Return the index of the sequence that holds the reply to compare a generated reply with, or None."""
         return -1
 
     def warnings(self, examples: Iterable[Example]) -> Iterator[tuple[str, str]]:

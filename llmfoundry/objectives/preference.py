@@ -32,5 +32,5 @@ def label_count(sequence: TokenSequence) -> int:
 
 
 def wins(margins: Tensor) -> Tensor:
-    """Count the positive margins. A tie counts as half, so a model that equals its reference scores as chance does."""
+    """Count the positive margins. A tie counts as half, so a model that equals its reference scores 50%."""
     return ((margins.detach().sign() + 1) / 2).sum()

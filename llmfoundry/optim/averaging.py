@@ -13,7 +13,10 @@ _STEP = "averaged_step"
 
 
 def keep_average(optimizer: torch.optim.Optimizer, settings: WeightAverage) -> None:
-    """Updates the average after the optimizer's steps. Early in the run, the new weights get more than `decay`."""
+    """Registers a hook that updates the moving average after optimizer steps.
+
+    The new weights enter the average with the weight `decay`, or with a larger one early in the run.
+    """
 
     @torch.no_grad()
     def update(*_: Any) -> None:

@@ -1,4 +1,8 @@
-"""AdamW and Lion. llm-foundry's decoupled decay is torch's decay divided by the peak learning rate."""
+"""AdamW and Lion.
+
+llm-foundry's decoupled weight decay is not multiplied by the learning rate. To get that from an optimizer that does
+multiply, the decay is divided by the peak learning rate.
+"""
 
 import re
 from collections.abc import Iterable
@@ -40,7 +44,10 @@ def build_optimizer(config: OptimizerConfig, parameters: Parameters) -> torch.op
 
 
 def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[dict[str, Any]]:
-    """Returns the optimizer's groups. A parameter joins the first of `param_groups` that matches, or the default."""
+    """Returns the optimizer's parameter groups.
+
+    A parameter joins the first of `param_groups` that matches its name, or else the default group.
+    """
     shared = {"lr", "weight_decay", "betas"}
     defaults, left, groups = config.model_dump(include=shared), dict(parameters), []
     for index, group in enumerate(config.param_groups):

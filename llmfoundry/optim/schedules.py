@@ -43,7 +43,8 @@ class Schedule:
             length.unit,
             length.value,
         )
-        # llm-foundry steps its scheduler before its clock, so a step gets the learning rate of the one before.
+        # llm-foundry steps its scheduler before it counts the step, so each step gets the previous step's learning
+        # rate.
         self._lags = config.name != "cosine"
 
         def convert(duration: Duration | None) -> float:
@@ -72,7 +73,7 @@ class Schedule:
         return self._at(max(clock.read(self._unit), self._warmup))
 
     def samples(self, steps: int) -> list[float]:
-        """Returns the factor of each step in a run of `steps`, or for a long run of evenly spaced steps."""
+        """Returns the factor of each step of a run that has `steps` steps. A long run is sampled at even intervals."""
         count, lag = min(steps, _SAMPLES), 2 * self._lags
         return [self._at(max(0, sample * steps / count - lag) / steps * self._length) for sample in range(1, count + 1)]
 

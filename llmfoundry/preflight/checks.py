@@ -96,7 +96,7 @@ def _check(
     of_this_machine: Findings,
     scans_all: bool = False,
 ) -> CheckedRun:
-    """Makes the plan and all checks. It raises only if there can be no plan, and leaves other errors in `findings`.
+    """Makes the plan and runs all checks. It raises only if no plan can be made, and adds other errors to `findings`.
 
     Errors that another machine or a fresh run folder would not have go to `of_this_machine`.
     """

@@ -61,7 +61,7 @@ def read_rows(
 
 
 def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, ExampleSet]]:
-    """Returns the rows to train, and by label those that `holdout` and `carve` take for evaluation."""
+    """Returns the training rows, and the evaluation sets that `holdout` and `carve` take from them, by label."""
     dataset, taken = config.train_loader.dataset, {}
     if dataset.holdout:
         rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout)
@@ -77,7 +77,7 @@ def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, E
 
 
 def within_max_rows(config: Config, key: str, rows: ExampleSet) -> ExampleSet:
-    """Returns the rows that `max_rows` leaves to the loader with this key."""
+    """Applies `max_rows` to the rows of the loader that has this key in the config."""
     loader = config.loaders[key]
     return rows.limited([part.max_rows for part in loader.sources(key).values()], _seed_of_subsets(config, loader))
 
@@ -135,14 +135,14 @@ def _costliest(config: Config, rows: ExampleSet, layout: Layout) -> Example:
     longest, tokens = rows.column("longest"), rows.column("tokens")
     measures = [longest if config.device_train_microbatch_size == "auto" else tokens]
     if layout.keeps_examples_whole:
-        # A pair's cost follows one of these, as it is padded, packed, or shares its prompt.
+        # A padded pair, a packed one and one that shares its prompt each have a different measure of cost.
         measures = [longest, tokens, tokens + rows.column("labelled_tokens")]
     candidates = rows.take(np.argmax(measures, axis=1)).examples()
     return max(candidates, key=lambda each: layout.arrange([each])[1].of_run(0, 1))
 
 
 def _part_figures(number: int, source: str, rows: ExampleSet, epoch: ExampleSet) -> dict[str, Any]:
-    """Returns what one part gives to an epoch."""
+    """Returns the plan's figures for one part of a mixed data set, counted over one epoch."""
     own = epoch.of_part(number)
     labelled = int(own.column("labelled_tokens").sum())
     return {

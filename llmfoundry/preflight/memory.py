@@ -45,14 +45,14 @@ def estimate_memory(plan: Plan) -> Memory:
     weights = 4 * trained + (width if config.model.peft_config else 4) * (plan.parameter_count - trained)
     weights -= int((width - BYTES_PER_WEIGHT) * plan.quantized_count)
     memory = Memory(
-        # A named reference is gone before the model loads, but a teacher stays.
+        # A named reference is unloaded before the model loads, but a teacher stays in memory.
         weights=int(fractions.weights * weights) + (plan.frozen_bytes if config.objective.teacher else 0),
         gradients=int(fractions.gradients * 4 * trained),
         optimizer=int(4 * trained * (fractions.moments * config.moments + fractions.master_weights)),
         activations=int(estimate_activations(plan) * (_CPU_FRAGMENTATION if plan.world.device.type == "cpu" else 1)),
     )
     if plan.world.device.type == "cuda" and config.device_train_microbatch_size == "auto":
-        # The micro-batches shrink to what the card has left.
+        # The micro-batches shrink to fit the GPU's remaining memory.
         left = max(0, int(USABLE_SHARE["cuda"] * (device_capacity(plan.world.device) - memory.model)))
         return replace(memory, activations=min(memory.activations, left))
     return memory

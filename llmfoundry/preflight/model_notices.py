@@ -1,4 +1,4 @@
-"""Tries an untested type of model, and warns where a setting does less for this model than one would expect."""
+"""Test-runs an untested model type, and warns of settings that do less for this model than one would expect."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,7 @@ def check_untested_type(task: Task, findings: Findings) -> None:
 
 
 def model_notices(plan: Plan, model: Any) -> Iterator[Notice]:
-    """`model` has the shapes of the run's model, and no weights."""
+    """Yields warnings about experts and quantization. `model` is the run's model, built without weights."""
     settings, lora = plan.config.model, plan.config.model.peft_config
     if not plan.config.task.is_causal:
         return

@@ -134,7 +134,7 @@ def reference_digest(task: Task) -> str | None:
         return f"{hub.weights_identity(frozen.as_model)} {frozen.load_in_4bit}"
     if not (task.objective and task.objective.uses_reference):
         return None
-    # The seed draws a new adapter or new embeddings.
+    # The seed counts because it initializes a new adapter or new embedding rows.
     digest = hashlib.sha256(f"{hub.weights_identity(config.model)} {config.seed}".encode())
     if adapter := config.model.pretrained_lora_id_or_path:
         digest.update(digest_of_adapter(adapter).encode())

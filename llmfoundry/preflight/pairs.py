@@ -39,7 +39,7 @@ from llmfoundry.utils.key_names import user_key
 _PAIRS_SAMPLED = 5000
 _BATCHES_SAMPLED = 8
 _UNKNOWN_IN_A_MISMATCH, _UNKNOWN_WORTH_A_WARNING = 0.1, 0.01
-# A list of whole words may leave many out on purpose.
+# A vocabulary of whole words may leave many words out on purpose.
 _UNKNOWN_WORDS_IN_A_MISMATCH = 0.5
 
 
@@ -110,7 +110,7 @@ def _check_coverage(
     whole: Vocabulary,
     cut: Vocabulary,
 ) -> None:
-    """Counts the unknown pieces in a sample. `whole` is the file's vocabulary, and `cut` is the model's."""
+    """Counts the unknown tokens in a sample. `whole` is the file's vocabulary, and `cut` is the model's."""
     pieces: Counter[str] = Counter()
     for corpus in settings.corpora:
         rows = itertools.islice(sources[corpus.name].rows(), _PAIRS_SAMPLED)
@@ -173,7 +173,7 @@ def _training_data(task: TranslatorTask, stores: Sequence[PairStore], world: Wor
 
 
 def _fullest_batch(store: PairStore, settings: TranslatorSettings) -> Example:
-    """Returns the widest pair, repeated as often as a batch has room for."""
+    """Returns the pair with the longest source or target, repeated as often as a batch has room for."""
     pairs, batching = store.pairs(store.widest, store.widest + 1), settings.batching
     room = batching.size // (int(width_of(pairs)[0]) if batching.unit == "tokens" else 1)
     count = min(max(room, batching.pairs_multiple), batching.bucket_size, store.count * len(settings.all_corpora))

@@ -1,4 +1,4 @@
-"""Everything that can be settled before the weights load."""
+"""The plan of a run: everything about it that can be decided before the weights load."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from llmfoundry.preflight.work import Work, ample_budget, microbatch_limit, simu
 from llmfoundry.tasks.task import Task
 from llmfoundry.utils.secrets import redact_settings
 
-# Parameters times tokens. It is a few minutes on a large GPU, and compiling takes about one.
+# In parameters times tokens. Such a run takes a few minutes on a large GPU, and compiling takes about one.
 _WORTH_COMPILING = 1e16
 
 
@@ -35,13 +35,13 @@ class Plan:
     trained: dict[str, torch.nn.Parameter]  # shapes only
     parameter_count: int
     linear_count: int
-    """The weights that `load_in_4bit` quantizes, or would."""
+    """The number of weights that `load_in_4bit` quantizes, counted even if it is off."""
 
     adapted: list[str]
     """The kinds of layer that have an adapter."""
 
     tower_count: int
-    """The parameters of towers that are kept off the device. `parameter_count` leaves them out."""
+    """The number of parameters in vision and audio towers, which stay on the CPU. `parameter_count` omits them."""
 
     reference_digest: str | None = None
     """Identifies the objective's reference or teacher, if it has one."""
@@ -97,6 +97,6 @@ class Plan:
 
     @property
     def ample_limit(self) -> MicroBatchLimit:
-        """The limit on a micro-batch where memory sets none."""
+        """The limit on a micro-batch if memory is plentiful."""
         longest = max(len(each.ids) for each in self.data.longest.sequences)
         return microbatch_limit(self.config, ample_budget(self.world, longest))

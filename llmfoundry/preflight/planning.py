@@ -37,7 +37,7 @@ _NEED_VALIDATION = "keep_best", "early_stopping_patience"
 
 
 def make_plan(config: Config, world: World, today: datetime.date, findings: Findings, scans_all: bool = False) -> Plan:
-    """Check the run, and raise if there can be no plan. The plan's config has all that `config` left open settled."""
+    """Check the run, and raise if no plan can be made. The plan holds the resolved copy of `config`."""
     config = resolving.with_engine_defaults(config, world)
     engine = findings.attempt(choose_engine, config, world)
     precision = findings.attempt(choose_precision, config.precision, world.device)

@@ -108,7 +108,7 @@ class Preview:
         return encoded.holdout_hash < self._config.train_loader.dataset.holdout * CONTENT_HASHES
 
     def _holds_out_any_by_hash(self) -> bool:
-        """Whether any row's hash is under the `holdout` share. If none is, the lowest is taken, from all rows."""
+        """Whether any row's hash selects it for `holdout`. If none does, the row with the lowest hash is held out."""
         return any(
             self._is_held_out_by_hash(encode_raw(encoder, raw))
             for source, encoder, _ in self._sources
@@ -159,7 +159,7 @@ class Preview:
         before: list[int] = []
         for (is_trained, is_special), run in groupby(tokens, key=lambda pair: (pair[1], pair[0] in self._special)):
             ids = [token for token, _ in run]
-            # Decoded alone, a SentencePiece run would lose its leading space.
+            # Decoded on its own, a run of SentencePiece tokens would lose its leading space.
             yield TextSpan(self.decode(before + ids).removeprefix(self.decode(before)), is_trained, is_special)
             before = ids[-4:] if "\ufffd" not in self.decode(ids[-4:]) else []
 

@@ -1,7 +1,7 @@
-"""Settles what a config leaves open. Each function returns a new config, and none changes the one it is given.
+"""Resolves the settings that a config leaves open. Each function returns a new config, and leaves its input as it is.
 
-They are listed in the order in which a run calls them. The last result is `Plan.config`, which the task, the engine
-and the loop all read, and which the run's config.yaml holds.
+They are listed in the order in which a run calls them. The last result is `Plan.config`, which the task, the engine and
+the loop all read, and which the run's config.yaml holds.
 """
 
 import datetime
@@ -26,7 +26,7 @@ DEFAULT_WINDOW = 2048
 
 
 def with_run_name(config: Config, world: World) -> Config:
-    """Settles `run_name` and `save_folder`, each of which can follow from the other. All ranks get the same."""
+    """Resolves `run_name` and `save_folder`, each of which can follow from the other. All ranks get the same."""
     name, folder = config.run_name, config.save_folder or "runs/{run_name}"
     if "{run_name}" in folder:
         model = Path(config.model.pretrained_model_name_or_path).name
@@ -38,7 +38,7 @@ def with_run_name(config: Config, world: World) -> Config:
 
 
 def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
-    """What the first start settled by itself holds for the whole run, whatever the date or the hub say now."""
+    """Keeps the hub revisions and the chat template's date that were chosen when the checkpoint's run first started."""
     if not start.checkpoint:
         return config
     stored, pins = start.checkpoint.settings, dict[str, Any]()
@@ -62,7 +62,7 @@ def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
 
 
 def with_global_batch_size(config: Config, start: Start, world: World) -> Config:
-    """A batch size that counts for each rank is multiplied out once. A resumed run keeps the one it began with."""
+    """Multiplies a per-rank batch size by the number of ranks. A resumed run keeps the global size it began with."""
     if not config.batch_size_per_rank:
         return config
     resumed = start.continued.settings["global_train_batch_size"] if start.continued else None
@@ -70,7 +70,7 @@ def with_global_batch_size(config: Config, start: Start, world: World) -> Config
 
 
 def with_engine_defaults(config: Config, world: World) -> Config:
-    """Settles each `auto` for which the engine or the runtime leaves only one choice."""
+    """Resolves each `auto` for which DeepSpeed's config or ONNX Runtime leaves only one choice."""
     implied: dict[str, Any] = {}
     if config.deepspeed_config and (steps := config.deepspeed_config.gradient_accumulation_steps):
         implied["device_train_microbatch_size"] = max(1, config.global_train_batch_size // (steps * world.size))
@@ -94,7 +94,7 @@ def with_pinned_model(config: Config) -> Config:
 
 
 def with_adapter_settings(config: Config, architecture: Any) -> Config:
-    """An adapter that is trained further brings its `peft_config`, its added embedding rows and its tokenizer."""
+    """Takes `peft_config`, added embedding rows and the tokenizer from the adapter that is trained further."""
     if not (adapter := config.model.pretrained_lora_id_or_path):
         return config
     changes: dict[str, Any] = {"model.peft_config": settings_of_adapter(config.model)}
@@ -106,7 +106,7 @@ def with_adapter_settings(config: Config, architecture: Any) -> Config:
 
 
 def with_class_of_adapter(config: Config, architecture: Any) -> Config:
-    """An adapter that was made for a model's text-only class has other weight names than the published class."""
+    """Builds the model in its text-only class if the adapter was made for that class, whose weight names differ."""
     adapter = config.model.pretrained_lora_id_or_path
     if adapter and config.task.is_causal and towers.has_text_only_class(architecture) and is_for_text_class(adapter):
         return config.with_changes({"model_as_first_release": True})
@@ -114,7 +114,7 @@ def with_class_of_adapter(config: Config, architecture: Any) -> Config:
 
 
 def with_template(config: Config, tokenizer: Any, today: datetime.date) -> Config:
-    """Pins the date that the chat template is told, and puts the text of a template file in place of its name."""
+    """Pins the date that the chat template gets as today's, and replaces a template's file name with its text."""
     written = config.tokenizer
     return config.with_changes(
         {

@@ -23,7 +23,7 @@ def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Find
     parser = TASKS[config.task.name].PARSER(config)
 
     def training_examples() -> Iterator[Any]:
-        """What is wrong with a file or a row is reported when it is encoded."""
+        """Yields the rows that parse. Errors are skipped, since they are reported during encoding."""
         for key, dataset in config.train_loader.sources("train_loader").items():
             with suppress(UserError):
                 for *_, row in sources[key].rows() if key in sources else ():
@@ -38,7 +38,7 @@ def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Find
 
 
 def prepare_task(config: Config, parser: RowParser, today: datetime.date, findings: Findings) -> Task | None:
-    """Returns the task, whose `config` has all that depends on the model settled. Returns None after an error."""
+    """Returns the task, with the settings that depend on the model resolved in its `config`, or None on an error."""
     if config.model.pretrained_model_name_or_path == NO_MODEL:
         return None
     task_type = TASKS[config.task.name]
@@ -54,7 +54,7 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
         return None
     config = adapted
     tokenizer = findings.attempt(hub.load_tokenizer, config.tokenizer, config.model, task_type.KIND.has_new_head)
-    # Without labels there is no head, and the training rows will say why.
+    # A head cannot be built without labels. Checking the training rows will report why there are none.
     if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
         return None
     adapter = config.model.pretrained_lora_id_or_path

@@ -118,7 +118,7 @@ def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     if data:
         loader = EvalLoaderConfig(label=data.path.name, dataset=like_training(config, data))
         config = config.with_changes({"eval_loader": loader, "test_loader": None})
-    # A reply is told from its prompt by the labels. But `carve` must find the very rows that training had.
+    # Replies are found by their labels, so prompts must have none. With `carve` that could change the held-out rows.
     if not config.train_loader.dataset.carve:
         config = config.with_changes({f"{key}.target_prompts": "none" for key in config.datasets})
     findings = Findings()

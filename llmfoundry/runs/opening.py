@@ -43,11 +43,11 @@ _ROWS_SAMPLED = 100
 class Run:
     folder: Path
     named: Path
-    """The folder itself, its `final/`, or a checkpoint."""
+    """The path that the user gave: the run folder itself, its `final/`, or a checkpoint."""
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        """None stands for `final/`."""
+        """The checkpoint to take the weights from, or None if they come from `final/`."""
         if self.named in (self.folder, self.final) and self.final.is_dir():
             return None
         if not (found := find_checkpoint(self.named)):
@@ -62,7 +62,7 @@ class Run:
 
     @cached_property
     def report(self) -> dict[str, Any]:
-        """Of the checks at its last start. A folder need not have one."""
+        """The validation report of the run's last start. It is empty if the folder has none."""
         file = self.folder / REPORT
         return {"warnings": [], "plan": {}, **(read_report(file) if file.exists() else {})}
 
@@ -71,7 +71,7 @@ class Run:
         return read_records(self.folder / METRICS)
 
     def config(self) -> Config:
-        """Its settings, for one process on this machine."""
+        """Returns the run's config, adjusted for one process on this machine."""
         config = load_config(self.folder / CONFIG)
         if not config.task.labels and (labels := self.report["plan"].get("labels")):
             # The model has these labels, whatever its data would give now.
@@ -131,7 +131,7 @@ class Run:
     def load(
         self, config: Config, dtype: torch.dtype | None, device: torch.device | None = None
     ) -> tuple[Task, TaskModule]:
-        """With the model's stock attention."""
+        """Returns the task and the trained module, in evaluation mode and with the model's stock attention."""
         task = self.tuned_task(config.with_changes({"fast_path": False}))
         return task, self.restore(task.load_module(dtype, device)).eval()
 
@@ -151,7 +151,7 @@ class Run:
         return is_partial and config.model.pretrained_model_name_or_path != str(self.final)
 
     def _is_as_stored(self, name: str, digest: str) -> bool:
-        """A folder need not have digests."""
+        """Whether `digest` equals the one that the run stored. It is true if the run stored none."""
         return self.report.get("digests", {}).get(name, digest) == digest
 
 

@@ -51,7 +51,7 @@ def find_spikes(run: Run, steps: Sequence[Mapping[str, Any]]) -> list[Spike]:
     is_indexed = not (config.translator or config.is_chunked)
     replayed = _replayed(run, config, lines) if is_indexed else {}
     places = replayed or _from_ledger(run.folder, lines)
-    # In data that has changed, the ledger's lines hold other rows.
+    # If indexed data has changed, the ledger's line numbers point to other rows, so their text is not shown.
     readable = replayed if is_indexed else places
     texts = _texts(config, {place for each in readable.values() for place in each[:MOST_EXAMPLES]})
     spikes = []

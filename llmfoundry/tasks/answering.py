@@ -88,7 +88,10 @@ class AnsweringTask(HeadTask):
         super().__init__(config, architecture, tokenizer, parser)
 
     def tokenize(self, example: Question, limit: int) -> tuple[list[TokenSequence], bool]:
-        """Returns a sequence for each window. One that lacks the whole first answer has its first token as target."""
+        """Returns a sequence for each window, with the start and the end of the first answer as its targets.
+
+        If a window does not hold all of that answer, both targets are the window's first token.
+        """
         if not (example.question.strip() and example.context.strip()):
             return [], False
         sequences = []

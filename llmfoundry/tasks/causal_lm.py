@@ -50,7 +50,7 @@ class ExampleParser(RowParser):
 class CausalLMTask(GenerativeTask):
     KIND = CAUSAL_LM
     PARSER = ExampleParser
-    # Generating costs many times what the loss does.
+    # Generating replies takes many times as long as computing the loss.
     predicts_in_validation = False
     objective: Objective
     template: ChatTemplate
@@ -75,7 +75,7 @@ class CausalLMTask(GenerativeTask):
         return config.with_changes({f"{key}.apply_chat_template": bool(tokenizer.chat_template) for key in left_open})
 
     def share_layout_with(self, teacher: "CausalLMTask") -> None:
-        """A teacher reads the very micro-batches of its student, so both use a layout that both can read."""
+        """Give this task and its teacher a layout that both support, since they read the same micro-batches."""
         both = self.capabilities, teacher.capabilities
         reason = both[0].limited_because or (both[1].limited_because and f"for the teacher, {both[1].limited_because}")
         for task in (self, teacher):

@@ -1,4 +1,4 @@
-"""A causal language model under an objective: the fast path, and its plain twin."""
+"""The modules that train a causal language model: on the fast path, or on the stock path that it must match."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -47,10 +47,10 @@ class CausalLM(TaskModule):
         raise NotImplementedError
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
-        """What the model writes in place of each sequence's last reply, and that reply."""
+        """Generate each sequence's last reply from its prompt. Returns the generated and the reference token ids."""
         pairs = {number: pair for number, each in enumerate(sequences) if (pair := _last_reply(each))}
         decoding = self.decoding if pairs else dataclasses.replace(self.decoding, max_new_tokens=1)
-        # A prompt loses its start rather than shorten the replies of its micro-batch.
+        # A long prompt is truncated from the left, so that it does not shorten the other replies of its micro-batch.
         context = context_length(self.model.config)
         kept = slice(context and decoding.max_new_tokens - context, None)
         prompts = [prompt[kept] for prompt, _ in pairs.values()] or [np.zeros(1, np.int32)]
@@ -60,7 +60,7 @@ class CausalLM(TaskModule):
 
 
 def _last_reply(sequence: TokenSequence) -> tuple[Tokens, Tokens] | None:
-    """What comes before it, and the reply. A text that is trained whole has none."""
+    """Return the tokens before the last reply, and that reply. Returns None for a text that is trained whole."""
     stop = np.flatnonzero(sequence.labelled)[-1] + 1
     start = np.flatnonzero(~sequence.labelled[:stop])[-1] + 1
     return (sequence.ids[:start], sequence.ids[start:stop]) if start > 1 else None
@@ -92,7 +92,7 @@ class PlainCausalLM(CausalLM):
 
 
 class _WithSlicedHead(CausalLM):
-    """Runs the head only where there is a label, and joins LoRA's operations."""
+    """Runs the output head only on labelled tokens, and fuses LoRA's operations."""
 
     head: SlicedHead
 
@@ -108,7 +108,7 @@ class _WithSlicedHead(CausalLM):
         fuse_expert_adapters(self.model)
 
     def _sliced_scores(self, hidden: torch.Tensor, labels: Labels) -> SlicedScores:
-        """`hidden` is what the head would read, as [rows, tokens, width]."""
+        """Return the labels' scores. `hidden` is the output head's input, of shape [rows, tokens, width]."""
         predictors = hidden.flatten(0, 1).index_select(0, labels.sources)
         if self._logit_scale != 1:
             # A head whose logits are scaled has no bias, so its input can be scaled instead.
@@ -117,7 +117,7 @@ class _WithSlicedHead(CausalLM):
 
 
 class PaddedCausalLM(_WithSlicedHead, PlainCausalLM):
-    """The stock padded forward up to the head, for a model that cannot read a forest."""
+    """Runs the stock padded forward and then the sliced head, for a model that does not support a forest."""
 
     def _scores(self, batch: PaddedBatch) -> LabelScores:
         with intercepting(self.model.get_output_embeddings()) as head_inputs:
@@ -126,7 +126,7 @@ class PaddedCausalLM(_WithSlicedHead, PlainCausalLM):
 
 
 class ForestCausalLM(_WithSlicedHead):
-    """Computes each shared prefix once, no padding, and the head only where there is a label."""
+    """The whole fast path: it computes no padding, each shared prefix once, and logits only for labelled tokens."""
 
     def __init__(self, model: Any, objective: Objective) -> None:
         super().__init__(model, objective)

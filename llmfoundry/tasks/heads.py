@@ -1,4 +1,4 @@
-"""What the tasks with a head of their own share: the encoder of their rows, and padded batches."""
+"""Row encoding and padded batches for the tasks that add their own head to a model, such as classification."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from llmfoundry.utils.exceptions import ExampleTooLongError
 
 @dataclass(frozen=True)
 class HeadBatch:
-    inputs: dict[str, Tensor]  # the model's, each [sequences, width]
+    inputs: dict[str, Tensor]  # the model's keyword arguments, each [sequences, width]
     labelled: Tensor  # [sequences, width]
     targets: Tensor  # [sequences, at least the width], padded with UNLABELLED
 
@@ -98,7 +98,7 @@ class HeadTask(Task):
         self.layout = HeadLayout(
             pad_id=tokenizer.pad_token_id, has_token_types="token_type_ids" in tokenizer.model_input_names
         )
-        # A decoder finds a row's last token by it.
+        # A decoder-only classifier uses the padding id to find each row's last token.
         architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
         own = [name for _, name in sorted(architecture.id2label.items())]
         if isinstance(parser, LabelParser):
@@ -109,7 +109,7 @@ class HeadTask(Task):
 
     @abstractmethod
     def tokenize(self, example: Any, limit: int) -> tuple[list[TokenSequence], bool]:
-        """Its sequences, of which an empty row has none, and whether something had to be cut."""
+        """Returns the example's sequences, and whether it was truncated. An empty row has no sequences."""
 
     def identity(self) -> list[Any]:
         return self.parser.identity() if isinstance(self.parser, LabelParser) else self.labels
@@ -123,7 +123,7 @@ class HeadTask(Task):
 
 
 def sequence_of(encoding: Any, labelled_at: Sequence[int], targets: Sequence[int]) -> TokenSequence:
-    """`encoding` has `ids` and `type_ids`."""
+    """Builds a `TokenSequence` from a tokenizer's encoding, which must have `ids` and `type_ids`."""
     labelled = np.zeros(len(encoding.ids), bool)
     labelled[list(labelled_at)] = True
     ids, own_targets, types = (np.array(each, np.int32) for each in (encoding.ids, targets, encoding.type_ids))

@@ -1,4 +1,4 @@
-"""The labels of a task with a head: learning them from the training rows, and finding the one that a cell means."""
+"""Class labels: collects them from the training rows, and maps the value in a cell to one of them."""
 
 import json
 import re
@@ -62,7 +62,7 @@ class LabelParser(RowParser):
         return [*super().identity(), self._class_names]
 
     def doubts(self) -> Iterator[tuple[str, str]]:
-        """Yields the type and the text of a warning for labels in the training rows that look like slips."""
+        """Yields the type and the text of a warning for labels in the training rows that look like mistakes."""
         labels = () if self.settings.labels or self._class_names else tuple(self.labels or ())
         if alike := [label for label in labels if _folded(label) not in _by_spelling(labels)]:
             message = f"The labels {listed(alike)} differ only in letter case, and are trained as separate classes."
@@ -78,7 +78,7 @@ class LabelParser(RowParser):
         if isinstance(value, ClassNumber) and value.name:
             if not self.labels:
                 self._class_names = value.names
-            # A model that knows these classes only by their numbers keeps them.
+            # If the model's labels are only the numbers of these classes, the number is used and not the name.
             if not self.labels or set(self.labels) == set(value.names) or not _are_whole_numbers(tuple(self.labels)):
                 name = value.name
         if not self.labels or name in self.labels:
@@ -120,7 +120,10 @@ def are_scores(labels: tuple[str, ...]) -> bool:
 
 
 def may_mark_no_label(labels: Sequence[str]) -> bool:
-    """Whether -1 is among these labels in a way that does not show it to be a class, as `[-1, 1]` or `-2` does."""
+    """Whether -1 is among these labels and might mean "no label".
+
+    It is clearly a class if there are only two labels, as in `[-1, 1]`, or if another one is negative too.
+    """
     is_on_a_scale = any(re.fullmatch(r"-\d+", label) for label in labels if label != _NO_LABEL)
     return _NO_LABEL in labels and len(labels) > 2 and not is_on_a_scale
 
@@ -152,7 +155,7 @@ def _are_whole_numbers(labels: tuple[str, ...]) -> bool:
 
 @lru_cache
 def _by_spelling(labels: tuple[str, ...]) -> dict[str, str]:
-    """Maps the folded spelling of each label to it. Labels that share one are left out."""
+    """Maps each label's case-folded spelling to the label. Labels that share such a spelling are left out."""
     alike: dict[str, list[str]] = {}
     for label in labels:
         alike.setdefault(_folded(label), []).append(label)

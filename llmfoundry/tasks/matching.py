@@ -9,7 +9,7 @@ from typing import Any
 
 from llmfoundry.tasks.words import with_plain_numbers
 
-# A measure is shown if at least this share of the references is of its kind.
+# A metric is reported only if at least this share of the references are JSON, or end in a number.
 _LEAST_SHARE = 0.8
 
 _NUMBER = re.compile(
@@ -38,7 +38,7 @@ def value_matches(predictions: Sequence[str], references: Sequence[str]) -> dict
 
 
 def _parsed_json(text: str) -> dict[str, Any] | list[Any] | None:
-    """Returns the object or list that is all of `text`. Numbers are wrapped, since Python takes true for 1."""
+    """Parses `text` if it is a JSON object or list. Numbers are wrapped, because in Python `True == 1`."""
 
     def number(digits: str) -> tuple[Decimal]:
         return (Decimal(digits),)

@@ -15,7 +15,7 @@ from llmfoundry.utils.extras import is_installed
 _ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
-# The size of the score caches. The jackknife scores the same rows many times.
+# The size of the score caches. The confidence intervals of `eval` score the same rows many times.
 _CACHED_ROWS = 2**17
 
 
@@ -70,7 +70,7 @@ class _OurWords:
 def _rouge_of_texts(name: str, prediction: str, reference: str) -> float:
     from rouge_score.rouge_scorer import RougeScorer
 
-    # rougeLsum takes a line for a sentence.
+    # rougeLsum treats each line as a sentence.
     sides = (_SENTENCE_END.sub("\n", text) for text in (reference, prediction))
     return RougeScorer([name], tokenizer=_OurWords()).score(*sides)[name].fmeasure
 
@@ -85,7 +85,7 @@ def _as_written(text: str) -> str:
 
 
 def _squad_words(text: str) -> list[str]:
-    """SQuAD's normalization. A script without spaces counts by characters, and loses its own punctuation too."""
+    """Applies SQuAD's normalization. A script without spaces is split into characters, without its punctuation."""
     text = text.lower().translate(_ASCII_PUNCTUATION)
     if any(map(is_without_spaces, text)):
         text = with_characters_apart("".join(each for each in text if not unicodedata.category(each).startswith("P")))

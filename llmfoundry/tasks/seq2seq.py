@@ -59,7 +59,7 @@ class PairBatch:
     labels: Tensor
     label_count: int
     label_places: Tensor
-    """In the flattened labels. Finding them on the device would mean waiting for it."""
+    """The indices of the real labels in `labels.flatten()`. Finding them on the device would need a sync."""
 
     @property
     def computed_tokens(self) -> int:
@@ -73,7 +73,7 @@ class PairBatch:
 class PairLayout(PaddedLayout):
     def collate(self, sequences: Sequence[TokenSequence]) -> PairBatch:  # type: ignore[override]
         count = sum(int(each.labelled.sum()) for each in sequences)
-        # The model's own loss is a mean, which needs a label.
+        # The model's own loss is a mean, so an empty micro-batch needs a placeholder label.
         sequences = sequences or [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
         sources = [each.ids[~each.labelled] for each in sequences]
         labels = pad([each.ids[each.labelled] for each in sequences], UNLABELLED)
@@ -115,7 +115,7 @@ class Seq2SeqTask(GenerativeTask):
         return TaskEncoder(self, dataset)
 
     def tokenize(self, example: TextPair, limit: int) -> tuple[list[TokenSequence], bool]:
-        """Each side may have `limit` tokens."""
+        """Tokenizes the source and the target, and truncates each to `limit` tokens."""
         if not (example.source.strip() and example.target.strip()):
             return [], False
         texts = {"text": self._prefix + example.source, "text_target": example.target}
@@ -147,7 +147,7 @@ class Seq2SeqTask(GenerativeTask):
 
 
 class TextToTextTask(Seq2SeqTask):
-    """llm-foundry's `hf_t5`."""
+    """Trains an encoder-decoder on prompts and responses, as llm-foundry's `hf_t5` does."""
 
     PARSER = PromptParser
 

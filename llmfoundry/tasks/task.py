@@ -1,4 +1,4 @@
-"""The seam between a task and the loop."""
+"""The interface between a task and the training loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ Sums = dict[str, Any]
 Prediction = dict[str, Any]
 
 RUN_INFO = "run-info"
-"""In a run folder, for what using the run needs beside its weights."""
+"""The subfolder of a run folder that holds what later commands need besides the weights, such as vocabularies."""
 
 
 class TaskModule(torch.nn.Module):
@@ -41,10 +41,10 @@ class TaskModule(torch.nn.Module):
         super().__init__()
         self.model = model
         self.ort_forward: Callable[..., torch.Tensor] | None = None
-        """Another runtime's `stock_logits`, for training."""
+        """If this is set, training calls it in place of `stock_logits`, to run the model in ONNX Runtime."""
 
         self.head: SlicedHead | None = None
-        """Where the logits are computed a slice at a time."""
+        """Computes the logits a slice at a time. It is None in a module that builds the full logits."""
 
     def logits(self, **inputs: torch.Tensor) -> torch.Tensor:
         return (self.ort_forward if self.ort_forward and self.training else self.stock_logits)(**inputs).float()
@@ -53,47 +53,53 @@ class TaskModule(torch.nn.Module):
         return self.model(**inputs).logits
 
     def begin_step(self, step: int) -> None:
-        """For what follows a schedule. Steps count from 1."""
+        """Update whatever follows a schedule, such as dropout, before each step. Steps count from 1."""
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
-        """Those whose weights this forward reads itself, or that it calls a varying number of times."""
+        """Return the submodules whose weights this forward reads directly, or that it calls a varying number of times.
+
+        ZeRO-3 gathers their weights for the whole forward, instead of in each submodule's own hooks.
+        """
         return []
 
     def fuse(self) -> None:
-        """Join operations. From here on a module may read its children's weights without calling them."""
+        """Switch to fused operations. After this, a module may read its children's weights without calling them."""
 
     def choose_attention(self, device: torch.device, dtype: torch.dtype, may_compile: bool) -> None:
-        """Take the fastest kernel that works on this device."""
+        """Choose the fastest attention kernel that works on this device."""
 
     def compile_kernels(self, with_layers: bool) -> None:
-        """Each part is compiled when it is first called."""
+        """Apply `torch.compile` to the loss, and optionally to the layers. Each is compiled at its first call."""
 
 
 class RowParser(ABC):
-    """A task's rows, as far as they can be checked without a model."""
+    """Parses a task's rows, and checks them as far as that is possible without a model."""
 
     def __init__(self, config: Config) -> None:
         self.settings = config.task
         self.labels: list[str] | None = None
-        """Those of the training rows, once they are known."""
+        """The class labels of the training rows, once they are known."""
 
     @abstractmethod
     def parse(self, row: object, dataset: FormatConfig) -> Any:
-        """A dataclass, or a `UserError`."""
+        """Return the row's example as a dataclass, or raise a `UserError`."""
 
     def identity(self) -> list[Any]:
-        """Return all that decides what `parse` accepts, beside the data set's settings."""
+        """Return everything that decides what `parse` accepts, apart from the data set's settings."""
         return [self.settings.model_dump(), self.labels]
 
     def learn(self, training_examples: Iterable[Any]) -> None:  # noqa: B027 - some tasks need nothing from them
-        """Called once, before any row is encoded. The examples are read only as they are asked for."""
+        """Collect what the task needs from the training rows, such as their class labels.
+
+        This is called once, before any row is encoded. The examples are read lazily.
+        """
 
 
 class Task(ABC):
     KIND: ClassVar[ModelKind]
     PARSER: ClassVar[type[RowParser]]
     METRIC_LIBRARY: ClassVar[str | None] = None
-    """The module that `score` imports."""
+    """The name of the optional library that `score` imports."""
 
     layout: Layout
     objective: Objective | None = None
@@ -121,7 +127,7 @@ class Task(ABC):
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
-        """Returns `config` with the defaults that this task takes from the model. It is then built from that."""
+        """Return `config` with the defaults that depend on the model filled in. The task is built from the result."""
         return config
 
     @abstractmethod
@@ -129,14 +135,14 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, example: Any, outputs: Sequence[Any]) -> Prediction:
-        """`prediction` and `reference`, from a parsed row and the outputs of its sequences."""
+        """Return a dict of `prediction` and `reference`, given a parsed row and the outputs of its sequences."""
 
     @abstractmethod
     def score(self, predictions: list[Any], references: list[Any]) -> dict[str, float]: ...
 
     @abstractmethod
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """Write what stock libraries load."""
+        """Write the model to `folder`, in a form that plain transformers or peft can load."""
 
     @abstractmethod
     def _module(self, model: Any) -> TaskModule: ...
@@ -150,11 +156,14 @@ class Task(ABC):
             require_for(self.METRIC_LIBRARY, "Cannot score this task's predictions")
 
     def empty_module(self) -> TaskModule:
-        """The module with parameters that take no memory."""
+        """Build the module with parameters that have shapes but take no memory."""
         return self._module(build_empty_model(self.config.model_spec, self.architecture, self.KIND))
 
     def load_module(self, dtype: torch.dtype | None, device: torch.device | None = None) -> TaskModule:
-        """The module on the CPU, memory-mapped in the stored type if `dtype` is None; or quantized, on `device`."""
+        """Load the module on the CPU, or on `device` if it is quantized.
+
+        If `dtype` is None, the weights keep their stored dtype and stay memory-mapped.
+        """
         return self._module(load_model(self.config.model_spec, self.architecture, self.KIND, dtype, device))
 
     def loss_divisor(self, size: BatchSize) -> int:
@@ -162,7 +171,7 @@ class Task(ABC):
         return size.labelled_tokens
 
     def store_info(self, folder: Path) -> None:  # noqa: B027 - most tasks have a tokenizer elsewhere
-        """Store what its checkpoints cannot be used without."""
+        """Write the files that are needed to use this task's checkpoints, such as a translator's vocabularies."""
 
     def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
         """Turn the module's sums over a step or an evaluation into the figures that are logged."""
@@ -170,7 +179,10 @@ class Task(ABC):
 
     @property
     def saves_adapter(self) -> bool:
-        """An adapter has no place for a head's labels or a translation's language, so for those it is merged."""
+        """Whether `final/` is an adapter and not a merged model.
+
+        Only text generation saves one, because an adapter cannot hold a head's labels or a translation's language.
+        """
         return bool(self.config.model.peft_config) and self.config.task.is_causal
 
     def _save_model(self, model: Any, folder: Path, dtype: torch.dtype | None, **generation_settings: Any) -> None:
@@ -186,19 +198,19 @@ class Task(ABC):
 
 
 class GenerativeTask(Task):
-    """One whose model answers a text with a text."""
+    """A task whose model generates text in reply to a text."""
 
     @abstractmethod
     def prompt(self, request: Chat | str) -> list[int]:
-        """In the form that training gave it."""
+        """Return the token ids of a request, formatted as prompts were in training."""
 
     @abstractmethod
     def text_of(self, ids: Sequence[int]) -> str:
-        """Of what the model wrote, up to the token that ends it."""
+        """Decode generated token ids, up to the token that ends the reply."""
 
     @abstractmethod
     def generation_settings(self, model: Any) -> dict[str, Any]:
-        """Those that the saved model has."""
+        """Return the generation settings that are saved with the model, such as its stop tokens."""
 
 
 def add_up(of_microbatches: Sequence[Sums]) -> dict[str, float]:

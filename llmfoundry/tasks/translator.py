@@ -45,7 +45,7 @@ class TranslatorModule(TaskModule):
         context = model.encoder(batch.input_ids, batch.attention_mask).last_hidden_state
         hidden = model.decoder(earlier, context, batch.attention_mask)
         loss, correct = self._sums(hidden, batch.labels, batch.label_places)
-        # A micro-batch that only keeps this rank in step with the others counts for nothing.
+        # A dummy micro-batch, which only keeps this rank in step with the others, adds nothing to the loss.
         weight = 1 if batch.label_count else 0
         sums: Sums = {"loss": weight * loss} if self.training else {"loss": weight * loss, "correct": weight * correct}
         if sequences_to_predict is not None:

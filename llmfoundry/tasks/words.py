@@ -1,4 +1,4 @@
-"""Cuts a text into the units that the overlap measures count."""
+"""Splits a text into the words that overlap metrics such as ROUGE and F1 count."""
 
 import re
 import unicodedata

@@ -24,8 +24,8 @@ from llmfoundry.training.scoring import Teacher, TokenCount, load_frozen_model, 
 class Annotator:
     """Holds the objective's teacher or reference. For a run with neither, it leaves each step as it is.
 
-    It is created before the run's own model loads. By then, a named reference has been loaded, has scored the data, and
-    has been freed.
+    It is created before the run's own model loads. If the config names a reference, the constructor loads it, scores
+    the data with it and frees it, so the two models are never in memory together.
     """
 
     def __init__(

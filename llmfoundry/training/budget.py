@@ -11,7 +11,7 @@ from llmfoundry.models.head import LABELS_PER_SLICE
 from llmfoundry.preflight.memory import USABLE_SHARE
 
 FEWEST_LABELS_PER_SLICE = 16
-# The head's fraction of the memory for a micro-batch. More tokens use the rest better than a larger slice would.
+# The output head's share of a micro-batch's memory. The rest is better spent on more tokens than on a larger slice.
 _SHARE_OF_THE_HEAD = 0.25
 
 

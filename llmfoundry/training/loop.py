@@ -82,7 +82,7 @@ class Loop:
             size = BatchSize.of(step.examples).over_all_ranks(self._world)
             if size.labelled_tokens:
                 return step, size
-            # With the chunked loader, all ranks may be saving token credit for a long example. That is not a step.
+            # A streaming loader may give no rank an example until a long one fits its allowance. That is not a step.
             if not self._world.max([not step.is_exhausted])[0]:
                 raise InvalidDatasetError("no rank has anything left to train.")
 

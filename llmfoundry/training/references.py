@@ -24,7 +24,7 @@ class Reference(Protocol):
     ) -> list[list[float]]: ...
 
     def tokens_scored_ahead(self, step: Step) -> int:
-        """Return the positions that this rank ran through the reference, before training, on behalf of this step."""
+        """Return how many tokens this rank ran through the reference for this step, before training began."""
 
 
 class StartingAdapter:

@@ -22,7 +22,7 @@ from llmfoundry.utils.exceptions import OutOfMemoryError
 
 @dataclass
 class TokenCount:
-    """The positions that have been run through a reference or a teacher."""
+    """The number of tokens that have been run through a reference or a teacher."""
 
     tokens: int = 0
 

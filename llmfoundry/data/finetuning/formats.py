@@ -141,7 +141,7 @@ def _is_blank(value: Any) -> bool:
 
 def _format_of(row: Cells, filled: set[str]) -> _Format | None:
     present = [each for each in _FORMATS if each.required[0] in row and each.required[-1] in row]
-    # A document comes last, so that an example with an empty reply is not taken for one.
+    # The document format is tried last, so that an example with an empty reply is not mistaken for a document.
     whole = (each for each in present if each is not _DOCUMENT and filled.issuperset(each.required))
     begun = (each for each in present if filled.intersection(each.required))
     return next(chain(whole, begun, present), None)

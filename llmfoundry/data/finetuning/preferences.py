@@ -30,7 +30,7 @@ def key_among(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
 
 
 def by_name(rating: Any) -> Any:
-    """A class is read by its name, because its number follows the order of the names, and 0 may be the good one."""
+    """Returns a `ClassLabel` rating's name. Its number only follows the order of the names, so 0 may mean good."""
     return rating.name or rating if isinstance(rating, ClassNumber) else rating
 
 
