@@ -28,6 +28,7 @@ from support import (
     write_chunks,
     write_jsonl,
 )
+from tiny_models import save_tiny_model
 
 import llmfoundry
 from llmfoundry.checkpoints.reference_scores import ReferenceScores
@@ -152,6 +153,24 @@ def test_the_fast_path_has_the_plain_curve_across_a_resume_and_another_micro_bat
     assert_each_example_once_per_epoch(run, examples=11, steps_per_epoch=3, epochs=2)
     assert all(line["computed_tokens"] < line["tokens"] for line in steps_of(run))
     assert evaluations_of(run)[-1]["loss"] < evaluations_of(run)[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("case", "model_type"),
+    [
+        ("dpo-lora", "qwen3_5_moe"),
+        ("kto-lora", "glm_moe_dsa"),
+        ("distill", "granitemoehybrid"),
+        ("dpo-named", "gemma4"),
+    ],
+)
+def test_experts_hybrids_and_towers_have_the_plain_curve(configs, case, model_type, tmp_path):
+    changes = {MODEL: save_tiny_model(tmp_path / "model", model_type), "max_duration": "2ba", "eval_loader": None}
+    if case in ("distill", "dpo-named"):
+        role = "teacher" if case == "distill" else "reference"
+        changes[f"objective.{role}"] = save_tiny_model(tmp_path / role, "qwen3_5_moe")
+    fast = _train(configs[case], tmp_path / "fast", **changes)
+    _assert_same_run(fast, _train(configs[case], tmp_path / "plain", **changes, fast_path=False))
 
 
 def test_each_engine_has_the_curve_of_one_process(configs, plain, tmp_path):

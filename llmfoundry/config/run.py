@@ -242,6 +242,14 @@ class Config(UserConfig):
         return ModelSpec(self.model, self.task.name, self.seed, self.optimizer.disable_grad, *switches)
 
     @property
+    def saves_adapter(self) -> bool:
+        """Whether `final/` is an adapter and not a merged model.
+
+        Only text generation saves one, because an adapter cannot hold a head's labels or a translation's language.
+        """
+        return bool(self.model.peft_config) and self.task.is_causal
+
+    @property
     def start_path(self) -> str | None:
         """The checkpoint, run folder or folder of weights that this run starts from."""
         return self.load_path or (self.translator.weights_folder if self.translator else None)

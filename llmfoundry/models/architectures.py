@@ -8,7 +8,10 @@ from llmfoundry.config.model import ModelSpec
 
 
 def sees_later_tokens(architecture: Any) -> bool:
-    """transformers has a causal class for most such models. They would learn to copy, with a loss that looks fine."""
+    """Whether attention is bidirectional.
+
+    transformers has a causal class for most such models. They would learn to copy, with a loss that looks fine.
+    """
     text = architecture.get_text_config()
     is_encoder = text.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(text, "is_decoder", False)
     is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
@@ -16,7 +19,7 @@ def sees_later_tokens(architecture: Any) -> bool:
 
 
 def has_own_head(architecture: Any) -> bool:
-    """The later T5s. Their config always says that the head is tied, and loading finds that it is not."""
+    """Whether the head is untied although the config says that it is tied, as in the later T5 models."""
     return architecture.model_type in ("mt5", "umt5") or getattr(architecture, "scale_decoder_outputs", None) is False
 
 
@@ -43,7 +46,7 @@ def attention_cap(architecture: Any) -> float | None:
 
 
 def overflows_in_fp16(architecture: Any) -> bool:
-    """These were trained in bf16, and their activations are known to pass the largest fp16 number."""
+    """Whether this type was trained in bf16, and its activations are known to pass the largest fp16 number."""
     return architecture.model_type in ("gemma3", "gemma3_text", "longt5", "mt5", "t5", "umt5")
 
 

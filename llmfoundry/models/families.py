@@ -13,8 +13,8 @@ from typing import Any
 class Family:
     title: str
 
-    is_plain: bool = False
-    """Every micro-batch reaches all of its parameters, and its layers can be compiled."""
+    is_dense: bool = False
+    """It has no experts, towers or recurrent layers, so all its parameters are used and its layers can be compiled."""
 
     recurrent_layer: str | None = None
     """The end of the class name of a layer whose output depends on all earlier tokens, without being attention."""
@@ -35,7 +35,7 @@ class Family:
 
 _DELTA, _CONVOLUTION = "GatedDeltaNet", "ShortConv"
 _LATENT, _SINKS, _TWO_SIZES = "latent attention", "attention sinks", "two head sizes"
-_INDEXER = "its attention picks keys with an indexer, which cannot read a forest"
+_INDEXER = "its attention picks keys with an indexer, which does not support a forest"
 _LLAMA_4 = Family("Llama 4", special_attention="chunked attention", has_chunked_attention=True)
 
 # A model with a vision or audio tower has two types, and both must be listed: its own, and that of its text model.
@@ -44,23 +44,23 @@ FAMILIES = {
     "deepseek_v32": Family("DeepSeek-V3.2", no_forest_because=_INDEXER),
     "deepseek_v4": Family("DeepSeek-V4", no_forest_because=_INDEXER),
     "falcon_h1": Family("Falcon-H1", recurrent_layer="FalconH1Mixer"),
-    "gemma2": Family("Gemma 2", is_plain=True),
+    "gemma2": Family("Gemma 2", is_dense=True),
     "gemma3": Family("Gemma 3", ignores_logit_cap=True),
-    "gemma3_text": Family("Gemma 3", is_plain=True),
+    "gemma3_text": Family("Gemma 3", is_dense=True),
     "gemma4": Family("Gemma 4", special_attention=_TWO_SIZES),
     "gemma4_text": Family("Gemma 4", special_attention=_TWO_SIZES),
     "gemma4_unified": Family("Gemma 4", special_attention=_TWO_SIZES),
     "gemma4_unified_text": Family("Gemma 4", special_attention=_TWO_SIZES),
-    "glm4": Family("GLM-4", is_plain=True),
+    "glm4": Family("GLM-4", is_dense=True),
     "glm4_moe": Family("GLM-4 MoE"),
     "glm4_moe_lite": Family("GLM-4 MoE Lite", special_attention=_LATENT),
     "glm5_next": Family("GLM-5 Next", no_forest_because=_INDEXER),
     "glm5_next_text": Family("GLM-5 Next", no_forest_because=_INDEXER),
     "glm_moe_dsa": Family("GLM-5", no_forest_because=_INDEXER),
-    "gpt2": Family("GPT-2", is_plain=True),
-    "gpt_neox": Family("GPT-NeoX", is_plain=True),
+    "gpt2": Family("GPT-2", is_dense=True),
+    "gpt_neox": Family("GPT-NeoX", is_dense=True),
     "gpt_oss": Family("gpt-oss", special_attention=_SINKS),
-    "granite": Family("Granite", is_plain=True),
+    "granite": Family("Granite", is_dense=True),
     "granite_swa": Family("Granite SWA", special_attention=_SINKS),
     "granitemoe": Family("Granite MoE"),
     "granitemoe_swa": Family("Granite SWA", special_attention=_SINKS),
@@ -68,24 +68,24 @@ FAMILIES = {
     "lfm2": Family("LFM2", convolution_layer=_CONVOLUTION),
     "lfm2_moe": Family("LFM2", convolution_layer=_CONVOLUTION),
     "lfm3": Family("LFM3", convolution_layer=_CONVOLUTION),
-    "llama": Family("Llama", is_plain=True),
+    "llama": Family("Llama", is_dense=True),
     "llama4": _LLAMA_4,
     "llama4_text": _LLAMA_4,
-    "ministral": Family("Ministral", is_plain=True),
-    "ministral3": Family("Ministral 3", is_plain=True),
-    "mistral": Family("Mistral", is_plain=True),
+    "ministral": Family("Ministral", is_dense=True),
+    "ministral3": Family("Ministral 3", is_dense=True),
+    "mistral": Family("Mistral", is_dense=True),
     "mistral3": Family("Mistral 3"),
     "mistral4": Family("Mistral 4", special_attention=_LATENT),
     "mistral_large4": Family("Mistral Large 4", no_forest_because=_INDEXER),
     "mistral_large4_text": Family("Mistral Large 4", no_forest_because=_INDEXER),
     "mixtral": Family("Mixtral"),
     "nemotron_h": Family("Nemotron-H", recurrent_layer="Mamba2Mixer"),
-    "olmo2": Family("OLMo 2", is_plain=True),
-    "olmo3": Family("OLMo 3", is_plain=True),
+    "olmo2": Family("OLMo 2", is_dense=True),
+    "olmo3": Family("OLMo 3", is_dense=True),
     "olmo_hybrid": Family("OLMo Hybrid", recurrent_layer=_DELTA),
-    "phi3": Family("Phi-3", is_plain=True),
-    "qwen2": Family("Qwen2", is_plain=True),
-    "qwen3": Family("Qwen3", is_plain=True),
+    "phi3": Family("Phi-3", is_dense=True),
+    "qwen2": Family("Qwen2", is_dense=True),
+    "qwen3": Family("Qwen3", is_dense=True),
     "qwen3_5": Family("Qwen3.5", recurrent_layer=_DELTA),
     "qwen3_5_moe": Family("Qwen3.5 MoE", recurrent_layer=_DELTA),
     "qwen3_5_moe_text": Family("Qwen3.5 MoE", recurrent_layer=_DELTA),
@@ -98,12 +98,12 @@ FAMILIES = {
     "qwen4_moe": Family("Qwen4 MoE", no_forest_because=_INDEXER),
     "qwen4_moe_text": Family("Qwen4 MoE", no_forest_because=_INDEXER),
     "qwen4_text": Family("Qwen4", no_forest_because=_INDEXER),
-    "smollm3": Family("SmolLM3", is_plain=True),
+    "smollm3": Family("SmolLM3", is_dense=True),
 }
 
 
-def is_plain(architecture: Any) -> bool:
-    return architecture.model_type in FAMILIES and FAMILIES[architecture.model_type].is_plain
+def is_dense(architecture: Any) -> bool:
+    return architecture.model_type in FAMILIES and FAMILIES[architecture.model_type].is_dense
 
 
 def family_of(architecture: Any) -> Family | None:

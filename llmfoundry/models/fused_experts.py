@@ -19,10 +19,10 @@ _RANK_MULTIPLE = 8
 
 
 def fuse_expert_adapters(model: torch.nn.Module) -> None:
-    """Experts that transformers does not run as grouped products, such as Llama 4's, keep peft's forward."""
-    wrappers = [each for each in model.modules() if type(each) is ParamWrapper]
+    """Replace peft's forward of adapted experts, unless transformers does not group their products, as in Llama 4."""
+    wrappers: list[Any] = [each for each in model.modules() if type(each) is ParamWrapper]
     for wrapper in set(wrappers).difference(each.base_layer for each in wrappers):
-        experts: Any = wrapper.get_base_layer()
+        experts = wrapper.get_base_layer()
         is_grouped = hasattr(experts, "has_gate") and experts.config._experts_implementation in ("auto", "grouped_mm")
         adapts_matrices = all(each.get_param().dim() == 3 for each in _by_parameter(wrapper).values())
         if is_grouped and adapts_matrices and not getattr(experts, "has_post_expert_norm", False):

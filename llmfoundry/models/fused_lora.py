@@ -16,7 +16,10 @@ ADAPTER = "default"
 
 
 def fuse_adapters(model: torch.nn.Module) -> None:
-    """Layers with DoRA, or whose base is no `Linear`, keep peft's forward. bitsandbytes' 4-bit layer is one."""
+    """Give each LoRA layer a forward with fewer operations than peft's.
+
+    Layers with DoRA, or whose base is not a `Linear`, keep peft's. bitsandbytes' 4-bit layer counts as a `Linear`.
+    """
     for layer in model.modules():
         if isinstance(layer, lora.ParamWrapper):
             continue
@@ -34,13 +37,13 @@ def _is_plain(layer: Any) -> bool:
 
 
 def applies_its_adapter(layer: Any) -> bool:
-    """In any other state, such as under `disable_adapter()`, peft's own forward runs."""
+    """Whether our adapter is active and not merged. If not, as under `disable_adapter()`, peft's own forward runs."""
     return not layer.disable_adapters and not layer.merged and layer.active_adapters == [ADAPTER]
 
 
 @functools.cache
 def _with_lean_forward(kind: Any) -> type:
-    """For dropout, or a base that is trained or quantized. The base layer is called, and its backward is its own."""
+    """Return a subclass that calls its base layer, for use with dropout or a base that is trained or quantized."""
 
     def forward(self: Any, inputs: Tensor) -> Tensor:
         if not applies_its_adapter(self):

@@ -39,7 +39,7 @@ class ModelKind:
         return getattr(transformers, f"AutoModelFor{self.name}")
 
     def class_for(self, spec: ModelSpec, architecture: Any) -> Any:
-        """A causal model with towers is built in the class that it is published in, so that it is saved in that too."""
+        """Return the auto class to build. A causal model with towers gets its published class, so it is saved in it."""
         is_text_class = any(name.endswith("ForCausalLM") for name in architecture.architectures or ())
         stays_text = spec.as_first_release or (is_text_class and towers.has_text_only_class(architecture))
         if self is CAUSAL_LM and towers.has_towers(architecture) and not stays_text:
@@ -47,7 +47,7 @@ class ModelKind:
         return self.auto_class
 
     def is_stored_in(self, architecture: Any) -> bool:
-        """Heads for sequences and for tokens share their weights' names, so either counts for both."""
+        """Whether the stored model has this kind's head. Heads for sequences and for tokens count as one kind."""
         ending = "Classification" if self.name.endswith("Classification") else f"For{self.name}"
         return any(name.endswith(ending) for name in architecture.architectures or ())
 

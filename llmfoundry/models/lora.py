@@ -13,7 +13,7 @@ from transformers.utils import hub
 
 from llmfoundry.config.model import LoraConfig, ModelConfig
 from llmfoundry.models.hub import reporting_unavailable
-from llmfoundry.models.lora_targets import agrees_with_stored, expert_layer_names, spelled_out
+from llmfoundry.models.lora_targets import agrees_with_stored, expert_layer_names, with_explicit_targets
 from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
@@ -35,7 +35,7 @@ def add_lora(model: Any, config: LoraConfig, revision: str | None, as_written: b
     if config.target_modules == "usual":
         config = config.model_copy(update={"target_modules": USUAL_TARGETS.get(model.config.model_type, "all-linear")})
     _check_names(model, config)
-    exact = config if as_written else spelled_out(model, config)
+    exact = config if as_written else with_explicit_targets(model, config)
     is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
     # A key that the installed peft does not have is an error only where it differs from its default.
     arguments = {
@@ -63,7 +63,7 @@ def add_lora(model: Any, config: LoraConfig, revision: str | None, as_written: b
 
 
 def _check_names(model: Any, config: LoraConfig) -> None:
-    """peft is content when any one name matches."""
+    """Raise if a listed name matches no layer. peft would complain only if none of them matched."""
     modules = list(dict(model.named_modules()))
     known = {
         "target_modules": [*modules, *expert_layer_names(model)],

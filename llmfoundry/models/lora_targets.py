@@ -49,7 +49,7 @@ def can_adapt_experts(config: LoraConfig) -> bool:
     return not config.lora_dropout and not config.use_dora
 
 
-def spelled_out(model: Any, config: LoraConfig) -> LoraConfig:
+def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
     """Return `config` with the exact layers and parameters to adapt. A dense model's config stays as it is."""
     modules, experts = dict(model.named_modules()), fused_experts(model)
     towers = tuple(f"{name}." for name in tower_names(model))
@@ -99,7 +99,7 @@ def spelled_out(model: Any, config: LoraConfig) -> LoraConfig:
 
 
 def agrees_with_stored(key: str, written: Any, stored: LoraConfig) -> bool:
-    """Whether a setting, once it is spelled out, can have given a stored adapter's."""
+    """Whether a setting, once its targets are made explicit, can have given a stored adapter's."""
     value = getattr(stored, key)
     if key in ("target_modules", "target_parameters") and isinstance(value, list):
         moved = _EXPERT_LAYER_NAMES if key == "target_modules" and stored.target_parameters else frozenset()

@@ -42,7 +42,7 @@ def _merge_into_parameter(layer: Any, scratch: Path, dtype: torch.dtype | None) 
 
 
 def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
-    """For a causal model, whose head stays tied to its embeddings only if they are still equal."""
+    """Merge a causal model's adapter. Its head stays tied to its embeddings only if they are still equal."""
     was_tied = bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
     with with_towers(model):
         merged = merge_layers(model, scratch, dtype)

@@ -92,7 +92,7 @@ def loading_arguments(
 
 
 def keep_trainable(model: torch.nn.Module) -> None:
-    """On some processors an evaluation would repack the weights, into a form that has no backward."""
+    """Stop bitsandbytes from repacking weights in an evaluation on a CPU, into a form that has no backward."""
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

@@ -36,7 +36,7 @@ def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embed
 
 
 def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    """With its adapter merged in, if it has one."""
+    """Save the whole model, with its adapter merged in if it has one."""
     whole, scratch = model, folder / "merged-layers"
     if isinstance(model, peft.PeftModel):
         dtype = dtype or torch.float32
@@ -84,13 +84,13 @@ def _allowing_conflicts() -> Iterator[None]:
 
 
 def _copy_on_the_host(model: Any) -> Any:
-    """It takes nothing on the device. Of a model that is on the host, it shares the values, which merging replaces."""
+    """Return a copy on the CPU. Weights that are there already share their storage, which merging does not change."""
     copies = {id(each): torch.nn.Parameter(each.detach().cpu(), each.requires_grad) for each in model.parameters()}
     return copy.deepcopy(model, {**copies, **{id(each): each.cpu() for each in model.buffers()}})
 
 
 def _weights_in(model: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor] | None:
-    """Tied weights stay one tensor."""
+    """Return the state dict cast to `dtype`. Tied weights stay one tensor."""
     if not dtype:
         return None
     cast = functools.cache(lambda tensor: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None))

@@ -36,7 +36,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def copy_processor_files(base: ModelConfig, folder: Path) -> None:
-    """These say how images and sound are prepared for the towers."""
+    """Copy the base model's processor settings, which say how images and sound are prepared for the towers."""
     found = {name: source for name in _PROCESSOR_FILES if (source := _published_file(base, name))}
     for name, source in found.items():
         shutil.copyfile(source, folder / name)

@@ -1,7 +1,7 @@
 """Knowledge distillation (Hinton et al. 2015): learning a frozen teacher's distribution at each labelled token."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -19,8 +19,6 @@ _COPIES_OF_THE_LOGITS = 8
 
 class Distillation(Supervised):
     allows_dropout = False
-    teacher: Callable[[Batch], LabelScores]
-    """Runs the teacher on a micro-batch. It is set once the teacher has loaded."""
 
     def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
         student, teacher = scores.logits(), self.teacher(batch).logits()

@@ -68,6 +68,9 @@ class Objective(ABC):
     allows_dropout: ClassVar[bool] = False
     """Most objectives compare two passes, and would mistake the difference of their dropout masks for a signal."""
 
+    teacher: Callable[[Batch], LabelScores]
+    """Runs the teacher on a micro-batch, if the settings name one. It is set once the teacher has loaded."""
+
     def __init__(self, settings: ObjectiveConfig | None = None, max_seq_len: int | None = None) -> None:
         self.settings: Any = settings or ObjectiveConfig()
         self.max_seq_len = max_seq_len

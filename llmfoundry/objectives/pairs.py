@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmfoundry.config.data import FormatConfig
 from llmfoundry.data.finetuning.encoding import Encoder, RowEncoder
-from llmfoundry.data.finetuning.preference_encoding import PairEncoder
+from llmfoundry.data.finetuning.preference_encoding import PreferencePairEncoder
 from llmfoundry.data.finetuning.preference_rows import read_pair
 from llmfoundry.data.steps import BatchSize, Example, Step, TokenSequence
 from llmfoundry.objectives.objective import Batch, LabelScores, Scorer
@@ -51,7 +51,7 @@ class PairObjective(PreferenceObjective):
         return read_pair(row, dataset)[0]
 
     def encoder(self, supervised: RowEncoder) -> Encoder:
-        return PairEncoder(supervised)
+        return PreferencePairEncoder(supervised)
 
     def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
         return step.examples if self.uses_reference else []

@@ -57,7 +57,7 @@ def advice(plan: Plan) -> Iterator[Notice]:
     yield from _about_objective(plan)
     if plan.task.template:
         yield from _about_templates(plan)
-    if plan.task.saves_adapter:
+    if plan.config.saves_adapter:
         yield from _about_adapters(plan)
 
 

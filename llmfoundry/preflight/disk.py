@@ -37,7 +37,7 @@ def disk_needed(plan: Plan) -> int:
     if plan.engine.is_sharded:
         # A sharded model passes through scratch files on its way to final/.
         final *= 2
-    if plan.config.model.peft_config and not plan.task.saves_adapter:
+    if plan.config.model.peft_config and not plan.config.saves_adapter:
         # final/ also holds the whole model, with the adapter merged in.
         final += 4 * plan.parameter_count
     return int(min(saves, plan.end.steps, kept + 1)) * checkpoint_bytes(plan) + final

@@ -138,7 +138,7 @@ class Run:
     def _loading_final(self, config: Config) -> Config:
         """Returns `config` with final/ as its tokenizer, and as its adapter or its whole model."""
         final = str(self.final)
-        if config.model.peft_config and config.task.is_causal:
+        if config.saves_adapter:
             model = config.model.with_changes({"peft_config": None, "pretrained_lora_id_or_path": final})
         else:
             trusted = config.model.model_dump(include={"trust_remote_code", "use_kernels"})

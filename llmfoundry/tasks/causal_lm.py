@@ -23,7 +23,7 @@ from llmfoundry.data.steps import BatchSize
 from llmfoundry.models import architectures
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.dropout import disable_dropout
-from llmfoundry.models.families import family_of, is_plain
+from llmfoundry.models.families import family_of, is_dense
 from llmfoundry.models.fast_path import capabilities_of
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import CAUSAL_LM
@@ -67,7 +67,7 @@ class CausalLMTask(GenerativeTask):
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
         self.capabilities = capabilities_of(config.model_spec, architecture)
         self.layout = self._layout(architectures.short_context(architecture))
-        self.uses_every_parameter = is_plain(architecture)
+        self.uses_every_parameter = is_dense(architecture)
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:

@@ -15,7 +15,7 @@ from llmfoundry.models.attention import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTI
 from llmfoundry.models.attention_choice import BLOCKS, choose_attention
 from llmfoundry.models.compiling import compile_layers, compile_loss
 from llmfoundry.models.decoding import Decoding
-from llmfoundry.models.families import family_of, is_plain
+from llmfoundry.models.families import family_of, is_dense
 from llmfoundry.models.fused_experts import fuse_expert_adapters
 from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
@@ -162,5 +162,5 @@ class ForestCausalLM(_WithSlicedHead):
 
     def compile_kernels(self, with_layers: bool) -> None:
         self.head.score = compile_loss(self.head.score)
-        if with_layers and is_plain(self.model.config):
+        if with_layers and is_dense(self.model.config):
             compile_layers(self.model)

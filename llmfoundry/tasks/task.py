@@ -177,21 +177,13 @@ class Task(ABC):
         """Turn the module's sums over a step or an evaluation into the figures that are logged."""
         return {name: total / size.labelled_tokens for name, total in sums.items()}
 
-    @property
-    def saves_adapter(self) -> bool:
-        """Whether `final/` is an adapter and not a merged model.
-
-        Only text generation saves one, because an adapter cannot hold a head's labels or a translation's language.
-        """
-        return bool(self.config.model.peft_config) and self.config.task.is_causal
-
     def _save_model(self, model: Any, folder: Path, dtype: torch.dtype | None, **generation_settings: Any) -> None:
         if generation_settings:
             saving.save_generation_settings(model, folder, generation_settings)
         if self.config.model.peft_config:
-            adapter_folder = folder if self.saves_adapter else folder / ADAPTER_FOLDER
+            adapter_folder = folder if self.config.saves_adapter else folder / ADAPTER_FOLDER
             saving.save_adapter(model, adapter_folder, dtype, self.config.model.allow_embedding_resizing)
-        if not self.saves_adapter:
+        if not self.config.saves_adapter:
             saving.save_whole(model, folder, dtype)
         if self.config.task.is_causal:
             saving.save_side_files(model, self.config.model, folder)

@@ -14,7 +14,6 @@ from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.layout import MicroBatchLimit
 from llmfoundry.data.steps import Example, Step
 from llmfoundry.engines.engine import Engine
-from llmfoundry.objectives.distillation import Distillation
 from llmfoundry.preflight.objective import starting_checkpoint
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.references import Reference, StartingAdapter, StoredScores
@@ -44,8 +43,7 @@ class Annotator:
     def attach(self, engine: Engine) -> None:
         """Connect the run's engine. Call this before the engine's first forward."""
         self._engine = engine
-        if isinstance(objective := engine.setup.task.objective, Distillation):
-            assert self._teacher
+        if self._teacher and (objective := engine.setup.task.objective):
             objective.teacher = self._teacher
 
     def take_reference(self, limit: MicroBatchLimit) -> None:

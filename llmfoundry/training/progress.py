@@ -68,7 +68,7 @@ def summary(plan: Plan, state: TrainState, final: Path) -> str:
     else:
         skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens
         work += f": {skipped:.0%} of the work skipped. The head ran on the {labelled:.0%} that have labels."
-    model = "adapter" if plan.task.saves_adapter else "model"
+    model = "adapter" if plan.config.saves_adapter else "model"
     trained = f"Trained {clock.steps:,} steps on {clock.examples:,} examples in {_as_time(state.seconds)}."
     return "\n".join([trained, *plan.data.loader.summary(state.loaders), work, f"The {model} is in {final}"])
 

@@ -12,7 +12,7 @@ from llmfoundry.utils.exceptions import InvalidConversationError
 
 
 @dataclass(frozen=True)
-class PairEncoder:
+class PreferencePairEncoder:
     """Encodes a preference pair as two sequences: the chosen one, and then the rejected one."""
 
     supervised: RowEncoder
