@@ -157,6 +157,23 @@ def test_warnings_name_the_first_row_that_they_are_about(config, tmp_path):
     assert "eval_first" in _warnings({**config, "eval_first": True})["no_effect"]["message"]
 
 
+def test_a_warm_up_that_outlasts_the_run(config):
+    def warning(warm_up):
+        found = _warnings({**config, "max_duration": "20ba", "scheduler": {"name": "cosine", "t_warmup": warm_up}})
+        return found.get("long_warm_up", {}).get("message")
+
+    assert "The warm-up has 100 steps and the run 20" in warning("100ba")
+    assert "The warm-up has 40 steps" in warning("2dur")
+    assert "For steps, write 10ba." in warning(10)
+    assert [warning(each) for each in ("10ba", "20ba", "1dur", 0)] == [None] * 4
+
+
+@pytest.mark.parametrize("key", ["eval_interval", "save_interval"])
+def test_an_interval_without_a_unit_that_outlasts_the_run(config, key):
+    assert "For steps, write 500ba." in _warnings({**config, key: 500})["long_interval"]["message"]
+    assert "long_interval" not in _warnings({**config, key: "500ba"})
+
+
 def test_special_tokens_that_lora_leaves_untrained(config, tmp_path):
     base = make_model(tmp_path / "base", tokenizer=make_tokenizer(chat_template=None))
     config = changed(config, {"model.pretrained_model_name_or_path": base, "tokenizer.chat_template": CHATML})

@@ -18,6 +18,7 @@ from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models import hub
 from llmfoundry.models.architectures import overflows_in_fp16, wants_router_loss
 from llmfoundry.preflight.data import count_rows
+from llmfoundry.preflight.durations import about_durations
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.grouping import about_keeping_together
 from llmfoundry.preflight.plan import Plan
@@ -53,6 +54,7 @@ def advice(plan: Plan) -> Iterator[Notice]:
         # A translator's batches are not counted in examples.
         fix += "." if config.translator else f" or lower {user_key('global_train_batch_size')}."
         yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
+    yield from about_durations(plan)
     yield from about_keeping_together(plan)
     yield from _about_objective(plan)
     if plan.task.template:

@@ -15,6 +15,7 @@ _KEY_NAMES = {
     "load_path": "training.train_from",
     "load_weights_only: true": "training.reset_optim: all",
     "max_duration": "training.train_steps",
+    "scheduler.t_warmup": "training.warmup_steps",
     "max_seq_len": "training.batch_size",
     "precision": "training.compute_dtype",
     "precision: amp_bf16": "training.compute_dtype: bf16",
