@@ -110,6 +110,11 @@ def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLi
     return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
 
 
+def most_in_a_microbatch(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> int:
+    """Return the size of the fullest micro-batch as `limit.examples` counts it, in which a pair is one example."""
+    return max((len(run) for run, _ in runs_within(examples, layout, limit)), default=0)
+
+
 def separable_parts(examples: Sequence[Example], layout: Layout) -> list[Example]:
     """Split examples into the smallest parts that may go into different micro-batches."""
     if layout.keeps_examples_whole:

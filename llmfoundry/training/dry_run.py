@@ -16,7 +16,7 @@ from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
 from llmfoundry.training import tuning
 from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE, Budget, MemoryNeeds, largest_budget
-from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
+from llmfoundry.training.out_of_memory import if_out_of_memory, unless_out_of_memory
 from llmfoundry.utils.terminal import log
 
 _PROBE_TOKENS = 16
@@ -129,13 +129,8 @@ class _BudgetSearch:
             )
 
     def _fits(self, trials: Sequence[_Trial]) -> bool:
-        try:
-            _empty_step(self._engine, [each.batch for each in trials])
+        if unless_out_of_memory(_empty_step, self._engine, [each.batch for each in trials]) is not None:
             return True
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
         self._engine.optimizer.zero_grad()
         clear_device_cache(garbage_collection=True)
         return False
@@ -154,11 +149,11 @@ class _BudgetSearch:
             head.labels_per_slice = labels
 
 
-def _empty_step(engine: Engine, batches: Sequence[MicroBatch]) -> None:
-    """Runs a step with a zero gradient. At a learning rate of zero, that changes neither weights nor moments."""
+def _empty_step(engine: Engine, batches: Sequence[MicroBatch]) -> float:
+    """Runs a step with a zero gradient, and returns its norm. At a learning rate of zero, nothing changes."""
     for number, batch in enumerate(batches, 1):
         engine.backward(batch, 0.0, is_last=number == len(batches))
-    engine.update(1.0)
+    return engine.update(1.0)
 
 
 def _kept_bytes(engine: Engine, batch: MicroBatch) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.data.finetuning.loader import IndexedLoader
-from llmfoundry.data.layout import pad_to_same_count, separable_parts, split_into_microbatches
+from llmfoundry.data.layout import most_in_a_microbatch, pad_to_same_count, separable_parts, split_into_microbatches
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
@@ -16,7 +16,7 @@ from llmfoundry.preflight.work import evaluation_limit
 from llmfoundry.tasks.task import Prediction
 from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE
-from llmfoundry.training.out_of_memory import is_out_of_memory
+from llmfoundry.training.out_of_memory import unless_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
 
@@ -76,14 +76,12 @@ class Evaluator:
         if predicts and self._world.device.type != "cpu":
             # Generation shares no prefix, so the memory that it takes follows the padded size.
             layout = PaddedLayout(layout.short_context, layout.keeps_examples_whole)
+        parts = separable_parts(examples, layout)
         while True:
-            groups = split_into_microbatches(separable_parts(examples, layout), layout, self._limit)
-            try:
-                return self._evaluate_groups(groups, predicts)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            self._shrink(groups)
+            groups = split_into_microbatches(parts, layout, self._limit)
+            if found := unless_out_of_memory(self._evaluate_groups, groups, predicts):
+                return found
+            self._shrink(most_in_a_microbatch(parts, layout, self._limit))
 
     def _evaluate_groups(
         self, groups: list[list[TokenSequence]], predicts: bool
@@ -96,8 +94,9 @@ class Evaluator:
             sums.update({name: value.item() for name, value in found.items()})
         return sums, by_sequence
 
-    def _shrink(self, groups: list[list[TokenSequence]]) -> None:
-        most, head = max(map(len, groups), default=0), self._engine.module.head
+    def _shrink(self, most: int) -> None:
+        """`most` is the number of examples in the fullest micro-batch of the attempt that failed."""
+        head = self._engine.module.head
         labels = head.slice_size(self._world.device, is_training=False) if head else 0
         if most > 1 and self._engine.can_abandon_a_step and not self._engine.setup.config.device_eval_batch_size:
             self._limit = replace(self._limit, examples=most // 2)

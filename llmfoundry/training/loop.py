@@ -24,7 +24,7 @@ from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import IntervalTimer
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
-from llmfoundry.training.out_of_memory import is_out_of_memory
+from llmfoundry.training.out_of_memory import unless_out_of_memory
 from llmfoundry.training.progress import ProgressDisplay
 from llmfoundry.training.recovery import check_weights, halve_microbatches, lower_loss_scale
 from llmfoundry.training.signals import StopRequest, resume_command
@@ -117,13 +117,7 @@ class Loop:
     def _update_with_retries(self, step: Step, size: BatchSize) -> Update:
         """An attempt that overflows or runs out of memory is repeated, so that no example is lost."""
         while True:
-            try:
-                update = self._backward_and_update(step, size)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                update = None
-            # This is outside the handler, whose traceback would keep the failed attempt's tensors alive.
+            update = unless_out_of_memory(self._backward_and_update, step, size)
             if update is None:
                 halve_microbatches(self._engine, self._state, step)
             elif not (math.isfinite(update.metrics["loss"]) and math.isfinite(update.grad_norm)):

@@ -1,14 +1,33 @@
 """Recognizes out-of-memory errors, which each kind of device reports in its own way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
+
+
+def unless_out_of_memory(
+    work: Callable[_Arguments, _Result], *arguments: _Arguments.args, **named: _Arguments.kwargs
+) -> _Result | None:
+    """Return the result of `work`, or None if memory ran out.
+
+    The caller then goes on outside the handler, whose traceback would keep the failed attempt's tensors alive.
+    """
+    try:
+        return work(*arguments, **named)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
 
 
 @contextmanager

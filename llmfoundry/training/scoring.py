@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from accelerate.utils.memory import clear_device_cache
 
-from llmfoundry.data.layout import MicroBatchLimit, pad_to_same_count, split_into_microbatches
+from llmfoundry.data.layout import MicroBatchLimit, most_in_a_microbatch, pad_to_same_count, split_into_microbatches
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
 from llmfoundry.engines.frozen import build_frozen_engine
@@ -15,7 +15,7 @@ from llmfoundry.objectives.objective import Batch, LabelScores
 from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.tasks.causal_modules import CausalLM
-from llmfoundry.training.out_of_memory import if_out_of_memory, is_out_of_memory
+from llmfoundry.training.out_of_memory import if_out_of_memory, unless_out_of_memory
 from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import OutOfMemoryError
 
@@ -55,15 +55,13 @@ def log_probs_of(
 
     A single process that runs out of memory tries again in smaller micro-batches.
     """
+    layout = engine.setup.task.layout
     while True:
-        microbatches = split_into_microbatches(examples, engine.setup.task.layout, limit)
-        try:
-            by_sequence = _log_probs_by_id(engine, pad_to_same_count(microbatches, engine.world), count)
+        microbatches = pad_to_same_count(split_into_microbatches(examples, layout, limit), engine.world)
+        by_sequence = unless_out_of_memory(_log_probs_by_id, engine, microbatches, count)
+        if by_sequence is not None:
             return [[by_sequence[id(each)] for each in example.sequences] for example in examples]
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        most = max(map(len, microbatches)) // len(examples[0].sequences) if examples else 0
+        most = most_in_a_microbatch(examples, layout, limit)
         if most <= 1 or engine.world.size > 1 or not engine.can_abandon_a_step:
             fewer = f"Lower device_train_microbatch_size and device_eval_batch_size to {most // 2}."
             advice = fewer if most > 1 else "Lower max_seq_len."
