@@ -38,7 +38,7 @@ class Toy(FrontEnd):
 
 @pytest.fixture
 def toy(llama, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(front_ends, "FOR_FILES", (*front_ends.FOR_FILES, Toy()))
+    monkeypatch.setattr(front_ends, "FOR_FILES", (Toy(), *front_ends.FOR_FILES))
     return {"base_model": llama, "rows": chats, "num_epochs": 1, "output_dir": str(tmp_path / "save_folder")}
 
 

@@ -55,6 +55,7 @@ def test_nothing_that_a_run_writes_has_a_secret(with_secrets, tmp_path, monkeypa
     file = write_config(tmp_path / "run.yaml", with_secrets)
     printed = [
         invoke("validate", file, "--validation-info", out / "validation.json"),
+        invoke("train", file, "--print-config"),
         invoke("train", file),
         invoke("eval", run, "--json"),
         invoke("export", run, "--out", out / "model"),

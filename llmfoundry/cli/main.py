@@ -8,13 +8,14 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from llmfoundry.checkpoints.stored_config import stored_config
 from llmfoundry.cli import using
 from llmfoundry.cli.job import read_job
 from llmfoundry.cli.process import count_gpus, exiting_on_failure, importing_libraries
 from llmfoundry.cli.version import Version
 from llmfoundry.config import Config
 from llmfoundry.config.front_ends import FOR_FLAGS
-from llmfoundry.config.reading import dump_config, load_config
+from llmfoundry.config.reading import load_config
 from llmfoundry.config.section import MOST_RANKS
 from llmfoundry.starter import write_starter
 from llmfoundry.utils.exceptions import UserError
@@ -171,5 +172,9 @@ def train_script() -> None:
 
 
 def _print(config: Config) -> NoReturn:
-    typer.echo(dump_config(config).encode(), nl=False)
+    """Prints the config as a run would store it, with its secrets hidden, but without that file's header."""
+    stored, secrets = stored_config(config)
+    for message in (*config.origin.notes, *(f"No effect: {key}" for key in config.idle_keys), *secrets):
+        show(message, "yellow")
+    typer.echo(stored.partition("\n")[2].encode(), nl=False)
     raise typer.Exit

@@ -73,6 +73,7 @@ def generate(
 ) -> None:
     """Answer a prompt or a file, formatted as in training. With neither, chat."""
     with _using(path) as run:
+        from llmfoundry.data.finetuning.reshaping import write_prompt
         from llmfoundry.data.readers.rows import UNDECODED
         from llmfoundry.runs.requests import read_requests
         from llmfoundry.runs.writing import GenerationOptions, TextGenerator
@@ -94,7 +95,7 @@ def generate(
             for (line, _), reply in zip(requests, generator.generate_all(requests, batch_size), strict=True):
                 print(json.dumps({"line": line, "reply": reply}), flush=True)
         elif prompt:
-            generator.stream(prompt, _put)
+            generator.stream(write_prompt(run.config().first_dataset, prompt), _put)
             _put("\n")
         else:
             _chat(generator)
@@ -188,6 +189,7 @@ def _user_file(path: Path | None, encoding: str | None, sheet: str | None) -> "U
 
 def _chat(generator: "TextGenerator") -> None:
     from llmfoundry.data.finetuning.examples import Chat
+    from llmfoundry.data.finetuning.reshaping import write_prompt
 
     remembers, messages = generator.task.is_templated, list[dict[str, str]]()
     new_chat = "An empty line starts a new chat. " if remembers else ""
@@ -201,6 +203,7 @@ def _chat(generator: "TextGenerator") -> None:
         if not line:
             messages.clear()
             continue
+        line = write_prompt(generator.task.config.first_dataset, line)
         messages.append({"role": "user", "content": line})
         messages.append({"role": "assistant", "content": generator.stream(Chat(messages) if remembers else line, _put)})
         _put("\n")

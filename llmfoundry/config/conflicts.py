@@ -27,6 +27,11 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
             yield ConfigError(f"{key}.dataset.{name}", "belongs in train_loader.dataset.")
     if config.is_chunked and config.train_subset_num_batches > 0:
         yield ConfigError("train_subset_num_batches", "the chunked loader does not count an epoch. Set max_duration.")
+    yield from _batch_conflicts(config)
+    if config.optimizer.loraplus_lr_ratio and not config.model.has_adapter:
+        yield ConfigError("optimizer.loraplus_lr_ratio", "LoRA+ needs an adapter. Set model.peft_config.")
+    if config.neftune_noise_alpha and (config.ort or not config.task.is_causal):
+        yield ConfigError("neftune_noise_alpha", "NEFTune is for text generation, without ort.")
     if config.autoresume and not (config.save_folder or config.run_name):
         yield ConfigError("autoresume", "needs save_folder, to know which run to continue.")
     no_checkpoints = f"needs checkpoints, and {user_key('save_num_checkpoints_to_keep')} is 0."
@@ -43,6 +48,8 @@ def objective_conflicts(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("objective", f"{name} is for text generation, not for {config.task.name}.")
     if config.ort:
         yield ConfigError("ort", f"ONNX Runtime trains only the supervised objective, not {name}.")
+    if config.neftune_noise_alpha:
+        yield ConfigError("neftune_noise_alpha", f"NEFTune goes only with the supervised objective, not with {name}.")
     if config.model.config_overrides.get("output_router_logits"):
         reason = f"the router's auxiliary loss goes only with the supervised objective, not with {name}."
         yield ConfigError("model.config_overrides.output_router_logits", reason)
@@ -53,6 +60,18 @@ def objective_conflicts(config: Config) -> Iterator[ConfigError]:
     for key, dataset in config.datasets.items():
         if dataset.target_prompts != "none":
             yield ConfigError(f"{key}.target_prompts", f"{name} scores only the replies. Remove this key.")
+
+
+def _batch_conflicts(config: Config) -> Iterator[ConfigError]:
+    if not config.global_train_batch_tokens:
+        return
+    if config.deepspeed_config and config.deepspeed_config.gradient_accumulation_steps:
+        reason = 'the number of examples in a step is not known yet. Write "auto" here.'
+        yield ConfigError("deepspeed_config.gradient_accumulation_steps", reason)
+    if "global_train_batch_size" in config.model_fields_set:
+        yield ConfigError("global_train_batch_tokens", "it chooses global_train_batch_size, so set only one of them.")
+    elif config.is_chunked:
+        yield ConfigError("global_train_batch_tokens", "a step of chunks has global_train_batch_size full windows.")
 
 
 def _task_conflicts(config: Config) -> Iterator[ConfigError]:

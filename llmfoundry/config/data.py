@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
 from llmfoundry.config.on_resume import Digested, Fixed, Free
+from llmfoundry.config.prompt_template import compile_prompt_template
 from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, Seed, Share, refusing
 
 HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
@@ -35,14 +36,21 @@ _INDEXED_KEYS = (
 ExampleKey = Literal[
     "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",
     "text", "tools", "text_pair", "label", "labels", "tokens", "tags", "question", "context", "answers", "document",
-    "summary", "source", "target", "history", "input_ids", "attention_mask", "chosen", "rejected",
+    "summary", "source", "target", "history", "input_ids", "attention_mask", "chosen", "rejected", "segments",
 ]  # fmt: skip
+MessageKey = Literal["role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "weight"]
+RowCount = Annotated[int, Field(gt=0, strict=True)]
 
 
 def _prompt_rule(rule: str) -> str:
     if not re.fullmatch(r"none|all|length>=\d{1,9}", rule):
         raise ValueError(f"expected none, all or length>=N, not {rule!r}")
     return rule
+
+
+def _prompt_template(source: str) -> str:
+    compile_prompt_template(source)
+    return source
 
 
 def _text_encoding(name: str) -> str:
@@ -57,12 +65,16 @@ class FormatConfig(Section):
     """The settings that turn a row into tokens. A key left at None is filled in from the loader or the top level."""
 
     columns: Digested[dict[ExampleKey, Name] | None] = None
+    message_keys: Digested[dict[MessageKey, Name] | None] = None
+    roles: Digested[dict[Name, Literal["system", "user", "assistant", "tool", "drop"]] | None] = None
+    prompt_template: Digested[Annotated[Name, AfterValidator(_prompt_template)] | None] = None
     ignore_extra_keys: Digested[bool] = False
     apply_chat_template: Digested[bool | None] = None
     system_prompt: Digested[Name | None] = None
     target_prompts: Digested[Annotated[str, AnyCase, AfterValidator(_prompt_rule)]] = "none"
     target_responses: Digested[Annotated[Literal["last", "all"], AnyCase] | None] = None
     max_seq_len: Digested[Count | None] = None
+    min_seq_len: Digested[Count | None] = None
     on_too_long: Digested[Annotated[Literal["drop", "truncate", "split", "stop"], AnyCase] | None] = None
     on_bad_rows: Digested[Annotated[Literal["stop", "skip"], AnyCase]] = "stop"
 
@@ -123,7 +135,9 @@ class SourceConfig(FormatConfig):
 class DatasetConfig(SourceConfig):
     parts: Annotated[list[SourceConfig], Field(min_length=1)] | None = None
     holdout: Fixed[Share] = 0.0
-    carve: Fixed[dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)]]] = Field(default_factory=dict)
+    carve: Fixed[dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)] | RowCount]] = Field(
+        default_factory=dict
+    )
     shuffle: Fixed[bool] = True
     shuffle_seed: Fixed[Seed | None] = None
     keep_together: Fixed[bool] = False

@@ -115,6 +115,7 @@ class DeepSpeedConfig(_Section):
         **dict.fromkeys(("communication_data_type", "data_types"), "gradients are added and reduced in fp32"),
         **dict.fromkeys(("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"), "torch's optimizer is used"),
         "activation_checkpointing": "the top-level activation_checkpointing decides",
+        "compile": "the top-level compile decides",
         "prescale_gradients": "gradients are reduced in fp32",
         "scheduler": "the top-level scheduler sets the learning rate",
     }

@@ -41,6 +41,7 @@ def _changed_for_generation(config: Config) -> Iterator[str]:
         f"tokenizer.{key}" for key in ("chat_template", "chat_template_kwargs") if getattr(config.tokenizer, key)
     )
     usual = {"apply_chat_template": False, "system_prompt": None, "target_prompts": "none"}
+    usual |= dict.fromkeys(("message_keys", "roles", "prompt_template", "min_seq_len"))
     for key, dataset in config.datasets.items():
         yield from (f"{key}.{name}" for name, value in usual.items() if getattr(dataset, name) not in (None, value))
 

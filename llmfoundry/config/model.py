@@ -61,7 +61,7 @@ class ModelConfig(Section):
     peft_config: Fixed[LoraConfig | None] = None
     pretrained_lora_id_or_path: Free[Annotated[Name | None, EmptyIsUnset]] = None
     load_in_4bit: Fixed[bool] = False
-    allow_embedding_resizing: BendsCurve[bool] = False
+    allow_embedding_resizing: BendsCurve[bool | Literal["auto"]] = False
 
     NO_EFFECT: ClassVar = {
         "attn_implementation": "attention follows fast_path",

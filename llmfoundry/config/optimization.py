@@ -41,6 +41,7 @@ class OptimizerConfig(NamedSection):
     eps: BendsCurve[Positive | None] = None
     weight_decay: BendsCurve[NonNegative | None] = None
     amsgrad: Fixed[bool | None] = None
+    loraplus_lr_ratio: BendsCurve[Positive | None] = None
     disable_grad: Fixed[Annotated[list[Regex], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]] = (
         Field(default_factory=list)
     )

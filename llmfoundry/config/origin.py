@@ -45,6 +45,9 @@ class Origin:
     launch: Launch = Launch()
     stored_file: StoredFile | None = None
 
+    notes: Sequence[str] = ()
+    """How the run differs from what the foreign tool would have made of the same file."""
+
     def stored_key(self, key: str) -> str:
         """Returns the name that one of our keys has in the run's config.yaml."""
         return self.key_names.get(key, key) if self.stored_file else key

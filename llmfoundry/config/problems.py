@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from llmfoundry.config.run import UserConfig
 from llmfoundry.config.section import Section
+from llmfoundry.config.suggestions import LEAST_LIKENESS
 from llmfoundry.config.walking import dotted, section_in, written_sections
 from llmfoundry.utils.exceptions import ConfigError
 
@@ -19,6 +20,7 @@ _SYNONYMS = {
     "learning_rate": "optimizer.lr",
     "lora": "model.peft_config",
     "max_grad_norm": "algorithms.gradient_clipping.clipping_threshold",
+    "max_length": "max_seq_len",
     "max_steps": "max_duration",
     "grad_acc_steps": "global_train_batch_size",
     "num_train_epochs": "max_duration",
@@ -74,15 +76,19 @@ def _unknown_key(root: type[Section], section: type[Section], parent: str, name:
     spelled = name.lower().replace("-", "_").replace(" ", "_")
 
     def likeness(key: str) -> float:
-        ratio = difflib.SequenceMatcher(None, spelled, key.rpartition(".")[2]).ratio()
+        return difflib.SequenceMatcher(None, spelled, key.rpartition(".")[2]).ratio()
+
+    def rank(key: str) -> float:
         # A key from another section wins only when it is clearly the closer one.
-        return ratio + 0.15 * (key in siblings) + 0.01 * key.startswith(parent)
+        return likeness(key) + 0.15 * (key in siblings) + 0.01 * key.startswith(parent)
 
     candidates = [*siblings, *_schema_keys(root)]
-    nearest = spelled if spelled in candidates and "." in spelled else max(candidates, key=likeness)
+    near = (key for key in candidates if likeness(key) >= LEAST_LIKENESS)
+    nearest = spelled if spelled in candidates and "." in spelled else max(near, key=rank, default=None)
+    meant = (_SYNONYMS.get(spelled) if root is UserConfig else None) or nearest
+    suggestion = f" The nearest valid key is {meant}." if meant else ""
     hint = "" if parent else " Values of your own go under `variables`."
-    meant = _SYNONYMS.get(spelled) if root is UserConfig else None
-    return f"{root.UNKNOWN_KEY}. The nearest valid key is {meant or nearest}.{hint}"
+    return f"{root.UNKNOWN_KEY}.{suggestion}{hint}"
 
 
 def _reason(details: Sequence[ErrorDetails]) -> str:

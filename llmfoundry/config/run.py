@@ -76,11 +76,13 @@ class UserConfig(Section):
 
     max_duration: BendsCurve[Annotated[PositiveSpan, AfterValidator(_absolute)]] = Duration(1, "ep")
     global_train_batch_size: Fixed[Count] = 16
+    global_train_batch_tokens: Free[Count | None] = None
     device_train_microbatch_size: Free[Count | Annotated[Literal["auto"], AnyCase]] = "auto"
     train_subset_num_batches: Fixed[CountOrAll] = -1
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     scheduler: BendsCurve[SchedulerConfig] = Field(default_factory=SchedulerConfig)
     algorithms: BendsCurve[AlgorithmsConfig | None] = None
+    neftune_noise_alpha: BendsCurve[Positive | None] = None
     accumulate_train_batch_on_tokens: Free[Annotated[bool, only(True, reason=_MEAN_OF_TOKENS)]] = True
     seed: Fixed[Seed] = 17
 
@@ -215,6 +217,12 @@ class Config(UserConfig):
     stays_on_cpu: Free[bool] = False
     batch_size_per_rank: Free[int | None] = None
     """If it is set, a new run's `global_train_batch_size` is this times the number of ranks."""
+
+    batch_tokens_per_rank: Free[int | None] = None
+    """The same for `global_train_batch_tokens`."""
+
+    ranks_per_batch: Free[int] = 1
+    """How many ranks count as one for those two."""
 
     model_as_first_release: Free[bool] = False
     """The first release loaded some models without their towers, trained the others' towers, and let peft choose the

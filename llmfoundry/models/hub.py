@@ -1,6 +1,5 @@
 """What can be known of a model without its weights: its revision, config and tokenizer."""
 
-import difflib
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ import transformers
 from transformers.utils import hub
 
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
+from llmfoundry.config.suggestions import nearest_name
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, ModelUnavailableError, raise_together
 from llmfoundry.utils.offline import go_offline_if_unreachable
 
@@ -169,8 +169,9 @@ def _override(target: Any, overrides: Mapping[str, Any], prefix: str) -> Iterato
     for key, value in overrides.items():
         current = getattr(target, key, None)
         if not hasattr(target, key):
-            nearest = difflib.get_close_matches(key, list(target.to_dict()), n=1, cutoff=0)[0]
-            yield ConfigError(f"{prefix}.{key}", f"the model's config has no such key. The nearest is {nearest}.")
+            nearest = nearest_name(key, target.to_dict())
+            suggestion = f" The nearest is {nearest}." if nearest else ""
+            yield ConfigError(f"{prefix}.{key}", f"the model's config has no such key.{suggestion}")
         elif isinstance(value, Mapping) and isinstance(current, transformers.PreTrainedConfig):
             yield from _override(current, value, f"{prefix}.{key}")
         else:

@@ -57,14 +57,23 @@ def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[di
             key = f"optimizer.param_groups.{index}.param_str_match"
             raise ConfigError(key, f"{group.param_str_match!r} matches no trained parameter that is still unclaimed.")
         own = group.model_dump(include=shared, exclude_none=True)
-        groups.append({**defaults, **own, "params": [left.pop(name) for name in names]})
+        groups.append({**defaults, **own, "params": {name: left.pop(name) for name in names}})
     if left:
-        groups.insert(0, {**defaults, "params": list(left.values())})
+        groups.insert(0, {**defaults, "params": left})
+    groups = [each for group in groups for each in _split_for_loraplus(group, config.loraplus_lr_ratio)]
     for settings in groups:
         settings["peak_lr"] = settings["lr"]
         if config.is_decoupled:
             settings["weight_decay"] /= settings["lr"]
     return groups
+
+
+def _split_for_loraplus(group: dict[str, Any], ratio: float | None) -> list[dict[str, Any]]:
+    """LoRA+ (Hayou et al. 2024) trains each adapter's B at `ratio` times the learning rate of its A."""
+    by_lr: dict[float, list[torch.nn.Parameter]] = {}
+    for name, parameter in group["params"].items():
+        by_lr.setdefault(group["lr"] * (ratio if ratio and ".lora_B." in name else 1), []).append(parameter)
+    return [{**group, "lr": lr, "params": parameters} for lr, parameters in by_lr.items()]
 
 
 def decay_warning(config: OptimizerConfig, lr_factors: list[float], steps: int) -> str | None:

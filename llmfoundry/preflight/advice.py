@@ -28,6 +28,7 @@ FEW_STEPS = 20
 
 
 def idle_settings(config: Config, evaluates: bool) -> Iterator[Notice]:
+    yield from (Notice("converted", note) for note in config.origin.notes)
     if idle := [*config.idle_keys, *(() if evaluates else idle_evaluation_keys(config))]:
         yield Notice("no_effect", "These settings have no effect here:\n" + "\n".join(f"  {key}" for key in idle))
 

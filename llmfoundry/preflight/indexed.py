@@ -67,7 +67,7 @@ def set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, E
         rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout)
     if dataset.carve:
         shares = dict(sorted(dataset.carve.items(), reverse=True))
-        counts = [max(1, round(share * rows.row_count)) for share in shares.values()]
+        counts = [int(share) if share >= 1 else max(1, round(share * rows.row_count)) for share in shares.values()]
         *carved, rows = rows.split_off(counts, config.seed)
         taken |= zip(shares, carved, strict=True)
     if not len(rows):
@@ -92,6 +92,8 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
     sizes = np.bincount(rows.locate()[0], minlength=len(parts)).tolist()
     mix = Mix(sizes, [part.repeat or 1 for part in parts], _seed_of_subsets(config, config.train_loader))
     first_epoch = rows.take(mix.epoch(0)[0])
+    if tokens := config.global_train_batch_tokens:
+        batch_size = max(1, round(tokens / first_epoch.column("tokens").mean()))
     if config.train_loader.drop_last and len(first_epoch) < batch_size:
         raise errors.NotEnoughDatasetSamplesError(
             dataset.source, dataset.split, batch_size // world.size, world.size, len(first_epoch), batch_size

@@ -104,6 +104,8 @@ def _prepare_pretrained(
         used = data.used_ids.union(*(part.used_ids for each in eval_loaders.values() for part in each.examples.parts))
         findings.attempt(_check_vocabulary, max(used), task.architecture.get_text_config().vocab_size)
         task.is_templated = bool(data.templated_rows)
+        if isinstance(data.loader, IndexedLoader):
+            task.config = resolving.with_examples_per_step(task.config, data.loader.batch_size)
     return task, data, eval_loaders
 
 

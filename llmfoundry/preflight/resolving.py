@@ -63,10 +63,12 @@ def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
 
 def with_global_batch_size(config: Config, start: Start, world: World) -> Config:
     """Multiplies a per-rank batch size by the number of ranks. A resumed run keeps the global size it began with."""
-    if not config.batch_size_per_rank:
+    if not (per_rank := config.batch_size_per_rank or config.batch_tokens_per_rank):
         return config
-    resumed = start.continued.settings["global_train_batch_size"] if start.continued else None
-    return config.with_changes({"global_train_batch_size": resumed or world.size * config.batch_size_per_rank})
+    if start.continued:
+        return with_examples_per_step(config, start.continued.settings["global_train_batch_size"])
+    key = "global_train_batch_size" if config.batch_size_per_rank else "global_train_batch_tokens"
+    return config.with_changes({key: per_rank * max(1, world.size // config.ranks_per_batch)})
 
 
 def with_engine_defaults(config: Config, world: World) -> Config:
@@ -105,6 +107,13 @@ def with_adapter_settings(config: Config, architecture: Any) -> Config:
     return config.with_changes(changes)
 
 
+def with_embedding_resizing(config: Config, architecture: Any, tokenizer: Any) -> Config:
+    if config.model.allow_embedding_resizing != "auto":
+        return config
+    has_new_tokens = len(tokenizer) > architecture.get_text_config().vocab_size
+    return config.with_changes({"model.allow_embedding_resizing": has_new_tokens})
+
+
 def with_class_of_adapter(config: Config, architecture: Any) -> Config:
     """Builds the model in its text-only class if the adapter was made for that class, whose weight names differ."""
     adapter = config.model.pretrained_lora_id_or_path
@@ -140,3 +149,8 @@ def with_lengths(config: Config, architecture: Any, tokenizer: Any, findings: Fi
             findings.raise_errors()
     of_run = config.max_seq_len or min(context or default, default)
     return config.with_changes({key: length or of_run for key, length in written.items()})
+
+
+def with_examples_per_step(config: Config, examples: int) -> Config:
+    """Puts a number of examples in place of `global_train_batch_tokens`."""
+    return config.with_changes({"global_train_batch_size": examples, "global_train_batch_tokens": None})

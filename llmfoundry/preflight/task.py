@@ -57,6 +57,7 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     # A head cannot be built without labels. Checking the training rows will report why there are none.
     if tokenizer is None or (isinstance(parser, LabelParser) and not parser.labels):
         return None
+    config = resolving.with_embedding_resizing(config, architecture, tokenizer)
     adapter = config.model.pretrained_lora_id_or_path
     if config.model.allow_embedding_resizing:
         shape = architecture.get_text_config()

@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import EvalLoaderConfig
-from llmfoundry.data.finetuning.examples import Chat, Tokenized
+from llmfoundry.data.finetuning.examples import Chat, Segments, Tokenized
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.engine import Setup
@@ -169,4 +169,6 @@ def _side_by_side(loader: IndexedLoader, base: list[Prediction], tuned: list[Pre
 def _prompt_of(example: object) -> Any:
     if isinstance(example, Tokenized):
         return ""
+    if isinstance(example, Segments):
+        return example.prompt
     return example.messages[-2]["content"] if isinstance(example, Chat) else next(iter(vars(example).values()))

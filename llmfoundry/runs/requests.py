@@ -14,6 +14,7 @@ from llmfoundry.data.finetuning.formats import parse_request
 from llmfoundry.data.finetuning.keys import pick_columns
 from llmfoundry.data.finetuning.preference_rows import read_pair, request_of
 from llmfoundry.data.finetuning.preprocessing import dataset_constructor, open_examples, run_code_file
+from llmfoundry.data.finetuning.reshaping import write_prompt
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.readers.files import TEXT_SUFFIXES
 from llmfoundry.data.readers.lines import read_text_lines
@@ -38,7 +39,8 @@ def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]
     if format_suffix(name) == ".txt":
         if file.encoding or file.sheet:
             raise ConfigError("--file", "a .txt is read as Unicode, and takes neither --encoding nor --sheet.")
-        return [(line, text) for line, text in enumerate(read_text_lines(name), start=1) if text.strip()]
+        lines = enumerate(read_text_lines(name), start=1)
+        return [(line, write_prompt(config.first_dataset, text)) for line, text in lines if text.strip()]
     requests: list[tuple[int, Chat | str]] = []
     bad_rows: list[Any] = []
     for _, line, row in open_examples(like_training(config, file)).rows():

@@ -31,6 +31,7 @@ from llmfoundry.models.side_files import save_tokenizer
 from llmfoundry.objectives.choice import OBJECTIVES
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.tasks.causal_modules import CausalLM, ForestCausalLM, PaddedCausalLM, PlainCausalLM
+from llmfoundry.tasks.neftune import EmbeddingNoise
 from llmfoundry.tasks.overlap import reply_scores
 from llmfoundry.tasks.task import GenerativeTask, Prediction, RowParser, TaskModule
 
@@ -66,6 +67,9 @@ class CausalLMTask(GenerativeTask):
         switches, date = config.tokenizer.chat_template_kwargs, config.tokenizer.chat_template_date
         self.template = ChatTemplate(tokenizer, self._default_template, switches, date)
         self.capabilities = capabilities_of(config.model_spec, architecture)
+        if config.neftune_noise_alpha:
+            # The noise on a token depends on the length of its sequence.
+            self.capabilities = replace(self.capabilities, shares_prefixes=False)
         self.layout = self._layout(architectures.short_context(architecture))
         self.uses_every_parameter = is_dense(architecture)
 
@@ -158,6 +162,8 @@ class CausalLMTask(GenerativeTask):
             )
         else:
             module = padded(model, self.objective)
+        if self.config.neftune_noise_alpha:
+            module.noise = EmbeddingNoise(self.config.neftune_noise_alpha, self.config.seed)
         self._ends = self.generation_settings(model)["eos_token_id"]
         ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0]}
         context = context_length(self.architecture)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,23 +26,31 @@ from llmfoundry.models.mixers import Mixers
 from llmfoundry.models.towers import text_decoder
 from llmfoundry.objectives.objective import LabelScores, Objective
 from llmfoundry.tasks.label_scores import FullScores, SlicedScores
+from llmfoundry.tasks.neftune import EmbeddingNoise
 from llmfoundry.tasks.task import Sums, TaskModule
 
 
 class CausalLM(TaskModule):
     decoding: Decoding
+    noise: EmbeddingNoise | None = None
 
     def __init__(self, model: Any, objective: Objective) -> None:
         super().__init__(model)
         self.objective = objective
 
     def forward(self, batch: Any, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
-        sums = self._sums(batch)
+        noise = self.noise if self.training else None
+        with noise.added_to(self.model.get_input_embeddings(), batch) if noise else nullcontext():
+            sums = self._sums(batch)
         return (
             sums
             if sequences_to_predict is None
             else {**sums, "outputs": self._replies(sequences_to_predict, batch.input_ids.device)}
         )
+
+    def begin_step(self, step: int) -> None:
+        if self.noise:
+            self.noise.step = step
 
     def _sums(self, batch: Any) -> Sums:
         raise NotImplementedError

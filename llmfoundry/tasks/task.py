@@ -182,7 +182,7 @@ class Task(ABC):
             saving.save_generation_settings(model, folder, generation_settings)
         if self.config.model.peft_config:
             adapter_folder = folder if self.config.saves_adapter else folder / ADAPTER_FOLDER
-            saving.save_adapter(model, adapter_folder, dtype, self.config.model.allow_embedding_resizing)
+            saving.save_adapter(model, adapter_folder, dtype, bool(self.config.model.allow_embedding_resizing))
         if not self.config.saves_adapter:
             saving.save_whole(model, folder, dtype)
         if self.config.task.is_causal:

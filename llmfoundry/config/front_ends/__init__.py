@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
+from llmfoundry.config.front_ends.axolotl import Axolotl
 from llmfoundry.config.front_ends.azureml import AzureML
 from llmfoundry.config.front_ends.eole import Eole
 from llmfoundry.config.front_ends.front_end import FrontEnd
 from llmfoundry.config.front_ends.lingua import Lingua
 
-FOR_FILES: tuple[FrontEnd, ...] = (Eole(), Lingua())
+FOR_FILES: tuple[FrontEnd, ...] = (Axolotl(), Eole(), Lingua())
 """The first front end that recognizes a file converts it. A file that none recognizes is in our own format."""
 
 FOR_FLAGS: FrontEnd = AzureML()

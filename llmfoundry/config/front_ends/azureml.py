@@ -1,6 +1,5 @@
 """The inputs of Azure ML's `ft_nlp_common_validation` component, and the config that they stand for."""
 
-import difflib
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from llmfoundry.config.front_ends.mlflow_folder import model_settings
 from llmfoundry.config.model import NO_MODEL
 from llmfoundry.config.origin import Launch, Origin
 from llmfoundry.config.section import MOST_RANKS, AnyCase, Count, CountOrAll, Positive, Share
+from llmfoundry.config.suggestions import nearest_name
 from llmfoundry.config.task import COLUMNS, TEXT_GENERATION, task_named
 from llmfoundry.utils.exceptions import ConfigError, LaunchError, UserError, raise_together
 
@@ -241,8 +241,8 @@ def _reason(detail: Any) -> str:
     if detail["loc"][0].replace("-", "_") == "validation_info":
         return "it is for validate. train writes that report to run-info/validation.json in its save_folder."
     if detail["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(detail["loc"][0].replace("-", "_"), AzureJob.model_fields, 1, 0)[0]
-        return f"unknown flag. The nearest is --{nearest}."
+        nearest = nearest_name(detail["loc"][0].replace("-", "_"), AzureJob.model_fields)
+        return f"unknown flag. The nearest is --{nearest}." if nearest else "unknown flag. --help lists them."
     if detail["type"] == "value_error":
         return f"{detail['ctx']['error']}."
     return f"expected {detail['msg'].removeprefix('Input should be ')}; found {detail['input'][:80]!r}."

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from llmfoundry.config.data import FormatConfig
-from llmfoundry.data.finetuning.examples import Chat, Message, ParsedExample, PromptResponse, Text, Tokenized
+from llmfoundry.data.finetuning.examples import Chat, Message, ParsedExample, PromptResponse, Segments, Text, Tokenized
 from llmfoundry.data.finetuning.formats import exchange, parse_row, read_row
 from llmfoundry.data.finetuning.markers import TurnMarkers
 from llmfoundry.data.finetuning.template import ChatTemplate
-from llmfoundry.data.finetuning.tokenizing import ChatTokenizer
+from llmfoundry.data.finetuning.tokenizing import ChatTokenizer, encode_texts
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.steps import Tokens, TokenSequence
 from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidCellError, UserError
@@ -33,6 +33,7 @@ class Shortfall(StrEnum):
 
     CUT = "cut to fit {}"
     TOO_LONG = "dropped as longer than {}"
+    TOO_SHORT = "dropped as shorter than {}"
     EMPTY = "dropped for an empty prompt, reply or text"
     UNLABELLED = "dropped because no reply is trained"
     EARLIER_REPLIES = "trained on the last of several replies, because target_responses is last"
@@ -65,6 +66,7 @@ class Shortfall(StrEnum):
 _SETTING_OF = {
     Shortfall.CUT: "max_seq_len",
     Shortfall.TOO_LONG: "max_seq_len",
+    Shortfall.TOO_SHORT: "dataset.min_seq_len",
     Shortfall.LOW_SCORE: "translator.corpora.lowest_score",
     Shortfall.FILTERED: "translator.corpora.length_limits",
 }
@@ -165,6 +167,8 @@ class RowEncoder:
         return self.encode(*read_row(row, self._config))
 
     def encode(self, example: ParsedExample, left_out_keys: list[str]) -> EncodedRow:
+        if isinstance(example, Segments):
+            example = self._tokenized(example)
         shortfalls = self._misplaced_markers(example)
         if isinstance(example, PromptResponse) and self._config.apply_chat_template:
             example = Chat(exchange(example.prompt, example.response))
@@ -189,6 +193,8 @@ class RowEncoder:
         if not sequences:
             dropped = Shortfall.UNLABELLED if drafts else Shortfall.EMPTY
             shortfalls = {Shortfall.TOO_LONG if Shortfall.CUT in shortfalls else dropped}
+        elif max(len(each.ids) for each in sequences) < (self._config.min_seq_len or 0):
+            sequences, shortfalls = [], {Shortfall.TOO_SHORT}
         if self._unknown is not None and any(self._unknown in sequence.ids for sequence in sequences):
             shortfalls.add(Shortfall.UNKNOWN_TOKENS)
         return EncodedRow(
@@ -211,7 +217,7 @@ class RowEncoder:
         chat, renderer = self._with_system_prompt(request), self._template.renderer
         return self._chat_tokenizer.encode(renderer.render(chat, [*map(renderer.adapted, chat.messages)], True))
 
-    def _misplaced_markers(self, example: ParsedExample) -> set[Shortfall]:
+    def _misplaced_markers(self, example: PromptResponse | Chat | Text | Tokenized) -> set[Shortfall]:
         """Finds text that has been through a chat template, where that does harm."""
         markers = self._markers
         if isinstance(example, Tokenized):
@@ -236,6 +242,16 @@ class RowEncoder:
         if has_names and not renderer.writes_names:
             unread.append("'name' in a message")
         return unread
+
+    def _tokenized(self, segments: Segments) -> Tokenized:
+        """Tokenizes each segment by itself, so that no token spans two."""
+        pieces = encode_texts(self._tokenizer, segments.texts)
+        flags = [
+            is_trained or self._config.trains_prompt_of(len(piece))
+            for piece, is_trained in zip(pieces, segments.is_trained, strict=True)
+            for _ in piece
+        ]
+        return Tokenized([token for piece in pieces for token in piece], flags)
 
     def _given_spans(self, example: Tokenized, shortfalls: set[Shortfall]) -> list[list[_Span]]:
         """Splits a pretokenized row into spans. Each run of trained tokens counts as a reply."""

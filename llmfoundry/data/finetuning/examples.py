@@ -50,7 +50,21 @@ class Tokenized:
     is_trained: list[bool]
 
 
-ParsedExample = PromptResponse | Chat | Text | Tokenized
+@dataclass(frozen=True)
+class Segments:
+    """A text in pieces, with a flag for each piece that is trained. No token is added to them, not even BOS or EOS."""
+
+    texts: list[str]
+    is_trained: list[bool]
+
+    @property
+    def prompt(self) -> str:
+        """The text before the last run of trained pieces."""
+        flags = "".join("01"[each] for each in self.is_trained)
+        return "".join(self.texts[: len(flags.rstrip("0").rstrip("1"))])
+
+
+ParsedExample = PromptResponse | Chat | Text | Tokenized | Segments
 
 
 def example_type(example: object) -> Literal["chat", "prompt_response"]:

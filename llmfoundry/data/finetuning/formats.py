@@ -14,6 +14,7 @@ from llmfoundry.data.finetuning.examples import (
     Message,
     ParsedExample,
     PromptResponse,
+    Segments,
     Text,
     Tokenized,
     as_mapping,
@@ -26,10 +27,12 @@ from llmfoundry.data.finetuning.keys import (
     normalize_keys,
     pick_columns,
     refuse_media,
+    truth_of,
     unpicked_columns,
 )
 from llmfoundry.data.finetuning.messages import is_role, parse_messages, parse_system_prompt, roles_in
 from llmfoundry.data.finetuning.pretokenized import TOKEN_KEYS, parse_tokenized
+from llmfoundry.data.finetuning.reshaping import with_our_messages, with_written_prompt
 from llmfoundry.data.finetuning.tools import parse_tools
 from llmfoundry.utils import exceptions as errors
 
@@ -60,6 +63,9 @@ def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list
     row, extras = cells_of(written, config.columns), ExtraKeys(config)
     if config.columns:
         extras.left_out += unpicked_columns(written, config.columns)
+        if "segments" in config.columns:
+            return _segments_in(row), extras.left_out
+    row = with_written_prompt(with_our_messages(row, config), config)
     # In a table that mixes formats, every row has the columns of all of them, so blank cells are ignored.
     filled = [key for key, value in row.items() if key not in _KEYS or not _is_blank(value)]
     found = _format_of(row, set(filled))
@@ -85,6 +91,8 @@ def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list
 
 def parse_request(written: object, config: FormatConfig) -> Chat | str:
     """Returns the prompt or chat of a row, for generation. The row needs no reply, and its final reply is dropped."""
+    if "segments" in (config.columns or {}):
+        return _segments_in(cells_of(written, config.columns)).prompt
     columns = {
         key: name
         for key, name in (config.columns or {}).items()
@@ -92,7 +100,7 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
     }
     row = {
         key: value
-        for key, value in cells_of(written, columns).items()
+        for key, value in with_our_messages(cells_of(written, columns), config).items()
         if key not in (*_REPLY_KEYS, *TOKEN_KEYS) and not preferences.is_preference_key(key)
     }
     found = next((each for each in _FORMATS if not is_empty(row.get(each.required[0]))), None)
@@ -100,7 +108,7 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
         raise errors.InvalidCellError("prompt", "must not be empty")
     if found and len(found.required) == 2:
         row[found.required[1]] = "-"
-    settings = FormatConfig(ignore_extra_keys=True)
+    settings = FormatConfig(ignore_extra_keys=True, prompt_template=config.prompt_template)
     try:
         example = parse_row(row, settings)
     except (errors.InvalidLastChatMessageRoleError, errors.NotEnoughChatDataError):
@@ -110,7 +118,7 @@ def parse_request(written: object, config: FormatConfig) -> Chat | str:
         example = parse_row({**row, key: [*decode_cell(row[key]), {"role": "assistant", "content": "-"}]}, settings)
     if isinstance(example, Chat):
         return replace(example, messages=example.messages[:-1])
-    assert not isinstance(example, Tokenized)
+    assert not isinstance(example, Tokenized | Segments)
     return example.prompt if isinstance(example, PromptResponse) else example.text
 
 
@@ -158,7 +166,7 @@ def _is_copy(key: str, value: Any, example: ParsedExample) -> bool:
     """Whether an unused key only repeats the example: its prompt or reply, its rendered text, or its tokens' source."""
     if isinstance(example, Tokenized):
         return key in _KEYS or key in ("question", "answer", "token_type_ids", "special_tokens_mask")
-    if isinstance(example, Text) or not isinstance(value, str) or key not in (*_KEYS, "question", "answer"):
+    if isinstance(example, Text | Segments) or not isinstance(value, str) or key not in (*_KEYS, "question", "answer"):
         return False
     messages = example.messages if isinstance(example, Chat) else exchange(example.prompt, example.response)
     texts = [message["content"] for message in messages]
@@ -190,6 +198,17 @@ def _text_in(row: Cells, key: str) -> str:
         error = errors.InvalidResponseTypeError if key in _REPLY_KEYS else errors.InvalidPromptTypeError
         raise error(type(value).__name__, f"row's {row.written_name(key)!r}")
     return value
+
+
+def _segments_in(row: Cells) -> Segments:
+    segments = decode_cell(row["segments"])
+    if not isinstance(segments, list) or not all(
+        isinstance(each, dict) and isinstance(each.get("text"), str) and truth_of(each.get("label")) is not None
+        for each in segments
+    ):
+        rule = "must be a list of segments, each with a 'text' and a 'label' that is true or false"
+        raise errors.InvalidCellError(repr(row.written_name("segments")), rule)
+    return Segments([each["text"] for each in segments], [bool(truth_of(each["label"])) for each in segments])
 
 
 def _history_in(row: Cells, extras: ExtraKeys) -> list[Message]:

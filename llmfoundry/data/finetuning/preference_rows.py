@@ -12,6 +12,7 @@ from llmfoundry.data.finetuning.examples import Chat, Message, PromptResponse
 from llmfoundry.data.finetuning.formats import ABOUT_THE_MESSAGES, cells_of, exchange, read_row
 from llmfoundry.data.finetuning.keys import ExtraKeys, is_empty, snake_case, truth_of, unpicked_columns
 from llmfoundry.data.finetuning.messages import roles_in
+from llmfoundry.data.finetuning.reshaping import with_our_messages
 from llmfoundry.utils import exceptions as errors
 
 Reply = PromptResponse | Chat
@@ -112,11 +113,11 @@ def context_of(reply: Reply) -> Chat:
 
 
 def _picked(written: object, config: FormatConfig) -> tuple[dict[str, Any], FormatConfig, list[str]]:
-    """Applies `dataset.columns`. Returns the row, the settings that remain, and the keys that were not picked."""
-    row = dict(cells_of(written, config.columns))
-    if not config.columns:
-        return row, config, []
-    return row, config.with_changes({"columns": None}), unpicked_columns(written, config.columns)
+    """Renames columns and messages. Returns the row, the settings that remain, and the keys that were not picked."""
+    row = dict(with_our_messages(cells_of(written, config.columns), config))
+    applied = [key for key in ("columns", "message_keys", "roles") if getattr(config, key)]
+    unpicked = unpicked_columns(written, config.columns) if config.columns else []
+    return row, config.with_changes(dict.fromkeys(applied)), unpicked
 
 
 def _prompt_keys(rest: dict[str, Any], chosen: Any) -> tuple[dict[str, Any], list[str]]:

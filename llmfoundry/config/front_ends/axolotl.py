@@ -1,0 +1,245 @@
+"""The front end for an axolotl YAML. The run that it describes can be written in our own keys alone."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from llmfoundry.config.flat import flatten
+from llmfoundry.config.front_ends import axolotl_sections as sections
+from llmfoundry.config.front_ends.axolotl_data import DataConverter
+from llmfoundry.config.front_ends.axolotl_schema import QUANTIZED_ADAMW, AxolotlFile
+from llmfoundry.config.front_ends.front_end import Conversion, FrontEnd, add_problems
+from llmfoundry.config.origin import Launch, Origin
+from llmfoundry.config.run import UserConfig
+from llmfoundry.config.walking import dotted, written_sections
+from llmfoundry.utils.exceptions import ConfigError
+
+OUR_KEYS = UserConfig.model_fields.keys() - AxolotlFile.model_fields.keys()
+"""The keys of ours that may stand beside axolotl's. They replace what axolotl's keys were converted to."""
+
+_KEY_NAMES = {
+    "model.pretrained_model_name_or_path": "base_model",
+    "model.config_overrides": "overrides_of_model_config",
+    "model.load_in_4bit": "load_in_4bit",
+    "model.peft_config": "adapter",
+    "model.pretrained_lora_id_or_path": "lora_model_dir",
+    **{f"model.peft_config.{ours}": theirs for ours, theirs in sections.LORA_KEYS.items()},
+    **{f"objective.{ours}": theirs for keys in sections.OBJECTIVE_KEYS.values() for ours, theirs in keys.items()},
+    "objective": "rl",
+    "objective.beta": "rl_beta",
+    "train_loader.dataset.holdout": "val_set_size",
+    "train_loader.dataset.carve": "val_set_size",
+    "max_seq_len": "sequence_len",
+    "dataset.min_seq_len": "min_sample_len",
+    "global_train_batch_size": "micro_batch_size",
+    "optimizer.lr": "learning_rate",
+    "optimizer.weight_decay": "weight_decay",
+    "optimizer.loraplus_lr_ratio": "loraplus_lr_ratio",
+    "optimizer.disable_grad": "unfrozen_parameters",
+    "optimizer.disable_grad.0": "unfrozen_parameters",
+    "activation_checkpointing": "gradient_checkpointing",
+    "deepspeed_config": "deepspeed",
+    "device_eval_batch_size": "eval_batch_size",
+    "keep_best": "load_best_model_at_end",
+    "save_folder": "output_dir",
+    "save_num_checkpoints_to_keep": "save_total_limit",
+    "load_path": "resume_from_checkpoint",
+}
+_EVALUATION_KEYS = (
+    "eval_batch_size", "evals_per_epoch", "eval_steps", "eval_on_start", "eval_table_size", "early_stopping_patience",
+    "load_best_model_at_end",
+)  # fmt: skip
+_ADAPTER_KEYS = (*sections.LORA_KEYS.values(), "lora_target_linear", "lora_model_dir", "loraplus_lr_ratio")
+_SHARDING_KEYS = "fsdp", "fsdp_config", "dp_shard_size", "dp_replicate_size", "deepspeed"
+_ROWS_OF_A_PARAMETER = re.compile(r"\[\d*(:\d*)?]$")
+
+
+class Axolotl(FrontEnd):
+    TITLE = "An axolotl YAML"
+    SCHEMA = AxolotlFile
+
+    def recognizes(self, keys: Collection[Any]) -> bool:
+        return "base_model" in keys
+
+    def convert(self, written: dict[str, Any], folder: Path, problems: list[ConfigError]) -> Conversion | None:
+        ours = {key: value for key, value in written.items() if key in OUR_KEYS}
+        theirs = _in_one_spelling({key: value for key, value in written.items() if key not in OUR_KEYS})
+        if not any(written.get(key) for key in ("datasets", "pretraining_dataset", "train_loader")):
+            problems.append(ConfigError("datasets", "this key is required."))
+            theirs["datasets"] = [{"path": "-"}]
+        try:
+            file = AxolotlFile.model_validate(theirs)
+        except ValidationError as error:
+            add_problems(error, theirs, AxolotlFile, problems)
+            return None
+        problems += _conflicts(file)
+
+        data = DataConverter(file, folder, problems)
+        batch, per_rank = ({}, {}) if _sets_the_batch(ours) else _batch(file)
+        settings = {
+            "model": sections.model(file),
+            "tokenizer": sections.tokenizer(file),
+            "objective": sections.objective(file),
+            "neftune_noise_alpha": file.neftune_noise_alpha or None,
+            "max_seq_len": file.sequence_len,
+            "seed": file.seed,
+            **_with_duration(file, data.loaders()),
+            **batch,
+            **sections.optimization(file),
+            **sections.computing(file, folder),
+            **sections.evaluation(file),
+            **sections.saving(file),
+            **sections.logging(file),
+        }
+        names = {**_KEY_NAMES, **data.key_names, "max_duration": "max_steps" if file.max_steps > 0 else "num_epochs"}
+        overridden = dict(flatten(ours))
+        origin = Origin(
+            key_names={key: name for key, name in names.items() if key not in overridden},
+            idle_keys=[*_idle_keys(file, theirs, _sets_the_batch(ours)), *data.idle_keys],
+            notes=[*_notes(file, folder, bool(batch)), *data.notes],
+            launch=_OnEveryGpu(),
+        )
+        return Conversion(_merged(settings, ours), per_rank, origin)
+
+
+@dataclass(frozen=True)
+class _OnEveryGpu(Launch):
+    def ranks_to_start(self, count_gpus: Callable[[], int]) -> int:
+        """Returns a rank for each GPU, as `axolotl train` starts, unless a launcher has started the ranks."""
+        return 1 if "WORLD_SIZE" in os.environ else max(1, count_gpus())
+
+
+def _in_one_spelling(theirs: dict[str, Any]) -> dict[str, Any]:
+    # pydantic has a use of its own for the name `model_config`.
+    if (overrides := theirs.pop("model_config", None)) is not None:
+        theirs["overrides_of_model_config"] = overrides
+    if isinstance(fsdp := theirs.get("fsdp_config"), dict):
+        theirs["fsdp_config"] = {str(key).removeprefix("fsdp_"): value for key, value in fsdp.items()}
+    return {key: value for key, value in theirs.items() if value != ""}
+
+
+def _merged(converted: Any, ours: Any) -> Any:
+    if not (isinstance(converted, dict) and isinstance(ours, dict)):
+        return ours
+    return converted | {key: _merged(converted.get(key), value) for key, value in ours.items()}
+
+
+def _sets_the_batch(ours: Mapping[str, Any]) -> bool:
+    return bool(ours.get("global_train_batch_size") or ours.get("global_train_batch_tokens"))
+
+
+def _packs(file: AxolotlFile) -> bool:
+    return (file.sample_packing or bool(file.pretraining_dataset)) and not file.rl
+
+
+def _batch(file: AxolotlFile) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the global batch for the ranks that a launcher has announced, and what settles it once they have met."""
+    batches = max(1, int(os.environ.get("WORLD_SIZE") or 1) // file.ranks_per_batch)
+    unit, size = "size", file.batch_size_per_rank
+    if _packs(file):
+        unit, size = "tokens", size * file.sequence_len
+    per_rank = {f"batch_{unit}_per_rank": size, "ranks_per_batch": file.ranks_per_batch}
+    return {f"global_train_batch_{unit}": batches * size}, per_rank
+
+
+def _with_duration(file: AxolotlFile, loaders: dict[str, Any]) -> dict[str, Any]:
+    """Returns the loaders with `max_duration`. A fractional number of epochs is one epoch of repeated rows."""
+    if file.max_steps > 0:
+        return loaders | {"max_duration": f"{file.max_steps}ba"}
+    if float(file.num_epochs).is_integer():
+        return loaders | {"max_duration": f"{file.num_epochs:.0f}ep"}
+    dataset = loaders["train_loader"]["dataset"]
+    for part in dataset.get("parts") or [dataset]:
+        part["repeat"] = file.num_epochs
+    return loaders | {"max_duration": "1ep"}
+
+
+def _conflicts(file: AxolotlFile) -> Iterator[ConfigError]:
+    if len(sections.written_templates(file)) > 1:
+        yield ConfigError("chat_template_jinja", "a run has one chat template, and the data sets name several.")
+    if any(each.chat_template == "jinja" for each in sections.with_templates(file)) and not sections.written_templates(
+        file
+    ):
+        yield ConfigError("chat_template", "jinja needs the template in chat_template_jinja.")
+    if any(map(_ROWS_OF_A_PARAMETER.search, file.unfrozen_parameters or ())):
+        yield ConfigError("unfrozen_parameters", "a parameter is trained whole, or not. Remove the range of rows.")
+    targets = file.lora_target_modules if file.adapter and file.lora_target_linear else None
+    if ends := [name for name in ("embed_tokens", "lm_head") if name in (targets or ())]:
+        reason = f"it leaves out {ends[0]}. Remove it, and list all the layers in lora_target_modules."
+        yield ConfigError("lora_target_linear", reason)
+    if file.embedding_lr_scale and not file.learning_rate:
+        yield ConfigError("embedding_lr_scale", "it needs learning_rate.")
+
+
+def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool) -> Iterator[str]:
+    """Yields the keys that are switched on and have no effect, joined where they have the same reason."""
+    by_reason: dict[str, list[str]] = {}
+    for prefix, section, mapping in written_sections(AxolotlFile, theirs):
+        for name in (name for name, value in mapping.items() if value and name in section.NO_EFFECT):
+            by_reason.setdefault(section.NO_EFFECT[name], []).append(dotted(prefix, name))
+
+    objective = sections.objective(file)["name"]
+    of_objectives = {name: [*keys.values()] for name, keys in sections.OBJECTIVE_KEYS.items()}
+    of_other_objectives = [key for name, keys in of_objectives.items() if name != objective for key in keys]
+    loggers = sections.logging(file)["loggers"]
+    of_unused_trackers = [key for key in theirs if str(key).split("_")[0] in {"wandb", "mlflow"} - loggers.keys()]
+    cases: list[tuple[bool, Collection[str], str]] = [
+        (True, ["plugins"], "they leave the result as it is"),
+        (True, ["eval_table_size", "eval_max_new_tokens"], "`llmfoundry eval` shows replies"),
+        (True, of_other_objectives, f"the objective is {objective}"),
+        (not file.rl, ["rl_beta", "dpo_beta", "orpo_alpha", "dpo_loss_type", "trl"], f"the objective is {objective}"),
+        (bool(file.rl), ["sample_packing", "train_on_inputs"], f"the objective is {objective}"),
+        (True, [key for key in of_unused_trackers if key in AxolotlFile.model_fields], "its tracker is not turned on"),
+        (bool(file.adapter), ["unfrozen_parameters"], "only the adapter and lora_modules_to_save are trained"),
+        (file.is_quantized, _SHARDING_KEYS, "4-bit weights are not sharded, so each rank holds all of them"),
+        (not file.adapter, _ADAPTER_KEYS, "there is no adapter"),
+        (not sections.evaluation(file), _EVALUATION_KEYS, "there is no data to evaluate on"),
+        (file.max_steps > 0 and file.num_epochs != 1, ["num_epochs"], "max_steps is set"),
+        (file.lr_scheduler == "constant", ["warmup_steps", "warmup_ratio"], "the schedule is constant"),
+        (file.lr_scheduler != "cosine", ["cosine_min_lr_ratio"], "the schedule is no cosine"),
+        (file.warmup_steps is not None, ["warmup_ratio"], "warmup_steps is set"),
+        (bool(file.gradient_accumulation_steps), ["batch_size"], "gradient_accumulation_steps is set"),
+        (has_our_batch, ["micro_batch_size", "gradient_accumulation_steps", "sample_packing"], "a global batch is set"),
+    ]
+    listed: set[str] = set()
+    for is_idle, keys, reason in cases:
+        if idle := [key for key in keys if is_idle and theirs.get(key) and key not in listed]:
+            by_reason.setdefault(reason, []).extend(idle)
+            listed.update(idle)
+    yield from (f"{', '.join(keys)} ({reason})" for reason, keys in by_reason.items())
+
+
+def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[str]:
+    """Yields each way in which the run differs from axolotl's."""
+    if _packs(file) and sets_the_batch:
+        key = "sample_packing" if file.sample_packing else "pretraining_dataset"
+        packs = f"{file.batch_size_per_rank:,} x {file.sequence_len:,} tokens on each rank"
+        yield f"{key}: axolotl's step has up to {packs}. Here it gets as many examples as hold that many on average."
+    if file.optimizer in QUANTIZED_ADAMW:
+        yield f"optimizer: AdamW keeps 32-bit moments in place of those of {file.optimizer}, which takes more memory."
+    names = {each.chat_template for each in sections.with_templates(file)} - {None, "jinja"}
+    for name in sorted(str(each) for each in names if not str(each).startswith("tokenizer_default")):
+        source = "chat_template_jinja" if sections.written_templates(file) else "the tokenizer's own template"
+        yield f"chat_template: {source} is used in place of axolotl's {name}. `llmfoundry preview` shows the result."
+    if file.streaming or file.pretraining_dataset:
+        yield (
+            f"{'streaming' if file.streaming else 'pretraining_dataset'}: all rows are fetched and tokenized before "
+            "step 1. To stream a corpus that is too large for that, see `llmfoundry chunk`."
+        )
+    path = file.deepspeed if isinstance(file.deepspeed, str) and not file.is_quantized else ""
+    if settings := sections.deepspeed_from_name(path, folder):
+        yield f"deepspeed: {path} is not here, so its name is taken to mean {settings['zero_optimization']}."
+    if file.ranks_per_batch > 1:
+        yield (
+            f"context_parallel_size: the batch is axolotl's, in which {file.ranks_per_batch} ranks count as one, but "
+            "each sequence is computed on a single rank. It has to fit there."
+        )
+    if file.rl == "simpo":
+        yield "rl: this is SimPO as published, as with cpo_alpha: 0. axolotl adds the supervised loss by default."
+    if file.weight_decay and sections.freezes_by_name(file):
+        yield "weight_decay: it also applies to any biases and norms among unfrozen_parameters."

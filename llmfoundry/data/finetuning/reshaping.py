@@ -1,0 +1,75 @@
+"""The settings that reshape a row before its format is detected: `message_keys`, `roles` and `prompt_template`."""
+
+from typing import Any
+
+from llmfoundry.config.data import FormatConfig
+from llmfoundry.config.prompt_template import compile_prompt_template
+from llmfoundry.data.cells import decode_cell_if_possible
+from llmfoundry.data.finetuning.keys import Cells, is_empty
+from llmfoundry.utils import exceptions as errors
+
+_MESSAGE_COLUMNS = (
+    "messages", "conversations", "conversation", "history", "prompt", "response", "completion", "chosen", "rejected",
+)  # fmt: skip
+
+
+def with_our_messages(row: Cells, config: FormatConfig) -> Cells:
+    """Applies `message_keys` and `roles` to each cell of the row that holds a message or a list of them."""
+    if not (config.message_keys or config.roles):
+        return row
+    for key in row.keys() & _MESSAGE_COLUMNS:
+        cell = decode_cell_if_possible(row[key])
+        if _is_message(cell, config):
+            row[key] = _renamed(cell, config)
+        elif isinstance(cell, list) and cell and all(_is_message(each, config) for each in cell):
+            messages = (_renamed(each, config) for each in cell)
+            row[key] = [each for each in messages if each["role"] != "drop"]
+    return row
+
+
+def _role_key(message: dict[str, Any], config: FormatConfig) -> str | None:
+    names = (config.message_keys or {}).get("role"), "role", "from"
+    return next((name for name in names if name in message), None)
+
+
+def _is_message(value: Any, config: FormatConfig) -> bool:
+    return isinstance(value, dict) and bool(_role_key(value, config))
+
+
+def _renamed(message: dict[str, Any], config: FormatConfig) -> dict[str, Any]:
+    ours_of = {theirs: ours for ours, theirs in (config.message_keys or {}).items()}
+    ours_of[str(_role_key(message, config))] = "role"
+    kept = {key: value for key, value in message.items() if key not in ours_of}
+    renamed = kept | {ours: message[theirs] for theirs, ours in ours_of.items() if theirs in message}
+    return renamed | {"role": (config.roles or {}).get(str(renamed["role"]), renamed["role"])}
+
+
+def with_written_prompt(row: Cells, config: FormatConfig) -> Cells:
+    """Applies `prompt_template`. The cells that it reads are replaced by `prompt`."""
+    if not config.prompt_template:
+        return row
+    if "instruction" in row and "prompt" not in row:
+        row["prompt"] = row.pop("instruction")
+        if "output" in row:
+            row["response"] = row.pop("output")
+    if "prompt" not in row:
+        raise errors.UnknownExampleTypeError(row.as_written(row), "dataset.prompt_template needs a 'prompt'.")
+    values = {key: row.pop(key, None) for key in compile_prompt_template(config.prompt_template).variables}
+    for key, value in values.items():
+        if not (isinstance(value, str) or is_empty(value)):
+            raise errors.InvalidPromptTypeError(type(value).__name__, f"row's {row.written_name(key)!r}")
+    texts = {key: value if isinstance(value, str) else "" for key, value in values.items()}
+    # A row with nothing to ask keeps its empty prompt, so that it is dropped and counted.
+    row["prompt"] = write_prompt(config, **texts) if f"{texts['prompt']}{texts.get('input', '')}".strip() else ""
+    return row
+
+
+def write_prompt(config: FormatConfig, prompt: str, **others: str) -> str:
+    """Returns `prompt` inside the data set's `prompt_template`, if it has one."""
+    if not config.prompt_template:
+        return prompt
+    try:
+        return compile_prompt_template(config.prompt_template).template.render(prompt=prompt, **others)
+    except Exception as error:
+        # A template is a program, and can fail in any way.
+        raise errors.InvalidCellError("'prompt'", f"cannot be put in dataset.prompt_template: {error}") from None
