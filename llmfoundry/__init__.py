@@ -7,13 +7,19 @@ from typing import TYPE_CHECKING, Any
 from llmfoundry.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Iterable, Mapping, Sequence
+    from os import PathLike
+    from pathlib import Path
+    from typing import Literal
 
     from llmfoundry.config import Config, ConfigSource
     from llmfoundry.training.result import TrainResult
     from llmfoundry.utils.reports import Report
 
-__all__ = ["train", "validate"]
+    StrPath = str | PathLike[str]
+    Row = Mapping[str, Any]
+
+__all__ = ["evaluate", "export", "generate", "preview", "report", "train", "validate"]
 
 
 def train(
@@ -24,8 +30,8 @@ def train(
 ) -> TrainResult:
     """Train the run that `config` describes. `config` is the path of a YAML file, or a mapping.
 
-    `data`, a list of rows or a `datasets.Dataset`, takes the place of `train_loader.dataset.path`. `callback` is called
-    on the main rank with each line of metrics.jsonl, as a dict.
+    `data`, a list of rows, a pandas table or a `datasets.Dataset`, takes the place of `train_loader.dataset.path`.
+    `callback` is called on the main rank with each line of metrics.jsonl, as a dict.
 
     Returns the run's `folder` and its last `metrics`. Whatever the user can fix is raised as a
     `llmfoundry.utils.exceptions.UserError`. Under a launcher, every rank makes this call.
@@ -55,6 +61,83 @@ def validate(config: ConfigSource, *, data: Iterable[Mapping[str, Any]] | None =
     from llmfoundry.preflight import checks
 
     return checks.validate(checked)[0]
+
+
+def preview(config: ConfigSource, *, data: Iterable[Row] | None = None, rows: int | None = 5) -> list[dict[str, Any]]:
+    """Show the first `rows` rows of each data set as they will be trained, or all of them with None.
+
+    Returns what `preview --json` prints: for each sequence its `file`, `line`, `input_ids` and `labels`.
+    """
+    checked = _load(config, data)
+
+    from llmfoundry.runs import functions
+
+    return functions.preview(checked, rows)
+
+
+def evaluate(
+    run: StrPath | TrainResult,
+    *,
+    data: StrPath | Iterable[Row] | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    rows: int | None = None,
+    examples: int = 3,
+    max_new_tokens: int | None = None,
+) -> list[dict[str, Any]]:
+    """Compare the base and the tuned model on the run's held-out rows, or on `data`: a file, or rows as for `train`.
+
+    Returns what `eval --json` prints: for each data set its `label`, the figures of `base` and `tuned`, their
+    `difference`, and all `rows` with both replies. Jupyter shows the figures and `examples` of the rows.
+    """
+    from llmfoundry.runs import functions
+
+    return functions.evaluate(run, data, encoding, sheet, rows, examples, max_new_tokens)
+
+
+def generate(
+    run: StrPath | TrainResult,
+    prompts: str | Iterable[str] | Iterable[Sequence[Row]] | Iterable[Row] | None = None,
+    *,
+    file: StrPath | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    seed: int = 0,
+    batch_size: int = 16,
+) -> list[str]:
+    """Answer `prompts`, or those in `file`, formatted as in training. Returns a reply for each, in the same order.
+
+    The prompts are texts, lists of messages, or rows like the training data's, which need no reply. Each call loads
+    the model, so give all of them at once.
+    """
+    from llmfoundry.runs import functions
+    from llmfoundry.runs.writing import GenerationOptions
+
+    options = GenerationOptions(max_new_tokens, None, temperature, seed)
+    return functions.generate(run, prompts, file, encoding, sheet, options, batch_size)
+
+
+def export(
+    run: StrPath | TrainResult,
+    *,
+    out: StrPath,
+    format: Literal["merged", "mlflow", "ctranslate2"] = "merged",
+    dtype: Literal["float32", "bfloat16", "float16", "int8"] | None = None,
+) -> Path:
+    """Write the model for other tools into the new or empty folder `out`, and return that folder."""
+    from llmfoundry.runs import functions
+    from llmfoundry.runs.exporting import ExportOptions
+
+    return functions.export(run, out, ExportOptions(format, dtype))
+
+
+def report(runs: StrPath | TrainResult | Iterable[StrPath | TrainResult], *, out: StrPath | None = None) -> Path:
+    """Write an HTML page about one run or several, and return its path: by default report.html in the first run."""
+    from llmfoundry.runs import functions
+
+    return functions.report(runs, out)
 
 
 def _load(config: ConfigSource, data: Iterable[Mapping[str, Any]] | None) -> Config:

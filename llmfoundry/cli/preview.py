@@ -17,9 +17,8 @@ def print_json(preview: Preview, rows: int | None) -> None:
     for row in preview.rows(rows):
         if row.notes:
             show(f"{row.file}:{row.line}: {'; '.join(row.notes)}", "yellow")
-        for number, sequence in enumerate(row.sequences):
-            role = {"role": row.sequence_names[number]} if row.sequence_names else {}
-            print(json.dumps(as_json(row, sequence) | role))
+        for line in as_json(row):
+            print(json.dumps(line))
 
 
 def print_text(preview: Preview, rows: int) -> None:

@@ -17,7 +17,6 @@ from llmfoundry.utils.terminal import log, printable, show, start_logging
 
 if TYPE_CHECKING:
     from llmfoundry.runs.opening import Run
-    from llmfoundry.runs.requests import UserFile
     from llmfoundry.runs.writing import TextGenerator
 
 commands = typer.Typer()
@@ -46,8 +45,9 @@ def evaluate(
     with _using(path) as run:
         from llmfoundry.cli.comparison import print_comparison
         from llmfoundry.runs.comparing import compare
+        from llmfoundry.runs.requests import user_file
 
-        for comparison in compare(run, _user_file(data, encoding, sheet), rows, max_new_tokens):
+        for comparison in compare(run, user_file(data, encoding, sheet), rows, max_new_tokens):
             if as_json:
                 print(json.dumps(asdict(comparison)))
             else:
@@ -75,7 +75,7 @@ def generate(
     with _using(path) as run:
         from llmfoundry.data.finetuning.reshaping import write_prompt
         from llmfoundry.data.readers.rows import UNDECODED
-        from llmfoundry.runs.requests import read_requests
+        from llmfoundry.runs.requests import read_requests, user_file
         from llmfoundry.runs.writing import GenerationOptions, TextGenerator
 
         if file and prompt is not None:
@@ -86,7 +86,7 @@ def generate(
             raise ConfigError("--prompt", "it is not UTF-8 text.")
         if run.config().first_dataset.preprocessing_fn and not (file and file.suffix.lower() != ".txt"):
             log.warning("Training rows went through preprocessing_fn, and these prompts do not. Write them as it did.")
-        asked = _user_file(file, encoding, sheet)
+        asked = user_file(file, encoding, sheet)
         requests = read_requests(asked, run.config()) if asked else []
         if file and not requests:
             raise ConfigError("--file", f"{file} holds no prompt.")
@@ -145,7 +145,7 @@ def export(
     with _using(path) as run:
         from llmfoundry.runs import exporting
 
-        exporting.export(run, kind, out, dtype)
+        exporting.export(run, out, exporting.ExportOptions(kind, dtype))
     _put(f"{out}\n")
 
 
@@ -177,14 +177,6 @@ def _using(path: Path) -> Iterator["Run"]:
     transformers.logging.disable_progress_bar()
     with exiting_on_failure(), opened_run(path) as run:
         yield run
-
-
-def _user_file(path: Path | None, encoding: str | None, sheet: str | None) -> "UserFile | None":
-    from llmfoundry.runs.requests import UserFile
-
-    if not path and (encoding or sheet):
-        raise ConfigError("--encoding" if encoding else "--sheet", "it describes a file, and none is named.")
-    return UserFile(path, encoding, sheet) if path else None
 
 
 def _chat(generator: "TextGenerator") -> None:

@@ -19,19 +19,24 @@ _MISSING_IN_PANDAS = "NAType", "NaTType"
 
 def as_overrides(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     """Returns the overrides that make a config read these rows. A row's line is its number, from 1."""
-    if isinstance(rows, str | Path | Mapping) or hasattr(rows, "iterrows") or not _is_iterable(rows):
-        raise ConfigError("data", f"expected a list of rows or a datasets.Dataset; found {type(rows).__name__}.")
     others = (f"train_loader.dataset.{key}=null" for key in _ANOTHER_SOURCE)
-    return [f"train_loader.dataset.path={json.dumps(str(_stored(rows)), ensure_ascii=False)}", *others]
+    return [f"train_loader.dataset.path={json.dumps(str(store_rows(rows)), ensure_ascii=False)}", *others]
 
 
-def _stored(rows: Iterable[Any]) -> Path:
+def store_rows(rows: Any) -> Path:
+    """Writes the rows to a file in the cache that is named by its content, and returns it."""
+    if hasattr(rows, "iterrows"):
+        # pandas has several marks for a missing value, and JSON has one.
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    if isinstance(rows, str | Path | Mapping) or not _is_iterable(rows):
+        expected = "expected a list of rows, a pandas table or a datasets.Dataset"
+        raise ConfigError("data", f"{expected}; found {type(rows).__name__}.")
     folder, digest = cache_root().with_name("rows").absolute(), xxhash.xxh3_64()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             if _has_class_names(rows):
-                rows.to_parquet(file := Path(scratch, "rows"))  # type: ignore[attr-defined]
+                rows.to_parquet(file := Path(scratch, "rows"))
                 return file.replace(folder / f"{xxhash.xxh3_64_hexdigest(file.read_bytes())}.parquet")
             with (file := Path(scratch, "rows")).open("wb") as stream:
                 for number, row in enumerate(rows, start=1):

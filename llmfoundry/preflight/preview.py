@@ -183,8 +183,11 @@ class Preview:
         return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids, roles)
 
 
-def as_json(row: PreviewRow, sequence: TokenSequence) -> dict[str, Any]:
-    ids = sequence.ids.tolist()
-    labels = [token if is_trained else UNLABELLED for token, is_trained in zip(ids, sequence.labelled, strict=True)]
-    labels = sequence.targets.tolist() if len(sequence.token_types) else labels
-    return {"file": row.file, "line": row.line, "input_ids": ids, "labels": labels}
+def as_json(row: PreviewRow) -> Iterator[dict[str, Any]]:
+    """Yields a line for each of the row's sequences."""
+    for number, sequence in enumerate(row.sequences):
+        ids = sequence.ids.tolist()
+        labels = [token if is_trained else UNLABELLED for token, is_trained in zip(ids, sequence.labelled, strict=True)]
+        labels = sequence.targets.tolist() if len(sequence.token_types) else labels
+        role = {"role": row.sequence_names[number]} if row.sequence_names else {}
+        yield {"file": row.file, "line": row.line, "input_ids": ids, "labels": labels, **role}

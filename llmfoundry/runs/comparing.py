@@ -1,7 +1,7 @@
 """Compares the base model with the tuned one on the same held-out rows."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.work import ample_budget
 from llmfoundry.runs.opening import Run
 from llmfoundry.runs.requests import UserFile, like_training
-from llmfoundry.runs.uncertainty import Figures, differences, figures_without_each_block
+from llmfoundry.runs.uncertainty import MOST_BLOCKS, Figures, differences, figures_without_each_block
 from llmfoundry.tasks.task import GenerativeTask, Prediction, Task
 from llmfoundry.training.annotating import Annotator
 from llmfoundry.training.evaluator import Evaluator
@@ -32,6 +32,9 @@ from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import how_to_install, is_installed
 from llmfoundry.utils.terminal import log
+
+FIGURE_COLUMNS = "base", "tuned", "difference", "95% interval"
+EXAMPLE_COLUMNS = "reference", "base", "tuned"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,25 @@ class Comparison:
 
     difference: dict[str, dict[str, float | None]]
     """For each figure, tuned minus base as `value`, and its 95% interval as `low` and `high`."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.label}, {len(self.rows):,} rows"
+
+    @property
+    def note(self) -> str:
+        rough = " With so few rows, the intervals themselves are rough." if len(self.rows) < MOST_BLOCKS else ""
+        return f"A difference whose interval includes 0 may be noise.{rough}"
+
+    def figure_rows(self) -> Iterator[list[str]]:
+        """Yields each figure's name and its `FIGURE_COLUMNS`, as text."""
+        for name, difference in self.difference.items():
+            if name == "exact" and "exact_match" in self.difference:
+                continue
+            value, low, high = (difference[key] for key in ("value", "low", "high"))
+            both = (f"{side[name]:.4f}" for side in (self.base, self.tuned))
+            interval = "" if low is None else f"{low:+.4g} to {high:+.4g}"
+            yield [name.replace("_", " "), *both, f"{value:+.4f}", interval]
 
 
 def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:

@@ -1,5 +1,6 @@
 """Exports a run's model for other tools. Nothing appears in the folder until all of it is written."""
 
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,19 +21,35 @@ _PIPELINES = {
     "multi-label-classification": "text-classification",
     "token-classification": "token-classification",
 }
+_CHOICES = {
+    "format": ("merged", "mlflow", "ctranslate2"),
+    "dtype": (None, "float32", "bfloat16", "float16", "int8"),
+}
 
 
-def export(run: Run, kind: str, out: Path, dtype: str | None) -> None:
+@dataclass(frozen=True)
+class ExportOptions:
+    format: str
+    dtype: str | None = None
+
+    def check(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"--{name}", f"expected one of {', '.join(filter(None, choices))}; found {value!r}.")
+        if self.dtype == "int8" and self.format != "ctranslate2":
+            raise ConfigError("--dtype", "int8 is for --format ctranslate2.")
+        if self.format != "merged":
+            require(self.format, "--format")
+
+
+def export(run: Run, out: Path, options: ExportOptions) -> None:
     if not files.can_be_filled(out):
         raise OutputFolderNotEmptyError(str(out))
-    if dtype == "int8" and kind != "ctranslate2":
-        raise ConfigError("--dtype", "int8 is for --format ctranslate2.")
-    if kind != "merged":
-        require(kind, "--format")
-    write = {"merged": _write_merged, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}[kind]
+    options.check()
+    write = {"merged": _write_merged, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}[options.format]
     try:
         with files.filled_folder(out) as folder:
-            write(run, folder, dtype)
+            write(run, folder, options.dtype)
     except OSError as error:
         raise InputFileError(f"Cannot write it: {error.strerror or error}.").at(str(out)) from None
 

@@ -31,6 +31,12 @@ class UserFile:
     sheet: str | None
 
 
+def user_file(path: Path | None, encoding: str | None, sheet: str | None) -> UserFile | None:
+    if not path and (encoding or sheet):
+        raise ConfigError("--encoding" if encoding else "--sheet", "it describes a file, and none is named.")
+    return UserFile(path, encoding, sheet) if path else None
+
+
 def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]]:
     """Returns each prompt with its line. A .txt file has one on each line, and other files have training-style rows."""
     name = str(file.path)

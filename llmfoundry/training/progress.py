@@ -1,4 +1,4 @@
-"""Displays a run's progress: a bar on a terminal, plain lines elsewhere, and a closing summary."""
+"""Displays a run's progress: a bar on a terminal or in a notebook, plain lines elsewhere, and a closing summary."""
 
 import datetime
 import math
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.intervals import IntervalTimer
+from llmfoundry.utils.notebook import NotebookBar
 from llmfoundry.utils.terminal import console, log
 
 _STEPS_AVERAGED = 20
@@ -22,8 +23,10 @@ class ProgressDisplay:
         config = plan.config
         self._state, self._total, self._plan = state, plan.end.steps, plan
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
-        has_bar = plan.world.is_main and config.progress_bar and console.is_terminal
-        self._has_lines = config.log_to_console and not has_bar
+        wants_bar = plan.world.is_main and config.progress_bar
+        self._notebook_bar = NotebookBar() if wants_bar and console.is_jupyter else None
+        has_bar = wants_bar and console.is_terminal and not self._notebook_bar
+        self._has_lines = config.log_to_console and not (has_bar or self._notebook_bar)
         self._line_interval = IntervalTimer(config.console_log_interval, plan.length)
         columns = "step", MofNCompleteColumn(), BarColumn(bar_width=24), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False)
@@ -36,6 +39,8 @@ class ProgressDisplay:
     def __exit__(self, *exception: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
+        if self._notebook_bar:
+            self._notebook_bar.finish()
 
     def step(self, line: Mapping[str, Any]) -> None:
         self._recent.append(line)
@@ -47,6 +52,8 @@ class ProgressDisplay:
         margin = f"reward margin {line['reward_margin']:.4f}  " if "reward_margin" in line else ""
         figures = f"loss {line['loss']:.4f}  {margin}{tokens / seconds:,.0f} tokens/s  {_as_time(left)} left"
         self._bar.update(self._task, completed=line["step"], total=self._total, description=figures)
+        if self._notebook_bar:
+            self._notebook_bar.update(line["step"], self._total, f"step {line['step']}/{self._total}  {figures}")
         is_due = self._line_interval.is_due(self._state.previous_clock, self._state.clock)
         if self._has_lines and (is_due or line["step"] == self._total):
             self._line_interval.restart()

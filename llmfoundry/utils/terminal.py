@@ -4,10 +4,11 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rich.console import Console
 
+from llmfoundry.utils.notebook import NotebookBar
 from llmfoundry.utils.secrets import redact_urls
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -26,9 +27,28 @@ def show(text: str, style: str | None = None) -> None:
     console.print(printable(redact_urls(text)), style=style)
 
 
+def counting(label: str, unit: str, total: int | None = None) -> AbstractContextManager[Callable[[int], None]]:
+    """Shows a temporary progress bar on a terminal or in a notebook, and yields the function that advances it."""
+    return (_counting_in_a_notebook if console.is_jupyter else _counting_on_a_terminal)(label, unit, total)
+
+
 @contextmanager
-def counting(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Shows a temporary progress bar on a terminal, and yields the function that advances it."""
+def _counting_in_a_notebook(label: str, unit: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    bar, count = NotebookBar(is_transient=True), 0
+
+    def advance(more: int) -> None:
+        nonlocal count
+        count += more
+        bar.update(count, total, f"{label}: {count:,} {unit}")
+
+    try:
+        yield advance
+    finally:
+        bar.finish()
+
+
+@contextmanager
+def _counting_on_a_terminal(label: str, unit: str, total: int | None) -> Iterator[Callable[[int], None]]:
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), f"{{task.completed:,.0f}} {unit}"
