@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # DeepSpeed runs on Linux alone, and training in ONNX Runtime on x86-64 Linux.
 EXTRAS_Linux := ,deepspeed
 EXTRAS_Linux_x86_64 := ,ort
-EXTRAS := dev,ctranslate2,mlflow,qlora,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
+EXTRAS := dev,ctranslate2,gguf,mlflow,qlora,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
 .PHONY: demo install test lint bench gpu-check gpu-wheels gpu-report
 
@@ -55,7 +55,7 @@ define test_with
 	$(2) -m venv --clear $(1)
 	$(1)/bin/pip install --quiet uv
 	$(1)/bin/uv pip install --python $(1) --compile-bytecode --resolution $(3) --editable '.[$(subst dev$(COMMA),,$(EXTRAS))]'
-	$(1)/bin/uv pip install --python $(1) hypothesis pytest pytest-xdist
+	$(1)/bin/uv pip install --python $(1) hypothesis ipykernel nbclient pytest pytest-xdist
 	$(1)/bin/uv pip install --python $(1) --no-deps trl
 	$(1)/bin/pytest $(TESTS)
 endef

@@ -123,14 +123,15 @@ def export(
     run: StrPath | TrainResult,
     *,
     out: StrPath,
-    format: Literal["merged", "mlflow", "ctranslate2"] = "merged",
+    format: Literal["merged", "gguf", "mlflow", "ctranslate2"] = "merged",
     dtype: Literal["float32", "bfloat16", "float16", "int8"] | None = None,
+    quantize: Literal["f16", "bf16", "q8_0", "q4_k_m"] | None = None,
 ) -> Path:
     """Write the model for other tools into the new or empty folder `out`, and return that folder."""
     from llmfoundry.runs import functions
     from llmfoundry.runs.exporting import ExportOptions
 
-    return functions.export(run, out, ExportOptions(format, dtype))
+    return functions.export(run, out, ExportOptions(format, dtype, quantize))
 
 
 def report(runs: StrPath | TrainResult | Iterable[StrPath | TrainResult], *, out: StrPath | None = None) -> Path:

@@ -135,17 +135,21 @@ def translate(
 def export(
     path: RunPath,
     out: Annotated[Path, typer.Option(metavar="DIR", resolve_path=True, help="A new or empty folder.")],
-    kind: Annotated[Literal["merged", "mlflow", "ctranslate2"], typer.Option("--format")] = "merged",
+    kind: Annotated[Literal["merged", "gguf", "mlflow", "ctranslate2"], typer.Option("--format")] = "merged",
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "int8"] | None,
         typer.Option("--dtype", "--quantization", help="By default the base model's after LoRA, or else float32."),
+    ] = None,
+    quantize: Annotated[
+        Literal["f16", "bf16", "q8_0", "q4_k_m"] | None,
+        typer.Option(case_sensitive=False, help="The type of a GGUF's weights; by default f16."),
     ] = None,
 ) -> None:
     """Write the model for other tools."""
     with _using(path) as run:
         from llmfoundry.runs import exporting
 
-        exporting.export(run, out, exporting.ExportOptions(kind, dtype))
+        exporting.export(run, out, exporting.ExportOptions(kind, dtype, quantize))
     _put(f"{out}\n")
 
 

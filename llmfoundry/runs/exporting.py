@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -22,7 +23,8 @@ _PIPELINES = {
     "token-classification": "token-classification",
 }
 _CHOICES = {
-    "format": ("merged", "mlflow", "ctranslate2"),
+    "format": ("merged", "gguf", "mlflow", "ctranslate2"),
+    "quantize": (None, "f16", "bf16", "q8_0", "q4_k_m"),
     "dtype": (None, "float32", "bfloat16", "float16", "int8"),
 }
 
@@ -31,6 +33,7 @@ _CHOICES = {
 class ExportOptions:
     format: str
     dtype: str | None = None
+    quantize: str | None = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():
@@ -38,6 +41,10 @@ class ExportOptions:
                 raise ConfigError(f"--{name}", f"expected one of {', '.join(filter(None, choices))}; found {value!r}.")
         if self.dtype == "int8" and self.format != "ctranslate2":
             raise ConfigError("--dtype", "int8 is for --format ctranslate2.")
+        if self.dtype and self.format == "gguf":
+            raise ConfigError("--dtype", "for gguf, choose the type with --quantize.")
+        if self.quantize and self.format != "gguf":
+            raise ConfigError("--quantize", "it is for --format gguf.")
         if self.format != "merged":
             require(self.format, "--format")
 
@@ -46,10 +53,10 @@ def export(run: Run, out: Path, options: ExportOptions) -> None:
     if not files.can_be_filled(out):
         raise OutputFolderNotEmptyError(str(out))
     options.check()
-    write = {"merged": _write_merged, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}[options.format]
+    writers = {"merged": _write_merged, "gguf": _write_gguf, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}
     try:
         with files.filled_folder(out) as folder:
-            write(run, folder, options.dtype)
+            writers[options.format](run, folder, options.quantize or options.dtype)
     except OSError as error:
         raise InputFileError(f"Cannot write it: {error.strerror or error}.").at(str(out)) from None
 
@@ -66,6 +73,16 @@ def _write_merged(run: Run, folder: Path, dtype: str | None) -> None:
     task.save(module, folder, stored)
     files.remove(folder / "scratch")
     (folder / "README.md").write_text(model_card(run), encoding="utf-8")
+
+
+def _write_gguf(run: Run, folder: Path, quantization: str | None) -> None:
+    from llmfoundry.runs.gguf.writing import GgufWriter
+
+    writer = GgufWriter(run, quantization or "f16")
+    with TemporaryDirectory(dir=folder) as scratch:
+        (merged := Path(scratch, "merged")).mkdir()
+        _write_merged(run, merged, writer.merged_dtype)
+        writer.write(merged, folder)
 
 
 def _write_mlflow(run: Run, folder: Path, dtype: str | None) -> None:
