@@ -1,7 +1,10 @@
 """GGUF files, in the real llama-server."""
 
 import json
+import re
+import shlex
 import shutil
+from pathlib import Path
 
 import gguf
 import pytest
@@ -9,7 +12,7 @@ import tokenizers
 import torch
 import transformers
 from llama_server import needs_llama_cpp, reply_to, serving
-from support import CHATML, WORDS, changed, invoke, make_model, make_tokenizer, write_jsonl
+from support import CHATML, ROOT, WORDS, changed, invoke, make_model, make_tokenizer, write_jsonl
 
 import llmfoundry
 from llmfoundry.runs.gguf import vocabulary
@@ -137,6 +140,25 @@ def test_each_quantization_gives_the_replies_of_a_model_without_a_chat_template(
         assert (types["blk.0.attn_q.weight"], types["output_norm.weight"]) == (stored, "F32")
         with serving(tmp_path / quantization / "model.gguf") as ask:
             assert {prompt: reply_to(ask, prompt, 20) for prompt in replies} == replies
+
+
+@needs_llama_cpp
+def test_the_tutorials_four_commands_serve_the_replies_of_generate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    Path("desk.csv").write_text(blocks[0])
+    init, train, export, serve = map(shlex.split, blocks[1].splitlines())
+    invoke(*init[1:], "--model", make_model(tmp_path / "base", hidden_size=64, intermediate_size=96))
+    invoke(*train[1:], "optimizer.lr=1e-2")
+    prompts = [line.partition(";")[0] for line in blocks[0].splitlines()[1::4]]
+    replies = llmfoundry.generate("runs/desk", prompts)
+    assert set(replies) <= {"loans", "rooms", "cards"}
+    for quantization in ("q8_0", "f16"):
+        shutil.rmtree("desk-gguf", ignore_errors=True)
+        invoke(*(word.replace("q8_0", quantization) for word in export[1:]))
+        assert serve[:2] == ["llama-server", "--model"]
+        with serving(serve[2]) as ask:
+            assert [reply_to(ask, prompt, 20) for prompt in prompts] == replies
 
 
 def test_the_modelfile_has_the_turns_the_system_prompt_and_the_stop_tokens(config, llama, tmp_path):

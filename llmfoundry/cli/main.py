@@ -17,8 +17,8 @@ from llmfoundry.config import Config
 from llmfoundry.config.front_ends import FOR_FLAGS
 from llmfoundry.config.reading import load_config
 from llmfoundry.config.section import MOST_RANKS
-from llmfoundry.starter import write_starter
-from llmfoundry.utils.exceptions import UserError
+from llmfoundry.starter import is_data, write_for_data, write_starter
+from llmfoundry.utils.exceptions import ConfigError, UserError
 from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.reports import make_report, write_report
 from llmfoundry.utils.terminal import show, start_logging
@@ -55,15 +55,26 @@ class StarterObjective(StrEnum):
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="By default this one.")] = Path(),
+    path: Annotated[
+        Path, typer.Argument(metavar="[DATA | FOLDER]", help="Your data file, or a folder for the example.")
+    ] = Path(),
     objective: Annotated[
-        StarterObjective, typer.Option(case_sensitive=False, help="Train on replies, or on preferences.")
-    ] = StarterObjective.SFT,
+        StarterObjective | None, typer.Option(case_sensitive=False, help="An example of replies, or of preferences.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="With DATA: a hub name, or a folder.")] = None,
 ) -> None:
-    """Write a starter YAML file, and data for it."""
+    """Write run.yaml for your data file, or an example with its own data."""
     with exiting_on_failure():
-        config = shlex.quote(str(write_starter(folder, objective)))
-    show(f"Wrote {config} and its data. Next:\n  llmfoundry validate {config}\n  llmfoundry train {config}")
+        if is_data(path):
+            with importing_libraries():
+                file, text = write_for_data(path, model, objective)
+            show(text)
+        elif model:
+            raise ConfigError("--model", "it goes with a data file. For the example, edit run.yaml.")
+        else:
+            file = write_starter(path, objective or StarterObjective.SFT)
+    config = shlex.quote(str(file))
+    show(f"Wrote {config}. Next:\n  llmfoundry preview {config}\n  llmfoundry train {config}")
 
 
 @app.command(**_TAKES_FLAGS)

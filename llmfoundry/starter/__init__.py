@@ -1,12 +1,25 @@
-"""The starter YAML file and data that `llmfoundry init` writes."""
+"""What `llmfoundry init` writes: a YAML file for the user's data, or an example with its data."""
 
 import json
 from importlib.resources import files
 from pathlib import Path
 
-from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.exceptions import ConfigError, InputFileError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _CHATTY_REPLY = "Thank you for getting in touch! We are sorry for the trouble, and will look into it."
+
+
+def is_data(path: Path) -> bool:
+    """Whether `path` names a data file. One that is missing is told from a new folder by its suffix."""
+    if path.exists():
+        return not path.is_dir()
+
+    from llmfoundry.data.readers.files import READERS
+    from llmfoundry.data.readers.rows import format_suffix
+
+    return format_suffix(str(path)) in READERS
 
 
 def write_starter(folder: Path, objective: str) -> Path:
@@ -15,9 +28,25 @@ def write_starter(folder: Path, objective: str) -> Path:
     contents = {"run.yaml": _packaged("run.yaml"), "tickets.jsonl": tickets}
     if objective == "dpo":
         contents = {"run.yaml": _packaged("dpo.yaml"), "pairs.jsonl": _as_pairs(tickets)}
+    return _write(folder, contents)
+
+
+def write_for_data(data: Path, model: str | None, objective: str | None) -> tuple[Path, str]:
+    """Write a YAML file for the user's data into the working directory, and return it with its text."""
+    from llmfoundry.starter.for_data import config_text
+    from llmfoundry.starter.guessing import guess
+
+    found = guess(str(data))
+    if objective not in (None, found.objective):
+        raise ConfigError("--objective", f"the rows of {data} are for {found.objective}. Leave this flag out.")
+    text = config_text(found, str(data), model or DEFAULT_MODEL, is_small_model=not model)
+    return _write(Path(), {"run.yaml": text.encode()}), text
+
+
+def _write(folder: Path, contents: dict[str, bytes]) -> Path:
     for name in contents:
         if (folder / name).exists():
-            raise InputFileError("It exists, and is kept. Name another folder.").at(str(folder / name))
+            raise InputFileError("It exists, and is kept. Move it, or use another folder.").at(str(folder / name))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in contents.items():

@@ -155,7 +155,7 @@ class ExtraKeys:
         _refuse_loss_masks(extra)
         if self._config.ignore_extra_keys:
             return None
-        unknown = {key: value for key, value in extra.items() if not (is_empty(value) or _is_bookkeeping(key, value))}
+        unknown = {key: value for key, value in extra.items() if not (is_empty(value) or is_bookkeeping(key, value))}
         if meaningful := [key for key, value in unknown.items() if _may_be_meaningful(key, value)]:
             return (
                 f"Nothing would be trained from {errors.listed(meaningful)}, which may change what the row means. "
@@ -183,7 +183,7 @@ def _refuse_loss_masks(extra: Mapping[str, Any]) -> None:
             )
 
 
-def _is_bookkeeping(key: str, value: Any) -> bool:
+def is_bookkeeping(key: str, value: Any) -> bool:
     if snake_case(key) == "split":
         return split_named_in(str(value)) in (TRAIN, None)
     return bool(_BOOKKEEPING.fullmatch(snake_case(key)))

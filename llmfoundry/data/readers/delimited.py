@@ -44,14 +44,17 @@ def read_delimited(file: str, options: ReadOptions) -> Rows:
 def _dialect(head: list[str], separators: str, column_names: Collection[str]) -> tuple[str, bool]:
     """Returns the separator that gives the best header, and whether a space follows it there."""
 
-    def header(separator: str) -> tuple[int, list[str]]:
+    def header(separator: str) -> tuple[tuple[int, int, int], list[str]]:
+        """Returns how good the header is, and its cells. If no name is known, it should be as wide as the rows."""
         records = list(_records(head, separator, False, True, []))
         known, index = find_header(list(_records(head, separator, True, True, [])), column_names)
         cells = records[index][1] if index < len(records) else []
-        return known, cells if isinstance(cells, list) else []
+        cells = cells if isinstance(cells, list) else []
+        as_wide = sum(isinstance(row, list) and len(row) == len(cells) > 1 for _, row in records)
+        return (known, 0 if known else as_wide, len(cells)), cells
 
     headers = {separator: header(separator) for separator in separators}
-    best = max(headers, key=lambda separator: (headers[separator][0], len(headers[separator][1])))
+    best = max(headers, key=lambda separator: headers[separator][0])
     later_cells = headers[best][1][1:]
     return best, bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
 
