@@ -55,7 +55,7 @@ define test_with
 	$(2) -m venv --clear $(1)
 	$(1)/bin/pip install --quiet uv
 	$(1)/bin/uv pip install --python $(1) --compile-bytecode --resolution $(3) --editable '.[$(subst dev$(COMMA),,$(EXTRAS))]'
-	$(1)/bin/uv pip install --python $(1) hypothesis ipykernel nbclient pytest pytest-xdist
+	$(1)/bin/uv pip install --python $(1) hypothesis ipykernel jsonschema nbclient pytest pytest-xdist
 	$(1)/bin/uv pip install --python $(1) --no-deps trl
 	$(1)/bin/pytest $(TESTS)
 endef

@@ -15,6 +15,7 @@ from llmfoundry.cli.process import count_gpus, exiting_on_failure, importing_lib
 from llmfoundry.cli.version import Version
 from llmfoundry.config import Config
 from llmfoundry.config.front_ends import FOR_FLAGS
+from llmfoundry.config.json_schema import json_schema_text
 from llmfoundry.config.reading import load_config
 from llmfoundry.config.section import MOST_RANKS
 from llmfoundry.starter import is_data, write_for_data, write_starter
@@ -64,6 +65,7 @@ def init(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="With DATA: a hub name, or a folder.")] = None,
 ) -> None:
     """Write run.yaml for your data file, or an example with its own data."""
+    start_logging(is_main=True)
     with exiting_on_failure():
         if is_data(path):
             with importing_libraries():
@@ -172,6 +174,12 @@ def chunk(
     start_logging(is_main=True)
     with exiting_on_failure():
         write_chunks(ChunkJob(inputs, out, name, nchunks, seed, validation, skip_bad_rows, split, subset))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of the YAML file, for editors."""
+    typer.echo(json_schema_text(), nl=False)
 
 
 app.add_typer(using.commands)

@@ -40,7 +40,7 @@ from llmfoundry.config.section import (
 from llmfoundry.config.task import TEXT_TO_TEXT, TaskConfig
 from llmfoundry.config.translator import TranslatorSettings
 
-_PRECISION_ALIASES = {"16": "amp_fp16", "fp16": "amp_fp16", "bf16": "amp_bf16", "32": "fp32"}
+PRECISION_ALIASES = {"16": "amp_fp16", "fp16": "amp_fp16", "bf16": "amp_bf16", "32": "fp32"}
 _NO_ICL = "in-context-learning evaluation is not offered; run an evaluation harness on final/"
 _OWN_LAYOUT = "checkpoints are checkpoints/step-N, and always whole"
 _MEAN_OF_TOKENS = "the loss is always the mean over the labelled tokens of the step"
@@ -55,7 +55,7 @@ def _absolute(duration: Duration) -> Duration:
 
 Precision = Annotated[
     Literal["auto", "fp32", "amp", "amp_bf16", "amp_fp16"],
-    BeforeValidator(lambda written: _PRECISION_ALIASES.get(str(written), written)),
+    BeforeValidator(lambda written: PRECISION_ALIASES.get(str(written), written)),
     refusing(amp_fp8="use amp_bf16"),
     AnyCase,
 ]

@@ -4,10 +4,13 @@ import json
 from importlib.resources import files
 from pathlib import Path
 
+from llmfoundry.config.json_schema import json_schema_text
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_SCHEMA_FILE = "llmfoundry.schema.json"
+_SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA_FILE}\n".encode()
 _CHATTY_REPLY = "Thank you for getting in touch! We are sorry for the trouble, and will look into it."
 
 
@@ -50,7 +53,8 @@ def _write(folder: Path, contents: dict[str, bytes]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in contents.items():
-            (folder / name).write_bytes(content)
+            (folder / name).write_bytes(_SCHEMA_LINE + content if name == "run.yaml" else content)
+        (folder / _SCHEMA_FILE).write_text(json_schema_text())
     except OSError as error:
         raise InputFileError(f"Cannot write in it: {error.strerror}.").at(str(folder)) from None
     return folder / "run.yaml"
