@@ -138,12 +138,15 @@ def test_sharded_files_on_two_ranks_train_with_the_curve_of_one_process(theirs, 
         "zero3": {"deepspeed": "deepspeed_configs/zero3.json"},
     }
     noise = {"neftune_noise_alpha": 5}
+    theirs |= {"val_set_size": 0.3, "eval_table_size": 1, "eval_max_new_tokens": 3}
+    ours = changed(ours, {"train_loader.dataset.holdout": 0.3, "eval_samples": 1, "task.max_new_tokens": 3})
     train_on_ranks(
         2, [theirs | noise | keys | {"output_dir": tmp_path / name} for name, keys in engines.items()], tmp_path
     )
-    reference = llmfoundry.train(ours | noise | {"global_train_batch_size": 8}).folder
+    reference = llmfoundry.train(ours | noise | {"global_train_batch_size": 8, "eval_interval": "1dur"}).folder
     for name, engine in {"fsdp": "FSDP2", "zero3": "DeepSpeed ZeRO-3"}.items():
         assert_same_curve(tmp_path / name, reference)
+        assert read_jsonl(tmp_path / name / "samples.jsonl") == read_jsonl(reference / "samples.jsonl")
         assert json.loads((tmp_path / name / "run-info/validation.json").read_text())["plan"]["engine"] == engine
 
 

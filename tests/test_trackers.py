@@ -4,15 +4,18 @@ import importlib.util
 import json
 
 import pytest
-from support import changed, evaluations_of, invoke, steps_of, write_config
+from support import changed, evaluations_of, invoke, read_jsonl, steps_of, write_config
 
 import llmfoundry
 from llmfoundry.config import load_config
 from llmfoundry.training import trackers
 
+SAMPLES = {"eval_samples": 1, "task": {"max_new_tokens": 2}}
+
 
 def _stopped_and_resumed(config, loggers):
     config = changed(config, {"loggers": loggers, "train_loader.dataset.holdout": 0.05, "save_interval": "2ba"})
+    config |= SAMPLES
 
     def fail(line):
         if line["step"] == 3:
@@ -36,6 +39,8 @@ def test_tensorboard_has_each_step_once(config, tmp_path):
     assert {each.step: each.value for each in events.Scalars("loss/train/total")} == _losses(run)
     last = events.Scalars("metrics/eval/holdout/LanguageCrossEntropy")[-1]
     assert last.value == pytest.approx(evaluations_of(run)[-1]["loss"])
+    text = events.Tensors("samples/text_summary")[-1].tensor_proto.string_val[0].decode()
+    assert f"    prompt: {read_jsonl(run / 'samples.jsonl')[-1]['prompt']}" in text
 
 
 def test_mlflow_goes_on_in_the_same_run(config, tmp_path, monkeypatch):
@@ -50,6 +55,9 @@ def test_mlflow_goes_on_in_the_same_run(config, tmp_path, monkeypatch):
     assert (tracked.info.status, tracked.data.tags["team"], tracked.data.params["seed"]) == ("FINISHED", "a", "17")
     history = client.get_metric_history(tracked.info.run_id, "loss/train/total")
     assert {each.step: each.value for each in history} == _losses(run)
+    assert [each.path for each in client.list_artifacts(tracked.info.run_id, "samples")] == [
+        f"samples/{line['step']}.json" for line in evaluations_of(run)
+    ]
 
 
 def test_wandb_writes_its_offline_run(config, tmp_path, monkeypatch):
@@ -57,7 +65,10 @@ def test_wandb_writes_its_offline_run(config, tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     settings = {"project": "trial", "init_kwargs": {"mode": "offline", "dir": str(tmp_path)}}
-    run = llmfoundry.train(config | {"loggers": {"wandb": settings}}).folder
+    config = changed(config | SAMPLES, {"loggers.wandb": settings, "train_loader.dataset.holdout": 0.05})
+    run = llmfoundry.train(config).folder
+    tables = [json.loads(file.read_text())["data"] for file in tmp_path.glob("wandb/offline-*/files/media/table/*")]
+    assert tables[0][0][0] == read_jsonl(run / "samples.jsonl")[0]["prompt"]
     identity = json.loads((run / "run-info/wandb.json").read_text())["id"]
     stored = next(tmp_path.glob(f"wandb/offline-run-*/run-{identity}.wandb")).read_bytes()
     assert b"loss/train/total" in stored

@@ -16,9 +16,15 @@ from llmfoundry.utils.exceptions import RunFolderError
 
 METRICS = "metrics.jsonl"
 PREDICTIONS = "predictions.jsonl"
+SAMPLES = "samples.jsonl"
 LEDGER = "ledger"
 
 Listener = Callable[[dict[str, Any]], object]
+"""Gets each line of the metrics, and after an evaluation its `step` with its `samples`."""
+
+
+def only_for_metrics(listener: Listener) -> Listener:
+    return lambda line: None if "samples" in line else listener(line)
 
 
 class Records:
@@ -34,6 +40,11 @@ class Records:
         _append(self._metrics, [line])
         for listener in self._listeners:
             listener(dict(line))
+
+    def add_samples(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        _append(self._metrics and self._metrics.with_name(SAMPLES), lines)
+        for listener in self._listeners:
+            listener({"step": lines[0]["step"], "samples": lines})
 
     def add_examples(self, step: int, examples: Sequence[Example]) -> None:
         started = (example for example in examples if not example.is_continuation)
@@ -60,7 +71,7 @@ def rewind_records(run_folder: Path, step: int, repeated_evaluation: str | None 
 
     `repeated_evaluation` is the label of an evaluation at `step` that the resumed run will make again.
     """
-    for file in (*run_folder.glob(METRICS), *run_folder.glob(f"{LEDGER}/rank*.jsonl")):
+    for file in (*run_folder.glob(METRICS), *run_folder.glob(SAMPLES), *run_folder.glob(f"{LEDGER}/rank*.jsonl")):
         kept = 0
         with file.open("rb") as stream:
             for line in stream:

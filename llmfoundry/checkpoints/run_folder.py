@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmfoundry.checkpoints.records import LEDGER, METRICS, PREDICTIONS, rewind_records
+from llmfoundry.checkpoints.records import LEDGER, METRICS, PREDICTIONS, SAMPLES, rewind_records
 from llmfoundry.checkpoints.reference_scores import REFERENCE_SCORES
 from llmfoundry.checkpoints.store import CHECKPOINTS, DAMAGED_CHECKPOINTS, Checkpoint, Checkpoints
 from llmfoundry.checkpoints.stored_config import CONFIG, check_run_folder_version, stored_config, was_written_by_a_run
@@ -24,7 +24,7 @@ from llmfoundry.utils.reports import Report
 
 FINAL, REPORT = "final", f"{RUN_INFO}/validation.json"
 _PREVIOUS_FINAL = "previous-final"
-_REMOVED_AT_A_FRESH_START = (CHECKPOINTS, DAMAGED_CHECKPOINTS, METRICS, PREDICTIONS, LEDGER, RUN_INFO)
+_REMOVED_AT_A_FRESH_START = (CHECKPOINTS, DAMAGED_CHECKPOINTS, METRICS, PREDICTIONS, SAMPLES, LEDGER, RUN_INFO)
 _ENTRIES = (*_REMOVED_AT_A_FRESH_START, FINAL, _PREVIOUS_FINAL, CONFIG)
 
 

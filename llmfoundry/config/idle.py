@@ -8,7 +8,7 @@ from llmfoundry.config.section import Section
 from llmfoundry.config.walking import dotted, written_sections
 from llmfoundry.utils.key_names import user_key
 
-_EVALUATION_KEYS = ("eval_interval", "eval_first", "eval_subset_num_batches", "device_eval_batch_size")
+_EVALUATION_KEYS = ("eval_interval", "eval_first", "eval_samples", "eval_subset_num_batches", "device_eval_batch_size")
 
 
 def always_idle_keys(root: type[Section], written: Mapping[str, Any]) -> Iterator[str]:

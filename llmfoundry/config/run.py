@@ -97,6 +97,7 @@ class UserConfig(Section):
 
     eval_interval: Free[Interval] = Duration(1, "ep")
     eval_first: Free[bool] = False
+    eval_samples: Free[Annotated[int, Field(ge=0)]] = 0
     eval_subset_num_batches: Free[CountOrAll] = -1
     device_eval_batch_size: Free[Count | None] = None
     keep_best: Free[bool] = False

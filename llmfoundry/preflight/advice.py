@@ -37,6 +37,8 @@ def advice(plan: Plan) -> Iterator[Notice]:
     config, world = plan.config, plan.world
     yield from idle_settings(config, bool(plan.eval_loaders))
     yield from (Notice("no_effect", option) for option in idle_launcher_options())
+    if config.eval_samples and set(plan.eval_loaders) == {config.test_label}:
+        yield Notice("no_effect", f"{user_key('eval_samples')} has no effect, because there is no validation data.")
     if config.compile is True and not plan.compiles:
         yield Notice("no_effect", "compile has no effect on the stock path.")
     if wants_router_loss(config.model_spec):

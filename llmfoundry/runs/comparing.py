@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.config import Config
 from llmfoundry.config.data import EvalLoaderConfig
-from llmfoundry.data.finetuning.examples import Chat, Segments, Tokenized
+from llmfoundry.data.finetuning.examples import prompt_of
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.engine import Setup
@@ -180,17 +180,9 @@ def _result_on(loader: IndexedLoader, evaluator: Evaluator, task: Task) -> _Resu
 
 def _side_by_side(loader: IndexedLoader, base: list[Prediction], tuned: list[Prediction]) -> list[dict[str, Any]]:
     return [
-        {**example.origin, "prompt": _prompt_of(row), "reference": after["reference"]}
+        {**example.origin, "prompt": prompt_of(row), "reference": after["reference"]}
         | {"base": before["prediction"], "tuned": after["prediction"]}
         for example, row, before, after in zip(
             loader.examples.examples(), loader.examples.parsed(), base, tuned, strict=True
         )
     ]
-
-
-def _prompt_of(example: object) -> Any:
-    if isinstance(example, Tokenized):
-        return ""
-    if isinstance(example, Segments):
-        return example.prompt
-    return example.messages[-2]["content"] if isinstance(example, Chat) else next(iter(vars(example).values()))

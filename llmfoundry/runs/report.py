@@ -13,6 +13,7 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
+from llmfoundry.checkpoints.records import SAMPLES, read_records
 from llmfoundry.runs.opening import Run, opened_run
 from llmfoundry.runs.spikes import Spike, find_spikes
 from llmfoundry.utils.exceptions import InputFileError
@@ -32,6 +33,7 @@ _OF_OBJECTIVES = {
     "Reward accuracy": ("reward_accuracy",),
     "Parts of the distillation loss": ("kl_divergence", "cross_entropy"),
 }
+_SAMPLES_SHOWN = 8
 _DASHES = "solid", "dash", "dot", "dashdot"
 
 
@@ -44,6 +46,8 @@ class _Shown:
     facts: dict[str, str]
     warnings: list[dict[str, Any]]
     spikes: list[Spike]
+    samples: list[list[Line]]
+    """For each row of `eval_samples`, its lines at some of the evaluations."""
 
 
 def write_page(paths: Sequence[Path], out: Path | None) -> Path:
@@ -84,7 +88,20 @@ def _read(run: Run, name: str, colour: str) -> _Shown:
         "minutes": f"{totals['seconds'] / 60:,.1f}",
         "last loss": f"{steps[-1]['loss']:.4f}" if steps else "",
     }
-    return _Shown(name, colour, steps, evaluations, facts, run.report["warnings"], find_spikes(run, steps))
+    return _Shown(
+        name, colour, steps, evaluations, facts, run.report["warnings"], find_spikes(run, steps), _samples(run)
+    )
+
+
+def _samples(run: Run) -> list[list[Line]]:
+    lines = read_records(run.folder / SAMPLES)
+    steps = sorted({line["step"] for line in lines})
+    # The first, the last, and evenly spaced ones between them.
+    shown = {steps[round(n * (len(steps) - 1) / (_SAMPLES_SHOWN - 1))] for n in range(_SAMPLES_SHOWN) if steps}
+    by_row: dict[tuple[Any, ...], list[Line]] = {}
+    for line in (each for each in lines if each["step"] in shown):
+        by_row.setdefault((line.get("part"), line["file"], line["line"]), []).append(line)
+    return list(by_row.values())
 
 
 def _charts(runs: Sequence[_Shown]) -> Iterator[tuple[str, list[go.Scatter]]]:

@@ -40,6 +40,9 @@ class Evaluator:
         scores = self._task.score(*([each[key] for each in predictions] for key in ("prediction", "reference")))
         return figures | {name: float(value) for name, value in scores.items()}, predictions
 
+    def predict(self, loader: IndexedLoader) -> list[Prediction]:
+        return self._predictions(loader, self._run(loader, predicts=True)[1])
+
     def sums_of(self, loader: IndexedLoader) -> Mapping[str, float]:
         """Returns the sums that `Task.metrics` turns into figures. Those of separate rows can be added."""
         return self._run(loader, predicts=False)[0]

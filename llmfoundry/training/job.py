@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import transformers
 
-from llmfoundry.checkpoints.records import Listener, Records
+from llmfoundry.checkpoints.records import Listener, Records, only_for_metrics
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.checkpoints.state import TrainState
@@ -32,6 +32,7 @@ from llmfoundry.training.loop import Loop
 from llmfoundry.training.out_of_memory import if_out_of_memory
 from llmfoundry.training.progress import summary
 from llmfoundry.training.result import TrainResult
+from llmfoundry.training.samples import sample_loaders
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
 from llmfoundry.utils import files
@@ -64,7 +65,7 @@ def _run(config: Config, world: World, callback: Listener | None) -> TrainResult
             listeners = []
             if world.is_main:
                 trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
-                listeners = [*trackers, *filter(None, [callback])]
+                listeners = [*trackers, *([only_for_metrics(callback)] if callback else [])]
             with catching_stop_signals(is_alone=world.size == 1) as stop:
                 records = Records(folder.path, world, config.ledger, listeners)
                 Loop(run, engine, annotator, folder, state, records).run(stop)
@@ -97,4 +98,6 @@ def _prepare_state(engine: Engine, annotator: Annotator, plan: Plan, start: Star
     )
     for label, loader in plan.eval_loaders.items():
         Evaluator(engine, state.microbatch_tokens, annotator).dry_run(loader, plan.predicts_for(label))
+    for loader in sample_loaders(plan).values():
+        Evaluator(engine, state.microbatch_tokens, annotator).dry_run(loader, predicts=True)
     return state

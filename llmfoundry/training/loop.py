@@ -27,6 +27,7 @@ from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
 from llmfoundry.training.out_of_memory import unless_out_of_memory
 from llmfoundry.training.progress import ProgressDisplay
 from llmfoundry.training.recovery import check_weights, halve_microbatches, lower_loss_scale
+from llmfoundry.training.samples import answer_samples, sample_loaders
 from llmfoundry.training.signals import StopRequest, resume_command
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
 from llmfoundry.utils.seeds import derive_seed
@@ -57,6 +58,7 @@ class Loop:
         self._task, self._annotator = run.plan.task, annotator
         self._display = ProgressDisplay(run.plan, state)
         self._validation_labels = [label for label in run.plan.eval_loaders if label != self._config.test_label]
+        self._sample_loaders = sample_loaders(run.plan)
         self._hf_checkpointer = self._config.callbacks.hf_checkpointer if self._config.callbacks else None
         export_interval = self._hf_checkpointer.save_interval if self._hf_checkpointer else self._config.max_duration
         intervals = self._config.eval_interval, self._config.save_interval, export_interval
@@ -190,6 +192,10 @@ class Loop:
             self._state.note_evaluation(label, figures, is_test)
             self._records.add_metrics({"step": self._state.clock.steps, "eval": label, **figures})
             self._display.evaluation(label, figures)
+            if loader := self._sample_loaders.get(label):
+                with averaged_weights(self._engine):
+                    samples = answer_samples(evaluator, loader, self._state.clock.steps, label)
+                self._records.add_samples(samples)
 
     def _finish(self) -> None:
         if not self._state.clock.has_reached(self._config.max_duration):

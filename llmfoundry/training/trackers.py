@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import re
+import textwrap
 import threading
 import time
 import uuid
@@ -33,8 +34,22 @@ _AS_IN_LLM_FOUNDRY = {
     "perplexity": "LanguagePerplexity",
     "token_accuracy": "TokenAccuracy",
 }
+_SAMPLE_COLUMNS = "prompt", "reference", "prediction"
 
-Send = Callable[[dict[str, float], int], object]
+
+@dataclass(frozen=True)
+class _Session:
+    """An open tracker. Each function takes what is to be logged, and the step."""
+
+    send_values: Callable[[dict[str, float], int], object]
+    send_samples: Callable[[list[dict[str, str]], int], object]
+
+    def send(self, line: Mapping[str, Any]) -> None:
+        if "samples" in line:
+            texts = [{name: str(sample[name]) for name in _SAMPLE_COLUMNS} for sample in line["samples"]]
+            self.send_samples(texts, line["step"])
+        else:
+            self.send_values(tracked_values(line), line["step"])
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,7 @@ def tracked_values(line: Mapping[str, Any]) -> dict[str, float]:
 
 
 class _Tracker:
-    def __init__(self, name: str, session: AbstractContextManager[Send]) -> None:
+    def __init__(self, name: str, session: AbstractContextManager[_Session]) -> None:
         self._name, self._session = name, session
         self.lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"llmfoundry-{name}", daemon=True)
@@ -110,16 +125,16 @@ class _Tracker:
 
     def _run(self) -> None:
         try:
-            with self._session as send:
-                self._send_all(send)
+            with self._session as session:
+                self._send_all(session)
         except Exception as error:
             log.warning(f"{self._name} has failed, and the run goes on without it: {type(error).__name__}: {error}")
 
-    def _send_all(self, send: Send) -> None:
+    def _send_all(self, session: _Session) -> None:
         failures = 0
         while line := self.lines.get():
             try:
-                send(tracked_values(line), line["step"])
+                session.send(line)
                 failures = 0
             except Exception as error:
                 if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW:
@@ -129,7 +144,7 @@ class _Tracker:
 
 
 @contextmanager
-def _tensorboard(settings: TensorBoardConfig, run: TrackedRun) -> Iterator[Send]:
+def _tensorboard(settings: TensorBoardConfig, run: TrackedRun) -> Iterator[_Session]:
     from torch.utils.tensorboard import SummaryWriter
 
     root, name = Path(settings.log_dir).expanduser(), str(run.config.run_name)
@@ -138,11 +153,20 @@ def _tensorboard(settings: TensorBoardConfig, run: TrackedRun) -> Iterator[Send]
     folder = root / run.identity("tensorboard", lambda: next(unused))
     # purge_step hides the steps that an earlier start logged after the checkpoint that this one resumes from.
     with SummaryWriter(str(folder), purge_step=run.first_step, flush_secs=5) as writer:
-        yield lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()]
+        yield _Session(
+            lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()],
+            lambda samples, step: writer.add_text("samples", _as_code_block(samples), step),
+        )
+
+
+def _as_code_block(samples: list[dict[str, str]]) -> str:
+    """TensorBoard renders Markdown, in which indented lines stay as they are."""
+    text = "\n\n".join("\n".join(f"{name}: {value}" for name, value in sample.items()) for sample in samples)
+    return textwrap.indent(text, "    ")
 
 
 @contextmanager
-def _mlflow(settings: MlflowConfig, run: TrackedRun) -> Iterator[Send]:
+def _mlflow(settings: MlflowConfig, run: TrackedRun) -> Iterator[_Session]:
     import mlflow
 
     client = mlflow.MlflowClient(settings.tracking_uri)
@@ -163,12 +187,12 @@ def _mlflow(settings: MlflowConfig, run: TrackedRun) -> Iterator[Send]:
 
     run_id = run.identity("mlflow", create)
     client.update_run(run_id, status="RUNNING")
-    yield send
+    yield _Session(send, lambda samples, step: client.log_dict(run_id, {"samples": samples}, f"samples/{step}.json"))
     client.update_run(run_id, status="FAILED" if run.failed.is_set() else "FINISHED")
 
 
 @contextmanager
-def _wandb(settings: WandbConfig, run: TrackedRun) -> Iterator[Send]:
+def _wandb(settings: WandbConfig, run: TrackedRun) -> Iterator[_Session]:
     import wandb
 
     arguments = {
@@ -183,11 +207,16 @@ def _wandb(settings: WandbConfig, run: TrackedRun) -> Iterator[Send]:
     session = wandb.init(**arguments)
     # W&B's own step counter cannot go back to a checkpoint, so ours is logged as a metric.
     session.define_metric("*", step_metric="step")
-    yield lambda values, step: session.log({**values, "step": step})
+
+    def send_samples(samples: list[dict[str, str]], step: int) -> None:
+        table = wandb.Table(list(_SAMPLE_COLUMNS), [list(sample.values()) for sample in samples])
+        session.log({"samples": table, "step": step})
+
+    yield _Session(lambda values, step: session.log({**values, "step": step}), send_samples)
     session.finish(exit_code=int(run.failed.is_set()))
 
 
-_OPENERS: dict[str, Callable[[Any, TrackedRun], AbstractContextManager[Send]]] = {
+_OPENERS: dict[str, Callable[[Any, TrackedRun], AbstractContextManager[_Session]]] = {
     "tensorboard": _tensorboard,
     "mlflow": _mlflow,
     "wandb": _wandb,

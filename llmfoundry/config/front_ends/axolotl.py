@@ -52,7 +52,7 @@ _KEY_NAMES = {
 }
 _EVALUATION_KEYS = (
     "eval_batch_size", "evals_per_epoch", "eval_steps", "eval_on_start", "eval_table_size", "early_stopping_patience",
-    "load_best_model_at_end",
+    "load_best_model_at_end", "generate_samples",
 )  # fmt: skip
 _ADAPTER_KEYS = (*sections.LORA_KEYS.values(), "lora_target_linear", "lora_model_dir", "loraplus_lr_ratio")
 _SHARDING_KEYS = "fsdp", "fsdp_config", "dp_shard_size", "dp_replicate_size", "deepspeed"
@@ -190,7 +190,8 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
     of_unused_trackers = [key for key in theirs if str(key).split("_")[0] in {"wandb", "mlflow"} - loggers.keys()]
     cases: list[tuple[bool, Collection[str], str]] = [
         (True, ["plugins"], "they leave the result as it is"),
-        (True, ["eval_table_size", "eval_max_new_tokens"], "`llmfoundry eval` shows replies"),
+        (not file.eval_table_size, ["eval_max_new_tokens"], "eval_table_size is not set"),
+        (not file.generate_samples, ["num_generation_samples", "generation_max_new_tokens"], "generate_samples is off"),
         (True, of_other_objectives, f"the objective is {objective}"),
         (not file.rl, ["rl_beta", "dpo_beta", "orpo_alpha", "dpo_loss_type", "trl"], f"the objective is {objective}"),
         (bool(file.rl), ["sample_packing", "train_on_inputs"], f"the objective is {objective}"),

@@ -69,6 +69,8 @@ NO_EFFECT = _by_key(
         "a token from `hf auth login` or HF_TOKEN is always used": "hf_use_auth_token",
         "evaluation reports loss, perplexity and token accuracy; `llmfoundry eval` scores replies": """
             do_causal_lm_eval eval_causal_lm_metrics do_bench_eval bench_dataset bench_split""",
+        "samples are greedy replies to evaluation prompts": """
+            generation_temperature generation_top_p generation_top_k generation_prompt_ratio generation_do_sample""",
         "trackers get the metrics, and no models": "wandb_watch wandb_log_model hf_mlflow_log_artifacts",
         "the trackers are TensorBoard, MLflow and Weights & Biases": """
             use_comet comet_api_key comet_workspace comet_project_name comet_experiment_key comet_mode comet_online

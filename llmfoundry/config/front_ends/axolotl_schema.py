@@ -313,6 +313,9 @@ class AxolotlFile(_Section):
     eval_on_start: bool | None = None
     eval_table_size: Annotated[int, Field(ge=0)] = 0
     eval_max_new_tokens: Count | None = None
+    generate_samples: bool = False
+    num_generation_samples: Count = 3
+    generation_max_new_tokens: Count = 50
     early_stopping_patience: Annotated[int, Field(ge=0)] = 0
     load_best_model_at_end: bool = False
     metric_for_best_model: Annotated[str, only("loss", "eval_loss", reason="the loss decides")] = "eval_loss"

@@ -172,7 +172,12 @@ def evaluation(file: AxolotlFile) -> dict[str, Any]:
     interval = _interval(file, file.evals_per_epoch, file.eval_steps) or ("1ep" if strategy == "epoch" else None)
     if strategy == "no":
         interval = None
+    samples, most_tokens = file.eval_table_size, file.eval_max_new_tokens or 128
+    if file.generate_samples:
+        samples, most_tokens = file.num_generation_samples, file.generation_max_new_tokens
     return {
+        "eval_samples": samples,
+        "task": {"max_new_tokens": most_tokens} if samples else None,
         "eval_interval": interval or "1dur",
         "eval_first": bool(interval) if file.eval_on_start is None else file.eval_on_start,
         "device_eval_batch_size": file.eval_batch_size,

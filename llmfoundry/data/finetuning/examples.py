@@ -67,6 +67,15 @@ class Segments:
 ParsedExample = PromptResponse | Chat | Text | Tokenized | Segments
 
 
+def prompt_of(example: object) -> Any:
+    """Returns the input to show beside a prediction, for the parsed example of any task."""
+    if isinstance(example, Tokenized):
+        return ""
+    if isinstance(example, Segments):
+        return example.prompt
+    return example.messages[-2]["content"] if isinstance(example, Chat) else next(iter(vars(example).values()))
+
+
 def example_type(example: object) -> Literal["chat", "prompt_response"]:
     keys = set(as_mapping(example))
     if keys >= ALLOWED_MESSAGES_KEYS and keys <= _CHAT_KEYS:
