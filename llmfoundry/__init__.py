@@ -126,12 +126,17 @@ def export(
     format: Literal["merged", "gguf", "mlflow", "ctranslate2"] = "merged",
     dtype: Literal["float32", "bfloat16", "float16", "int8"] | None = None,
     quantize: Literal["f16", "bf16", "q8_0", "q4_k_m"] | None = None,
+    push: str | None = None,
+    public: bool = False,
 ) -> Path:
-    """Write the model for other tools into the new or empty folder `out`, and return that folder."""
+    """Write the model for other tools into the new or empty folder `out`, and return that folder.
+
+    With `push`, which is OWNER/NAME, it is uploaded to the hub too: to a private repository, unless `public`.
+    """
     from llmfoundry.runs import functions
     from llmfoundry.runs.exporting import ExportOptions
 
-    return functions.export(run, out, ExportOptions(format, dtype, quantize))
+    return functions.export(run, out, ExportOptions(format, dtype, quantize, push, public))
 
 
 def report(runs: StrPath | TrainResult | Iterable[StrPath | TrainResult], *, out: StrPath | None = None) -> Path:

@@ -144,12 +144,14 @@ def export(
         Literal["f16", "bf16", "q8_0", "q4_k_m"] | None,
         typer.Option(case_sensitive=False, help="The type of a GGUF's weights; by default f16."),
     ] = None,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to the hub too.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="By default a new repository is private.")] = False,
 ) -> None:
     """Write the model for other tools."""
     with _using(path) as run:
         from llmfoundry.runs import exporting
 
-        exporting.export(run, out, exporting.ExportOptions(kind, dtype, quantize))
+        exporting.export(run, out, exporting.ExportOptions(kind, dtype, quantize, push, public))
     _put(f"{out}\n")
 
 

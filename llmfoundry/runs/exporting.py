@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from llmfoundry.models.merging import merge_adapter
+from llmfoundry.runs import pushing
 from llmfoundry.runs.model_card import model_card
 from llmfoundry.runs.opening import Run
 from llmfoundry.runs.quickmt import write_quickmt
@@ -34,6 +35,8 @@ class ExportOptions:
     format: str
     dtype: str | None = None
     quantize: str | None = None
+    push: str | None = None
+    public: bool = False
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():
@@ -47,6 +50,10 @@ class ExportOptions:
             raise ConfigError("--quantize", "it is for --format gguf.")
         if self.format != "merged":
             require(self.format, "--format")
+        if self.push is not None:
+            pushing.check_can_push(self.push)
+        elif self.public:
+            raise ConfigError("--public", "it goes with --push.")
 
 
 def export(run: Run, out: Path, options: ExportOptions) -> None:
@@ -59,6 +66,8 @@ def export(run: Run, out: Path, options: ExportOptions) -> None:
             writers[options.format](run, folder, options.quantize or options.dtype)
     except OSError as error:
         raise InputFileError(f"Cannot write it: {error.strerror or error}.").at(str(out)) from None
+    if options.push:
+        pushing.push(out, options.push, options.public)
 
 
 def _write_merged(run: Run, folder: Path, dtype: str | None) -> None:
