@@ -43,7 +43,10 @@ def _merge_into_parameter(layer: Any, scratch: Path, dtype: torch.dtype | None) 
 
 def merge_adapter(model: Any, scratch: Path, dtype: torch.dtype | None) -> Any:
     """Merge a causal model's adapter. Its head stays tied to its embeddings only if they are still equal."""
-    was_tied = bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
+    # In a model with towers, either config may be the one that says so.
+    was_tied = any(
+        getattr(each, "tie_word_embeddings", False) for each in (model.config, model.config.get_text_config())
+    )
     with with_towers(model):
         merged = merge_layers(model, scratch, dtype)
     table, head = merged.get_input_embeddings(), merged.get_output_embeddings()
