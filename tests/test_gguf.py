@@ -66,7 +66,7 @@ def _tokenizer(splitter):
         backend.pre_tokenizer = steps.Sequence([*splits, backend.pre_tokenizer])
         backend.decoder = tokenizers.decoders.ByteLevel()
     backend.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
-    template = "{{ bos_token }}" + CHATML
+    template = "{{ bos_token }}" + CHATML + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<eos>", bos_token="<bos>", chat_template=template
     )
@@ -92,10 +92,11 @@ def _largest_error(ask, model, ids):
 def test_llama_cpp_has_the_tokens_and_the_probabilities_of_transformers(model_type, config, tmp_path):
     splitter, settings = MODELS[model_type]
     model = make_model(tmp_path / "base", model_type, _tokenizer(splitter), **SHAPE | settings)
-    run = _trained(config, model, **{"train_loader.dataset.system_prompt": 'Say "red"\\\n{{ 1 }}'})
+    system = {"role": "system", "content": 'Say "red"\\\n{{ 1 }}'}
+    config = changed(config, {"tokenizer.chat_template_kwargs": {"enable_thinking": False}})
+    run = _trained(config, model, **{"train_loader.dataset.system_prompt": system["content"]})
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.folder / "final")
     messages = [{"role": "user", "content": TEXT}]
-    system = {"role": "system", "content": 'Say "red"\\\n{{ 1 }}'}
     ids = tokenizer.apply_chat_template([system, *messages], add_generation_prompt=True, return_dict=False)
 
     with serving(llmfoundry.export(run, format="gguf", out=tmp_path / "out") / "model.gguf") as ask:
@@ -107,14 +108,17 @@ def test_llama_cpp_has_the_tokens_and_the_probabilities_of_transformers(model_ty
 
 
 @needs_llama_cpp
-def test_a_model_with_towers_is_written_without_them(config, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "text"), [("gemma3", GEMMA), ("mistral3", {"model_type": "mistral", "sliding_window": None})]
+)
+def test_a_model_with_towers_is_written_without_them(model_type, text, config, tmp_path):
     tokenizer = _tokenizer("sentencepiece")
-    text = {**SHAPE, **GEMMA, "num_hidden_layers": 2, "vocab_size": len(tokenizer), "initializer_range": 0.1}
+    text = {**SHAPE, **text, "num_hidden_layers": 2, "vocab_size": len(tokenizer), "initializer_range": 0.1}
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    architecture = transformers.Gemma3Config(
-        text_config=text, vision_config=tower | {"image_size": 16}, mm_tokens_per_image=1
+    architecture = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=tower | {"image_size": 16, "patch_size": 4}, mm_tokens_per_image=1
     )
-    transformers.Gemma3ForConditionalGeneration(architecture).save_pretrained(tmp_path / "base")
+    transformers.AutoModelForImageTextToText.from_config(architecture).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     run = _trained(config, str(tmp_path / "base"), **{"model.peft_config": {}})
     merged = transformers.AutoModelForImageTextToText.from_pretrained(llmfoundry.export(run, out=tmp_path / "merged"))

@@ -28,6 +28,7 @@ _INDEXED_KEYS = (
     "preprocessing_fn",
     "repeat",
     "max_rows",
+    "min_seq_len",
     "keep_together",
     "holdout",
     "carve",

@@ -34,6 +34,7 @@ MODELS = {
 SETTINGS = {
     "dora": {"model.peft_config": {**LORA, "target_modules": ["lm_head", "q_proj"], "use_dora": True}},
     "new-tokens": {"model.peft_config": {**LORA, "trainable_token_indices": [2, 3], "modules_to_save": ["norm"]}},
+    "neftune-loraplus": {"model.peft_config": LORA, "neftune_noise_alpha": 5, "optimizer.loraplus_lr_ratio": 4},
     "lion": {
         "optimizer": {"name": "decoupled_lionw", "lr": 1e-4},
         "algorithms.gradient_clipping": {"clipping_type": "value", "clipping_threshold": 0.01},

@@ -160,11 +160,10 @@ def _with_duration(file: AxolotlFile, loaders: dict[str, Any]) -> dict[str, Any]
 
 
 def _conflicts(file: AxolotlFile) -> Iterator[ConfigError]:
-    if len(sections.written_templates(file)) > 1:
+    templates = sections.written_templates(file)
+    if len(templates) > 1:
         yield ConfigError("chat_template_jinja", "a run has one chat template, and the data sets name several.")
-    if any(each.chat_template == "jinja" for each in sections.with_templates(file)) and not sections.written_templates(
-        file
-    ):
+    if any(each.chat_template == "jinja" for each in sections.with_templates(file)) and not templates:
         yield ConfigError("chat_template", "jinja needs the template in chat_template_jinja.")
     if any(map(_ROWS_OF_A_PARAMETER.search, file.unfrozen_parameters or ())):
         yield ConfigError("unfrozen_parameters", "a parameter is trained whole, or not. Remove the range of rows.")

@@ -43,6 +43,8 @@ class Architecture:
         if config.model_type not in _ARCHITECTURES:
             known = ", ".join(name.removesuffix("_text") for name in _ARCHITECTURES)
             raise cannot_convert(f"gguf is written for {known}, and this model is a {config.model_type}.")
+        if config is not published and getattr(config, "final_logit_softcapping", None):
+            raise cannot_convert(f"transformers' {published.model_type} ignores the soft-cap that its config has.")
         architecture = cls(_ARCHITECTURES[config.model_type], config)
         if setting := architecture._unsupported_setting():
             raise cannot_convert(f"gguf is not written for a {config.model_type} with its {setting}.")

@@ -34,12 +34,15 @@ class PromptFormat:
         if not (self.task.is_templated and saved_template):
             before, after = self._around_one_prompt()
             return f"{{{{ {_quoted(before)} + messages[-1]['content'] + {_quoted(after)} }}}}"
-        if not (system := self.task.config.first_dataset.system_prompt):
-            return saved_template
-        return (
-            "{% if messages and messages[0]['role'] != 'system' %}"
-            f"{{% set messages = [{{'role': 'system', 'content': {_quoted(system)}}}] + messages %}}{{% endif %}}\n"
-        ) + saved_template
+        config, lines = self.task.config, []
+        if system := config.first_dataset.system_prompt:
+            message = f"{{'role': 'system', 'content': {_quoted(system)}}}"
+            lines.append("{% if messages and messages[0]['role'] != 'system' %}")
+            lines.append(f"{{% set messages = [{message}] + messages %}}{{% endif %}}")
+        if (thinks := config.tokenizer.chat_template_kwargs.get("enable_thinking")) is not None:
+            # llama-server always passes this variable, so the default in the saved template would never apply.
+            lines.append(f"{{% set enable_thinking = {json.dumps(bool(thinks))} %}}")
+        return "\n".join([*lines, saved_template])
 
     def modelfile(self, model_file: str, stop_tokens: Sequence[str]) -> str:
         stops = (f'PARAMETER stop "{token}"' for token in stop_tokens if not re.search(r'["\r\n]', token))
