@@ -117,6 +117,8 @@ def _shuffled(items: list[T], seed: int | None, purpose: str) -> list[T]:
 def _fill_steps(groups: Iterable[list[int]], step_size: int) -> Iterator[int]:
     """Yields the members of all groups. A group is cut only if none of the next few groups fill its step exactly."""
     waiting = deque(groups)
+    # The sums below take a bit for each example of a step.
+    step_size = min(step_size, sum(map(len, waiting)))
     while waiting:
         near, examples = [], 0
         while waiting and examples < _STEPS_LOOKED_AHEAD * step_size:
