@@ -12,8 +12,11 @@ from support import ROOT, environment, make_chats, make_model, write_jsonl
 
 from llmfoundry.utils.compat import freeze_objects
 
-# Tiny models only lose time to threads.
-torch.set_num_threads(1)
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Tiny models only lose time to threads. This is set for each test, because some libraries change it."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

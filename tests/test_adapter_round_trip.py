@@ -89,7 +89,9 @@ def going_on_from(adapter, config, folder, **settings):
 
 
 def test_every_option_is_in_the_round_trip():
-    assert {key for _, options in OPTIONS.values() for key in options} == set(LoraConfig.model_fields)
+    """`target_parameters` needs experts, so its round trip is in test_model_workflows.py."""
+    tried = {key for _, options in OPTIONS.values() for key in options}
+    assert tried == set(LoraConfig.model_fields) - {"target_parameters"}
 
 
 @pytest.mark.parametrize("name", OPTIONS)

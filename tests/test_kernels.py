@@ -257,7 +257,9 @@ def test_fused_lora_follows_pefts_switches(llama, dropout):
 
 
 def test_attention_refuses_an_argument_that_it_does_not_compute(tmp_path):
-    shape = {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
-    model = transformers.AutoModelForCausalLM.from_pretrained(make_model(tmp_path, "gpt_oss", **shape))
-    with pytest.raises(ConfigError, match="`s_aux`"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(make_model(tmp_path))
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, arguments, named: (arguments, {**named, "position_bias": torch.ones(1)}), with_kwargs=True
+    )
+    with pytest.raises(ConfigError, match="`position_bias`"):
         ForestCausalLM(model, Supervised())(build_forest(NESTED))

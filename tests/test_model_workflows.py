@@ -149,10 +149,18 @@ def test_the_plan_says_what_is_adapted(config, model_type, settings, adapted, tm
     assert ("experts_not_adapted" in _warnings(report)) == ("lora_dropout" in settings)
 
 
-def test_an_adapter_on_experts_is_trained_further_with_the_config_that_made_it(config, two_chats, tmp_path):
-    lora = {**LORA, "target_modules": SEVEN_NAMES, "rank_pattern": {"q_proj": 2}}
-    config = _with_model(config, "qwen3_moe", tmp_path / "model", peft_config=lora)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": SEVEN_NAMES, "rank_pattern": {"q_proj": 2}},
+        {"target_modules": ["q_proj"], "target_parameters": EXPERTS[1:]},
+    ],
+)
+def test_an_adapter_on_experts_is_exported_and_trained_further(config, two_chats, settings, tmp_path):
+    config = _with_model(config, "qwen3_moe", tmp_path / "model", peft_config={**LORA, **settings})
     run = llmfoundry.train(config).folder
+    invoke("export", run, "--format", "merged", "--out", tmp_path / "merged")
+    _assert_has_last_loss(_stock_model(tmp_path / "merged"), run, two_chats)
     further = {"model.pretrained_lora_id_or_path": str(run / "final"), "save_folder": str(tmp_path / "further")}
     first_loss = steps_of(llmfoundry.train(changed(config, further)).folder)[0]["loss"]
     assert first_loss == pytest.approx(evaluations_of(run)[-1]["loss"], rel=1e-5)
