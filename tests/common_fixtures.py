@@ -43,6 +43,11 @@ def _warm_server(request):
 
 
 @pytest.fixture(scope="session")
+def exhaustive(request):
+    return request.config.getoption("exhaustive")
+
+
+@pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("llama"))
 

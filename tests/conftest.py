@@ -19,6 +19,7 @@ def pytest_addoption(parser):
         help="Run the checks in tests/cuda on this. The other tests are alike on every machine.",
     )
     parser.addoption("--all-models", action="store_true", help="Also run the slow cases of every model type.")
+    parser.addoption("--exhaustive", action="store_true", help="Try every fault of storage, and not a sample.")
 
 
 def pytest_collection_modifyitems(config, items):

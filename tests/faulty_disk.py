@@ -43,7 +43,7 @@ def failing_second_load():
 
 
 FAULTS = {
-    "scratch is full": lambda: failing_to_open(".ba2.partial/scratch", errno.ENOSPC),
+    "scratch is full": lambda: failing_to_open(".ba2.partial.rank0.scratch", errno.ENOSPC),
     "base model is unreadable": failing_second_load,
     "newest is unreadable": lambda: failing_to_open("step-6"),
     "newest is not listed": lambda: mock.patch.object(Checkpoints, "steps", return_value=[1, 2, 3, 4, 5]),

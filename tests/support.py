@@ -158,6 +158,15 @@ def read_state(run, step):
     return json.loads((Path(run) / f"checkpoints/step-{step}/train_state_00000.json").read_text())["state"]
 
 
+def drop_stored_settings(run, step, *keys):
+    """Rewrites a checkpoint's state as a release would have that had neither these settings nor checksums."""
+    file = Path(run) / f"checkpoints/step-{step}/train_state_00000.json"
+    stored = json.loads(file.read_text())
+    for key in keys:
+        del stored["settings"][key]
+    file.write_text(json.dumps({"format_version": 1, "state": stored["state"], "settings": stored["settings"]}))
+
+
 def stored_tensors(run, step):
     """Flattened, of a checkpoint that one rank wrote."""
     return load_file(Path(run) / f"checkpoints/step-{step}/tensors_00000_000.safetensors")

@@ -134,3 +134,11 @@ def test_a_dumped_config_reads_back_the_same_even_where_text_looks_like_a_refere
     assert config.metadata["note"] == "costs ${price}"
     (tmp_path / "again.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "again.yaml").model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize("reference", ["${{variables.k{}}}", "${{oc.select:variables.k{}}}", "${{..k{}}}"])
+def test_references_that_multiply_are_refused_at_once(config, reference):
+    keys = {f"k{number + 1}": [reference.format(number)] * 10 for number in range(9)}
+    with pytest.raises(ConfigError, match="expand to more than 10,000 values"):
+        load_config(config | {"variables": {"k0": "a", **keys}})
+    assert load_config(config | {"variables": {"k0": "a", "k1": keys["k1"], "k2": keys["k2"]}})

@@ -12,6 +12,7 @@ from faulty_disk import failing_to_open
 from support import ENGINES, ROOT, assert_same_curve, changed, finish, start_composer, write_config, write_jsonl
 
 import llmfoundry
+from llmfoundry.checkpoints.model_files import model_files
 from llmfoundry.training import model_writer
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
@@ -159,5 +160,5 @@ def test_a_folder_survives_a_failure_to_put_its_successor_in_place(tmp_path, mon
     with pytest.raises((SystemExit, OSError)):
         files.publish(target)
     if is_killed:
-        files.remove_leftovers(tmp_path)
+        files.remove_leftovers(tmp_path, "final", model_files)
     assert (target / "model").read_text() == "old"

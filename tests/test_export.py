@@ -8,7 +8,18 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import CHATML, LORA, changed, evaluations_of, invoke, make_model, read_jsonl, stock_loss, write_jsonl
+from support import (
+    CHATML,
+    LORA,
+    changed,
+    evaluations_of,
+    invoke,
+    make_model,
+    read_jsonl,
+    run_command,
+    stock_loss,
+    write_jsonl,
+)
 
 import llmfoundry
 
@@ -135,3 +146,11 @@ def test_an_empty_folder_is_filled_and_not_replaced(config, tmp_path):
     identity, final = out.stat().st_ino, _exported(config, out)
     assert out.stat().st_ino == identity
     assert {each.name for each in out.iterdir()} == {"README.md", *(each.name for each in final.iterdir())}
+
+
+def test_escape_codes_are_text_in_the_card_and_only_the_folder_is_printed(config, tmp_path, monkeypatch):
+    run = llmfoundry.train(config | {"run_name": "a\x1b[2Jb", "max_duration": "1ba"}).folder
+    monkeypatch.delenv("DS_ACCELERATOR")
+    done = run_command("export", run, "--out", tmp_path / "out", is_cold=True)
+    assert done.stdout == f"{tmp_path / 'out'}\n"
+    assert "\x1b" not in (tmp_path / "out/README.md").read_text()

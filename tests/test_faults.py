@@ -105,7 +105,7 @@ def test_a_node_that_cannot_see_the_run_folder_says_so_at_the_start(file, tmp_pa
     folders = [tmp_path / "node0", tmp_path / "node1"]
     for folder in folders:
         folder.mkdir()
-    for done in map(finish, _start_nodes(SCRIPT, file, "save_folder=run", folders=folders)):
+    for done in map(finish, _start_nodes(SCRIPT, file, "save_folder=run", "dist_timeout=8", folders=folders)):
         assert "must be on shared storage" in done.stderr
         assert "step 1/" not in done.stderr
 

@@ -6,7 +6,7 @@ import re
 import datasets
 import fsspec
 import pytest
-from support import changed, invoke, ledger_of, write_config, write_jsonl
+from support import changed, drop_stored_settings, invoke, ledger_of, write_config, write_jsonl
 from test_readers import read
 
 import llmfoundry
@@ -88,10 +88,7 @@ def test_a_checkpoint_that_trained_a_whole_folder_is_told_how_to_go_on(config, t
     """The first release read all of a folder's files, and its checkpoints have none of the newer keys."""
     folder = _folder(tmp_path / "set", "train.jsonl", "test.jsonl")
     config = changed(config, {"train_loader.dataset.path": f"{folder}/*", "max_duration": "1ep", "autoresume": True})
-    state = llmfoundry.train(config).folder / "checkpoints/step-1/train_state_00000.json"
-    stored = json.loads(state.read_text())
-    del stored["settings"]["train_loader.dataset.split_on"]
-    write_jsonl(state, [stored])
+    drop_stored_settings(llmfoundry.train(config).folder, 1, "train_loader.dataset.split_on")
 
     config = changed(config, {"train_loader.dataset.path": str(folder), "max_duration": "2ep"})
     message = llmfoundry.validate(config)["errors"][0]["message"]

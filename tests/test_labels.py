@@ -8,7 +8,7 @@ import datasets
 import pytest
 import transformers
 import yaml
-from support import changed, invoke, previewed, read_jsonl, write_jsonl
+from support import changed, drop_stored_settings, invoke, previewed, read_jsonl, write_jsonl
 from task_support import make_pretrained
 
 import llmfoundry
@@ -163,9 +163,6 @@ def test_an_earlier_checkpoint_whose_holdout_would_move_is_refused_until_it_has_
     settings = {"train_loader.dataset.holdout": 0.5, "autoresume": True, "max_duration": "1ep"}
     config = config_for(["0.0", "1.0"] * 6, **settings)
     as_released = changed(config, {"task.labels": ["0.0", "1.0"]})
-    state = llmfoundry.train(as_released).folder / "checkpoints/step-1/train_state_00000.json"
-    stored = json.loads(state.read_text())
-    del stored["settings"]["train_loader.dataset.split_on"], stored["settings"]["task.labels"]
-    state.write_text(json.dumps(stored))
+    drop_stored_settings(llmfoundry.train(as_released).folder, 1, "train_loader.dataset.split_on", "task.labels")
     assert "set task.labels to the labels in" in llmfoundry.validate(config)["errors"][0]["message"]
     assert llmfoundry.validate(as_released)["status"] == "passed"

@@ -10,7 +10,18 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import LORA, changed, evaluations_of, invoke, make_chats, make_tokenizer, steps_of, stock_loss, write_jsonl
+from support import (
+    LORA,
+    changed,
+    drop_stored_settings,
+    evaluations_of,
+    invoke,
+    make_chats,
+    make_tokenizer,
+    steps_of,
+    stock_loss,
+    write_jsonl,
+)
 from tiny_models import PUBLISHED_TYPES, published_class, save_tiny_model, usually_only
 
 import llmfoundry
@@ -185,9 +196,7 @@ def test_a_run_of_the_first_release_resumes_with_its_own_model(config, two_chats
     """That release had no such setting. It trained Qwen3.5 in its text class, Gemma's tower, and routers."""
     config = _with_model(config, model_type, tmp_path / "model", peft_config=tuning)
     run = run_job(load_config(config).with_changes({"model_as_first_release": True})).folder
-    state = json.loads((file := run / "checkpoints/step-1/train_state_00000.json").read_text())
-    del state["settings"]["model_as_first_release"]
-    file.write_text(json.dumps(state))
+    drop_stored_settings(run, 1, "model_as_first_release")
     llmfoundry.train({**config, "max_duration": "2ba"})
     assert steps_of(run)[1]["loss"] == pytest.approx(evaluations_of(run)[0]["loss"], rel=1e-5)
     for number, source in enumerate([run, run / "checkpoints/step-2"]):

@@ -1,11 +1,12 @@
 """Overflow, memory and disk: what a single process mends, and where it stops."""
 
+import shlex
 import shutil
 from unittest import mock
 
 import pytest
 import torch
-from support import LORA, assert_each_example_once_per_epoch, assert_same_curve, changed, read_state, steps_of
+from support import LORA, assert_each_example_once_per_epoch, assert_same_curve, changed, invoke, read_state, steps_of
 
 import llmfoundry
 from llmfoundry.engines.engine import Engine
@@ -83,10 +84,23 @@ def test_a_loss_that_stays_non_finite_names_its_examples_and_keeps_the_checkpoin
         return train(self, *arguments)
 
     monkeypatch.setattr(Loop, "_train_step", spoiling_step_3)
-    with pytest.raises(NonFiniteLossError, match=r"at step 3\..*Examples: \S+chats.jsonl:\d+\.$"):
+    with pytest.raises(NonFiniteLossError, match=r"(?s)at step 3\..*Examples: \S+chats.jsonl:\d+\.$"):
         llmfoundry.train({**config, "precision": precision, "save_interval": "2ba"})
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-2"]
     assert (len(steps_of(tmp_path / "run")), (tmp_path / "run/final").exists()) == (2, False)
+
+
+@pytest.mark.parametrize(("healthy_steps", "way"), [(0, "starts again"), (2, "goes back to step 2")])
+def test_the_command_for_a_diverged_run_recovers_it(config, healthy_steps, way, tmp_path):
+    config |= {"save_interval": "1ba", "autoresume": True, "save_num_checkpoints_to_keep": -1}
+    if healthy_steps:
+        llmfoundry.train(config | {"max_duration": f"{healthy_steps}ba"})
+    with pytest.raises(NonFiniteLossError, match=way) as raised:
+        llmfoundry.train(config | {"optimizer": {"lr": 1e12}, "max_duration": "20ba"})
+    assert (tmp_path / f"run/checkpoints/step-{raised.value.step - 1}").exists()
+    invoke(*shlex.split(str(raised.value).splitlines()[1])[1:])
+    losses = [line["loss"] for line in steps_of(tmp_path / "run")]
+    assert (len(losses), max(losses) < 1.1 * losses[0]) == (20, True)
 
 
 def test_the_loss_scale_is_lowered_on_overflow_and_carried_over_a_resume(config, tmp_path):
@@ -111,7 +125,7 @@ def test_too_little_disk_is_an_error_before_the_weights_load(config, monkeypatch
 
 def test_the_save_timer_restarts_although_no_checkpoint_is_kept(config, monkeypatch):
     checked_steps = []
-    monkeypatch.setattr(loop, "check_weights", lambda engine, state, step: checked_steps.append(state.clock.steps))
+    monkeypatch.setattr(loop, "check_weights", lambda engine, state, *_: checked_steps.append(state.clock.steps))
     clock = mock.Mock(**{"monotonic.return_value": 0})
     monkeypatch.setattr(intervals, "time", clock)
 

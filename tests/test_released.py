@@ -69,6 +69,13 @@ def test_a_stopped_run_resumes_to_the_curve_of_the_release(release, name, config
     assert _trained_examples(run) == _trained_examples(unbroken)
 
 
+def test_a_checkpoint_of_format_2_resumes_to_the_curve_of_the_release(release):
+    shutil.copytree(RELEASE.with_name("checkpoint-format-2"), "stopped/lora", dirs_exist_ok=True)
+    assert "Resuming from stopped/lora/checkpoints/step-6" in invoke("train", "lora.yaml", "autoresume=true").stderr
+    assert not Path("stopped/lora/damaged-checkpoints").exists()
+    assert_same_curve("stopped/lora", "unbroken/lora")
+
+
 def test_a_resumed_run_writes_the_adapter_of_the_release_and_keeps_its_tracked_run(release):
     invoke("train", "lora.yaml", "autoresume=true")
     ours, theirs = (load_file(f"{each}/lora/final/adapter_model.safetensors") for each in ("stopped", "unbroken"))

@@ -17,6 +17,8 @@ from llmfoundry.utils.exceptions import CheckpointError, UserError
 class FolderWriter:
     target: Path
     world: World
+    advice: str
+    """What to tell the user if it cannot be written."""
 
     @property
     def staging(self) -> Path:
@@ -33,13 +35,13 @@ class FolderWriter:
         try:
             yield
         except (OSError, SafetensorError) as error:
-            advice = "Earlier checkpoints are kept; once that is fixed, continue with autoresume: true."
-            raise CheckpointError(f"Cannot write it: {error}. {advice}").at(str(self.target)) from None
+            raise CheckpointError(f"Cannot write it: {error}. {self.advice}").at(str(self.target)) from None
 
 
 @contextmanager
-def write_folder(target: Path, world: World) -> Iterator[FolderWriter]:
-    writer = FolderWriter(target, world)
+def write_folder(target: Path, world: World, own_entries: files.OwnEntries, advice: str) -> Iterator[FolderWriter]:
+    """Of a folder that is at `target` already, only the `own_entries` are deleted."""
+    writer = FolderWriter(target, world, advice)
     try:
         with writer.together():
             if world.is_main:
@@ -47,7 +49,7 @@ def write_folder(target: Path, world: World) -> Iterator[FolderWriter]:
         yield writer
         with writer.together():
             if world.is_main:
-                files.publish(target)
+                files.publish(target, own_entries)
     except UserError:
         if world.is_main:
             shutil.rmtree(writer.staging, ignore_errors=True)

@@ -5,7 +5,9 @@ A line is flushed when its step ends, and a resume drops the lines that are late
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ METRICS = "metrics.jsonl"
 PREDICTIONS = "predictions.jsonl"
 SAMPLES = "samples.jsonl"
 LEDGER = "ledger"
+LEDGER_FILE = r"rank\d+\.jsonl"
 
 Listener = Callable[[dict[str, Any]], object]
 """Gets each line of the metrics, and after an evaluation its `step` with its `samples`."""
@@ -33,8 +36,9 @@ class Records:
         self._metrics = run_folder / METRICS if world.is_main else None
         self._ledger = run_folder / LEDGER / f"rank{world.rank}.jsonl" if keeps_ledger else None
         for file in filter(None, (self._metrics, self._ledger)):
-            file.parent.mkdir(exist_ok=True)
-            file.touch()
+            with _writing(file):
+                file.parent.mkdir(exist_ok=True)
+                file.touch()
 
     def add_metrics(self, line: Mapping[str, Any]) -> None:
         _append(self._metrics, [line])
@@ -52,12 +56,14 @@ class Records:
 
     def set_predictions(self, lines: Iterable[Mapping[str, Any]]) -> None:
         if self._metrics:
-            files.remove(file := self._metrics.with_name(PREDICTIONS))
-            _append(file, lines)
+            file = self._metrics.with_name(PREDICTIONS)
+            with _writing(file):
+                files.write_whole(file, _as_text(lines).encode())
 
     def flush_to_disk(self) -> None:
         for file in filter(None, (self._metrics, self._ledger)):
-            files.flush_to_disk(file)
+            with _writing(file):
+                files.flush_to_disk(file)
 
 
 def read_records(file: Path) -> list[dict[str, Any]]:
@@ -71,7 +77,8 @@ def rewind_records(run_folder: Path, step: int, repeated_evaluation: str | None 
 
     `repeated_evaluation` is the label of an evaluation at `step` that the resumed run will make again.
     """
-    for file in (*run_folder.glob(METRICS), *run_folder.glob(SAMPLES), *run_folder.glob(f"{LEDGER}/rank*.jsonl")):
+    ledgers = (file for file in run_folder.glob(f"{LEDGER}/*") if re.fullmatch(LEDGER_FILE, file.name))
+    for file in (*run_folder.glob(METRICS), *run_folder.glob(SAMPLES), *ledgers):
         kept = 0
         with file.open("rb") as stream:
             for line in stream:
@@ -94,11 +101,19 @@ def _parse_if_complete(line: bytes) -> dict[str, Any] | None:
 
 
 def _append(file: Path | None, lines: Iterable[Mapping[str, Any]]) -> None:
-    if file is None:
-        return
+    if file:
+        with _writing(file), file.open("a") as stream:
+            stream.write(_as_text(lines))
+
+
+def _as_text(lines: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
     try:
-        with file.open("a") as stream:
-            stream.write("".join(json.dumps(line) + "\n" for line in lines))
+        yield
     except OSError as error:
         advice = "Once that is fixed, continue with autoresume: true."
         raise RunFolderError(f"Cannot write it: {error.strerror}. {advice}").at(str(file)) from None

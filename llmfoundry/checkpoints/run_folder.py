@@ -1,15 +1,17 @@
 """The run folder: locks it, checks that a new run may replace what it holds, and prepares it for training."""
 
 import json
+import re
 import socket
+import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from llmfoundry.checkpoints.records import LEDGER, METRICS, PREDICTIONS, SAMPLES, rewind_records
+from llmfoundry.checkpoints.model_files import VOCABULARY_FILE, model_files
+from llmfoundry.checkpoints.records import LEDGER, LEDGER_FILE, METRICS, PREDICTIONS, SAMPLES, rewind_records
 from llmfoundry.checkpoints.reference_scores import REFERENCE_SCORES
 from llmfoundry.checkpoints.store import CHECKPOINTS, DAMAGED_CHECKPOINTS, Checkpoint, Checkpoints
 from llmfoundry.checkpoints.stored_config import CONFIG, check_run_folder_version, stored_config, was_written_by_a_run
@@ -20,12 +22,22 @@ from llmfoundry.tasks.task import RUN_INFO, Task
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.leases import LockedError
+from llmfoundry.utils.locks import locked
 from llmfoundry.utils.reports import Report
+from llmfoundry.utils.terminal import log
 
 FINAL, REPORT = "final", f"{RUN_INFO}/validation.json"
 _PREVIOUS_FINAL = "previous-final"
-_REMOVED_AT_A_FRESH_START = (CHECKPOINTS, DAMAGED_CHECKPOINTS, METRICS, PREDICTIONS, SAMPLES, LEDGER, RUN_INFO)
-_ENTRIES = (*_REMOVED_AT_A_FRESH_START, FINAL, _PREVIOUS_FINAL, CONFIG)
+# The files that a fresh start removes beside the checkpoints: for each folder, the pattern of their names.
+_RECORDS = {
+    ".": "|".join(map(re.escape, (METRICS, PREDICTIONS, SAMPLES))),
+    LEDGER: LEDGER_FILE,
+    RUN_INFO: rf"(validation|mlflow|tensorboard|wandb)\.json|{VOCABULARY_FILE}",
+}
+# By default, NFS remembers for up to 60 seconds that a file does not exist.
+_SECONDS_TO_APPEAR = 70
+_POLL_SECONDS = 0.5
 
 
 class RunFolder:
@@ -54,11 +66,11 @@ class RunFolder:
 
     def check_replaceable(self) -> None:
         """Raises if starting afresh would destroy something."""
-        config = self._config
-        present = [name for name in _ENTRIES if (self.path / name).exists()]
-        if CONFIG in present and not was_written_by_a_run(self.path):
-            raise self._error(f"It has a {CONFIG} that no run wrote. Choose another {user_key('save_folder')}.")
-        died_before_saving = config.autoresume and FINAL not in present and CONFIG in present
+        config, present = self._config, self._entries_of_a_run()
+        if present and not (self.config_file in present and was_written_by_a_run(self.path)):
+            name = present[0].relative_to(self.path)
+            raise self._error(f"It has a {name} that no run wrote. Choose another {user_key('save_folder')}.")
+        died_before_saving = config.autoresume and not model_files(self.final)
         if present and not (config.save_overwrite or died_before_saving):
             resume = "" if config.autoresume else "autoresume: true to continue it, "
             raise self._error(
@@ -66,9 +78,9 @@ class RunFolder:
                 f"or another {user_key('save_folder')}."
             )
         for path in config.input_paths if present else ():
-            place, own = Path(path).resolve(), self.path.resolve()
-            if (path == config.start_path and place == own) or any(
-                place.is_relative_to(own / name) for name in present
+            place = Path(path).resolve()
+            if (path == config.start_path and place == self.path.resolve()) or any(
+                place.is_relative_to(entry.resolve()) for entry in present
             ):
                 raise self._error(
                     f"Replacing its run would delete {path}, which this run reads. "
@@ -91,31 +103,62 @@ class RunFolder:
             except OSError as error:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 
+    def finish(self) -> None:
+        """Removes the earlier model, now that `final/` is whole. The user's own files in it move to `final/`."""
+        try:
+            if self._world.is_main:
+                files.discard(self.previous_final, model_files, heir=self.final)
+        except OSError as error:
+            log.warning(f"Cannot remove {self.previous_final}: {error.strerror}.")
+
+    def _entries_of_a_run(self) -> list[Path]:
+        """Returns what a fresh start would remove or replace."""
+        whole = (entry for entry in (self.config_file, self.final, self.previous_final) if entry.exists())
+        return [*whole, *self._records(), *map(self.checkpoints.path, self.checkpoints.steps())]
+
+    def _records(self) -> list[Path]:
+        return [
+            file
+            for folder, pattern in _RECORDS.items()
+            for file in (self.path / folder).glob("*")
+            if re.fullmatch(pattern, file.name)
+        ]
+
     def _clear_past(self, checkpoint: Checkpoint | None) -> None:
         """Removes what was written after `checkpoint`. Without one, only the earlier run's model is kept."""
-        files.remove_leftovers(self.path)
+        files.remove_leftovers(self.path, f"{FINAL}|{_PREVIOUS_FINAL}", model_files)
         is_over = checkpoint is not None and checkpoint.state.is_over(self._config)
-        if checkpoint:
-            self.checkpoints.remove_after(checkpoint.state.clock.steps)
-            rewind_records(self.path, checkpoint.state.clock.steps, self._config.test_label if is_over else None)
-        else:
-            for name in _REMOVED_AT_A_FRESH_START:
-                files.remove(self.path / name)
         # `final/` says that the run has finished. The earlier model waits under another name until a new one is whole.
-        if self.final.exists() and not is_over:
-            files.remove(self.previous_final)
+        if model_files(self.final) and not is_over:
+            files.discard(self.previous_final, model_files, heir=self.final)
             self.final.rename(self.previous_final)
+        self.checkpoints.remove_after(checkpoint.state.clock.steps if checkpoint else 0)
+        if checkpoint:
+            rewind_records(self.path, checkpoint.state.clock.steps, self._config.test_label if is_over else None)
+            return
+        Checkpoints(self.path / DAMAGED_CHECKPOINTS).remove_after(0)
+        for file in self._records():
+            file.unlink()
+        for name in (DAMAGED_CHECKPOINTS, CHECKPOINTS, LEDGER):
+            with suppress(OSError):
+                (self.path / name).rmdir()
 
     def _lock(self, stack: ExitStack) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
-        except Timeout:
+            check = stack.enter_context(locked(self.path / ".lock"))
+        except LockedError:
             raise self._error(
                 f"Another run is using it. Wait for that one, or choose another {user_key('save_folder')}."
             ) from None
         except OSError as error:
             raise self._error(f"Cannot use it as {user_key('save_folder')}: {error.strerror}.") from None
+        self.checkpoints.check_lock = partial(self._check_lock, check)
+
+    def _check_lock(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except LockedError:
+            raise self._error("This run's lease on it has expired, and another run has taken it over.") from None
 
     def _check_shared(self) -> None:
         world = self._world
@@ -125,7 +168,9 @@ class RunFolder:
         if world.is_main:
             marker.touch()
         world.barrier()
-        blind = sorted(set(filter(None, world.gather(None if marker.exists() else socket.gethostname()))))
+        with world.together():
+            is_visible = _appears(marker, min(_SECONDS_TO_APPEAR, self._config.dist_timeout))
+        blind = sorted(set(filter(None, world.gather(None if is_visible else socket.gethostname()))))
         if world.is_main:
             marker.unlink()
         if blind:
@@ -135,3 +180,12 @@ class RunFolder:
 
     def _error(self, message: str) -> Exception:
         return RunFolderError(message).at(str(self.path))
+
+
+def _appears(file: Path, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not files.is_listed(file):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True

@@ -1,6 +1,7 @@
 """Where a run starts: afresh, at its own newest checkpoint, or at the one that `load_path` names."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -48,6 +49,12 @@ class Start:
         # The best checkpoint of another run is not in this run's folder, so its loss is forgotten.
         state = self.continued.state
         return state if self.is_own else replace(state, best_eval_loss=None, evaluations_since_best=0)
+
+    def going_back_if_damaged(self, config: Config, checkpoints: Checkpoints) -> AbstractContextManager[None]:
+        """Returns a block that ends quietly if `autoresume` chose a damaged checkpoint, which `find` then skips."""
+        if not (config.autoresume and self.is_own):
+            return nullcontext()
+        return checkpoints.passing_over_damage(self.state.clock.steps)
 
     def stored_budget(self, device: str) -> int | None:
         """Returns the checkpoint's token budget for a micro-batch, if it was written on the same kind of device.

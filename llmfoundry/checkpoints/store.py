@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter
-from safetensors import SafetensorError
 
-from llmfoundry.checkpoints import tensor_store
+from llmfoundry.checkpoints import checksums, tensor_store
 from llmfoundry.checkpoints.atomic import write_folder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import upgrade_stored_settings
@@ -21,22 +21,21 @@ from llmfoundry.distributed.world import World
 from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine, TensorShard
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
-from llmfoundry.utils.format_versions import check_format_version
 from llmfoundry.utils.secrets import redact_settings
 from llmfoundry.utils.terminal import log
 
-FORMAT_VERSION = 1
 NEWEST_KEPT = 2
 CHECKPOINTS = "checkpoints"
 DAMAGED_CHECKPOINTS = "damaged-checkpoints"
 
 _STATE = "train_state_00000.json"
+_STEP_FOLDER = r"step-\d+"
 # A file is missing or its content is wrong. Any other error in reading says nothing about the checkpoint.
-_SIGNS_OF_DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, SafetensorError)
+_SIGNS_OF_DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError)
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A file of the checkpoint is missing, cut short or malformed."""
+    """A file of the checkpoint is missing or cut short, or does not match its checksum."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,20 @@ class Checkpoint:
     def open(cls, folder: Path) -> Checkpoint:
         """Reads the state and the settings, and none of the tensors."""
         with _reading(folder):
-            stored = json.loads((folder / _STATE).read_text())
-            check_format_version(stored["format_version"], FORMAT_VERSION, CheckpointError, folder)
+            stored = checksums.read_json(folder / _STATE)
             state = TypeAdapter(TrainState).validate_python(stored["state"])
             # The first release stored secrets among the settings.
             return cls(folder, state, redact_settings(upgrade_stored_settings(stored["settings"])))
 
     @classmethod
     def open_and_check(cls, folder: Path) -> Checkpoint:
-        """Opens the checkpoint as `open` does, and raises unless all of its tensor files are complete."""
+        """Opens the checkpoint as `open` does, and raises unless all of its tensor files have their full length.
+
+        Their content is checked as it is read.
+        """
         checkpoint = cls.open(folder)
         with _reading(folder):
-            tensor_store.check_files(folder)
+            tensor_store.TensorReader(folder).check_sizes()
         return checkpoint
 
     @property
@@ -70,7 +71,9 @@ class Checkpoint:
     def restore(self, engine: Engine) -> None:
         """Loads the weights and the optimizer's state into the engine."""
         with engine.world.together(), _reading(self.folder):
-            tensor_store.read_shards(self.folder, engine.tensor_shards())
+            reader = tensor_store.TensorReader(self.folder)
+            for shard in engine.tensor_shards():
+                reader.fill(shard)
 
     def restore_weights(self, engine: Engine) -> None:
         """Loads only the weights into the engine. A moving average, if there is one, also starts from these weights."""
@@ -81,21 +84,36 @@ class Checkpoint:
     def read_weights(self, shards: Iterable[TensorShard]) -> None:
         """Fills the shards with the weights that were evaluated: the moving average, if the run kept one."""
         with _reading(self.folder):
-            is_averaged = any(name.startswith(f"{AVERAGE}/") for name in tensor_store.read_index(self.folder))
-            kind = AVERAGE if is_averaged else WEIGHT
-            tensor_store.read_shards(self.folder, (replace(shard, kind=kind) for shard in shards))
+            reader = tensor_store.TensorReader(self.folder)
+            kind = _evaluated_kind(reader)
+            for shard in shards:
+                reader.fill(replace(shard, kind=kind))
+
+    def whole_weights(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the same weights as `read_weights`, one named tensor at a time."""
+        with _reading(self.folder):
+            reader = tensor_store.TensorReader(self.folder)
+            kind = _evaluated_kind(reader)
+            for name, shape in shapes.items():
+                yield name, reader.read_whole(kind, name, shape)
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         with _reading(self.folder):
-            tensors, prefix = tensor_store.read_index(self.folder), f"{WEIGHT}/"
-        return {name.removeprefix(prefix): tuple(tensors[name]["shape"]) for name in tensors if name.startswith(prefix)}
+            shapes, prefix = tensor_store.TensorReader(self.folder).shapes, f"{WEIGHT}/"
+        return {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """Returns the checkpoint at `path`, or the newest one if `path` is a run folder. Returns None if there is none."""
     with _reading(path):
         is_checkpoint = (path / _STATE).exists()
-    return Checkpoint.open_and_check(path) if is_checkpoint else Checkpoints(path / CHECKPOINTS).newest([])
+    if is_checkpoint:
+        return Checkpoint.open_and_check(path)
+    warnings: list[str] = []
+    newest = Checkpoints(path / CHECKPOINTS).newest(warnings)
+    for warning in warnings:
+        log.warning(warning)
+    return newest
 
 
 def check_ranks_agree(world: World, checkpoint: Checkpoint | None) -> None:
@@ -120,56 +138,79 @@ class Checkpoints:
     ) -> None:
         """`keep` is a count, -1 for all, or None for the newest two and the best."""
         self._folder, self._keep, self._world = folder, keep, world or World()
-        self._damaged_steps: set[int] = set()
+        self._damage: dict[int, str] = {}
+        self.check_lock: Callable[[], None] = lambda: None
         self.keeps_best = keeps_best or keep is None
 
     def steps(self) -> list[int]:
-        names = []
-        # This uses iterdir, because glob treats a folder that it cannot read as empty.
+        """Returns the steps of the folders that have files of a checkpoint."""
+        folders = []
+        # Unlike iterdir, glob takes a folder that it cannot read for an empty one.
         with _reading(self._folder), suppress(FileNotFoundError, NotADirectoryError):
-            names = [path.name for path in self._folder.iterdir()]
-        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
+            folders = [path for path in self._folder.iterdir() if re.fullmatch(_STEP_FOLDER, path.name)]
+        with _reading(self._folder):
+            return sorted(int(path.name.removeprefix("step-")) for path in folders if _own_files(path))
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def newest(self, warnings: list[str]) -> Checkpoint | None:
         """Returns the newest whole checkpoint. Damaged ones are passed over with a warning, unless all are damaged."""
-        damaged = []
         for step in reversed(self.steps()):
-            try:
-                checkpoint = Checkpoint.open_and_check(self.path(step))
-            except DamagedCheckpointError as error:
-                damaged.append(str(error))
-                self._damaged_steps.add(step)
-            else:
-                warnings += [f"{each} Going back to step {step}." for each in damaged]
-                return checkpoint
-        if damaged:
-            raise CheckpointError(f"{' '.join(damaged)} Restore it from a copy, or remove it to start again.")
+            with self.passing_over_damage(step):
+                if step not in self._damage:
+                    checkpoint = Checkpoint.open_and_check(self.path(step))
+                    warnings += [f"{each} Going back to step {step}." for each in self._damage.values()]
+                    return checkpoint
+        if self._damage:
+            advice = "Restore it from a copy, or remove it to start again."
+            raise CheckpointError(f"{' '.join(self._damage.values())} {advice}")
         return None
 
-    def best(self) -> Checkpoint | None:
-        """Returns the checkpoint with the lowest loss on the current validation set. All ranks call this together."""
-        with self._world.together():
-            best = self._find_best()
-        check_ranks_agree(self._world, best)
-        return best
+    @contextmanager
+    def passing_over_damage(self, step: int) -> Iterator[None]:
+        """If the block finds the checkpoint of `step` damaged, it ends, and that checkpoint is not chosen again."""
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            if error.file != str(self.path(step)):
+                raise
+            self._damage[step] = str(error)
 
-    def save(self, engine: Engine, state: TrainState, settings: dict[str, Any]) -> None:
+    def restore_best(self, engine: Engine) -> Checkpoint | None:
+        """Loads the weights with the lowest loss on the current validation set. All ranks call this together."""
+        has_failed = False
+        while True:
+            # Only the main rank looks, since a network file system may not yet show the others the last checkpoint.
+            with self._world.together():
+                best = self._find_best() if self._world.is_main else None
+            if not (best := self._world.from_main(best)):
+                if has_failed:
+                    raise CheckpointError(" ".join(self._damage.values()))
+                return None
+            with self.passing_over_damage(step := best.state.clock.steps):
+                best.restore_weights(engine)
+                return best
+            has_failed = True
+            log.warning(f"{self._damage[step]} The next best checkpoint takes its place.")
+
+    def save(self, shards: Iterable[TensorShard], state: TrainState, settings: dict[str, Any]) -> None:
         """Writes the checkpoint of this step, and then removes those that are no longer kept."""
-        world, target = engine.world, self.path(state.clock.steps)
-        with write_folder(target, world) as writer:
+        world, target = self._world, self.path(state.clock.steps)
+        with world.together():
+            self.check_lock()
+            advice = self.how_to_continue() if world.is_main else ""
+        with write_folder(target, world, _own_files, world.from_main(advice)) as writer:
             with writer.together():
-                own = tensor_store.write_shards(writer.staging, engine.tensor_shards(), world.rank)
-                for file in {run["file"] for *_, run in own}:
-                    files.flush_to_disk(writer.staging / file)
-            entries = [entry for of_rank in world.gather(own) for entry in of_rank]
+                # On NFS, this also clears a node's cached answer that the folder does not exist.
+                writer.staging.mkdir(parents=True, exist_ok=True)
+                written = tensor_store.write_shards(writer.staging, shards, world.rank)
+            of_ranks = world.gather(written)
             with writer.together():
                 if world.is_main:
-                    tensor_store.write_index(writer.staging, entries)
-                    stored = {"format_version": FORMAT_VERSION, "state": asdict(state), "settings": settings}
-                    (writer.staging / _STATE).write_text(json.dumps(stored, indent=2))
+                    (writer.staging / tensor_store.INDEX).write_bytes(tensor_store.dump_index(of_ranks))
+                    stored = checksums.dump_json({"state": asdict(state), "settings": settings}, indent=2)
+                    (writer.staging / _STATE).write_bytes(stored)
         with world.together():
             try:
                 if world.is_main:
@@ -177,18 +218,31 @@ class Checkpoints:
             except (CheckpointError, OSError) as error:
                 log.warning(f"Older checkpoints are kept until the next save: {error}")
 
+    def how_to_continue(self) -> str:
+        """Returns the advice for a run that has to stop because it cannot write."""
+        with suppress(CheckpointError):
+            if not (steps := self.steps()):
+                return "The run has no checkpoint. Once that is fixed, start it again with save_overwrite: true."
+            return f"The checkpoint of step {steps[-1]} is kept. Once that is fixed, continue with autoresume: true."
+        return "Once that is fixed, continue with autoresume: true."
+
     def remove_after(self, step: int) -> None:
-        """Removes the checkpoints after `step`, for a resume. Those that looked damaged are moved aside instead."""
-        for later in (each for each in self.steps() if each > step):
-            if later in self._damaged_steps:
-                aside = self._folder.with_name(DAMAGED_CHECKPOINTS) / self.path(later).name
-                aside.parent.mkdir(exist_ok=True)
-                files.remove(aside)
-                self.path(later).rename(aside)
-                log.warning(f"The damaged checkpoint is now {aside}. Remove it once you do not need it.")
+        """Removes the checkpoints after `step`, the newest first. Those that looked damaged are moved aside instead."""
+        aside = self._folder.with_name(DAMAGED_CHECKPOINTS)
+        for folder in (self._folder, aside):
+            files.remove_leftovers(folder, _STEP_FOLDER, _own_files)
+        for later in (each for each in reversed(self.steps()) if each > step):
+            if self._damage.pop(later, None):
+                aside.mkdir(exist_ok=True)
+                place = aside / self.path(later).name
+                files.discard(place, _own_files)
+                if place.exists():
+                    # The user keeps files of their own there.
+                    place = place.with_name(f"{place.name}-{uuid.uuid4().hex[:8]}")
+                self.path(later).rename(place)
+                log.warning(f"The damaged checkpoint is now {place}. Remove it once you do not need it.")
             else:
-                files.remove(self.path(later))
-        files.remove_leftovers(self._folder)
+                files.discard(self.path(later), _own_files)
 
     def _prune(self) -> None:
         if self._keep == -1:
@@ -198,7 +252,7 @@ class Checkpoints:
         if self.keeps_best and (best := self._find_best()):
             kept.add(best.state.clock.steps)
         for step in set(steps) - kept:
-            files.remove(self.path(step))
+            files.discard(self.path(step), _own_files)
 
     def _find_best(self) -> Checkpoint | None:
         checkpoints = []
@@ -209,9 +263,22 @@ class Checkpoints:
             each
             for each in checkpoints
             if each.state.eval_loss is not None
+            and each.state.clock.steps not in self._damage
             and each.state.clock.steps >= checkpoints[-1].state.first_comparable_step
         ]
         return min(comparable, key=lambda each: each.state.eval_loss or 0.0, default=None)
+
+
+def _evaluated_kind(reader: tensor_store.TensorReader) -> str:
+    return AVERAGE if any(name.startswith(f"{AVERAGE}/") for name in reader.shapes) else WEIGHT
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """Returns the files of the checkpoint in `folder`, in an order in which they can be deleted."""
+    found = list(folder.iterdir()) if folder.is_dir() else []
+    own = [file for file in found if file.name == _STATE or re.fullmatch(tensor_store.FILE_PATTERN, file.name)]
+    # Other tools write a file of that name too, so the index counts only beside one of the others.
+    return [*(file for file in found if own and file.name == tensor_store.INDEX), *own]
 
 
 @contextmanager

@@ -1,82 +1,137 @@
 """Named tensors in safetensors files that ranks write in parallel, and that any other sharding can read.
 
 `index.json` gives each tensor's shape, and under `runs` the file, start and length of each of its flattened slices.
+Under `files` it has each file's size and checksums.
+
+The safetensors library reads and writes only whole files on a disk, and shows us none of their bytes. The format is a
+length, a JSON header and the raw values, so this module handles it itself.
 """
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import safetensors
-from safetensors.torch import save_file
+import torch
 
+from llmfoundry.checkpoints import checksums
 from llmfoundry.engines.engine import TensorShard
 from llmfoundry.utils.exceptions import CheckpointError
-from llmfoundry.utils.format_versions import check_format_version
 
 INDEX = "index.json"
-FORMAT_VERSION = 1
+FILE_PATTERN = r"tensors_\d+_\d+\.safetensors"
 
-# All tensors of a file are in host memory while it is written, so this bounds that memory.
 _BYTES_PER_FILE = 2**30
+_VALUES_AT_A_TIME = 2**24
+_OPEN_FILES = 64
+_LENGTH_BYTES = 8
+_MOST_HEADER_BYTES = 10**8
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
-Entry = tuple[str, tuple[int, ...], dict[str, Any]]
+
+@dataclass
+class Written:
+    """What one rank adds to the index."""
+
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    runs: list[tuple[str, tuple[int, ...], dict[str, Any]]] = field(default_factory=list)
 
 
-def write_shards(folder: Path, shards: Iterable[TensorShard], rank: int) -> list[Entry]:
-    entries = []
-    for number, group in enumerate(_files(shard for shard in shards if not shard.is_replica and len(shard.values))):
+def shards_to_save(shards: Iterable[TensorShard]) -> list[TensorShard]:
+    return [shard for shard in shards if not shard.is_replica and len(shard.values)]
+
+
+def write_shards(folder: Path, shards: Iterable[TensorShard], rank: int) -> Written:
+    written = Written()
+    for number, group in enumerate(_files(shards_to_save(shards))):
         file = f"tensors_{rank:05d}_{number:03d}.safetensors"
-        # Copies, because shards may be views of one flat buffer, which safetensors refuses.
-        save_file({shard.name: shard.values.to("cpu", copy=True) for shard in group}, folder / file)
-        entries += [(p.name, p.shape, {"file": file, "start": p.start, "length": len(p.values)}) for p in group]
-    return entries
+        written.files[file] = checksums.write_blocks(folder / file, _file_content(group))
+        for shard in group:
+            run = {"file": file, "start": shard.start, "length": len(shard.values)}
+            written.runs.append((shard.name, shard.shape, run))
+    return written
 
 
-def write_index(folder: Path, entries: Iterable[Entry]) -> None:
+def dump_index(of_ranks: Sequence[Written]) -> bytes:
     tensors: dict[str, Any] = {}
-    for name, shape, run in entries:
+    for name, shape, run in (each for written in of_ranks for each in written.runs):
         tensors.setdefault(name, {"shape": shape, "runs": []})["runs"].append(run)
-    (folder / INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, "tensors": tensors}))
+    files = {name: description for written in of_ranks for name, description in written.files.items()}
+    return checksums.dump_json({"tensors": tensors, "files": files})
 
 
-def read_index(folder: Path) -> dict[str, Any]:
-    index = json.loads((folder / INDEX).read_text())
-    check_format_version(index["format_version"], FORMAT_VERSION, CheckpointError, folder / INDEX)
-    return index["tensors"]
+class TensorReader:
+    """Reads the parts of a checkpoint's tensors that it is asked for. Damage raises `ValueError`."""
 
+    def __init__(self, folder: Path) -> None:
+        index = checksums.read_json(folder / INDEX)
+        self.shapes = {name: tuple(tensor["shape"]) for name, tensor in index["tensors"].items()}
+        self._folder, self._tensors, self._files = folder, index["tensors"], index.get("files", {})
+        self._opened = lru_cache(_OPEN_FILES)(lambda name: _TensorFile(folder / name, index.get("files", {}).get(name)))
 
-def check_files(folder: Path) -> None:
-    """Raises unless each file that the index names is there, at its full length."""
-    for file in {run["file"] for tensor in read_index(folder).values() for run in tensor["runs"]}:
-        _open(folder / file)
+    def check_sizes(self) -> None:
+        """Raises unless each file that the index names is there, at its full length."""
+        for name in sorted({run["file"] for tensor in self._tensors.values() for run in tensor["runs"]}):
+            expected = self._files[name]["bytes"] if self._files else self._opened(name).size
+            if (size := (self._folder / name).stat().st_size) != expected:
+                raise ValueError(f"{name} has {size:,} bytes instead of {expected:,}")
 
-
-def read_shards(folder: Path, shards: Iterable[TensorShard]) -> None:
-    """Fills each shard from the stored slices that overlap it."""
-    index = read_index(folder)
-    opened = cache(lambda file: _open(folder / file))
-    for shard in shards:
-        stored, filled = index.get(shard.name), 0
-        for run in stored["runs"] if stored and tuple(stored["shape"]) == shard.shape else ():
-            start, stop = (
-                max(shard.start, run["start"]),
-                min(shard.start + len(shard.values), run["start"] + run["length"]),
-            )
-            if start < stop:
-                values = opened(run["file"]).get_slice(shard.name)[start - run["start"] : stop - run["start"]]
-                shard.values[start - shard.start : stop - shard.start].copy_(values)
-                filled += stop - start
+    def fill(self, shard: TensorShard) -> None:
+        """Fills the shard from the stored slices that overlap it."""
+        runs, filled = self._tensors[shard.name]["runs"] if self.shapes.get(shard.name) == shard.shape else (), 0
+        for run in runs:
+            end = min(shard.start + len(shard.values), run["start"] + run["length"])
+            for start in range(max(shard.start, run["start"]), end, _VALUES_AT_A_TIME):
+                count = min(_VALUES_AT_A_TIME, end - start)
+                values = self._opened(run["file"]).read(shard.name, start - run["start"], count)
+                shard.values[start - shard.start :][:count].copy_(values)
+                filled += count
         if filled != len(shard.values):
-            raise CheckpointError(f"It has no {shard.name} of shape {shard.shape}.").at(str(folder))
+            raise CheckpointError(f"It has no {shard.name} of shape {shard.shape}.").at(str(self._folder))
+
+    def read_whole(self, kind: str, parameter: str, shape: tuple[int, ...]) -> torch.Tensor:
+        shard = TensorShard(parameter, kind, shape, 0, torch.empty(math.prod(shape)))
+        self.fill(shard)
+        return shard.values.view(shape)
 
 
-def _open(file: Path) -> Any:
-    # safetensors reports every failure to open a file as a missing file, and Python gives the real reason.
-    with file.open("rb"):
-        return safetensors.safe_open(file, "pt")
+class _TensorFile:
+    def __init__(self, file: Path, description: dict[str, Any] | None) -> None:
+        self._content = checksums.CheckedFile(file, description)
+        length = int.from_bytes(self._content.read(0, _LENGTH_BYTES), "little")
+        if length > _MOST_HEADER_BYTES:
+            raise ValueError(f"{file.name} has no header")
+        self._values_start = _LENGTH_BYTES + length
+        self._header = json.loads(self._content.read(_LENGTH_BYTES, self._values_start))
+        self._header.pop("__metadata__", None)
+        self.size = self._values_start + max(tensor["data_offsets"][1] for tensor in self._header.values())
+
+    def read(self, name: str, start: int, count: int) -> torch.Tensor:
+        dtype = _DTYPES[self._header[name]["dtype"]]
+        offset = self._values_start + self._header[name]["data_offsets"][0] + start * dtype.itemsize
+        return torch.frombuffer(self._content.read(offset, offset + count * dtype.itemsize), dtype=dtype)
+
+
+def _file_content(shards: Sequence[TensorShard]) -> Iterator[memoryview]:
+    """Yields the bytes of a safetensors file. Values that are on a device come to the host a part at a time."""
+    header, end = {}, 0
+    for shard in shards:
+        start, end = end, end + shard.values.nbytes
+        dtype = _DTYPE_NAMES[shard.values.dtype]
+        header[shard.name] = {"dtype": dtype, "shape": [len(shard.values)], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    yield memoryview(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for shard in shards:
+        for part in shard.values.split(_VALUES_AT_A_TIME):
+            yield part.cpu().view(torch.uint8).numpy().data
 
 
 def _files(shards: Iterable[TensorShard]) -> Iterator[Sequence[TensorShard]]:

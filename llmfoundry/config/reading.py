@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from llmfoundry.config import front_ends, idle, restated
 from llmfoundry.config.conflicts import conflicts
+from llmfoundry.config.expansion import check_expansion
 from llmfoundry.config.flat import is_under
 from llmfoundry.config.front_ends.front_end import Conversion, add_problems
 from llmfoundry.config.outputs import LoggersConfig
@@ -163,6 +164,7 @@ def _apply_override(tree: DictConfig, override: str) -> ConfigError | None:
 
 
 def _resolve_root(tree: DictConfig, found: list[ConfigError]) -> dict[str, Any]:
+    check_expansion(OmegaConf.to_container(tree))  # type: ignore[arg-type]
     return {key: value for key, value in _resolve(tree, found).items() if key != "variables"}
 
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.locks import locked
 from llmfoundry.utils.version import __version__
 
 
@@ -44,9 +43,8 @@ def built_once(identity: list[Any], build: Callable[[Path], None], stamps: FileS
     folder = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
+            with locked(folder.with_suffix(".lock"), waits=True):
+                if not files.is_listed(folder):
                     build(files.make_staging(folder))
                     stamps.check_unchanged()
                     files.publish(folder)

@@ -126,6 +126,15 @@ def ensure_process_group(world: World) -> None:
         _start_process_group(world.device, store=dist.HashStore(), rank=0, world_size=1, timeout=world.timeout)
 
 
+def settle_deepspeed_device(device_type: str | None = None) -> None:
+    """DeepSpeed would pick a device of its own, and say so on standard output, even when transformers imports it."""
+    os.environ.setdefault("DS_ACCELERATOR", device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def ranks_on_this_node(world: World) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or min(torch.cuda.device_count() or world.size, world.size))
+
+
 def _start_process_group(device: torch.device, **options: Any) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
     atexit.register(_leave_world)
@@ -146,8 +155,7 @@ def _leave_world() -> None:
 
 def _own_device(world_size: int, stays_on_cpu: bool) -> torch.device:
     device = torch.device("cpu") if stays_on_cpu else _best_device(world_size)
-    # DeepSpeed would pick a device of its own, and say so on standard output, even when transformers imports it.
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    settle_deepspeed_device(device.type)
     return device
 
 

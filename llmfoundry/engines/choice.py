@@ -1,15 +1,12 @@
 """Chooses the engine for a config, and checks that it can run here. An engine is imported only when it is built."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
 
 from llmfoundry.config import Config
 from llmfoundry.config.deepspeed import DeepSpeedConfig, Zero
 from llmfoundry.config.fsdp import FsdpConfig
-from llmfoundry.distributed.world import World
+from llmfoundry.distributed.world import World, ranks_on_this_node
 from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
 from llmfoundry.utils.exceptions import ConfigError
@@ -98,8 +95,7 @@ def _shard_count(config: FsdpConfig, world: World) -> int:
     if shards == -1 and replicas:
         shards = max(1, world.size // replicas)
     elif shards == -1:
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or min(torch.cuda.device_count() or world.size, world.size))
-        shards = per_node if config.sharding_strategy == "HYBRID_SHARD" else world.size
+        shards = ranks_on_this_node(world) if config.sharding_strategy == "HYBRID_SHARD" else world.size
     if shards * (replicas or world.size // shards) != world.size:
         raise ConfigError(
             "fsdp_config",

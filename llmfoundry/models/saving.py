@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from llmfoundry.models import side_files
 from llmfoundry.models.merging import merge_layers
 from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
 from llmfoundry.models.towers import has_towers, with_towers
-from llmfoundry.utils import files
+from llmfoundry.utils.spilling import scratch_beside, spilled
 
 
 def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, Any]) -> None:
@@ -30,24 +31,17 @@ def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, An
 def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None, with_embeddings: bool) -> None:
     # Unless it is told, peft goes to the hub to see whether the vocabulary has changed size.
     with with_towers(model):
-        model.save_pretrained(folder, state_dict=_weights_in(model, dtype), save_embedding_layers=with_embeddings)
-    if with_embeddings:
-        _add_plain_embeddings(model, folder / ADAPTER_WEIGHTS, dtype)
+        model.save_pretrained(folder, save_embedding_layers=with_embeddings)
+    if dtype or with_embeddings:
+        file = folder / ADAPTER_WEIGHTS
+        _copy_adapter(model, file, copied := file.with_suffix(".copied"), dtype, with_embeddings)
+        copied.replace(file)
 
 
 def save_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    """Save the whole model, with its adapter merged in if it has one."""
-    whole, scratch = model, folder / "merged-layers"
-    if isinstance(model, peft.PeftModel):
-        dtype = dtype or torch.float32
-        whole = merge_layers(_copy_on_the_host(model), scratch, dtype)
-    with _allowing_conflicts(), with_towers(whole):
-        whole.save_pretrained(folder, state_dict=_weights_in(whole, dtype), max_shard_size="5GB")
-    files.remove(scratch)
-    if dtype:
-        architecture = copy.deepcopy(whole.config)
-        architecture.dtype = dtype
-        architecture.save_pretrained(folder)
+    """Saves the whole model, with its adapter merged in if it has one. It copies one tensor at a time to memory."""
+    with scratch_beside(folder, "saving") as scratch:
+        _save_whole(model, folder, dtype, scratch)
 
 
 def save_side_files(model: Any, base: ModelConfig, folder: Path) -> None:
@@ -58,18 +52,31 @@ def save_side_files(model: Any, base: ModelConfig, folder: Path) -> None:
         side_files.copy_unread_weights(model, base, folder)
 
 
-def _add_plain_embeddings(model: Any, file: Path, dtype: torch.dtype | None) -> None:
-    """If LoRA adapts only one of the embeddings and the head, peft leaves out the other, and its added rows with it."""
-    ends, stored = (model.get_input_embeddings(), model.get_output_embeddings()), load_file(file)
-    missing = {
-        f"{name}.weight": module.weight.detach().to("cpu", dtype, copy=True)
+def _save_whole(model: Any, folder: Path, dtype: torch.dtype | None, scratch: Path) -> None:
+    if isinstance(model, peft.PeftModel):
+        dtype = dtype or torch.float32
+        model = merge_layers(_copy_on_the_host(model), scratch, dtype)
+    with _allowing_conflicts(), with_towers(model):
+        model.save_pretrained(folder, state_dict=_weights_in(model, dtype, scratch), max_shard_size="5GB")
+    if dtype:
+        architecture = copy.deepcopy(model.config)
+        architecture.dtype = dtype
+        architecture.save_pretrained(folder)
+
+
+def _copy_adapter(model: Any, file: Path, copied: Path, dtype: torch.dtype | None, with_embeddings: bool) -> None:
+    """Copies the adapter's file, in `dtype` and with both the embeddings and the head if it is to have them.
+
+    If LoRA adapts only one of those two, peft leaves out the other, and its added rows with it.
+    """
+    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if with_embeddings else ()
+    plain = {
+        f"{name}.weight": module.weight.detach().to("cpu", copy=True)
         for name, module in model.named_modules()
         if module in ends and isinstance(module, torch.nn.Embedding | torch.nn.Linear)
-        if f"{name}.weight" not in stored
     }
-    if missing:
-        save_file(stored | missing, longer := file.with_suffix(".longer"), metadata={"format": "pt"})
-        longer.replace(file)
+    tensors = {name: _cast(tensor, dtype) for name, tensor in (plain | load_file(file)).items()}
+    save_file(tensors, copied, metadata={"format": "pt"})
 
 
 @contextmanager
@@ -89,9 +96,19 @@ def _copy_on_the_host(model: Any) -> Any:
     return copy.deepcopy(model, {**copies, **{id(each): each.cpu() for each in model.buffers()}})
 
 
-def _weights_in(model: Any, dtype: torch.dtype | None) -> dict[str, torch.Tensor] | None:
-    """Return the state dict cast to `dtype`. Tied weights stay one tensor."""
+def _weights_in(model: Any, dtype: torch.dtype | None, scratch: Path) -> dict[str, torch.Tensor] | None:
+    """Returns the state dict in `dtype`, with what had to be cast mapped from `scratch`. Tied weights stay tied."""
     if not dtype:
         return None
-    cast = functools.cache(lambda tensor: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None))
-    return {name: cast(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+    numbers = itertools.count()
+
+    @functools.cache
+    def stored(tensor: torch.Tensor) -> torch.Tensor:
+        cast = _cast(tensor, dtype)
+        return cast if cast.data_ptr() == tensor.data_ptr() else spilled(cast, scratch / f"cast-{next(numbers)}")
+
+    return {name: stored(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None)

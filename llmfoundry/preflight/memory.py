@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
+from llmfoundry.distributed.world import ranks_on_this_node
+from llmfoundry.engines.choice import choose_engine
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models.quantized import BYTES_PER_WEIGHT
 from llmfoundry.preflight.activations import estimate_activations
@@ -56,6 +58,13 @@ def estimate_memory(plan: Plan) -> Memory:
         left = max(0, int(USABLE_SHARE["cuda"] * (device_capacity(plan.world.device) - memory.model)))
         return replace(memory, activations=min(memory.activations, left))
     return memory
+
+
+def offloaded_bytes(plan: Plan) -> int:
+    """Returns the bytes of weights, gradients and optimizer state that the ranks of a node keep in host memory."""
+    on_the_host = choose_engine(plan.config, replace(plan.world, device=torch.device("cpu")))
+    of_a_rank = estimate_memory(replace(plan, engine=on_the_host)).model - estimate_memory(plan).model
+    return of_a_rank * ranks_on_this_node(plan.world)
 
 
 def device_capacity(device: torch.device) -> int:

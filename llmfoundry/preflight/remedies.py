@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from llmfoundry.data.steps import Example
 from llmfoundry.engines.precision import COMPUTE_DTYPES, choose_precision
 from llmfoundry.models.quantized import BYTES_PER_WEIGHT
-from llmfoundry.preflight.memory import device_capacity, estimate_memory
+from llmfoundry.preflight.memory import device_capacity, estimate_memory, offloaded_bytes
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import OutOfMemoryError, UserError
 from llmfoundry.utils.key_names import user_key
@@ -27,6 +29,11 @@ def check_memory(plan: Plan) -> None:
         raise OutOfMemoryError(
             f"Weights, gradients and the optimizer need {needed / 1e9:,.2f} GB on each device, and this {device.type} "
             f"has {capacity / 1e9:,.2f} GB. {_one_of([*_smaller_model(plan)])}"
+        )
+    if (offloaded := offloaded_bytes(plan)) > (host := device_capacity(torch.device("cpu"))):
+        raise OutOfMemoryError(
+            f"What is offloaded needs {offloaded / 1e9:,.2f} GB on each node, and this one has {host / 1e9:,.2f} GB. "
+            "Use more nodes, or offload less."
         )
 
 

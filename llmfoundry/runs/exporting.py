@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
+from safetensors import SafetensorError
 
 from llmfoundry.models.merging import merge_adapter
 from llmfoundry.runs import pushing
@@ -13,9 +13,10 @@ from llmfoundry.runs.model_card import model_card
 from llmfoundry.runs.opening import Run
 from llmfoundry.runs.quickmt import write_quickmt
 from llmfoundry.tasks.translator import TranslatorTask
-from llmfoundry.utils import files
-from llmfoundry.utils.exceptions import ConfigError, InputFileError, OutputFolderNotEmptyError
+from llmfoundry.utils.exceptions import ConfigError, InputFileError
 from llmfoundry.utils.extras import require
+from llmfoundry.utils.filling import filled_folder
+from llmfoundry.utils.spilling import scratch_beside
 
 _PIPELINES = {
     "text-generation": "text-generation",
@@ -57,39 +58,41 @@ class ExportOptions:
 
 
 def export(run: Run, out: Path, options: ExportOptions) -> None:
-    if not files.can_be_filled(out):
-        raise OutputFolderNotEmptyError(str(out))
     options.check()
     writers = {"merged": _write_merged, "gguf": _write_gguf, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}
     try:
-        with files.filled_folder(out) as folder:
+        with filled_folder(out) as folder:
             writers[options.format](run, folder, options.quantize or options.dtype)
-    except OSError as error:
-        raise InputFileError(f"Cannot write it: {error.strerror or error}.").at(str(out)) from None
+    except (OSError, SafetensorError) as error:
+        raise InputFileError(f"Cannot write it: {getattr(error, 'strerror', None) or error}.").at(str(out)) from None
     if options.push:
         pushing.push(out, options.push, options.public)
 
 
 def _write_merged(run: Run, folder: Path, dtype: str | None) -> None:
-    config, stored = run.config(), getattr(torch, dtype) if dtype else None
-    # The adapter goes into the weights as they were published, not into their 4-bit copy.
-    config = config.with_changes({"model.load_in_4bit": False})
-    has_adapter = config.model.has_adapter and config.task.is_causal
-    task, module = run.load(config, None if has_adapter else torch.float32)
-    if has_adapter:
-        module.model = merge_adapter(module.model, folder / "scratch", stored)
-        task.config = task.config.with_changes({"model.peft_config": None})
-    task.save(module, folder, stored)
-    files.remove(folder / "scratch")
+    with scratch_beside(folder, "merging") as scratch:
+        _save_merged(run, folder, getattr(torch, dtype) if dtype else None, scratch)
     (folder / "README.md").write_text(model_card(run), encoding="utf-8")
+
+
+def _save_merged(run: Run, folder: Path, dtype: torch.dtype | None, scratch: Path) -> None:
+    # The adapter goes into the weights as they were published, not into their 4-bit copy.
+    config = run.config().with_changes({"model.load_in_4bit": False})
+    task, module = run.load_mapped(config, scratch)
+    if config.model.has_adapter and config.task.is_causal:
+        module.model = merge_adapter(module.model, scratch, dtype)
+        task.config = task.config.with_changes({"model.peft_config": None})
+    else:
+        dtype = dtype or torch.float32
+    task.save(module, folder, dtype)
 
 
 def _write_gguf(run: Run, folder: Path, quantization: str | None) -> None:
     from llmfoundry.runs.gguf.writing import GgufWriter
 
     writer = GgufWriter(run, quantization or "f16")
-    with TemporaryDirectory(dir=folder) as scratch:
-        (merged := Path(scratch, "merged")).mkdir()
+    with scratch_beside(folder, "merged") as merged:
+        merged.mkdir()
         _write_merged(run, merged, writer.merged_dtype)
         writer.write(merged, folder)
 
@@ -101,15 +104,13 @@ def _write_mlflow(run: Run, folder: Path, dtype: str | None) -> None:
     if config.task.name not in _PIPELINES:
         reason = f"MLflow loads a transformers pipeline, and there is none for {config.task.name}. Use merged."
         raise ConfigError("--format", reason)
-    with files.new_folder(merged := folder.with_name(f"{folder.name}.merged")) as staging:
-        _write_merged(run, staging, dtype)
-    try:
+    with scratch_beside(folder, "merged") as merged:
+        merged.mkdir()
+        _write_merged(run, merged, dtype)
         needed = [f"{name}=={version(name).partition('+')[0]}" for name in ("accelerate", "torch", "transformers")]
         mlflow.transformers.save_model(
             str(merged), str(folder), task=_PIPELINES[config.task.name], pip_requirements=needed
         )
-    finally:
-        files.remove(merged)
 
 
 def _write_ctranslate2(run: Run, folder: Path, dtype: str | None) -> None:

@@ -12,6 +12,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.objective import SFT, ObjectiveConfig
 from llmfoundry.runs.opening import Run
 from llmfoundry.utils.secrets import redact_settings
+from llmfoundry.utils.terminal import printable
 from llmfoundry.utils.version import __version__
 
 _SETTINGS: dict[str, Any] = {
@@ -86,4 +87,4 @@ def _figures(run: Run, config: Config) -> dict[str, float]:
 
 
 def _as_text(text: str) -> str:
-    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(printable(" ".join(text.split())), quote=False))

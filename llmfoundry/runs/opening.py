@@ -22,6 +22,7 @@ from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.formats import parse_row
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.pairs.vocabulary import Vocabularies
+from llmfoundry.distributed.world import settle_deepspeed_device
 from llmfoundry.engines.engine import WEIGHT, TensorShard, trained_parameters
 from llmfoundry.models.hub import weights_identity
 from llmfoundry.preflight.findings import Findings
@@ -34,6 +35,7 @@ from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import RunFolderError, UserError
 from llmfoundry.utils.reports import read_report
+from llmfoundry.utils.spilling import spilled
 from llmfoundry.utils.terminal import log
 
 _ROWS_SAMPLED = 100
@@ -135,6 +137,16 @@ class Run:
         task = self.tuned_task(config.with_changes({"fast_path": False}))
         return task, self.restore(task.load_module(dtype, device)).eval()
 
+    def load_mapped(self, config: Config, scratch: Path) -> tuple[Task, TaskModule]:
+        """Like `load`, but the weights stay on the disk in their stored types. A checkpoint's go to `scratch`."""
+        task = self.tuned_task(config.with_changes({"fast_path": False}))
+        module = task.load_module(None)
+        trained = trained_parameters(module)
+        shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}
+        for name, weight in self.checkpoint.whole_weights(shapes) if self.checkpoint else ():
+            trained[name].data = spilled(weight, scratch / name)
+        return task, module.eval()
+
     def _loading_final(self, config: Config) -> Config:
         """Returns `config` with final/ as its tokenizer, and as its adapter or its whole model."""
         final = str(self.final)
@@ -176,6 +188,7 @@ def opened_run(path: Path) -> Iterator[Run]:
     if not (named.is_dir() and (folder / CONFIG).is_file()):
         raise RunFolderError("It is not a run's save_folder, nor its final/ or one of its checkpoints.").at(str(path))
     check_run_folder_version(folder)
+    settle_deepspeed_device()
     run = Run(folder, named)
     home = Path(run.report.get("working_directory", "."))
     with chdir(home if home.is_dir() else Path()):

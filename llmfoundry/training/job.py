@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 import transformers
+from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.checkpoints.records import Listener, Records, only_for_metrics
 from llmfoundry.checkpoints.run_folder import RunFolder
@@ -20,7 +21,7 @@ from llmfoundry.engines.precision import LossScale
 from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.optim.averaging import keep_average
 from llmfoundry.optim.optimizers import build_optimizer
-from llmfoundry.preflight.checks import check_on_all_ranks
+from llmfoundry.preflight.checks import CheckedRun, check_on_all_ranks
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.remedies import model_does_not_fit
 from llmfoundry.preflight.resolving import with_run_name
@@ -35,8 +36,8 @@ from llmfoundry.training.result import TrainResult
 from llmfoundry.training.samples import sample_loaders
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
-from llmfoundry.utils import files
 from llmfoundry.utils.key_names import using_key_names
+from llmfoundry.utils.reports import Report
 from llmfoundry.utils.terminal import console, log, start_logging
 
 
@@ -53,26 +54,35 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
 def _run(config: Config, world: World, callback: Listener | None) -> TrainResult:
     folder = RunFolder(config, world)
     with failing_together(world), folder.held(), without_cudnn_attention():
-        run, report = check_on_all_ranks(config, world, folder)
-        plan, start, config = run.plan, run.start, run.plan.config
-        annotator = Annotator(plan, start.state, plan.eval_loaders, folder.reference_scores)
-        setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
-        with if_out_of_memory(model_does_not_fit(plan)):
-            engine = plan.engine.build(setup)
-        with closing(engine), ExitStack() as stack:
-            state = _prepare_state(engine, annotator, plan, start)
-            folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
-            listeners = []
-            if world.is_main:
-                trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
-                listeners = [*trackers, *([only_for_metrics(callback)] if callback else [])]
-            with catching_stop_signals(is_alone=world.size == 1) as stop:
-                records = Records(folder.path, world, config.ledger, listeners)
-                Loop(run, engine, annotator, folder, state, records).run(stop)
-        if world.is_main:
-            files.remove(folder.previous_final)
-    log.info(summary(plan, state, folder.final))
+        while True:
+            run, report = check_on_all_ranks(config, world, folder)
+            # A checkpoint's tensors are checked as they are read. If they are damaged, the run begins again.
+            with run.start.going_back_if_damaged(config, folder.checkpoints):
+                state = _train(run, report, folder, callback)
+                break
+            clear_device_cache(garbage_collection=True)
+        folder.finish()
+    log.info(summary(run.plan, state, folder.final))
     return TrainResult(folder.path, state.metrics)
+
+
+def _train(run: CheckedRun, report: Report, folder: RunFolder, callback: Listener | None) -> TrainState:
+    plan, start, config, world = run.plan, run.start, run.plan.config, run.plan.world
+    annotator = Annotator(plan, start.state, plan.eval_loaders, folder.reference_scores)
+    setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
+    with if_out_of_memory(model_does_not_fit(plan)):
+        engine = plan.engine.build(setup)
+    with closing(engine), ExitStack() as stack:
+        state = _prepare_state(engine, annotator, plan, start)
+        folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
+        listeners = []
+        if world.is_main:
+            trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
+            listeners = [*trackers, *([only_for_metrics(callback)] if callback else [])]
+        with catching_stop_signals(is_alone=world.size == 1) as stop:
+            records = Records(folder.path, world, config.ledger, listeners)
+            Loop(run, engine, annotator, folder, state, records).run(stop)
+    return state
 
 
 def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optimizer:

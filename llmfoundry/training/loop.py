@@ -21,6 +21,7 @@ from llmfoundry.preflight.checks import CheckedRun
 from llmfoundry.preflight.work import microbatch_limit
 from llmfoundry.tasks.task import add_up
 from llmfoundry.training.annotating import Annotator
+from llmfoundry.training.divergence import how_to_recover
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import IntervalTimer
 from llmfoundry.training.model_writer import write_final, write_hf_checkpoint
@@ -123,7 +124,7 @@ class Loop:
             if update is None:
                 halve_microbatches(self._engine, self._state, step)
             elif not (math.isfinite(update.metrics["loss"]) and math.isfinite(update.grad_norm)):
-                lower_loss_scale(self._world, self._state, step, update.metrics["loss"])
+                lower_loss_scale(self._world, self._state, step, update.metrics["loss"], self._how_to_recover)
             else:
                 break
         if self._state.loss_scale:
@@ -151,6 +152,9 @@ class Loop:
         computed_tokens = int(totals.pop("computed_tokens"))
         return Update(self._task.metrics(totals, size), grad_norm, computed_tokens)
 
+    def _how_to_recover(self) -> str:
+        return how_to_recover(self._plan, self._folder)
+
     def _microbatch_limit(self) -> MicroBatchLimit:
         return microbatch_limit(self._config, self._state.microbatch_tokens)
 
@@ -168,11 +172,11 @@ class Loop:
         is_last = state.is_over(config)
         is_interrupted = bool(signal_number) and not is_last
         if is_save_due or is_last or is_interrupted or (state.is_best and self._folder.checkpoints.keeps_best):
-            check_weights(self._engine, state, step)
+            check_weights(self._engine, state, step, self._how_to_recover)
             state.loaders = self._world.gather(dict(step.state))
             if is_interrupted or config.save_num_checkpoints_to_keep != 0:
                 self._records.flush_to_disk()
-                self._folder.checkpoints.save(self._engine, state, self._plan.settings)
+                self._folder.checkpoints.save(self._engine.tensor_shards(), state, self._plan.settings)
             save_timer.restart()
         if self._hf_checkpointer and (is_export_due or is_last):
             write_hf_checkpoint(self._engine, self._hf_checkpointer, state.clock)
@@ -200,13 +204,12 @@ class Loop:
     def _finish(self) -> None:
         if not self._state.clock.has_reached(self._config.max_duration):
             log.info(f"Stopped early: {self._state.evaluations_since_best} evaluations have not lowered the loss.")
-        if self._config.keep_best and (best := self._folder.checkpoints.best()):
+        if self._config.keep_best and (best := self._folder.checkpoints.restore_best(self._engine)):
             log.info(f"Keeping the weights of step {best.state.clock.steps}, whose validation loss is the lowest.")
-            best.restore_weights(self._engine)
             self._state.metrics |= {name: value for name, value in best.state.metrics.items() if "/" in name}
         if self._config.test_label:
             self._evaluate([self._config.test_label])
-        write_final(self._engine, self._folder.final)
+        write_final(self._engine, self._folder)
 
     def _interruption(self, signal_number: int) -> TrainingInterruptedError:
         command = resume_command(str(self._folder.config_file), self._world.size)

@@ -1,6 +1,7 @@
 """What the loop does about a step that overflows or runs out of memory: prepare a retry, or raise with advice."""
 
 import math
+from collections.abc import Callable
 
 from accelerate.utils.memory import clear_device_cache
 
@@ -38,13 +39,13 @@ def halve_microbatches(engine: Engine, state: TrainState, step: Step) -> None:
     clear_device_cache(garbage_collection=True)
 
 
-def lower_loss_scale(world: World, state: TrainState, step: Step, loss: float) -> None:
+def lower_loss_scale(world: World, state: TrainState, step: Step, loss: float, advise: Callable[[], str]) -> None:
     """Lower the fp16 loss scale after a gradient overflowed. Raises if that cannot help."""
     if not (state.loss_scale and math.isfinite(loss) and state.loss_scale.lower()):
-        raise _non_finite_error(world, state, state.clock.steps + 1, step)
+        raise _non_finite_error(world, state.clock.steps + 1, step, advise)
 
 
-def check_weights(engine: Engine, state: TrainState, step: Step) -> None:
+def check_weights(engine: Engine, state: TrainState, step: Step, advise: Callable[[], str]) -> None:
     """Raise if a weight is not finite, so that it cannot replace a good checkpoint.
 
     An update can overflow although its gradient was finite.
@@ -52,12 +53,11 @@ def check_weights(engine: Engine, state: TrainState, step: Step) -> None:
     weights = (shard.values for shard in engine.tensor_shards() if shard.kind == WEIGHT)
     is_finite = all(values.isfinite().all() for values in weights)
     if engine.world.max([not is_finite])[0]:
-        raise _non_finite_error(engine.world, state, state.clock.steps, step)
+        raise _non_finite_error(engine.world, state.clock.steps, step, advise)
 
 
-def _non_finite_error(world: World, state: TrainState, step_number: int, step: Step) -> NonFiniteLossError:
+def _non_finite_error(world: World, step_number: int, step: Step, advise: Callable[[], str]) -> NonFiniteLossError:
     places = {place for own in world.gather([each.place for each in step.examples]) for place in own}
-    advice = f"Lower {user_key('optimizer.lr')}."
-    if state.loss_scale:
-        advice = f"Use {user_key('precision: amp_bf16')} or fp32, or lower {user_key('optimizer.lr')}."
-    return NonFiniteLossError(step_number, sorted(places), f"{advice} Earlier checkpoints are kept.")
+    with world.together():
+        advice = advise() if world.is_main else ""
+    return NonFiniteLossError(step_number, sorted(places), world.from_main(advice))

@@ -39,8 +39,13 @@ def catching_stop_signals(is_alone: bool) -> Iterator[StopRequest]:
 
 def resume_command(config_file: str, ranks: int) -> str:
     """Returns a command that continues the run from its own config.yaml, wherever its settings first came from."""
+    return f"{train_command(config_file, ranks)} autoresume=true"
+
+
+def train_command(config_file: str, ranks: int) -> str:
+    """Returns a command that trains from the file, under the launcher of this run."""
     start = os.environ.get(LAUNCH_COMMAND) or f"{_launcher(ranks)}llmfoundry train"
-    return f"{start} {shlex.quote(config_file)} autoresume=true"
+    return f"{start} {shlex.quote(config_file)}"
 
 
 def _launcher(ranks: int) -> str:

@@ -177,7 +177,7 @@ class CheckpointError(UserError):
 
 class NonFiniteLossError(UserError):
     def __init__(self, step: int, examples: Sequence[str], advice: str) -> None:
-        message = f"The loss or its gradient is not finite at step {step}. {advice} Examples: {', '.join(examples)}."
+        message = f"The loss or its gradient is not finite at step {step}. {advice}\nExamples: {', '.join(examples)}."
         super().__init__(message, step=step, examples=list(examples), advice=advice)
 
 

@@ -1,13 +1,22 @@
-"""Writes and removes folders so that a crash never leaves half of one under its own name."""
+"""Writes and removes folders on a disk, so that a crash never leaves half of one under its own name.
 
+A folder in which users may keep files of their own is never deleted whole. `discard` is told which entries are ours.
+"""
+
+import filecmp
+import itertools
 import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-_FILLING = "llmfoundry"
-_REPLACED = ".replaced"
+from llmfoundry.utils.terminal import log
+
+OwnEntries = Callable[[Path], list[Path]]
+"""Takes a folder, and returns the files in it that we wrote."""
 
 
 def staging_path(target: Path) -> Path:
@@ -17,87 +26,86 @@ def staging_path(target: Path) -> Path:
 
 def make_staging(target: Path) -> Path:
     staging = staging_path(target)
-    remove(staging)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(staging)
     staging.mkdir(parents=True)
     return staging
 
 
-def publish(target: Path) -> None:
-    """Moves the staging folder into place. A folder that is there already is deleted only after that has worked."""
-    staging, replaced = staging_path(target), target.with_name(f".{target.name}{_REPLACED}")
-    # safetensors makes files that only their owner can read, and a server may run as someone else.
-    for file in staging.rglob("*.safetensors"):
-        with suppress(OSError):
-            file.chmod(staging.stat().st_mode & 0o666)
-    for path in (*staging.iterdir(), staging):
-        flush_to_disk(path)
+def publish(target: Path, own_entries: OwnEntries = lambda folder: []) -> None:
+    """Moves the staging folder into place. A folder that is there already is discarded only after that has worked."""
+    staging, replaced = staging_path(target), _replaced_path(target)
+    finish_writing(staging)
+    _finish_replacing(target, own_entries)
     if os.path.lexists(target):
-        remove(replaced)
         target.rename(replaced)
     try:
         staging.rename(target)
     except OSError:
-        if os.path.lexists(replaced):
-            replaced.rename(target)
+        _finish_replacing(target, own_entries)
         raise
     flush_to_disk(target.parent)
-    remove(replaced)
+    with suppress(OSError):
+        _finish_replacing(target, own_entries)
+
+
+def finish_writing(folder: Path) -> None:
+    """Flushes all that is in the folder to the disk."""
+    # safetensors makes files that only their owner can read, and a server may run as someone else.
+    for file in folder.rglob("*.safetensors"):
+        with suppress(OSError):
+            file.chmod(folder.stat().st_mode & 0o666)
+    for path in (*folder.rglob("*"), folder):
+        flush_to_disk(path)
 
 
 def write_whole(target: Path, content: bytes) -> None:
-    staging_path(target).write_bytes(content)
-    staging_path(target).replace(target)
+    staging = staging_path(target)
+    staging.write_bytes(content)
+    flush_to_disk(staging)
+    staging.replace(target)
 
 
-@contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """Yields a staging folder to write in, which becomes `target` unless the block raises."""
-    try:
-        yield make_staging(target)
-        publish(target)
-    finally:
-        shutil.rmtree(staging_path(target), ignore_errors=True)
+def discard(folder: Path, own_entries: OwnEntries, heir: Path | None = None) -> None:
+    """Deletes our own files in `folder`. Any others stay there, or move to the folder `heir`.
+
+    The folder is renamed first, so that a kill cannot leave half of it under its name.
+    """
+    heir = heir or folder
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.is_dir():
+        doomed = folder.rename(heir.with_name(f".{heir.name}.{uuid.uuid4().hex[:8]}.removed"))
+        _empty(doomed, own_entries, heir)
+    elif folder != heir and folder.exists():
+        _hand_over(folder, heir / heir.name)
 
 
-@contextmanager
-def filled_folder(target: Path) -> Iterator[Path]:
-    """Like `new_folder`, but fills an existing folder in place, since it may be a mount point or working directory."""
-    if not target.is_dir():
-        with new_folder(target) as staging:
-            yield staging
-        return
-    with new_folder(inner := target / _FILLING) as staging:
-        yield staging
-    for entry in list(inner.iterdir()):
-        entry.rename(target / entry.name)
-    inner.rmdir()
-
-
-def can_be_filled(target: Path) -> bool:
-    """Returns whether `target` is missing or empty, apart from what a killed `filled_folder` left there."""
-    return not target.exists() or (target.is_dir() and set(target.iterdir()) <= {staging_path(target / _FILLING)})
-
-
-def remove(path: Path) -> None:
-    """Delete a file or folder. A folder is renamed first, so that a kill cannot leave half of it under its name."""
-    doomed = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(doomed))
-    else:
-        path.unlink(missing_ok=True)
-
-
-def remove_leftovers(folder: Path) -> None:
-    """Deletes what a killed process left in `folder`, and restores any folder whose replacement was never finished."""
-    for replaced in list(folder.glob(f".*{_REPLACED}")):
-        target = folder / replaced.name[1:].removesuffix(_REPLACED)
-        if os.path.lexists(target):
-            remove(replaced)
+def remove_leftovers(folder: Path, names: str, own_entries: OwnEntries) -> None:
+    """Finishes what a killed process left undone, for the entries of `folder` that match the pattern `names`."""
+    pattern = re.compile(rf"\.({names})\.(?:[0-9a-f]{{8}}\.)?(partial(?:\..+\.scratch)?|replaced|removed)")
+    for entry in sorted(folder.glob(".*")):
+        if not (match := pattern.fullmatch(entry.name)):
+            continue
+        if match[2] == "replaced":
+            _finish_replacing(folder / match[1], own_entries)
+        elif match[2] == "removed":
+            _empty(entry, own_entries, folder / match[1])
         else:
-            replaced.rename(target)
-    for leftover in (*folder.glob(".*.partial"), *folder.glob(".*.removed")):
-        shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def is_listed(path: Path) -> bool:
+    """Whether `path` exists. NFS may answer `exists` from its cache, but asks the server when a folder is listed."""
+    try:
+        return path in path.parent.iterdir()
+    except FileNotFoundError:
+        return False
+
+
+def sizes_in(folder: Path) -> dict[str, int]:
+    """Returns the size of each entry of the folder, by its name."""
+    return {entry.name: entry.stat().st_size for entry in folder.iterdir()}
 
 
 def flush_to_disk(path: Path) -> None:
@@ -106,3 +114,40 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _replaced_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.replaced")
+
+
+def _finish_replacing(target: Path, own_entries: OwnEntries) -> None:
+    """Discards the folder that `target` has replaced, or puts it back if its successor never came."""
+    replaced = _replaced_path(target)
+    if os.path.lexists(target):
+        discard(replaced, own_entries, heir=target)
+    elif os.path.lexists(replaced):
+        replaced.rename(target)
+
+
+def _empty(doomed: Path, own_entries: OwnEntries, heir: Path) -> None:
+    """Removes a folder that has lost its name already, so a failure costs only disk space."""
+    try:
+        for file in own_entries(doomed):
+            file.unlink()
+        _hand_over(doomed, heir)
+    except OSError as error:
+        log.warning(f"Cannot remove {doomed}: {error.strerror}. The next start tries again.")
+
+
+def _hand_over(entry: Path, place: Path) -> None:
+    """Moves a file, or all files of a folder, without replacing any."""
+    if entry.is_dir() and not entry.is_symlink():
+        for each in list(entry.iterdir()):
+            _hand_over(each, place / each.name)
+        entry.rmdir()
+    elif place.is_file() and entry.is_file() and filecmp.cmp(entry, place, shallow=False):
+        entry.unlink()
+    else:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        names = itertools.chain([place], (place.with_name(f"{place.name}.kept-{n}") for n in itertools.count(1)))
+        entry.rename(next(name for name in names if not os.path.lexists(name)))

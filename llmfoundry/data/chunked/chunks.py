@@ -15,6 +15,7 @@ import xxhash
 from llmfoundry.config.data import DatasetConfig
 from llmfoundry.data.chunked.manifest import check_manifest
 from llmfoundry.data.readers.rows import format_suffix, is_compressed
+from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import BaseContextualError, BrokenLineError, InputFileError, UserError, raise_together
 
 MAX_LINE_BYTES = 64 * 2**20
@@ -117,21 +118,22 @@ def at_offset(error: BaseContextualError, chunk: Chunk, offset: int, line: int) 
 
 def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
     try:
-        check_manifest(folder)
-        paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_by_number)
+        sizes = files.sizes_in(folder)
+        check_manifest(folder, sizes)
+        paths = sorted((folder / name for name in sizes if not name.startswith(".")), key=_by_number)
         named = [path for path in paths if re.search(r"\.(chunk\..*|val\.)jsonl", path.name, re.IGNORECASE)]
         if compressed := [path for path in named if is_compressed(path.name) and ".chunk." in path.name.lower()]:
             reason = f"A compressed chunk cannot be read from the middle. For plain ones, {_MAKE_CHUNKS}"
             raise InputFileError(reason).at(str(compressed[0]))
         jsonl = [path for path in named if format_suffix(path.name) == ".jsonl"]
-        chunks = tuple(Chunk(str(path), path.stat().st_size) for path in jsonl if ".chunk." in path.name.lower())
+        chunks = tuple(Chunk(str(path), sizes[path.name]) for path in jsonl if ".chunk." in path.name.lower())
     except OSError as error:
         raise InputFileError(f"Cannot read the folder of chunks: {error.strerror}. {_MAKE_CHUNKS}").at(
             str(folder)
         ) from None
     if not chunks:
         raise InputFileError(f"The folder has no *.chunk.*.jsonl files. {_MAKE_CHUNKS}").at(str(folder))
-    validation = tuple(str(path) for path in jsonl if ".chunk." not in path.name.lower() and path.stat().st_size)
+    validation = tuple(str(path) for path in jsonl if ".chunk." not in path.name.lower() and sizes[path.name])
     return ChunkedSource(name, weight, chunks, validation)
 
 

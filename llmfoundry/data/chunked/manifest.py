@@ -1,6 +1,7 @@
 """The manifest of a folder of chunks: the version of their format, and what `llmfoundry chunk` wrote there."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from llmfoundry.utils.exceptions import InputFileError
@@ -19,14 +20,22 @@ def write_manifest(folder: Path, rows: int) -> None:
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def check_manifest(folder: Path) -> None:
-    """Checks the format version. A folder without a manifest, from another tool or the first release, is version 1."""
-    file = folder / _MANIFEST
-    if not file.exists():
+def check_manifest(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Raises unless the folder, whose files have `sizes`, has each file as it was written.
+
+    A folder from another tool or from the first release has no manifest, and passes.
+    """
+    if _MANIFEST not in sizes:
         return
     try:
-        check_format_version(json.loads(file.read_bytes())["format_version"], FORMAT_VERSION, InputFileError, folder)
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        check_format_version(manifest["format_version"], FORMAT_VERSION, InputFileError, folder)
+        written = {name: int(size) for name, size in dict(manifest["bytes"]).items()}
     except (ValueError, KeyError, TypeError):
-        raise InputFileError("The manifest is damaged. Remove it to read the chunks as they are.").at(
-            str(file)
-        ) from None
+        reason = "The manifest is damaged. Remove it to read the chunks as they are."
+        raise InputFileError(reason).at(str(folder / _MANIFEST)) from None
+    for name, size in written.items():
+        if sizes.get(name) != size:
+            fault = f"has {sizes[name]:,} bytes instead of {size:,}" if name in sizes else "is missing"
+            advice = f"Copy it again. If you changed it on purpose, remove {folder / _MANIFEST}."
+            raise InputFileError(f"This file, which `llmfoundry chunk` wrote, {fault}. {advice}").at(str(folder / name))

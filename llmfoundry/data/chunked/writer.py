@@ -6,7 +6,6 @@ Rows are scattered over piles at random, and each pile is shuffled in memory, wh
 import heapq
 import json
 import random
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -21,8 +20,15 @@ from llmfoundry.data.finetuning.formats import EXAMPLE_KEYS
 from llmfoundry.data.jsonl import parse_line
 from llmfoundry.data.readers.rows import RawRow, Remark
 from llmfoundry.data.sources import HubStream, Source, open_source
-from llmfoundry.utils import files
-from llmfoundry.utils.exceptions import BrokenLineError, ConfigError, InputFileError, UserError, raise_together
+from llmfoundry.utils.exceptions import (
+    BrokenLineError,
+    ConfigError,
+    InputFileError,
+    OutputFolderNotEmptyError,
+    UserError,
+    raise_together,
+)
+from llmfoundry.utils.filling import filled_folder
 from llmfoundry.utils.terminal import counting, log
 
 _PILES = 64
@@ -48,26 +54,29 @@ def write_chunks(job: ChunkJob) -> Path:
     target = job.out / job.name
     if target.name != job.name or job.name.startswith("."):
         raise ConfigError("--name", "it names one folder, so it has no slash and does not start with a dot.")
-    if target.is_file() or (target.exists() and any(target.iterdir())):
-        raise InputFileError("It exists already. Remove it, or choose another --name.").at(str(target))
-    sources, generator = _open_inputs(job), random.Random(job.seed)
     try:
-        staging = files.make_staging(target)
-        with counting("Reading", "rows") as advance:
-            piles = _scatter(_lines(sources, job.skips_bad_rows, advance), staging / "pile", generator)
-        size = sum(pile.stat().st_size for pile in piles)
-        with counting("Shuffling", "bytes", size) as advance:
-            rows = _distribute_rows(_shuffled(piles, generator, advance), staging, job)
-        if not rows:
-            raise InputFileError(f"No row is left for the chunks, after {job.validation_rows:,} for validation.")
-        write_manifest(staging, rows)
-        files.publish(target)
+        with filled_folder(target) as staging:
+            rows = _write(job, staging)
+    except OutputFolderNotEmptyError:
+        raise InputFileError("It exists already. Remove it, or choose another --name.").at(str(target)) from None
     except OSError as error:
         raise InputFileError(f"Cannot write the chunks: {error.strerror}.").at(str(target)) from None
-    finally:
-        shutil.rmtree(files.staging_path(target), ignore_errors=True)
     log.info(f"Wrote {rows:,} rows in {job.chunks} chunks, and {job.validation_rows:,} for validation, to {target}")
     return target
+
+
+def _write(job: ChunkJob, folder: Path) -> int:
+    """Returns the number of rows in the chunks."""
+    sources, generator = _open_inputs(job), random.Random(job.seed)
+    with counting("Reading", "rows") as advance:
+        piles = _scatter(_lines(sources, job.skips_bad_rows, advance), folder / "pile", generator)
+    size = sum(pile.stat().st_size for pile in piles)
+    with counting("Shuffling", "bytes", size) as advance:
+        rows = _distribute_rows(_shuffled(piles, generator, advance), folder, job)
+    if not rows:
+        raise InputFileError(f"No row is left for the chunks, after {job.validation_rows:,} for validation.")
+    write_manifest(folder, rows)
+    return rows
 
 
 def _open_inputs(job: ChunkJob) -> list[Source | HubStream]:

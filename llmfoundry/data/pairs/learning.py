@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from llmfoundry.config.translator import VocabularyFiles
 from llmfoundry.data.cache import cache_root
 from llmfoundry.data.pairs.vocabulary import SIDES, SPECIALS, read_model, sentencepiece
 from llmfoundry.data.sources import Source
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, InvalidDatasetError
+from llmfoundry.utils.locks import locked
 from llmfoundry.utils.terminal import log
 
 MOST_LINES = 500_000
@@ -27,8 +26,7 @@ def make_missing(settings: Mapping[str, VocabularyFiles], corpora: Sequence[Sour
     named = {side: (each.file, each.subword_model, each.max_size) for side, each in settings.items()}
     if all(Path(path).exists() for vocabulary, model, _ in named.values() for path in (vocabulary, model) if path):
         return
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_root() / "vocabularies.lock"):
+    with locked(cache_root() / "vocabularies.lock", waits=True):
         for side, (vocabulary, model, size) in named.items():
             if model and not Path(model).exists():
                 if Path(vocabulary).exists():
