@@ -6,7 +6,7 @@ EXTRAS_Linux := ,deepspeed
 EXTRAS_Linux_x86_64 := ,ort
 EXTRAS := dev,ctranslate2,gguf,mlflow,qlora,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
-.PHONY: demo install test lint bench gpu-check gpu-wheels gpu-report
+.PHONY: demo install test lint bench crash-test gpu-check gpu-wheels gpu-report
 
 demo: .venv/.base
 	$(BIN)/composer train.py yamls/ift.yaml
@@ -23,6 +23,10 @@ test: install
 bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
+
+# A kill and a failure at every write, and 200 flipped bits. `make test` tries a sample of each.
+crash-test: install
+	$(BIN)/pytest --exhaustive tests/test_crashes.py tests/test_checksums.py
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:

@@ -133,6 +133,9 @@ class RunFolder:
             files.discard(self.previous_final, model_files, heir=self.final)
             self.final.rename(self.previous_final)
         self.checkpoints.remove_after(checkpoint.state.clock.steps if checkpoint else 0)
+        if is_over and not model_files(self.final):
+            # The run was stopped after its last save, and no other save will follow.
+            self.checkpoints.prune()
         if checkpoint:
             rewind_records(self.path, checkpoint.state.clock.steps, self._config.test_label if is_over else None)
             return

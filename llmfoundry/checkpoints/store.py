@@ -212,11 +212,8 @@ class Checkpoints:
                     stored = checksums.dump_json({"state": asdict(state), "settings": settings}, indent=2)
                     (writer.staging / _STATE).write_bytes(stored)
         with world.together():
-            try:
-                if world.is_main:
-                    self._prune()
-            except (CheckpointError, OSError) as error:
-                log.warning(f"Older checkpoints are kept until the next save: {error}")
+            if world.is_main:
+                self.prune()
 
     def how_to_continue(self) -> str:
         """Returns the advice for a run that has to stop because it cannot write."""
@@ -244,7 +241,14 @@ class Checkpoints:
             else:
                 files.discard(self.path(later), _own_files)
 
-    def _prune(self) -> None:
+    def prune(self) -> None:
+        """Removes the checkpoints that are no longer kept. A failure to do so is only a warning."""
+        try:
+            self._remove_unkept()
+        except (CheckpointError, OSError) as error:
+            log.warning(f"Older checkpoints are kept until the next save: {error}")
+
+    def _remove_unkept(self) -> None:
         if self._keep == -1:
             return
         steps = self.steps()
