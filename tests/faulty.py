@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+import time
 
 import torch
 
@@ -19,7 +20,21 @@ def run_out_of_memory(loop):
     loop._engine.backward = lambda *arguments, **options: fail(torch.OutOfMemoryError("out of memory"))
 
 
+def stall(loop):
+    while not any(loop._folder.path.glob("hangs/*/rank1.txt")):
+        time.sleep(0.05)
+
+
+def freeze(loop):
+    (loop._folder.path / "frozen").write_text(str(os.getpid()))
+    # This leaves time for a heartbeat.
+    time.sleep(1.5)
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 FAULTS = {
+    "stall": stall,
+    "freeze": freeze,
     **{each.name: lambda _, number=each: os.kill(os.getpid(), number) for each in signal.Signals},
     "bug": lambda _: fail(ZeroDivisionError("the real cause")),
     # Past this size a write fails, as on a full disk.

@@ -28,7 +28,7 @@ from llmfoundry.utils.reports import Report
 from llmfoundry.utils.terminal import log
 
 FINAL, REPORT = "final", f"{RUN_INFO}/validation.json"
-_PREVIOUS_FINAL = "previous-final"
+_PREVIOUS_FINAL, _HANGS = "previous-final", "hangs"
 # The files that a fresh start removes beside the checkpoints: for each folder, the pattern of their names.
 _RECORDS = {
     ".": "|".join(map(re.escape, (METRICS, PREDICTIONS, SAMPLES))),
@@ -110,6 +110,14 @@ class RunFolder:
                 files.discard(self.previous_final, model_files, heir=self.final)
         except OSError as error:
             log.warning(f"Cannot remove {self.previous_final}: {error.strerror}.")
+
+    def keep_stacks(self, step: int, stacks: Mapping[int, str]) -> str:
+        """Writes each rank's stack during a hang, and returns the folder."""
+        folder = self.path / _HANGS / f"step-{step}"
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank, stack in stacks.items():
+            (folder / f"rank{rank}.txt").write_text(stack, errors="backslashreplace")
+        return str(folder)
 
     def _entries_of_a_run(self) -> list[Path]:
         """Returns what a fresh start would remove or replace."""

@@ -160,6 +160,9 @@ def torchrun(command: list[str], topology: Topology) -> int:
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as failed:
+        if explained := [each for each in failed.failures.values() if os.path.isfile(each.error_file)]:  # noqa: PTH113
+            # A rank has printed why the job failed, and torchrun has killed the rest.
+            return max(1, explained[0].exitcode)
         rank, failure = min(
             failed.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].exitcode)
         )

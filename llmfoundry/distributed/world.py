@@ -40,6 +40,11 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def groups_of_threads(self) -> tuple[dist.ProcessGroup | None, ...]:
+        """The groups that other threads than the training thread use."""
+        return (self.lifeline_group,)
+
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM, self.group)
 

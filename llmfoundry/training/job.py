@@ -15,6 +15,7 @@ from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
 from llmfoundry.distributed.launchers import refuse_unusable_launch
 from llmfoundry.distributed.lifeline import failing_together
+from llmfoundry.distributed.watchdog import Watchdog
 from llmfoundry.distributed.world import World, join_world
 from llmfoundry.engines.engine import Engine, Parameters, Setup
 from llmfoundry.engines.precision import LossScale
@@ -52,13 +53,13 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
 
 
 def _run(config: Config, world: World, callback: Listener | None) -> TrainResult:
-    folder = RunFolder(config, world)
-    with failing_together(world), folder.held(), without_cudnn_attention():
+    folder, watchdog = RunFolder(config, world), Watchdog(world)
+    with failing_together(world, watchdog), folder.held(), without_cudnn_attention():
         while True:
             run, report = check_on_all_ranks(config, world, folder)
             # A checkpoint's tensors are checked as they are read. If they are damaged, the run begins again.
             with run.start.going_back_if_damaged(config, folder.checkpoints):
-                state = _train(run, report, folder, callback)
+                state = _train(run, report, folder, watchdog, callback)
                 break
             clear_device_cache(garbage_collection=True)
         folder.finish()
@@ -66,7 +67,9 @@ def _run(config: Config, world: World, callback: Listener | None) -> TrainResult
     return TrainResult(folder.path, state.metrics)
 
 
-def _train(run: CheckedRun, report: Report, folder: RunFolder, callback: Listener | None) -> TrainState:
+def _train(
+    run: CheckedRun, report: Report, folder: RunFolder, watchdog: Watchdog, callback: Listener | None
+) -> TrainState:
     plan, start, config, world = run.plan, run.start, run.plan.config, run.plan.world
     annotator = Annotator(plan, start.state, plan.eval_loaders, folder.reference_scores)
     setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
@@ -79,9 +82,9 @@ def _train(run: CheckedRun, report: Report, folder: RunFolder, callback: Listene
         if world.is_main:
             trackers = stack.enter_context(tracking(config, folder.info, state.clock.steps + 1))
             listeners = [*trackers, *([only_for_metrics(callback)] if callback else [])]
-        with catching_stop_signals(is_alone=world.size == 1) as stop:
+        with catching_stop_signals(is_alone=world.size == 1) as stop, watchdog.watching(folder.keep_stacks):
             records = Records(folder.path, world, config.ledger, listeners)
-            Loop(run, engine, annotator, folder, state, records).run(stop)
+            Loop(run, engine, annotator, folder, state, records).run(stop, watchdog)
     return state
 
 

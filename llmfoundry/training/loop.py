@@ -15,6 +15,7 @@ from llmfoundry.config.duration import Clock
 from llmfoundry.data.layout import MicroBatchLimit, microbatches_of, pad_to_same_count
 from llmfoundry.data.parallel import prefetch_one
 from llmfoundry.data.steps import BatchSize, Step
+from llmfoundry.distributed.watchdog import Watchdog
 from llmfoundry.engines.engine import Engine
 from llmfoundry.optim.averaging import averaged_weights, set_averaged_step
 from llmfoundry.preflight.checks import CheckedRun
@@ -65,15 +66,16 @@ class Loop:
         intervals = self._config.eval_interval, self._config.save_interval, export_interval
         self._timers = [IntervalTimer(each, run.plan.length) for each in intervals]
 
-    def run(self, stop: StopRequest) -> None:
+    def run(self, stop: StopRequest, watchdog: Watchdog) -> None:
         state = self._state
         with self._display, closing(prefetch_one(self._plan.data.loader.steps(state.loaders))) as steps:
             if self._config.eval_first and state.clock.steps == 0:
                 self._evaluate(self._validation_labels)
             while not state.is_over(self._config):
                 started = time.perf_counter()
-                step, size = self._fetch(steps)
-                self._train_step(step, size, started)
+                with watchdog.timing(state.clock.steps + 1):
+                    step, size = self._fetch(steps)
+                    self._train_step(step, size, started)
                 self._evaluate_and_save(step, stop)
         self._finish()
 
