@@ -50,6 +50,7 @@ train = Loop._train_step
 def train_after_the_fault(self, *arguments):
     is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     if (os.environ.get("RANK", "0"), self._state.clock.steps + 1) == (rank, int(step)) and not is_restarted:
+        self._saver.wait()
         FAULTS[fault](self)
     return train(self, *arguments)
 

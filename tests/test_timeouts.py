@@ -24,10 +24,10 @@ def train(base_config, tmp_path):
     return on_two_ranks
 
 
-def test_every_group_has_dist_timeout_but_the_one_for_long_waits(train):
+def test_every_group_has_dist_timeout_but_those_for_long_waits(train):
     (_, last), _ = train(*(("none", {**engine, "dist_timeout": 123}) for engine in (HYBRID, ENGINES["zero2"])))
-    *others, longest = sorted(json.loads((last / "timeouts.json").read_text()))
-    assert (set(others), longest) == ({123}, 12 * 3600)
+    *others, patient, saving = sorted(json.loads((last / "timeouts.json").read_text()))
+    assert (set(others), {patient, saving}) == ({123}, {12 * 3600})
 
 
 def test_ranks_outwait_one_that_reads_or_writes_the_weights(train):

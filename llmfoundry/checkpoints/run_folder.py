@@ -49,7 +49,7 @@ class RunFolder:
         self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
         self.reference_scores = self.path / REFERENCE_SCORES
         self.checkpoints = Checkpoints(
-            self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best, world
+            self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best, world.for_saving()
         )
         self._config, self._world = config, world
         check_run_folder_version(self.path)

@@ -194,11 +194,18 @@ class Checkpoints:
             has_failed = True
             log.warning(f"{self._damage[step]} The next best checkpoint takes its place.")
 
-    def save(self, shards: Iterable[TensorShard], state: TrainState, settings: dict[str, Any]) -> None:
+    def save(
+        self,
+        shards: Iterable[TensorShard],
+        state: TrainState,
+        settings: dict[str, Any],
+        flush_records: Callable[[], None],
+    ) -> None:
         """Writes the checkpoint of this step, and then removes those that are no longer kept."""
         world, target = self._world, self.path(state.clock.steps)
         with world.together():
             self.check_lock()
+            flush_records()
             advice = self.how_to_continue() if world.is_main else ""
         with write_folder(target, world, _own_files, world.from_main(advice)) as writer:
             with writer.together():

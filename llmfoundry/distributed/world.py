@@ -8,7 +8,7 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ class World:
     group: dist.ProcessGroup | None = None
     lifeline_group: dist.ProcessGroup | None = None
     patient_group: dist.ProcessGroup | None = None
+    saving_group: dist.ProcessGroup | None = None
 
     @property
     def is_main(self) -> bool:
@@ -43,7 +44,11 @@ class World:
     @property
     def groups_of_threads(self) -> tuple[dist.ProcessGroup | None, ...]:
         """The groups that other threads than the training thread use."""
-        return (self.lifeline_group,)
+        return self.lifeline_group, self.saving_group
+
+    def for_saving(self) -> World:
+        """Returns this world with a group of its own for all collectives, so that another thread can make them."""
+        return replace(self, group=self.saving_group, patient_group=self.saving_group)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM, self.group)
@@ -147,7 +152,7 @@ def _start_process_group(device: torch.device, **options: Any) -> None:
 
 @functools.cache
 def _cpu_groups(of_world: object, timeout: timedelta) -> list[dist.ProcessGroup]:
-    return [dist.new_group(backend="gloo", timeout=each) for each in (timeout, timeout, _PATIENCE)]
+    return [dist.new_group(backend="gloo", timeout=each) for each in (timeout, timeout, _PATIENCE, _PATIENCE)]
 
 
 def _leave_world() -> None:

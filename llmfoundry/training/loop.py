@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from llmfoundry.checkpoints.background import BackgroundSaver
 from llmfoundry.checkpoints.records import Records
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
@@ -58,6 +59,7 @@ class Loop:
         self._plan, self._schedule, self._config, self._world = run.plan, run.schedule, run.plan.config, run.plan.world
         self._engine, self._folder, self._state, self._records = engine, folder, state, records
         self._task, self._annotator = run.plan.task, annotator
+        self._saver = BackgroundSaver(folder.checkpoints, records.flush_to_disk)
         self._display = ProgressDisplay(run.plan, state)
         self._validation_labels = [label for label in run.plan.eval_loaders if label != self._config.test_label]
         self._sample_loaders = sample_loaders(run.plan)
@@ -68,7 +70,7 @@ class Loop:
 
     def run(self, stop: StopRequest, watchdog: Watchdog) -> None:
         state = self._state
-        with self._display, closing(prefetch_one(self._plan.data.loader.steps(state.loaders))) as steps:
+        with self._display, self._saver, closing(prefetch_one(self._plan.data.loader.steps(state.loaders))) as steps:
             if self._config.eval_first and state.clock.steps == 0:
                 self._evaluate(self._validation_labels)
             while not state.is_over(self._config):
@@ -155,6 +157,7 @@ class Loop:
         return Update(self._task.metrics(totals, size), grad_norm, computed_tokens)
 
     def _how_to_recover(self) -> str:
+        self._saver.wait()
         return how_to_recover(self._plan, self._folder)
 
     def _microbatch_limit(self) -> MicroBatchLimit:
@@ -165,7 +168,10 @@ class Loop:
         eval_timer, save_timer, export_timer = self._timers
         # Wall clocks and signals differ between ranks, so the ranks agree on what is due.
         due = [timer.is_due(state.previous_clock, state.clock) for timer in self._timers]
-        is_eval_due, is_save_due, is_export_due, signal_number = self._world.max([*due, stop.signal_number])
+        agreed = self._world.max([*due, stop.signal_number, self._saver.has_failed])
+        is_eval_due, is_save_due, is_export_due, signal_number, has_save_failed = agreed
+        if has_save_failed:
+            self._saver.wait()
         if is_eval_due or state.is_over(config):
             self._evaluate(self._validation_labels)
             eval_timer.restart()
@@ -177,8 +183,8 @@ class Loop:
             check_weights(self._engine, state, step, self._how_to_recover)
             state.loaders = self._world.gather(dict(step.state))
             if is_interrupted or config.save_num_checkpoints_to_keep != 0:
-                self._records.flush_to_disk()
-                self._folder.checkpoints.save(self._engine.tensor_shards(), state, self._plan.settings)
+                goes_on = not (is_last or is_interrupted)
+                self._saver.save(self._engine, state, self._plan.settings, in_background=goes_on)
             save_timer.restart()
         if self._hf_checkpointer and (is_export_due or is_last):
             write_hf_checkpoint(self._engine, self._hf_checkpointer, state.clock)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.checkpoints.state import TrainState
@@ -51,7 +52,9 @@ def check_weights(engine: Engine, state: TrainState, step: Step, advise: Callabl
     An update can overflow although its gradient was finite.
     """
     weights = (shard.values for shard in engine.tensor_shards() if shard.kind == WEIGHT)
-    is_finite = all(values.isfinite().all() for values in weights)
+    # This is one pass without a temporary tensor, and a NaN shows in both ends.
+    ends = [end for values in weights if len(values) for end in values.aminmax()]
+    is_finite = not ends or bool(torch.stack(ends).isfinite().all())
     if engine.world.max([not is_finite])[0]:
         raise _non_finite_error(engine.world, state.clock.steps, step, advise)
 
