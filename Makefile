@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # DeepSpeed runs on Linux alone, and training in ONNX Runtime on x86-64 Linux.
 EXTRAS_Linux := ,deepspeed
 EXTRAS_Linux_x86_64 := ,ort
-EXTRAS := dev,ctranslate2,gguf,mlflow,qlora,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
+EXTRAS := dev,ctranslate2,gguf,mlflow,qlora,s3,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
 .PHONY: demo install test lint bench crash-test gpu-check gpu-wheels gpu-report
 
@@ -24,9 +24,9 @@ bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
 
-# A kill and a failure at every write, and 200 flipped bits. `make test` tries a sample of each.
+# A kill and a failure at every write, 200 flipped bits, and an outage of a minute. `make test` has short forms.
 crash-test: install
-	$(BIN)/pytest --exhaustive tests/test_crashes.py tests/test_checksums.py
+	$(BIN)/pytest --exhaustive tests/test_crashes.py tests/test_checksums.py tests/test_object_stores.py
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:
@@ -59,7 +59,7 @@ define test_with
 	$(2) -m venv --clear $(1)
 	$(1)/bin/pip install --quiet uv
 	$(1)/bin/uv pip install --python $(1) --compile-bytecode --resolution $(3) --editable '.[$(subst dev$(COMMA),,$(EXTRAS))]'
-	$(1)/bin/uv pip install --python $(1) hypothesis ipykernel jsonschema nbclient pytest pytest-xdist
+	$(1)/bin/uv pip install --python $(1) flask flask-cors hypothesis ipykernel jsonschema 'moto[s3]' nbclient pytest pytest-xdist
 	$(1)/bin/uv pip install --python $(1) --no-deps trl
 	$(1)/bin/pytest $(TESTS)
 endef

@@ -65,7 +65,7 @@ def ours(config: dict[str, Any]) -> Figures:
     import llmfoundry
 
     result = llmfoundry.train(config)
-    lines = map(json.loads, (result.folder / "metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, Path(result.folder, "metrics.jsonl").read_text().splitlines())
     seconds = [line["seconds"] for line in lines if "seconds" in line]
     return {**result.metrics, "seconds": sum(seconds), "step_seconds": seconds}
 

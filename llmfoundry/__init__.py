@@ -128,7 +128,7 @@ def export(
     quantize: Literal["f16", "bf16", "q8_0", "q4_k_m"] | None = None,
     push: str | None = None,
     public: bool = False,
-) -> Path:
+) -> Path | str:
     """Write the model for other tools into the new or empty folder `out`, and return that folder.
 
     With `push`, which is OWNER/NAME, it is uploaded to the hub too: to a private repository, unless `public`.
@@ -139,7 +139,7 @@ def export(
     return functions.export(run, out, ExportOptions(format, dtype, quantize, push, public))
 
 
-def report(runs: StrPath | TrainResult | Iterable[StrPath | TrainResult], *, out: StrPath | None = None) -> Path:
+def report(runs: StrPath | TrainResult | Iterable[StrPath | TrainResult], *, out: StrPath | None = None) -> Path | str:
     """Write an HTML page about one run or several, and return its path: by default report.html in the first run."""
     from llmfoundry.runs import functions
 

@@ -48,6 +48,25 @@ def exhaustive(request):
 
 
 @pytest.fixture(scope="session")
+def _s3_server():
+    from s3_server import S3Server
+
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch, tmp_path):
+    """A new bucket on a server of the tests' own. Only that server is known, and only its made-up credentials."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    for name, value in (_s3_server.environment | {"LLMFOUNDRY_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("llmfoundry.utils.object_store.RETRY_SECONDS", 0.01)
+    return _s3_server.new_bucket()
+
+
+@pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("llama"))
 

@@ -16,7 +16,6 @@ from unittest import mock
 
 from llmfoundry.utils.exceptions import UserError
 
-_SAMPLES = 3
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod"}
 _watchers = []
 
@@ -93,7 +92,9 @@ def crash_everywhere(storage, command, exhaustive):
         differing = [name for name in outcome | expected if outcome.get(name) != expected.get(name)]
         assert not differing, (what, differing)
 
-    kills, failures = (each if exhaustive else _sample(each) for each in (states, range(len(writes))))
+    kills, failures = states, range(len(writes))
+    if not exhaustive:
+        kills, failures = _sample(kills, 2), _sample(failures, 1)
     for write, state in kills:
         storage.reset_to(state)
         check_next_start(f"killed before {write}")
@@ -119,8 +120,8 @@ def _failing_at(number):
     return fail
 
 
-def _sample(cases):
-    return [cases[len(cases) * (2 * number + 1) // (2 * _SAMPLES)] for number in range(_SAMPLES)]
+def _sample(cases, count):
+    return [cases[len(cases) * (2 * number + 1) // (2 * count)] for number in range(count)]
 
 
 def _outcome(storage):

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -225,6 +226,11 @@ def invoke(*arguments, status=0, **options):
 def previewed(config, folder):
     result = invoke("preview", write_config(Path(folder) / "preview.yaml", config), "--json")
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def environment(**variables):

@@ -13,11 +13,14 @@ from llmfoundry.utils.exceptions import UserError
 
 SHORT = {"max_duration": "1ba", "save_interval": "1ba", "save_num_checkpoints_to_keep": 1}
 RESTARTS = {"extended": {"autoresume": True, "max_duration": "3ba"}, "replaced": {"save_overwrite": True, "seed": 1}}
+NEW_OR_EMPTY = pytest.mark.parametrize(
+    ("storage", "exists"), [("disk", False), ("disk", True), ("s3", False)], indirect=["storage"]
+)
 
 
 @pytest.fixture
-def storage(tmp_path):
-    return Disk(tmp_path / "storage")
+def storage(request, tmp_path):
+    return Disk(tmp_path / "storage") if request.param == "disk" else request.getfixturevalue("bucket")
 
 
 @pytest.fixture
@@ -39,6 +42,7 @@ def _command(*arguments):
         raise UserError(result.stderr)
 
 
+@pytest.mark.parametrize("storage", ["disk", "s3"], indirect=True)
 @pytest.mark.parametrize("restart", RESTARTS)
 def test_saving_pruning_and_final(config, storage, crash, restart):
     config |= SHORT | {"save_folder": f"{storage.root}/run"}
@@ -48,7 +52,7 @@ def test_saving_pruning_and_final(config, storage, crash, restart):
     assert storage.read()["run/final/notes.txt"] == b"mine"
 
 
-@pytest.mark.parametrize("exists", [False, True])
+@NEW_OR_EMPTY
 def test_chunk(storage, crash, exists, tmp_path, monkeypatch):
     monkeypatch.setattr("llmfoundry.data.chunked.writer._PILES", 2)
     rows = write_jsonl(tmp_path / "rows.jsonl", make_documents(9))
@@ -56,7 +60,7 @@ def test_chunk(storage, crash, exists, tmp_path, monkeypatch):
     crash(partial(_command, "chunk", rows, "--out", storage.root, "--name", "web", "--nchunks", 2, "--validation", 1))
 
 
-@pytest.mark.parametrize("exists", [False, True])
+@NEW_OR_EMPTY
 def test_export(config, storage, crash, exists):
     run = llmfoundry.train(config | SHORT).folder
     storage.reset_to({"out": None} if exists else {})

@@ -2,7 +2,6 @@
 
 import shlex
 import signal
-import socket
 
 import pytest
 from support import (
@@ -11,6 +10,7 @@ from support import (
     assert_each_example_once_per_epoch,
     assert_same_curve,
     finish,
+    free_port,
     start,
     start_composer,
     write_config,
@@ -51,13 +51,8 @@ def _saved(run):
     return sorted(path.name for path in (run / "checkpoints").iterdir())
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def _start_nodes(*arguments, folders=(None, None)):
-    flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"
+    flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     return [start(*TORCHRUN, *flags, f"--node-rank={node}", *arguments, cwd=cwd) for node, cwd in enumerate(folders)]
 
 

@@ -73,7 +73,7 @@ def test_llm_foundrys_entry_points_train(config, tmp_path):
         ("algorithms.gradient_clipping.clipping_type", "adaptive", "by norm or by value"),
         ("accumulate_train_batch_on_tokens", False, "mean over the labelled tokens"),
         ("train_loader.dataset.decoder_only_format", False, "false for hf_t5"),
-        ("callbacks.hf_checkpointer", {"save_folder": "s3://a", "save_interval": "1ep"}, "not a URL"),
+        ("callbacks.hf_checkpointer", {"save_folder": "a{b}", "save_interval": "1ep"}, "it may have"),
         ("only_hf_checkpoint", True, "llmfoundry export"),
     ],
 )

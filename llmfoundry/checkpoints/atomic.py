@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,12 +30,16 @@ class FolderWriter:
         with self.world.together(), self.explaining_failure():
             yield
 
-    @contextmanager
-    def explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"Cannot write it: {error}. {self.advice}").at(str(self.target)) from None
+    def explaining_failure(self) -> AbstractContextManager[None]:
+        return explaining_write_failure(self.target, self.advice)
+
+
+@contextmanager
+def explaining_write_failure(target: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot write it: {error}. {advice}").at(str(target)) from None
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import xxhash
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
 from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.object_store import Location, read_range
 
 FORMAT_VERSION = 2
 BLOCK_BYTES = 2**22
@@ -25,7 +26,7 @@ def dump_json(content: Mapping[str, Any], indent: int | None = None) -> bytes:
     return b'{"checksum": "%s",\n%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Location) -> dict[str, Any]:
     """Reads what `dump_json` wrote, or a file of version 1. Raises `ValueError` if it is damaged."""
     content = file.read_bytes()
     line = _CHECKSUM_LINE.match(content)
@@ -64,7 +65,7 @@ def write_blocks(file: Path, pieces: Iterable[memoryview]) -> dict[str, Any]:
 class CheckedFile:
     """Reads ranges of a file, and checks every block that they touch. A file of version 1 has no `description`."""
 
-    def __init__(self, file: Path, description: Mapping[str, Any] | None) -> None:
+    def __init__(self, file: Location, description: Mapping[str, Any] | None) -> None:
         self._file, self._description = file, description
         # The next range usually starts in the block in which the last one ended.
         self._last_block = -1, b""
@@ -87,9 +88,7 @@ class CheckedFile:
         return bytearray().join(blocks)
 
     def _read(self, start: int, stop: int) -> bytes:
-        with self._file.open("rb") as stream:
-            stream.seek(start)
-            content = stream.read(stop - start)
+        content = read_range(self._file, start, stop)
         if len(content) != stop - start:
             raise ValueError(f"{self._file.name} is cut short")
         return content

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from llmfoundry.checkpoints.model_files import VOCABULARY_FILE, model_files
+from llmfoundry.checkpoints.model_uploads import ModelUploads
 from llmfoundry.checkpoints.records import LEDGER, LEDGER_FILE, METRICS, PREDICTIONS, SAMPLES, rewind_records
 from llmfoundry.checkpoints.reference_scores import REFERENCE_SCORES
 from llmfoundry.checkpoints.store import CHECKPOINTS, DAMAGED_CHECKPOINTS, Checkpoint, Checkpoints
@@ -24,17 +25,17 @@ from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.leases import LockedError
 from llmfoundry.utils.locks import locked
+from llmfoundry.utils.object_store import Location, Url, is_url, locate
 from llmfoundry.utils.reports import Report
 from llmfoundry.utils.terminal import log
 
 FINAL, REPORT = "final", f"{RUN_INFO}/validation.json"
-_PREVIOUS_FINAL, _HANGS = "previous-final", "hangs"
-# The files that a fresh start removes beside the checkpoints: for each folder, the pattern of their names.
-_RECORDS = {
-    ".": "|".join(map(re.escape, (METRICS, PREDICTIONS, SAMPLES))),
-    LEDGER: LEDGER_FILE,
-    RUN_INFO: rf"(validation|mlflow|tensorboard|wandb)\.json|{VOCABULARY_FILE}",
-}
+PREVIOUS_FINAL, HANGS = "previous-final", "hangs"
+# The files that a fresh start removes, apart from the checkpoints.
+RECORD = re.compile(
+    "|".join(map(re.escape, (METRICS, PREDICTIONS, SAMPLES)))
+    + rf"|{LEDGER}/{LEDGER_FILE}|{RUN_INFO}/((validation|start|mlflow|tensorboard|wandb)\.json|{VOCABULARY_FILE})"
+)
 # By default, NFS remembers for up to 60 seconds that a file does not exist.
 _SECONDS_TO_APPEAR = 70
 _POLL_SECONDS = 0.5
@@ -44,15 +45,19 @@ class RunFolder:
     def __init__(self, config: Config, world: World) -> None:
         """`config.save_folder` must already be resolved."""
         assert config.save_folder
-        self.path = Path(config.save_folder).expanduser()
-        self.final, self.config_file = self.path / FINAL, self.path / CONFIG
-        self.previous_final, self.info = self.path / _PREVIOUS_FINAL, self.path / RUN_INFO
+        self.location = locate(config.save_folder)
+        self.path = self.location.local_folder if isinstance(self.location, Url) else self.location
+        """The folder on this node in which the run writes. On a disk, that is `location` itself."""
+
+        self.final, self.config_file = self.path / FINAL, self.location / CONFIG
+        self.previous_final, self.info = self.path / PREVIOUS_FINAL, self.path / RUN_INFO
         self.reference_scores = self.path / REFERENCE_SCORES
         self.checkpoints = Checkpoints(
             self.path / CHECKPOINTS, config.save_num_checkpoints_to_keep, config.keep_best, world.for_saving()
         )
+        self.model_uploads = ModelUploads()
         self._config, self._world = config, world
-        check_run_folder_version(self.path)
+        check_run_folder_version(self.location)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -67,10 +72,9 @@ class RunFolder:
     def check_replaceable(self) -> None:
         """Raises if starting afresh would destroy something."""
         config, present = self._config, self._entries_of_a_run()
-        if present and not (self.config_file in present and was_written_by_a_run(self.path)):
-            name = present[0].relative_to(self.path)
-            raise self._error(f"It has a {name} that no run wrote. Choose another {user_key('save_folder')}.")
-        died_before_saving = config.autoresume and not model_files(self.final)
+        if present and not (CONFIG in present and was_written_by_a_run(self.location)):
+            raise self._error(f"It has a {present[0]} that no run wrote. Choose another {user_key('save_folder')}.")
+        died_before_saving = config.autoresume and not self._is_finished()
         if present and not (config.save_overwrite or died_before_saving):
             resume = "" if config.autoresume else "autoresume: true to continue it, "
             raise self._error(
@@ -78,9 +82,9 @@ class RunFolder:
                 f"or another {user_key('save_folder')}."
             )
         for path in config.input_paths if present else ():
-            place = Path(path).resolve()
-            if (path == config.start_path and place == self.path.resolve()) or any(
-                place.is_relative_to(entry.resolve()) for entry in present
+            place = _resolved(path)
+            if (path == config.start_path and place == _resolved(self.location)) or any(
+                place.startswith(_resolved(self.location / name)) for name in present
             ):
                 raise self._error(
                     f"Replacing its run would delete {path}, which this run reads. "
@@ -93,7 +97,7 @@ class RunFolder:
             try:
                 if self._world.is_main:
                     self._clear_past(checkpoint)
-                    files.write_whole(self.config_file, stored_config(task.config)[0].encode())
+                    files.write_whole(self.path / CONFIG, stored_config(task.config)[0].encode())
                     self.info.mkdir(exist_ok=True)
                     digests = {"weights": weights_identity(task.config.model), **digests}
                     # The config's relative paths are resolved against this directory.
@@ -103,8 +107,21 @@ class RunFolder:
             except OSError as error:
                 raise self._error(f"Cannot write in it: {error.strerror}.") from None
 
+    def before_final(self) -> str:
+        """Raises if the run no longer holds the folder. Returns what to advise if `final/` cannot be written."""
+        self.checkpoints.check_lock()
+        return self.checkpoints.how_to_continue()
+
+    def wait_for_uploads(self) -> None:
+        """Waits until what the run has saved is in its object stores, if it has any. All ranks call this together."""
+        with self._world.together():
+            if failure := self.model_uploads.upload(self._config.dist_timeout):
+                for target, folder in self.model_uploads.waiting.items():
+                    log.warning(f"Cannot upload {target}: {failure}. It is kept in {folder}.")
+
     def finish(self) -> None:
         """Removes the earlier model, now that `final/` is whole. The user's own files in it move to `final/`."""
+        self.wait_for_uploads()
         try:
             if self._world.is_main:
                 files.discard(self.previous_final, model_files, heir=self.final)
@@ -113,56 +130,58 @@ class RunFolder:
 
     def keep_stacks(self, step: int, stacks: Mapping[int, str]) -> str:
         """Writes each rank's stack during a hang, and returns the folder."""
-        folder = self.path / _HANGS / f"step-{step}"
+        folder = self.path / HANGS / f"step-{step}"
         folder.mkdir(parents=True, exist_ok=True)
         for rank, stack in stacks.items():
             (folder / f"rank{rank}.txt").write_text(stack, errors="backslashreplace")
         return str(folder)
 
-    def _entries_of_a_run(self) -> list[Path]:
-        """Returns what a fresh start would remove or replace."""
-        whole = (entry for entry in (self.config_file, self.final, self.previous_final) if entry.exists())
-        return [*whole, *self._records(), *map(self.checkpoints.path, self.checkpoints.steps())]
+    def _entries_of_a_run(self) -> list[str]:
+        """Returns the relative paths of what a fresh start would remove or replace."""
+        whole = (name for name in (CONFIG, FINAL, PREVIOUS_FINAL) if (self.path / name).exists())
+        return [*whole, *self._records(), *self._checkpoint_names()]
 
-    def _records(self) -> list[Path]:
-        return [
-            file
-            for folder, pattern in _RECORDS.items()
-            for file in (self.path / folder).glob("*")
-            if re.fullmatch(pattern, file.name)
-        ]
+    def _checkpoint_names(self) -> list[str]:
+        return [f"{CHECKPOINTS}/{self.checkpoints.path(step).name}" for step in self.checkpoints.steps()]
+
+    def _records(self) -> list[str]:
+        found = (file for folder in (".", LEDGER, RUN_INFO) for file in (self.path / folder).glob("*"))
+        return list(filter(RECORD.fullmatch, (file.relative_to(self.path).as_posix() for file in found)))
+
+    def _is_finished(self) -> bool:
+        return bool(model_files(self.final))
 
     def _clear_past(self, checkpoint: Checkpoint | None) -> None:
         """Removes what was written after `checkpoint`. Without one, only the earlier run's model is kept."""
-        files.remove_leftovers(self.path, f"{FINAL}|{_PREVIOUS_FINAL}", model_files)
+        files.remove_leftovers(self.path, f"{FINAL}|{PREVIOUS_FINAL}", model_files)
         is_over = checkpoint is not None and checkpoint.state.is_over(self._config)
         # `final/` says that the run has finished. The earlier model waits under another name until a new one is whole.
-        if model_files(self.final) and not is_over:
+        if self._is_finished() and not is_over:
             files.discard(self.previous_final, model_files, heir=self.final)
             self.final.rename(self.previous_final)
         self.checkpoints.remove_after(checkpoint.state.clock.steps if checkpoint else 0)
-        if is_over and not model_files(self.final):
+        if is_over and not self._is_finished():
             # The run was stopped after its last save, and no other save will follow.
             self.checkpoints.prune()
         if checkpoint:
             rewind_records(self.path, checkpoint.state.clock.steps, self._config.test_label if is_over else None)
             return
         Checkpoints(self.path / DAMAGED_CHECKPOINTS).remove_after(0)
-        for file in self._records():
-            file.unlink()
+        for name in self._records():
+            (self.path / name).unlink()
         for name in (DAMAGED_CHECKPOINTS, CHECKPOINTS, LEDGER):
             with suppress(OSError):
                 (self.path / name).rmdir()
 
     def _lock(self, stack: ExitStack) -> None:
         try:
-            check = stack.enter_context(locked(self.path / ".lock"))
+            check = stack.enter_context(locked(self.location / ".lock"))
         except LockedError:
             raise self._error(
                 f"Another run is using it. Wait for that one, or choose another {user_key('save_folder')}."
             ) from None
         except OSError as error:
-            raise self._error(f"Cannot use it as {user_key('save_folder')}: {error.strerror}.") from None
+            raise self._unusable(error) from None
         self.checkpoints.check_lock = partial(self._check_lock, check)
 
     def _check_lock(self, check: Callable[[], None]) -> None:
@@ -189,8 +208,16 @@ class RunFolder:
                 f"Ranks on {', '.join(blind)} cannot see it. {user_key('save_folder')} must be on shared storage."
             )
 
+    def _unusable(self, error: OSError) -> Exception:
+        return self._error(f"Cannot use it as {user_key('save_folder')}: {error.strerror}.")
+
     def _error(self, message: str) -> Exception:
-        return RunFolderError(message).at(str(self.path))
+        return RunFolderError(message).at(str(self.location))
+
+
+def _resolved(path: str | Location) -> str:
+    """Returns a text that starts with that of each folder which `path` is in."""
+    return f"{str(path).rstrip('/') if is_url(path) else locate(path).resolve()}/"
 
 
 def _appears(file: Path, seconds: float) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from llmfoundry.checkpoints import resuming
@@ -12,6 +11,7 @@ from llmfoundry.checkpoints.store import Checkpoint, Checkpoints, find_checkpoin
 from llmfoundry.config import Config
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.object_store import locate
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Start:
 
 
 def _checkpoint_at(path: str, config: Config) -> Checkpoint:
-    if checkpoint := find_checkpoint(Path(path)):
+    if checkpoint := find_checkpoint(locate(path)):
         return checkpoint
     if config.translator:
         raise ConfigError("load_path", f"{path} is no run folder, checkpoint or folder of weights.")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,11 +14,12 @@ from pydantic import TypeAdapter
 from llmfoundry.checkpoints import checksums, tensor_store
 from llmfoundry.checkpoints.atomic import write_folder
 from llmfoundry.checkpoints.state import TrainState
+from llmfoundry.checkpoints.step_folders import STATE, StepsInStore, StepsOnDisk, own_files
 from llmfoundry.config import upgrade_stored_settings
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.engine import AVERAGE, WEIGHT, Engine, TensorShard
-from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.utils.object_store import Location, Url
 from llmfoundry.utils.secrets import redact_settings
 from llmfoundry.utils.terminal import log
 
@@ -28,8 +27,6 @@ NEWEST_KEPT = 2
 CHECKPOINTS = "checkpoints"
 DAMAGED_CHECKPOINTS = "damaged-checkpoints"
 
-_STATE = "train_state_00000.json"
-_STEP_FOLDER = r"step-\d+"
 # A file is missing or its content is wrong. Any other error in reading says nothing about the checkpoint.
 _SIGNS_OF_DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError)
 
@@ -40,21 +37,21 @@ class DamagedCheckpointError(CheckpointError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Location
     state: TrainState
     settings: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path) -> Checkpoint:
+    def open(cls, folder: Location) -> Checkpoint:
         """Reads the state and the settings, and none of the tensors."""
         with _reading(folder):
-            stored = checksums.read_json(folder / _STATE)
+            stored = checksums.read_json(folder / STATE)
             state = TypeAdapter(TrainState).validate_python(stored["state"])
             # The first release stored secrets among the settings.
             return cls(folder, state, redact_settings(upgrade_stored_settings(stored["settings"])))
 
     @classmethod
-    def open_and_check(cls, folder: Path) -> Checkpoint:
+    def open_and_check(cls, folder: Location) -> Checkpoint:
         """Opens the checkpoint as `open` does, and raises unless all of its tensor files have their full length.
 
         Their content is checked as it is read.
@@ -103,10 +100,10 @@ class Checkpoint:
         return {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
 
 
-def find_checkpoint(path: Path) -> Checkpoint | None:
+def find_checkpoint(path: Location) -> Checkpoint | None:
     """Returns the checkpoint at `path`, or the newest one if `path` is a run folder. Returns None if there is none."""
     with _reading(path):
-        is_checkpoint = (path / _STATE).exists()
+        is_checkpoint = (path / STATE).exists()
     if is_checkpoint:
         return Checkpoint.open_and_check(path)
     warnings: list[str] = []
@@ -134,24 +131,20 @@ class Checkpoints:
     """The checkpoints of one run."""
 
     def __init__(
-        self, folder: Path, keep: int | None = None, keeps_best: bool = False, world: World | None = None
+        self, folder: Location, keep: int | None = None, keeps_best: bool = False, world: World | None = None
     ) -> None:
         """`keep` is a count, -1 for all, or None for the newest two and the best."""
         self._folder, self._keep, self._world = folder, keep, world or World()
+        self._step_folders = _step_folders(folder)
         self._damage: dict[int, str] = {}
         self.check_lock: Callable[[], None] = lambda: None
         self.keeps_best = keeps_best or keep is None
 
     def steps(self) -> list[int]:
-        """Returns the steps of the folders that have files of a checkpoint."""
-        folders = []
-        # Unlike iterdir, glob takes a folder that it cannot read for an empty one.
-        with _reading(self._folder), suppress(FileNotFoundError, NotADirectoryError):
-            folders = [path for path in self._folder.iterdir() if re.fullmatch(_STEP_FOLDER, path.name)]
         with _reading(self._folder):
-            return sorted(int(path.name.removeprefix("step-")) for path in folders if _own_files(path))
+            return self._step_folders.steps()
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Location:
         return self._folder / f"step-{step}"
 
     def newest(self, warnings: list[str]) -> Checkpoint | None:
@@ -203,11 +196,12 @@ class Checkpoints:
     ) -> None:
         """Writes the checkpoint of this step, and then removes those that are no longer kept."""
         world, target = self._world, self.path(state.clock.steps)
+        assert isinstance(target, Path)
         with world.together():
             self.check_lock()
             flush_records()
             advice = self.how_to_continue() if world.is_main else ""
-        with write_folder(target, world, _own_files, world.from_main(advice)) as writer:
+        with write_folder(target, world, own_files, world.from_main(advice)) as writer:
             with writer.together():
                 # On NFS, this also clears a node's cached answer that the folder does not exist.
                 writer.staging.mkdir(parents=True, exist_ok=True)
@@ -215,9 +209,7 @@ class Checkpoints:
             of_ranks = world.gather(written)
             with writer.together():
                 if world.is_main:
-                    (writer.staging / tensor_store.INDEX).write_bytes(tensor_store.dump_index(of_ranks))
-                    stored = checksums.dump_json({"state": asdict(state), "settings": settings}, indent=2)
-                    (writer.staging / _STATE).write_bytes(stored)
+                    write_metadata(writer.staging, of_ranks, state, settings)
         with world.together():
             if world.is_main:
                 self.prune()
@@ -232,21 +224,14 @@ class Checkpoints:
 
     def remove_after(self, step: int) -> None:
         """Removes the checkpoints after `step`, the newest first. Those that looked damaged are moved aside instead."""
-        aside = self._folder.with_name(DAMAGED_CHECKPOINTS)
-        for folder in (self._folder, aside):
-            files.remove_leftovers(folder, _STEP_FOLDER, _own_files)
+        for folder in (self._folder, self._folder.with_name(DAMAGED_CHECKPOINTS)):
+            _step_folders(folder).remove_leftovers()
         for later in (each for each in reversed(self.steps()) if each > step):
             if self._damage.pop(later, None):
-                aside.mkdir(exist_ok=True)
-                place = aside / self.path(later).name
-                files.discard(place, _own_files)
-                if place.exists():
-                    # The user keeps files of their own there.
-                    place = place.with_name(f"{place.name}-{uuid.uuid4().hex[:8]}")
-                self.path(later).rename(place)
+                place = self._step_folders.move(later, DAMAGED_CHECKPOINTS)
                 log.warning(f"The damaged checkpoint is now {place}. Remove it once you do not need it.")
             else:
-                files.discard(self.path(later), _own_files)
+                self._step_folders.remove(later)
 
     def prune(self) -> None:
         """Removes the checkpoints that are no longer kept. A failure to do so is only a warning."""
@@ -256,14 +241,15 @@ class Checkpoints:
             log.warning(f"Older checkpoints are kept until the next save: {error}")
 
     def _remove_unkept(self) -> None:
-        if self._keep == -1:
-            return
         steps = self.steps()
-        kept = set(steps[-max(1, NEWEST_KEPT if self._keep is None else self._keep) :])
-        if self.keeps_best and (best := self._find_best()):
-            kept.add(best.state.clock.steps)
-        for step in set(steps) - kept:
-            files.discard(self.path(step), _own_files)
+        unkept = set(steps) - set(self._newest_kept(steps))
+        if unkept and self.keeps_best and (best := self._find_best()):
+            unkept.discard(best.state.clock.steps)
+        for step in unkept:
+            self._step_folders.remove(step)
+
+    def _newest_kept(self, steps: list[int]) -> list[int]:
+        return steps if self._keep == -1 else steps[-max(1, NEWEST_KEPT if self._keep is None else self._keep) :]
 
     def _find_best(self) -> Checkpoint | None:
         checkpoints = []
@@ -280,20 +266,24 @@ class Checkpoints:
         return min(comparable, key=lambda each: each.state.eval_loss or 0.0, default=None)
 
 
+def write_metadata(
+    folder: Path, of_ranks: Sequence[tensor_store.Written], state: TrainState, settings: dict[str, Any]
+) -> None:
+    """Completes a checkpoint whose tensor files are in `folder`, or in the same folder of other nodes."""
+    (folder / tensor_store.INDEX).write_bytes(tensor_store.dump_index(of_ranks))
+    (folder / STATE).write_bytes(checksums.dump_json({"state": asdict(state), "settings": settings}, indent=2))
+
+
+def _step_folders(folder: Location) -> StepsOnDisk | StepsInStore:
+    return StepsInStore(folder) if isinstance(folder, Url) else StepsOnDisk(folder)
+
+
 def _evaluated_kind(reader: tensor_store.TensorReader) -> str:
     return AVERAGE if any(name.startswith(f"{AVERAGE}/") for name in reader.shapes) else WEIGHT
 
 
-def _own_files(folder: Path) -> list[Path]:
-    """Returns the files of the checkpoint in `folder`, in an order in which they can be deleted."""
-    found = list(folder.iterdir()) if folder.is_dir() else []
-    own = [file for file in found if file.name == _STATE or re.fullmatch(tensor_store.FILE_PATTERN, file.name)]
-    # Other tools write a file of that name too, so the index counts only beside one of the others.
-    return [*(file for file in found if own and file.name == tensor_store.INDEX), *own]
-
-
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def _reading(folder: Location) -> Iterator[None]:
     """Turns a read error into `DamagedCheckpointError`, or into `CheckpointError` if it may be temporary."""
     try:
         yield

@@ -6,7 +6,7 @@ the run wherever that variable is set, and still opens where it is not.
 
 import os
 import re
-from pathlib import Path
+from contextlib import suppress
 
 from omegaconf import OmegaConf
 
@@ -14,6 +14,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.reading import dump_config
 from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.object_store import Location
 from llmfoundry.utils.secrets import replace_secrets
 
 CONFIG = "config.yaml"
@@ -43,15 +44,15 @@ def stored_config(config: Config) -> tuple[str, list[str]]:
     return _HEADER + OmegaConf.to_yaml(replace_secrets(settings, reference)), warnings
 
 
-def was_written_by_a_run(folder: Path) -> bool:
+def was_written_by_a_run(folder: Location) -> bool:
     return bool(_HEADER_PATTERN.match((folder / CONFIG).read_bytes()))
 
 
-def check_run_folder_version(folder: Path) -> None:
+def check_run_folder_version(folder: Location) -> None:
     """Raises if the run folder has the format of a newer release. A folder that holds no run passes."""
-    file = folder / CONFIG
-    if os.path.isfile(file) and (header := _HEADER_PATTERN.match(file.read_bytes())) and header[1]:  # noqa: PTH113 - never raises
-        check_format_version(int(header[1]), FORMAT_VERSION, RunFolderError, folder)
+    with suppress(OSError, ValueError):
+        if (header := _HEADER_PATTERN.match((folder / CONFIG).read_bytes())) and header[1]:
+            check_format_version(int(header[1]), FORMAT_VERSION, RunFolderError, folder)
 
 
 def _unused_number(invented: dict[str, str]) -> int:

@@ -20,6 +20,7 @@ import torch
 from llmfoundry.checkpoints import checksums
 from llmfoundry.engines.engine import TensorShard
 from llmfoundry.utils.exceptions import CheckpointError
+from llmfoundry.utils.object_store import Location, sizes_in
 
 INDEX = "index.json"
 FILE_PATTERN = r"tensors_\d+_\d+\.safetensors"
@@ -70,7 +71,7 @@ def dump_index(of_ranks: Sequence[Written]) -> bytes:
 class TensorReader:
     """Reads the parts of a checkpoint's tensors that it is asked for. Damage raises `ValueError`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         index = checksums.read_json(folder / INDEX)
         self.shapes = {name: tuple(tensor["shape"]) for name, tensor in index["tensors"].items()}
         self._folder, self._tensors, self._files = folder, index["tensors"], index.get("files", {})
@@ -78,10 +79,13 @@ class TensorReader:
 
     def check_sizes(self) -> None:
         """Raises unless each file that the index names is there, at its full length."""
+        sizes = sizes_in(self._folder)
         for name in sorted({run["file"] for tensor in self._tensors.values() for run in tensor["runs"]}):
+            if name not in sizes:
+                raise ValueError(f"{name} is missing")
             expected = self._files[name]["bytes"] if self._files else self._opened(name).size
-            if (size := (self._folder / name).stat().st_size) != expected:
-                raise ValueError(f"{name} has {size:,} bytes instead of {expected:,}")
+            if sizes[name] != expected:
+                raise ValueError(f"{name} has {sizes[name]:,} bytes instead of {expected:,}")
 
     def fill(self, shard: TensorShard) -> None:
         """Fills the shard from the stored slices that overlap it."""
@@ -103,7 +107,7 @@ class TensorReader:
 
 
 class _TensorFile:
-    def __init__(self, file: Path, description: dict[str, Any] | None) -> None:
+    def __init__(self, file: Location, description: dict[str, Any] | None) -> None:
         self._content = checksums.CheckedFile(file, description)
         length = int.from_bytes(self._content.read(0, _LENGTH_BYTES), "little")
         if length > _MOST_HEADER_BYTES:

@@ -21,6 +21,7 @@ from llmfoundry.config.section import MOST_RANKS
 from llmfoundry.starter import is_data, write_for_data, write_starter
 from llmfoundry.utils.exceptions import ConfigError, UserError
 from llmfoundry.utils.key_names import using_key_names
+from llmfoundry.utils.object_store import locate
 from llmfoundry.utils.reports import make_report, write_report
 from llmfoundry.utils.terminal import show, start_logging
 
@@ -159,7 +160,7 @@ def preview(
 @app.command()
 def chunk(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs or hub data sets.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The chunks go in DIR/NAME.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The chunks go in DIR/NAME.")],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The source's name.")],
     nchunks: Annotated[int, typer.Option(min=1, max=100_000, help="Any number works on any number of ranks.")] = 32,
     seed: Annotated[int, typer.Option(help="The seed of the shuffle.")] = 42,
@@ -173,7 +174,7 @@ def chunk(
 
     start_logging(is_main=True)
     with exiting_on_failure():
-        write_chunks(ChunkJob(inputs, out, name, nchunks, seed, validation, skip_bad_rows, split, subset))
+        write_chunks(ChunkJob(inputs, locate(out), name, nchunks, seed, validation, skip_bad_rows, split, subset))
 
 
 @app.command()

@@ -13,6 +13,7 @@ import typer
 from llmfoundry.cli.process import exiting_on_failure, importing_libraries
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
 from llmfoundry.utils.extras import require, require_for
+from llmfoundry.utils.object_store import locate
 from llmfoundry.utils.terminal import log, printable, show, start_logging
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's save_folder, or one of its checkpoints.")]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's save_folder, or one of its checkpoints.")]
 MaxNewTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in an output; by default 256.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Rows at a time.")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The file's encoding; by default it is detected.")]
@@ -134,7 +135,7 @@ def translate(
 @commands.command()
 def export(
     path: RunPath,
-    out: Annotated[Path, typer.Option(metavar="DIR", resolve_path=True, help="A new or empty folder.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
     kind: Annotated[Literal["merged", "gguf", "mlflow", "ctranslate2"], typer.Option("--format")] = "merged",
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "int8"] | None,
@@ -148,16 +149,18 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="By default a new repository is private.")] = False,
 ) -> None:
     """Write the model for other tools."""
+    with exiting_on_failure():
+        folder = locate(out).resolve()
     with _using(path) as run:
         from llmfoundry.runs import exporting
 
-        exporting.export(run, out, exporting.ExportOptions(kind, dtype, quantize, push, public))
-    _put(f"{out}\n")
+        exporting.export(run, folder, exporting.ExportOptions(kind, dtype, quantize, push, public))
+    _put(f"{folder}\n")
 
 
 @commands.command()
 def report(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are drawn over each other.")],
+    paths: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are drawn over each other.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", resolve_path=True, help="By default report.html in the first run.")
     ] = None,
@@ -173,7 +176,7 @@ def report(
 
 
 @contextmanager
-def _using(path: Path) -> Iterator["Run"]:
+def _using(path: str) -> Iterator["Run"]:
     start_logging(is_main=True)
     with importing_libraries():
         import transformers

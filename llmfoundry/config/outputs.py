@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from llmfoundry.config.duration import Clock
 from llmfoundry.config.section import AnyCase, EmptyIsUnset, Interval, Name, Section
+from llmfoundry.utils.object_store import Location, locate
 
 _IN_METRICS = "metrics.jsonl and the progress line hold these figures"
 _NO_REGISTRY = "write the model with `llmfoundry export --format mlflow`, and register that folder"
@@ -17,13 +18,11 @@ def _folder_pattern(pattern: str) -> str:
         pattern.format(batch=0, epoch=0, sample=0, token=0, run_name="")
     except (AttributeError, IndexError, KeyError, TypeError, ValueError):
         raise ValueError("it may have {batch}, {epoch}, {sample}, {token} and {run_name}") from None
-    if "://" in pattern:
-        raise ValueError("it must be a local or mounted folder, not a URL")
     return pattern
 
 
 def _stays_inside(name: str) -> str:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
+    if "://" in name or Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError("it names a folder inside save_folder/huggingface. To write elsewhere, set save_folder")
     return name
 
@@ -42,11 +41,11 @@ class HfCheckpointerConfig(Section):
 
     @property
     def folder_pattern(self) -> str:
-        return str(Path(self.save_folder, "huggingface", self.huggingface_folder_name).expanduser())
+        return str(locate(self.save_folder) / "huggingface" / self.huggingface_folder_name)
 
-    def folder_at(self, clock: Clock, run_name: str | None) -> Path:
+    def folder_at(self, clock: Clock, run_name: str | None) -> Location:
         now = {"batch": clock.steps, "epoch": int(clock.epochs), "sample": clock.examples, "token": clock.tokens}
-        return Path(self.folder_pattern.format(**now, run_name=run_name))
+        return locate(self.folder_pattern.format(**now, run_name=run_name))
 
 
 class CallbacksConfig(Section):

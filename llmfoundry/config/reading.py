@@ -23,6 +23,7 @@ from llmfoundry.config.paths import anchored
 from llmfoundry.config.run import Config, UserConfig
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, raise_together
 from llmfoundry.utils.key_names import using_key_names
+from llmfoundry.utils.object_store import Location, locate
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -31,10 +32,10 @@ _UNRESOLVED = object()
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """Read and check a config. All of its problems are raised together."""
-    file = None if isinstance(source, Mapping) else Path(source)
+    file = None if isinstance(source, Mapping) else locate(source)
     tree = _parse_file(file) if file else _parse_mapping(source)
     found = [problem for override in overrides if (problem := _apply_override(tree, override))]
-    folder = file.parent if file else Path()
+    folder = file.parent if isinstance(file, Path) else Path()
     if front_end := front_ends.front_end_for(list(tree)):
         conversion = front_end.convert(_resolve_root(front_end.preprocess(tree), found), folder, found)
     else:
@@ -103,7 +104,7 @@ def _checked(conversion: Conversion, folder: Path, found: list[ConfigError]) -> 
     return _with_anchored_paths(config, folder).with_origin(origin)
 
 
-def _parse_file(file: Path) -> DictConfig:
+def _parse_file(file: Location) -> DictConfig:
     try:
         with file.open("rb") as stream:
             tree = OmegaConf.load(stream)
@@ -184,7 +185,7 @@ def _resolve(node: DictConfig | ListConfig, found: list[ConfigError], prefix: st
     return resolved if isinstance(node, DictConfig) else list(resolved.values())
 
 
-def _locate(found: Sequence[ConfigError], file: Path, overrides: Sequence[str]) -> None:
+def _locate(found: Sequence[ConfigError], file: Location, overrides: Sequence[str]) -> None:
     """Give each problem the line of its key, unless that key came from the command line."""
     if not found:
         return

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,8 +54,7 @@ def built_once(identity: list[Any], build: Callable[[Path], None], stamps: FileS
 
 
 def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmfoundry"
-    return Path(os.environ.get("LLMFOUNDRY_CACHE") or default) / "tokens"
+    return files.cache_folder() / "tokens"
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -163,10 +164,12 @@ def _heartbeat_of(store: dist.Store, rank: int) -> _Heartbeat:
 
 def _connection_to_store(world: World) -> dist.Store:
     """Returns a connection of its own, since one that the training thread waits on would block the heartbeat."""
-    return dist.distributed_c10d._get_default_store().clone() if world.size > 1 else dist.HashStore()
+    if world.size == 1:
+        return dist.HashStore()
+    return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 
 
 def _collectives_entered(world: World) -> int:
     """Counts the collectives of the training thread, the engine's own included. torch has no public name for this."""
-    groups = list(dist.distributed_c10d._world.pg_map) if world.size > 1 else []
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map) if world.size > 1 else []
     return sum(group._get_sequence_number_for_group() for group in groups if group not in world.groups_of_threads)

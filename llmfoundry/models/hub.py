@@ -1,5 +1,6 @@
 """What can be known of a model without its weights: its revision, config and tokenizer."""
 
+import fnmatch
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from transformers.utils import hub
 from llmfoundry.config.model import ModelConfig, TokenizerConfig
 from llmfoundry.config.suggestions import nearest_name
 from llmfoundry.utils.exceptions import ConfigError, InputFileError, ModelUnavailableError, raise_together
+from llmfoundry.utils.object_store import Location, Url, read_range, sizes_in
 from llmfoundry.utils.offline import go_offline_if_unreachable
 
 _WEIGHT_SAMPLES = 64
@@ -75,15 +77,13 @@ def weights_identity(model: ModelConfig) -> str:
     return sampled_digest(Path(model.pretrained_model_name_or_path), pattern)
 
 
-def sampled_digest(folder: Path, pattern: str) -> str:
+def sampled_digest(folder: Location, pattern: str) -> str:
     """Returns a digest of samples from the matching files, which takes the same short time at any size."""
     digest = hashlib.sha256()
-    for file in sorted(folder.glob(pattern)):
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for sample in range(_WEIGHT_SAMPLES):
-                stream.seek(sample * size // _WEIGHT_SAMPLES)
-                digest.update(stream.read(4096))
+    sizes = sizes_in(folder) if isinstance(folder, Url) else {f.name: f.stat().st_size for f in folder.glob(pattern)}
+    for name in sorted(fnmatch.filter(sizes, pattern)):
+        for start in (sample * sizes[name] // _WEIGHT_SAMPLES for sample in range(_WEIGHT_SAMPLES)):
+            digest.update(read_range(folder / name, start, start + 4096))
     return digest.hexdigest()
 
 

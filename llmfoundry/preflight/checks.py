@@ -8,6 +8,7 @@ import torch
 
 from llmfoundry.checkpoints import resuming
 from llmfoundry.checkpoints.earlier_reading import is_from_first_release
+from llmfoundry.checkpoints.remote_run_folder import run_folder_for
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.checkpoints.store import Checkpoint, check_ranks_agree
@@ -68,7 +69,7 @@ def _validate(config: Config, ranks: int | None, scans_all: bool) -> tuple[Repor
         world = planned_world(ranks or config.origin.launch.ranks, config.stays_on_cpu)
         config = resolving.with_run_name(config, World())
         run = _check(
-            config, world, RunFolder(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
+            config, world, run_folder_for(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
         )
         findings.warnings += [
             Notice("would_not_start", f"train would stop here: {each}") for each in of_this_machine.errors

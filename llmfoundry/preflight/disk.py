@@ -6,9 +6,11 @@ import shutil
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.store import CHECKPOINTS, NEWEST_KEPT
 from llmfoundry.config.duration import Duration
+from llmfoundry.distributed.world import ranks_on_this_node
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.object_store import is_url
 
 
 def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
@@ -16,8 +18,13 @@ def check_room(folder: RunFolder, plan: Plan, is_resuming: bool) -> None:
     own = [file for file in (folder.path / CHECKPOINTS).rglob("*") if file.is_file()]
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     free = shutil.disk_usage(nearest).free
-    least = checkpoint_bytes(plan) if is_resuming else 0
+    least = checkpoint_bytes(plan) if is_resuming and not is_url(folder.location) else 0
     needed = max(disk_needed(plan) - sum(file.stat().st_size for file in own), least)
+    if needed > free and is_url(folder.location):
+        raise RunFolderError(
+            f"Its disk has {free / 1e9:,.2f} GB free, and files need {needed / 1e9:,.2f} GB there before they are "
+            "uploaded. Free some space, or set LLMFOUNDRY_CACHE to a folder on another disk."
+        ).at(str(folder.path))
     if needed > free:
         raise RunFolderError(
             f"Its disk has {free / 1e9:,.2f} GB free, and the checkpoints and final/ need {needed / 1e9:,.2f} GB. "
@@ -40,6 +47,9 @@ def disk_needed(plan: Plan) -> int:
     if plan.config.model.peft_config and not plan.config.saves_adapter:
         # final/ also holds the whole model, with the adapter merged in.
         final += 4 * plan.parameter_count
+    if is_url(plan.config.save_folder):
+        # A node holds only its ranks' part of one checkpoint, until that is uploaded.
+        return checkpoint_bytes(plan) * ranks_on_this_node(plan.world) // plan.world.size + final
     return int(min(saves, plan.end.steps, kept + 1)) * checkpoint_bytes(plan) + final
 
 

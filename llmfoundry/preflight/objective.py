@@ -5,7 +5,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from llmfoundry.checkpoints.store import Checkpoint, find_checkpoint
@@ -27,6 +26,7 @@ from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
 from llmfoundry.tasks.frozen_lm import FrozenLMTask
 from llmfoundry.tasks.task import Task
 from llmfoundry.utils.exceptions import ConfigError, UserError
+from llmfoundry.utils.object_store import locate
 
 _ROWS_SAMPLED = 100
 _OBJECTIVE_FOR = {"pair": "dpo", "rated": "kto"}
@@ -120,7 +120,7 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
     """Return the checkpoint whose weights the run's first step started from, if it was not the model itself."""
     if not (config.load_path and config.load_weights_only):
         return None
-    if not (checkpoint := find_checkpoint(Path(config.load_path))):
+    if not (checkpoint := find_checkpoint(locate(config.load_path))):
         raise ConfigError(
             "load_path", f"the run's reference model is the checkpoint at {config.load_path}. Put it back."
         )

@@ -1,11 +1,13 @@
 """Checks a translator's corpora and vocabularies, and builds its task and loaders."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from llmfoundry.checkpoints.model_files import VOCABULARY_FILE
 from llmfoundry.config import Config
 from llmfoundry.config.translator import ParallelCorpus, TranslatorSettings
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
@@ -24,6 +26,7 @@ from llmfoundry.data.pairs.vocabulary import (
     sized,
     stored_tokens,
 )
+from llmfoundry.data.readers.files import reporting_unreadable
 from llmfoundry.data.sources import Source
 from llmfoundry.data.steps import Example
 from llmfoundry.distributed.world import World
@@ -35,6 +38,7 @@ from llmfoundry.tasks.task import RUN_INFO
 from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import ConfigError, InvalidDatasetError
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.object_store import Url, locate
 
 _PAIRS_SAMPLED = 5000
 _BATCHES_SAMPLED = 8
@@ -76,13 +80,23 @@ def prepare_translator(
     return task, _training_data(task, read, world) if len(read) == len(stores) else None, evaluated
 
 
+def _folder_of_vocabularies(start_path: str) -> Path | None:
+    """Finds those of a model, a run folder or a checkpoint. From an object store, they are downloaded."""
+    start = locate(start_path)
+    with reporting_unreadable(start_path):
+        homes = start, start / RUN_INFO, start.parent.parent / RUN_INFO
+        home = next((each for each in homes if (each / TOKENS_FILE).exists()), None)
+        if not isinstance(home, Url):
+            return home
+        home.download_folder(home.local_folder, re.compile(VOCABULARY_FILE).fullmatch)
+        return home.local_folder
+
+
 def _vocabularies(
     settings: TranslatorSettings, start_path: str | None, sources: Mapping[str, Source], findings: Findings
 ) -> Vocabularies:
     """Reads or makes both vocabularies. A model that is trained further keeps the tokens that it has."""
-    start = Path(start_path or "")
-    homes = start, start / RUN_INFO, start.parent.parent / RUN_INFO
-    home = next((each for each in homes if start_path and (each / TOKENS_FILE).exists()), None)
+    home = _folder_of_vocabularies(start_path) if start_path else None
     check_coverage = partial(_check_coverage, settings, start_path, sources, findings)
     if home and (home / "src.spm.model").exists():
         inherited = Vocabularies.load(home)

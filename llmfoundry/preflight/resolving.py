@@ -20,6 +20,7 @@ from llmfoundry.models.stored_adapter import embedding_rows_of_adapter, is_for_t
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.utils.exceptions import ConfigError, RunFolderError
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.object_store import locate
 
 DEFAULT_MAX_SEQ_LEN = 8192
 DEFAULT_WINDOW = 2048
@@ -32,9 +33,9 @@ def with_run_name(config: Config, world: World) -> Config:
         model = Path(config.model.pretrained_model_name_or_path).name
         name = name or world.from_main(f"{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
         folder = folder.replace("{run_name}", name)
-    if "://" in folder or "\0" in folder:
-        raise RunFolderError(f"{user_key('save_folder')} must be a local or mounted folder, not a URL.")
-    return config.with_changes({"run_name": name or Path(folder).expanduser().resolve().name, "save_folder": folder})
+    if "\0" in folder:
+        raise RunFolderError(f"{user_key('save_folder')} must not have a null character in it.")
+    return config.with_changes({"run_name": name or locate(folder).resolve().name, "save_folder": folder})
 
 
 def with_pins_of_checkpoint(config: Config, start: Start) -> Config:

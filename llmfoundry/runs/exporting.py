@@ -16,6 +16,7 @@ from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
 from llmfoundry.utils.extras import require
 from llmfoundry.utils.filling import filled_folder
+from llmfoundry.utils.object_store import Location
 from llmfoundry.utils.spilling import scratch_beside
 
 _PIPELINES = {
@@ -57,7 +58,9 @@ class ExportOptions:
             raise ConfigError("--public", "it goes with --push.")
 
 
-def export(run: Run, out: Path, options: ExportOptions) -> None:
+def export(run: Run, out: Location, options: ExportOptions) -> None:
+    if options.push and not isinstance(out, Path):
+        raise ConfigError("--push", "it uploads a folder on this machine, so --out cannot be a URL.")
     options.check()
     writers = {"merged": _write_merged, "gguf": _write_gguf, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}
     try:
@@ -65,7 +68,7 @@ def export(run: Run, out: Path, options: ExportOptions) -> None:
             writers[options.format](run, folder, options.quantize or options.dtype)
     except (OSError, SafetensorError) as error:
         raise InputFileError(f"Cannot write it: {getattr(error, 'strerror', None) or error}.").at(str(out)) from None
-    if options.push:
+    if options.push and isinstance(out, Path):
         pushing.push(out, options.push, options.public)
 
 

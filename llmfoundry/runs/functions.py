@@ -27,6 +27,7 @@ from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import require_for
 from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.notebook import Markup, ShownList, html_table
+from llmfoundry.utils.object_store import locate, path_or_text
 from llmfoundry.utils.terminal import log, start_logging
 
 PathLike = str | os.PathLike[str]
@@ -76,21 +77,23 @@ def generate(
     return ShownList(replies, partial(_long_table, ["prompt", "reply"], list(zip(texts, replies, strict=True))))
 
 
-def export(path: PathLike, out: PathLike, options: exporting.ExportOptions) -> Path:
-    folder = Path(out).expanduser().resolve()
+def export(path: PathLike, out: PathLike, options: exporting.ExportOptions) -> Path | str:
+    folder = locate(out).resolve()
     with _using(path) as run:
         exporting.export(run, folder, options)
-    return folder
+    return path_or_text(folder)
 
 
-def report(paths: PathLike | Iterable[PathLike], out: PathLike | None) -> Path:
+def report(paths: PathLike | Iterable[PathLike], out: PathLike | None) -> Path | str:
     start_logging(is_main=True)
     require_for("plotly", "Cannot draw the charts")
     from llmfoundry.runs.report import write_page
 
-    if not (runs := [Path(paths)] if isinstance(paths, str | os.PathLike) else [*map(Path, paths)]):
+    if not (
+        runs := [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(each) for each in paths]
+    ):
         raise ConfigError("runs", "name at least one.")
-    return write_page(runs, _absolute(out))
+    return path_or_text(write_page(runs, _absolute(out)))
 
 
 def preview(config: Config, rows: int | None) -> list[dict[str, Any]]:
@@ -107,7 +110,7 @@ def preview(config: Config, rows: int | None) -> list[dict[str, Any]]:
 def _using(path: PathLike) -> Iterator[Run]:
     start_logging(is_main=True)
     transformers.logging.disable_progress_bar()
-    with using_key_names({f"--{name}": name for name in _FLAGS}), opened_run(Path(path)) as run:
+    with using_key_names({f"--{name}": name for name in _FLAGS}), opened_run(os.fspath(path)) as run:
         yield run
 
 

@@ -68,7 +68,7 @@ def _figures(run: Run, config: Config) -> dict[str, float]:
     lines, last = run.metrics, run.checkpoint.state.clock.steps if run.checkpoint else None
     evaluations = [line for line in lines if "eval" in line and line["step"]]
     if config.keep_best and not last and evaluations:
-        newest = find_checkpoint(run.folder)
+        newest = find_checkpoint(run.location)
         first_step = newest.state.first_comparable_step if newest else 0
         comparable = [line for line in evaluations if line["step"] >= first_step]
         judged = (line for line in comparable if line["eval"] == comparable[0]["eval"])

@@ -1,19 +1,20 @@
 """A run folder as it is read afterwards, with `final/` or one of its checkpoints for the weights."""
 
 import datetime
-import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from llmfoundry.checkpoints.model_uploads import has_model
 from llmfoundry.checkpoints.records import METRICS, read_records
-from llmfoundry.checkpoints.run_folder import FINAL, REPORT
+from llmfoundry.checkpoints.run_folder import FINAL, RECORD, REPORT
 from llmfoundry.checkpoints.store import CHECKPOINTS, Checkpoint, find_checkpoint
 from llmfoundry.checkpoints.stored_config import CONFIG, check_run_folder_version
 from llmfoundry.config import Config, load_config
@@ -33,7 +34,9 @@ from llmfoundry.tasks.choice import TASKS
 from llmfoundry.tasks.labels import LabelParser
 from llmfoundry.tasks.task import RUN_INFO, Task, TaskModule
 from llmfoundry.tasks.translator import TranslatorTask
+from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import RunFolderError, UserError
+from llmfoundry.utils.object_store import Location, Url, locate
 from llmfoundry.utils.reports import read_report
 from llmfoundry.utils.spilling import spilled
 from llmfoundry.utils.terminal import log
@@ -43,23 +46,35 @@ _ROWS_SAMPLED = 100
 
 @dataclass(frozen=True)
 class Run:
+    location: Location
     folder: Path
-    named: Path
+    """The run folder on this machine. For a run in an object store, it has a copy of the small files."""
+
+    named: Location
     """The path that the user gave: the run folder itself, its `final/`, or a checkpoint."""
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
         """The checkpoint to take the weights from, or None if they come from `final/`."""
-        if self.named in (self.folder, self.final) and self.final.is_dir():
+        if self.named in (self.location, self.location / FINAL) and self.is_finished:
             return None
         if not (found := find_checkpoint(self.named)):
             raise RunFolderError("It has no final/ and no checkpoint yet.").at(str(self.named))
-        if self.named == self.folder:
+        if self.named == self.location:
             log.warning(f"The run has not finished, so this uses {found.folder}.")
         return found
 
-    @property
+    @cached_property
+    def is_finished(self) -> bool:
+        with _reading(self.location):
+            return has_model(self.location / FINAL) if isinstance(self.location, Url) else self.final.is_dir()
+
+    @cached_property
     def final(self) -> Path:
+        """The model's folder. From an object store, it is downloaded when it is first needed."""
+        if isinstance(self.location, Url):
+            with _reading(self.location):
+                (self.location / FINAL).download_folder(self.folder / FINAL)
         return self.folder / FINAL
 
     @cached_property
@@ -160,7 +175,7 @@ class Run:
     def _builds_on_its_base(self, config: Config) -> bool:
         figures = self.report["plan"]
         is_partial = figures.get("trained_parameters") != figures.get("parameters")
-        return is_partial and config.model.pretrained_model_name_or_path != str(self.final)
+        return is_partial and config.model.pretrained_model_name_or_path != str(self.folder / FINAL)
 
     def _is_as_stored(self, name: str, digest: str) -> bool:
         """Whether `digest` equals the one that the run stored. It is true if the run stored none."""
@@ -179,17 +194,41 @@ def _starts_with_chats(config: Config) -> bool:
 
 
 @contextmanager
-def opened_run(path: Path) -> Iterator[Run]:
+def opened_run(path: str | Path) -> Iterator[Run]:
     """In this block the working directory is the run's own, where its relative paths start."""
-    named = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 - Path.expanduser raises for an unknown user
-    folder = named.parent.parent if named.parent.name == CHECKPOINTS else named
-    if named.name == FINAL and not (named / CONFIG).exists():
-        folder = named.parent
-    if not (named.is_dir() and (folder / CONFIG).is_file()):
-        raise RunFolderError("It is not a run's save_folder, nor its final/ or one of its checkpoints.").at(str(path))
-    check_run_folder_version(folder)
+    named = locate(path).resolve()
+    location = named.parent.parent if named.parent.name == CHECKPOINTS else named
+    with _reading(named):
+        if named.name == FINAL and not (named / CONFIG).exists():
+            location = named.parent
+        if not ((location / CONFIG).exists() and named.exists()):
+            reason = "It is not a run's save_folder, nor its final/ or one of its checkpoints."
+            raise RunFolderError(reason).at(str(path))
+    check_run_folder_version(location)
     settle_deepspeed_device()
-    run = Run(folder, named)
-    home = Path(run.report.get("working_directory", "."))
-    with chdir(home if home.is_dir() else Path()):
-        yield run
+    with _on_this_machine(location) as folder:
+        run = Run(location, folder, named)
+        home = Path(run.report.get("working_directory", "."))
+        with chdir(home if home.is_dir() else Path()):
+            yield run
+
+
+@contextmanager
+def _on_this_machine(location: Location) -> Iterator[Path]:
+    if isinstance(location, Path):
+        yield location
+        return
+    with _reading(location):
+        files.cache_folder().mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=files.cache_folder().resolve(), ignore_cleanup_errors=True) as folder:
+        with _reading(location):
+            location.download_folder(Path(folder), lambda name: name == CONFIG or RECORD.fullmatch(name))
+        yield Path(folder)
+
+
+@contextmanager
+def _reading(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFolderError(f"Cannot read it: {error.strerror}.").at(str(location)) from None

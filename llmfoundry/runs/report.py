@@ -17,7 +17,7 @@ from llmfoundry.checkpoints.records import SAMPLES, read_records
 from llmfoundry.runs.opening import Run, opened_run
 from llmfoundry.runs.spikes import Spike, find_spikes
 from llmfoundry.utils.exceptions import InputFileError
-from llmfoundry.utils.files import write_whole
+from llmfoundry.utils.object_store import Location, write_whole
 
 Line = Mapping[str, Any]
 
@@ -50,27 +50,26 @@ class _Shown:
     """For each row of `eval_samples`, its lines at some of the evaluations."""
 
 
-def write_page(paths: Sequence[Path], out: Path | None) -> Path:
+def write_page(paths: Sequence[str | Path], out: Path | None) -> Location:
     """Writes the HTML report, and returns its path. Without `out`, it goes in the first run's folder."""
     if out and out.exists() and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
         raise InputFileError("It exists and is no HTML file, so it is not replaced. Choose another --out.").at(str(out))
-    runs = []
+    runs, file = [], None
     for number, path in enumerate(paths):
         with opened_run(path) as run:
             runs.append(_read(run, str(path), qualitative.D3[number % len(qualitative.D3)]))
-            out = out or run.folder / "report.html"
-    assert out
+            file = file or out or run.location / "report.html"
+    assert file
     charts = [_as_html(title, traces) for title, traces in _charts(runs) if traces]
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     page = (
         jinja2.Environment(autoescape=True).from_string(source).render(runs=runs, charts=charts, library=get_plotlyjs())
     )
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, page.encode(errors="backslashreplace"))
+        write_whole(file, page.encode(errors="backslashreplace"))
     except OSError as error:
-        raise InputFileError(f"Cannot write the report: {error.strerror}.").at(str(out)) from None
-    return out
+        raise InputFileError(f"Cannot write the report: {error.strerror}.").at(str(file)) from None
+    return file
 
 
 def _read(run: Run, name: str, colour: str) -> _Shown:
@@ -80,7 +79,7 @@ def _read(run: Run, name: str, colour: str) -> _Shown:
     planned = run.report["plan"].get("steps")
     facts = {
         "model": run.config().model.pretrained_model_name_or_path,
-        "state": "finished" if run.final.exists() else "not finished",
+        "state": "finished" if run.is_finished else "not finished",
         "steps": f"{steps[-1]['step'] if steps else 0:,}" + (f" of {planned:,}" if planned else ""),
         "examples": f"{totals['examples']:,}",
         "tokens": f"{totals['tokens']:,}",

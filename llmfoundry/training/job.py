@@ -9,7 +9,8 @@ import transformers
 from accelerate.utils.memory import clear_device_cache
 
 from llmfoundry.checkpoints.records import Listener, Records, only_for_metrics
-from llmfoundry.checkpoints.run_folder import RunFolder
+from llmfoundry.checkpoints.remote_run_folder import run_folder_for
+from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
 from llmfoundry.checkpoints.start import Start
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
@@ -38,6 +39,7 @@ from llmfoundry.training.samples import sample_loaders
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
 from llmfoundry.utils.key_names import using_key_names
+from llmfoundry.utils.object_store import path_or_text
 from llmfoundry.utils.reports import Report
 from llmfoundry.utils.terminal import console, log, start_logging
 
@@ -53,7 +55,7 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
 
 
 def _run(config: Config, world: World, callback: Listener | None) -> TrainResult:
-    folder, watchdog = RunFolder(config, world), Watchdog(world)
+    folder, watchdog = run_folder_for(config, world), Watchdog(world)
     with failing_together(world, watchdog), folder.held(), without_cudnn_attention():
         while True:
             run, report = check_on_all_ranks(config, world, folder)
@@ -63,8 +65,8 @@ def _run(config: Config, world: World, callback: Listener | None) -> TrainResult
                 break
             clear_device_cache(garbage_collection=True)
         folder.finish()
-    log.info(summary(run.plan, state, folder.final))
-    return TrainResult(folder.path, state.metrics)
+    log.info(summary(run.plan, state, folder.location / FINAL))
+    return TrainResult(path_or_text(folder.location), state.metrics)
 
 
 def _train(

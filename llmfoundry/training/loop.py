@@ -187,9 +187,10 @@ class Loop:
                 self._saver.save(self._engine, state, self._plan.settings, in_background=goes_on)
             save_timer.restart()
         if self._hf_checkpointer and (is_export_due or is_last):
-            write_hf_checkpoint(self._engine, self._hf_checkpointer, state.clock)
+            write_hf_checkpoint(self._engine, self._hf_checkpointer, state.clock, self._folder.model_uploads)
             export_timer.restart()
         if is_interrupted:
+            self._folder.wait_for_uploads()
             raise self._interruption(int(signal_number))
 
     def _evaluate(self, labels: Sequence[str]) -> None:

@@ -4,7 +4,6 @@ import datetime
 import math
 from collections import deque
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -13,6 +12,7 @@ from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.intervals import IntervalTimer
 from llmfoundry.utils.notebook import NotebookBar
+from llmfoundry.utils.object_store import Location
 from llmfoundry.utils.terminal import console, log
 
 _STEPS_AVERAGED = 20
@@ -66,7 +66,7 @@ class ProgressDisplay:
         log.info(f"{label} at step {self._state.clock.steps}: {shown}")
 
 
-def summary(plan: Plan, state: TrainState, final: Path) -> str:
+def summary(plan: Plan, state: TrainState, final: Location) -> str:
     clock = state.clock
     work = f"Computed {state.computed_tokens:,} positions for {clock.tokens:,} tokens"
     if not plan.task.capabilities.packs:

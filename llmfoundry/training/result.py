@@ -6,8 +6,8 @@ from llmfoundry.utils.notebook import html_table
 
 @dataclass(frozen=True)
 class TrainResult:
-    folder: Path
-    """The run folder. The model is in its `final/`."""
+    folder: Path | str
+    """The run folder, or its URL as text. The model is in its `final/`."""
 
     metrics: dict[str, float]
     """The last step's line of metrics.jsonl, and each data set's last evaluation under keys such as `holdout/loss`."""

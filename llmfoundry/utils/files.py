@@ -19,6 +19,11 @@ OwnEntries = Callable[[Path], list[Path]]
 """Takes a folder, and returns the files in it that we wrote."""
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llmfoundry"
+    return Path(os.environ.get("LLMFOUNDRY_CACHE") or default)
+
+
 def staging_path(target: Path) -> Path:
     """Returns the path at which `target` is written before `publish` moves it into place."""
     return target.with_name(f".{target.name}.partial")
@@ -101,11 +106,6 @@ def is_listed(path: Path) -> bool:
         return path in path.parent.iterdir()
     except FileNotFoundError:
         return False
-
-
-def sizes_in(folder: Path) -> dict[str, int]:
-    """Returns the size of each entry of the folder, by its name."""
-    return {entry.name: entry.stat().st_size for entry in folder.iterdir()}
 
 
 def flush_to_disk(path: Path) -> None:

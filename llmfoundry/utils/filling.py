@@ -1,8 +1,12 @@
-"""Fills a new or empty folder with the output of a command, such as `chunk` or `export`."""
+"""Fills a new or empty folder with the output of a command, such as `chunk` or `export`.
+
+Where a folder cannot appear atomically, a hidden file lists what is being put there, until all of it has come. The next
+command then knows those files for its own.
+"""
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,67 +14,86 @@ from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import InputFileError, OutputFolderNotEmptyError
 from llmfoundry.utils.leases import LockedError
 from llmfoundry.utils.locks import locked
+from llmfoundry.utils.object_store import Location, Url
 
-# Whatever we keep in the folder while we fill it has a name that starts like this.
-_OWN_PREFIX = ".llmfoundry"
-_UNFINISHED = f"{_OWN_PREFIX}.unfinished"
+# Whatever we keep in the folder while we fill it has a name that starts with a dot and this.
+_OWN_NAME = "llmfoundry"
+UNFINISHED = f".{_OWN_NAME}.unfinished"
 
 
 @contextmanager
-def filled_folder(target: Path) -> Iterator[Path]:
+def filled_folder(target: Location) -> Iterator[Path]:
     """Yields a staging folder, whose contents become those of `target` unless the block raises.
 
     One process at a time can fill a folder, and it takes over from one that was killed. An existing folder is filled in
     place, since it may be a mount point or a working directory.
     """
     _check_empty(target)
-    is_in_place = target.is_dir()
-    published = target / _OWN_PREFIX.lstrip(".") if is_in_place else target
+    written = target / _OWN_NAME if isinstance(target, Url) or target.is_dir() else target
+    local = written.local_folder if isinstance(written, Url) else written
     try:
-        with locked(published.with_name(f".{published.name}.lock")):
+        with locked(written.with_name(f".{written.name}.lock")) as check_lock:
             _check_empty(target)
             try:
-                yield files.make_staging(published)
-                if is_in_place:
-                    _move_entries(files.staging_path(published), target)
-                else:
+                yield (staging := files.make_staging(local))
+                check_lock()
+                if isinstance(target, Url):
+                    replace_files(target.patiently(), (), files_in(staging))
+                elif written == target:
                     files.publish(target)
+                else:
+                    _move_entries(staging, target)
             finally:
-                shutil.rmtree(files.staging_path(published), ignore_errors=True)
+                shutil.rmtree(files.staging_path(local), ignore_errors=True)
     except LockedError:
         raise InputFileError("Another command is writing it. Wait for that one.").at(str(target)) from None
 
 
-def _check_empty(target: Path) -> None:
-    if target.is_file() or (target.is_dir() and _names_in(target) - _unfinished_names(target)):
+def replace_files(target: Url, old: Collection[str], new: Mapping[str, Path]) -> None:
+    """Deletes the `old` files of a folder in an object store, and uploads the `new` ones, the largest first."""
+    old = {*old, *unfinished_names(target)}
+    (target / UNFINISHED).write_bytes(json.dumps(sorted({*old, *new})).encode())
+    for name in sorted(old & target.sizes().keys()):
+        (target / name).unlink()
+    for name in sorted(new, key=lambda name: -new[name].stat().st_size):
+        (target / name).upload(new[name])
+    (target / UNFINISHED).unlink()
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+
+
+def unfinished_names(target: Location) -> set[str]:
+    """Returns the entries that a killed command may have put in the folder."""
+    with suppress(FileNotFoundError):
+        return set(json.loads((target / UNFINISHED).read_bytes()))
+    return set()
+
+
+def _check_empty(target: Location) -> None:
+    if (isinstance(target, Path) and target.is_file()) or _names_in(target) - unfinished_names(target):
         raise OutputFolderNotEmptyError(str(target))
 
 
-def _names_in(folder: Path) -> set[str]:
-    return {entry.name for entry in folder.iterdir() if not entry.name.startswith(_OWN_PREFIX)}
-
-
-def _unfinished_names(target: Path) -> set[str]:
-    """Returns the entries that a killed command may have put in the folder."""
-    with suppress(FileNotFoundError):
-        return set(json.loads((target / _UNFINISHED).read_bytes()))
-    return set()
+def _names_in(folder: Location) -> set[str]:
+    if isinstance(folder, Url):
+        names = set(folder.sizes())
+    else:
+        names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
+    return {name for name in names if not name.startswith(f".{_OWN_NAME}.")}
 
 
 def _move_entries(staging: Path, target: Path) -> None:
     files.finish_writing(staging)
-    for name in _names_in(target) & _unfinished_names(target):
-        _delete(target / name)
+    for entry in (target / name for name in _names_in(target) & unfinished_names(target)):
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
     names = sorted(_names_in(staging))
-    (listing := staging / _UNFINISHED).write_text(json.dumps(names))
-    for name in (listing.name, *names):
+    (staging / UNFINISHED).write_text(json.dumps(names))
+    for name in (UNFINISHED, *names):
         (staging / name).replace(target / name)
-    (target / _UNFINISHED).unlink()
+    (target / UNFINISHED).unlink()
     files.flush_to_disk(target)
-
-
-def _delete(entry: Path) -> None:
-    if entry.is_dir():
-        shutil.rmtree(entry)
-    else:
-        entry.unlink()

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import psutil
 
-from llmfoundry.utils import files
+from llmfoundry.utils.object_store import Location, Url, sizes_in, write_whole
 from llmfoundry.utils.terminal import log
 
 LEASE_SECONDS = 60.0
@@ -32,7 +32,7 @@ class LockedError(Exception):
 
 
 class Lease:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self._folder, self._holder, self._number = folder, uuid.uuid4().hex, 0
 
     @contextmanager
@@ -40,6 +40,7 @@ class Lease:
         while not self._take():
             if not waits:
                 raise LockedError
+            time.sleep(LEASE_SECONDS / _POLLS_PER_LEASE)
         leaving = threading.Event()
         renewer = threading.Thread(target=self._keep_renewing, args=[leaving], name="llmfoundry-lease", daemon=True)
         renewer.start()
@@ -51,7 +52,8 @@ class Lease:
             with suppress(OSError, LockedError):
                 self.check()
                 self._file(self._number).unlink()
-                self._folder.rmdir()
+                if isinstance(self._folder, Path):
+                    self._folder.rmdir()
 
     def check(self) -> None:
         """Raises `LockedError` if the lease has expired and another process has taken it."""
@@ -64,10 +66,8 @@ class Lease:
             return False
         self._number = number + 1
         # A create that is repeated after a lost reply finds its own file, so it is the check that decides.
-        with suppress(FileExistsError, FileNotFoundError):
-            self._folder.mkdir(exist_ok=True)
-            with self._file(self._number).open("xb") as stream:
-                stream.write(self._record())
+        with suppress(FileExistsError):
+            _create(self._file(self._number), self._record())
         numbers = self._numbers()
         if self._newest()[1].get("holder") != self._holder:
             return False
@@ -94,7 +94,7 @@ class Lease:
             # After an outage the lease is still ours unless someone has taken it.
             with suppress(OSError, LockedError):
                 self.check()
-                files.write_whole(self._file(self._number), self._record())
+                write_whole(self._file(self._number), self._record())
 
     def _newest(self) -> tuple[int, dict[str, Any]]:
         """Returns the highest number and its record, or 0 if nobody holds the lease."""
@@ -106,16 +106,27 @@ class Lease:
 
     def _numbers(self) -> list[int]:
         with suppress(FileNotFoundError):
-            return sorted(int(file.name) for file in self._folder.iterdir() if file.name.isdecimal())
+            return sorted(int(name) for name in sizes_in(self._folder) if name.isdecimal())
         return []
 
-    def _file(self, number: int) -> Path:
+    def _file(self, number: int) -> Location:
         return self._folder / str(number)
 
     def _record(self) -> bytes:
         process = [os.getpid(), psutil.Process().create_time()]
         record = {"holder": self._holder, "machine": _machine(), "process": process, "renewed": time.time()}
         return json.dumps({"format_version": FORMAT_VERSION, **record}).encode()
+
+
+def _create(file: Location, content: bytes) -> None:
+    """Raises `FileExistsError` if another process came first."""
+    if isinstance(file, Url):
+        file.write_bytes(content, is_exclusive=True)
+        return
+    file.parent.mkdir(exist_ok=True)
+    # The last holder may remove the folder at this moment, and the caller then tries again.
+    with suppress(FileNotFoundError), file.open("xb") as stream:
+        stream.write(content)
 
 
 def _machine() -> str:

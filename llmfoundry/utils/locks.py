@@ -8,21 +8,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmfoundry.utils.leases import Lease, LockedError
+from llmfoundry.utils.object_store import Location, Url
 
 # Lustre that is mounted without `flock` gives the first, and NFS without its lock service the second.
 _WITHOUT_FLOCK = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 
 
 @contextmanager
-def locked(file: Path, waits: bool = False) -> Iterator[Callable[[], None]]:
+def locked(file: Location, waits: bool = False) -> Iterator[Callable[[], None]]:
     """Holds the lock that is named `file`. Unless it `waits`, it raises `LockedError` if another process has it.
 
-    Where the file system has no locks, this takes a lease, which can be lost. So it yields a function that raises
-    `LockedError` if another process has taken over.
+    In an object store, or where the file system has no locks, this takes a lease, which can be lost. So it yields a
+    function that raises `LockedError` if another process has taken over.
     """
-    file.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = _flock(file, waits)
-    if descriptor is None:
+    if isinstance(file, Url) or (descriptor := _flock(file, waits)) is None:
         with Lease(file.with_name(f"{file.name}.lease")).held(waits) as lease:
             yield lease.check
         return
@@ -38,6 +37,7 @@ def locked(file: Path, waits: bool = False) -> Iterator[Callable[[], None]]:
 
 def _flock(file: Path, waits: bool) -> int | None:
     """Returns the descriptor of the locked file, or None if the file system cannot lock."""
+    file.parent.mkdir(parents=True, exist_ok=True)
     while True:
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +16,14 @@ import xxhash
 from llmfoundry.config.data import DatasetConfig
 from llmfoundry.data.chunked.manifest import check_manifest
 from llmfoundry.data.readers.rows import format_suffix, is_compressed
-from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import BaseContextualError, BrokenLineError, InputFileError, UserError, raise_together
+from llmfoundry.utils.object_store import Location, Url, locate, read_range, sizes_in
 
 MAX_LINE_BYTES = 64 * 2**20
 
 _READ_BYTES = 2**20
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
+_PARALLEL_READS = 16
 _MAKE_CHUNKS = "`llmfoundry chunk INPUT... --out DIR --name NAME` writes them."
 
 
@@ -69,18 +71,25 @@ class Chunk:
     def fingerprint(self) -> str:
         """Returns the size and a digest of up to 4 MiB: all of a small file, or regular samples of a large one."""
         digest = xxhash.xxh3_64()
-        with self._opened() as stream:
-            for start in range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES)):
-                stream.seek(start)
-                digest.update(stream.read(_SAMPLE_BYTES))
+        starts = range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES))
+        # In an object store, each sample is a request.
+        with self._opened(), ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            for sample in pool.map(lambda start: read_range(self._file, start, start + _SAMPLE_BYTES), starts):
+                digest.update(sample)
         return f"{self.size}-{digest.hexdigest()}"
+
+    @property
+    def _file(self) -> Location:
+        file = locate(self.path)
+        return file.patiently() if isinstance(file, Url) else file
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
         try:
-            with Path(self.path).open("rb") as stream:
-                if os.fstat(stream.fileno()).st_size != self.size:
+            with self._file.open("rb") as stream:
+                if stream.seek(0, os.SEEK_END) != self.size:
                     raise InputFileError("The chunk has changed since the run started.").at(self.path)
+                stream.seek(0)
                 yield stream
         except OSError as error:
             raise InputFileError(f"Cannot read the chunk: {error.strerror}.").at(self.path) from None
@@ -100,7 +109,7 @@ class ChunkedSource:
 
 def find_sources(config: DatasetConfig) -> list[ChunkedSource]:
     """Returns the sources in the order of their names. Without `sources`, `root_dir` itself is the only one."""
-    root, sources, problems = Path(str(config.root_dir)), [], []
+    root, sources, problems = locate(str(config.root_dir)), [], []
     folders = {name: (root / name, weight) for name, weight in sorted((config.sources or {}).items())}
     for name, (folder, weight) in (folders or {root.resolve().name: (root, 1.0)}).items():
         try:
@@ -116,9 +125,9 @@ def at_offset(error: BaseContextualError, chunk: Chunk, offset: int, line: int) 
     return error.at(chunk.path, line)
 
 
-def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
+def _find_source(name: str, weight: float, folder: Location) -> ChunkedSource:
     try:
-        sizes = files.sizes_in(folder)
+        sizes = sizes_in(folder)
         check_manifest(folder, sizes)
         paths = sorted((folder / name for name in sizes if not name.startswith(".")), key=_by_number)
         named = [path for path in paths if re.search(r"\.(chunk\..*|val\.)jsonl", path.name, re.IGNORECASE)]
@@ -137,7 +146,7 @@ def _find_source(name: str, weight: float, folder: Path) -> ChunkedSource:
     return ChunkedSource(name, weight, chunks, validation)
 
 
-def _by_number(path: Path) -> list[tuple[int, str]]:
+def _by_number(path: Location) -> list[tuple[int, str]]:
     """A sort key under which chunk 100 comes after chunk 99."""
     return [(int(text) if text.isdecimal() else -1, text) for text in re.split(r"(\d+)", path.name)]
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.filling import UNFINISHED
 from llmfoundry.utils.format_versions import check_format_version
+from llmfoundry.utils.object_store import Location
 
 FORMAT_VERSION = 1
 
@@ -20,11 +22,14 @@ def write_manifest(folder: Path, rows: int) -> None:
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def check_manifest(folder: Path, sizes: Mapping[str, int]) -> None:
+def check_manifest(folder: Location, sizes: Mapping[str, int]) -> None:
     """Raises unless the folder, whose files have `sizes`, has each file as it was written.
 
     A folder from another tool or from the first release has no manifest, and passes.
     """
+    if UNFINISHED in sizes:
+        reason = "`llmfoundry chunk` has not finished writing it. Wait for that command, or run it again."
+        raise InputFileError(reason).at(str(folder))
     if _MANIFEST not in sizes:
         return
     try:

@@ -29,6 +29,7 @@ from llmfoundry.utils.exceptions import (
     raise_together,
 )
 from llmfoundry.utils.filling import filled_folder
+from llmfoundry.utils.object_store import Location
 from llmfoundry.utils.terminal import counting, log
 
 _PILES = 64
@@ -39,7 +40,7 @@ _BUFFER_BYTES = 2**25
 @dataclass(frozen=True)
 class ChunkJob:
     inputs: Sequence[str]
-    out: Path
+    out: Location
     name: str
     chunks: int = 32
     seed: int = 42
@@ -49,8 +50,8 @@ class ChunkJob:
     subset: str | None = None
 
 
-def write_chunks(job: ChunkJob) -> Path:
-    """Writes the chunks and returns their folder, which appears atomically."""
+def write_chunks(job: ChunkJob) -> Location:
+    """Writes the chunks and returns their folder. The loader refuses it until it is whole."""
     target = job.out / job.name
     if target.name != job.name or job.name.startswith("."):
         raise ConfigError("--name", "it names one folder, so it has no slash and does not start with a dot.")
