@@ -68,7 +68,7 @@ def test_llm_foundrys_entry_points_train(config, tmp_path):
     ("key", "value", "said"),
     [
         ("model.name", "mpt_causal_lm", "Use hf_causal_lm"),
-        ("train_loader.name", "text", "MDS streams are not read"),
+        ("train_loader.name", "text", "use the chunked loader"),
         ("precision", "amp_fp8", "use amp_bf16"),
         ("algorithms.gradient_clipping.clipping_type", "adaptive", "by norm or by value"),
         ("accumulate_train_batch_on_tokens", False, "mean over the labelled tokens"),

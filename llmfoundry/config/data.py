@@ -13,11 +13,28 @@ from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, S
 HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
 
 _MOST_REPEATS = 10_000
-_NO_MDS = "MDS streams are not read; give files in dataset.path, or use the chunked loader"
+_NO_TEXT_LOADER = "it pretrains on packed tokens; use the chunked loader, or name: finetuning for MDS streams"
+_STREAMING_KEYS = (
+    "cache_limit", "download_retry", "download_timeout", "keep_zip", "num_canonical_nodes", "partition_algo",
+    "predownload", "sampling_granularity", "shuffle_algo", "shuffle_block_size",
+)  # fmt: skip
+_NO_STREAMING = {
+    **dict.fromkeys(_STREAMING_KEYS, "an MDS stream is read once into the token cache, and shuffled as a whole"),
+    "allow_unsafe_types": "a pickle is never loaded",
+    "batching_method": "each batch is drawn from all streams",
+    "sampling_method": "a stream's subsets always change from epoch to epoch",
+    "validate_hash": "a shard's hash is always checked",
+}
 _NO_WORKERS = "tokens are prepared ahead, without workers"
 _INDEXED_KEYS = (
     "path",
     "hf_name",
+    "remote",
+    "local",
+    "streams",
+    "proportion",
+    "choose",
+    "token_encoding_type",
     "parts",
     "split",
     "hf_kwargs",
@@ -96,6 +113,9 @@ class SourceConfig(FormatConfig):
 
     path: Digested[Name | Annotated[list[Name], Field(min_length=1)] | None] = None
     hf_name: Digested[Name | None] = None
+    remote: Digested[Name | None] = None
+    local: Digested[Name | None] = None
+    token_encoding_type: Digested[Literal["int16", "int32", "int64", "uint16", "uint32", "uint64"] | None] = None
     split: Digested[Name | None] = None
     hf_kwargs: Digested[dict[str, Any]] = Field(default_factory=dict)
     encoding: Digested[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
@@ -104,7 +124,11 @@ class SourceConfig(FormatConfig):
     split_on: Digested[Annotated[Literal["line", "paragraph"], AnyCase] | None] = None
     preprocessing_fn: Digested[Name | None] = None
     repeat: Fixed[Annotated[Positive, Field(le=_MOST_REPEATS)] | None] = None
+    proportion: Fixed[Positive | None] = None
+    choose: Fixed[Count | None] = None
     max_rows: Fixed[Count | None] = None
+
+    NO_EFFECT: ClassVar = _NO_STREAMING
 
     @model_validator(mode="before")
     @classmethod
@@ -117,12 +141,19 @@ class SourceConfig(FormatConfig):
         return written
 
     def _check_source(self) -> None:
-        if (self.path is None) == (self.hf_name is None):
-            raise ValueError("set exactly one of path and hf_name")
-        if self.path and self.hf_kwargs:
+        if [self.path, self.hf_name, self.stream].count(None) != 2:
+            raise ValueError("set exactly one of path and hf_name, or for an MDS stream remote or local")
+        if self.hf_kwargs and not self.hf_name:
             raise ValueError("hf_kwargs goes with hf_name, not with path")
+        if [self.repeat, self.proportion, self.choose].count(None) < 2:
+            raise ValueError("set only one of repeat, proportion and choose")
         if self.hf_name:
             self._fill_in(split="train")
+
+    @property
+    def stream(self) -> str | None:
+        """The folder of an MDS stream. Beside `remote`, `local` is llm-foundry's cache, which is not needed."""
+        return self.remote or self.local
 
     @property
     def paths(self) -> list[str]:
@@ -130,11 +161,12 @@ class SourceConfig(FormatConfig):
 
     @property
     def source(self) -> str:
-        return str(", ".join(self.paths) or self.hf_kwargs.get("data_files") or self.hf_name)
+        return str(", ".join(self.paths) or self.stream or self.hf_kwargs.get("data_files") or self.hf_name)
 
 
 class DatasetConfig(SourceConfig):
     parts: Annotated[list[SourceConfig], Field(min_length=1)] | None = None
+    streams: dict[Name, SourceConfig] = Field(default_factory=dict)
     holdout: Fixed[Share] = 0.0
     carve: Fixed[dict[Literal["validation", "test"], Annotated[Share, Field(gt=0)] | RowCount]] = Field(
         default_factory=dict
@@ -150,6 +182,7 @@ class DatasetConfig(SourceConfig):
     add_eos: Digested[bool | None] = None
 
     NO_EFFECT: ClassVar = {
+        **_NO_STREAMING,
         "allow_pad_trimming": "nothing is padded to max_seq_len",
         "pad_to_longest": "nothing is padded to max_seq_len",
         "packing_ratio": "the fast path packs every micro-batch, and batch sizes count examples",
@@ -158,10 +191,15 @@ class DatasetConfig(SourceConfig):
         "eos_token_id": "the tokenizer's own is used",
         "safe_load": "no code in a data set is ever run",
     }
-    REFUSED: ClassVar = dict.fromkeys(("remote", "local", "streams"), _NO_MDS)
+    REFUSED: ClassVar = {
+        "epoch_size": "give each stream a choose or a repeat",
+        "replication": "ranks never share an example",
+    }
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
+        if self.streams and not (self.root_dir or self.sources):
+            self._turn_streams_into_parts()
         if self.root_dir or self.sources:
             self._refuse(_INDEXED_KEYS, "cannot go with root_dir and sources")
             self._fill_in(root_dir=".", add_bos=True, add_eos=True)
@@ -171,11 +209,20 @@ class DatasetConfig(SourceConfig):
             )
             for part in self.parts:
                 part._check_source()
+            if len({part.proportion is None for part in self.parts}) > 1:
+                raise ValueError("give a proportion to all parts or streams, or to none")
         else:
             self._check_source()
         if not self.root_dir and (self.add_bos, self.add_eos) != (None, None):
             raise ValueError("add_bos and add_eos are keys of the chunked loader")
         return self
+
+    def _turn_streams_into_parts(self) -> None:
+        self._refuse(["parts"], "cannot go with streams")
+        shared = {"split": self.split, "token_encoding_type": self.token_encoding_type}
+        for stream in self.streams.values():
+            stream._fill_in(**shared)
+        self._overwrite(parts=list(self.streams.values()), streams={}, **dict.fromkeys(shared))
 
     def _refuse(self, keys: list[str] | tuple[str, ...], reason: str) -> None:
         if written := [key for key in keys if getattr(self, key) or (key == "quoting" and self.quoting is False)]:
@@ -187,7 +234,7 @@ class DatasetConfig(SourceConfig):
 
 
 class LoaderConfig(Section):
-    name: Digested[Annotated[Literal["examples", "finetuning", "chunked"], refusing(text=_NO_MDS), AnyCase]] = (
+    name: Digested[Annotated[Literal["examples", "finetuning", "chunked"], refusing(text=_NO_TEXT_LOADER), AnyCase]] = (
         "examples"
     )
     dataset: DatasetConfig

@@ -30,8 +30,11 @@ def idle_keys(config: Config, written: Mapping[str, Any]) -> Iterator[str]:
         if loader.dataset.keep_together:
             yield f"{key}.dataset.keep_together (evaluation reads rows in order)"
         for name, dataset in loader.sources(key).items():
-            if dataset.repeat:
-                yield f"{name}.repeat (every evaluation row counts once)"
+            for weight in (each for each in ("repeat", "proportion", "choose") if getattr(dataset, each)):
+                yield f"{name}.{weight} (every evaluation row counts once)"
+    for key, dataset in config.datasets.items():
+        if dataset.remote and dataset.local:
+            yield f"{key}.local (the stream is read from remote, straight into the token cache)"
     if not config.task.is_causal:
         yield from (f"{key} (it is for text generation)" for key in _changed_for_generation(config))
 

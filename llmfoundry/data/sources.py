@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import fsspec
 
 from llmfoundry.config.data import SourceConfig
-from llmfoundry.data import mltable
+from llmfoundry.data import mds, mltable
 from llmfoundry.data.cells import class_names_in, with_class_names
 from llmfoundry.data.readers import files
 from llmfoundry.data.readers.folders import choose_files
@@ -111,6 +111,8 @@ def open_source(config: SourceConfig, example_keys: Sequence[str], purpose: str 
         return mltable.open_table(Path(config.path), options)
     source = _open(config, options, purpose)
     suffixes = {format_suffix(file) for file in source.files} if isinstance(source, Files) else set()
+    if config.token_encoding_type and not isinstance(source, mds.MdsStream):
+        raise ConfigError("dataset.token_encoding_type", f"{config.source} is no MDS stream.")
     if config.sheet and not suffixes & {".xlsx", ".xlsm"}:
         raise ConfigError("dataset.sheet", f"{config.source} has no workbook.")
     if config.encoding and not suffixes - {".xlsx", ".xlsm", ".parquet"}:
@@ -123,6 +125,8 @@ def open_source(config: SourceConfig, example_keys: Sequence[str], purpose: str 
 
 
 def _open(config: SourceConfig, options: ReadOptions, purpose: str) -> Source:
+    if config.stream:
+        return mds.open_stream("/".join(filter(None, [config.stream.rstrip("/"), config.split])), config)
     name = str(config.hf_name)
     if saved := [folder for folder in config.paths or [name] if _is_saved_dataset(folder, bool(config.paths))]:
         if len(config.paths) > 1 or config.hf_kwargs:

@@ -14,7 +14,7 @@ from llmfoundry.config.data import HOLDOUT_LABEL, FormatConfig, LoaderConfig
 from llmfoundry.data.finetuning.cache import TokenizedRows, tokenize_once
 from llmfoundry.data.finetuning.encoding import EncodedRow, Encoder, content_hash
 from llmfoundry.data.finetuning.loader import ExampleSet, IndexedLoader
-from llmfoundry.data.finetuning.mixing import Mix
+from llmfoundry.data.finetuning.mixing import Mix, repeats_of
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.sources import Source
 from llmfoundry.data.steps import Example, TokenSequence
@@ -90,7 +90,7 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
     dataset, batch_size = config.train_loader.dataset, config.global_train_batch_size
     parts = config.train_loader.sources("train_loader").values()
     sizes = np.bincount(rows.locate()[0], minlength=len(parts)).tolist()
-    mix = Mix(sizes, [part.repeat or 1 for part in parts], _seed_of_subsets(config, config.train_loader))
+    mix = Mix(sizes, repeats_of(list(parts), sizes), _seed_of_subsets(config, config.train_loader))
     first_epoch = rows.take(mix.epoch(0)[0])
     if tokens := config.global_train_batch_tokens:
         batch_size = max(1, round(tokens / first_epoch.column("tokens").mean()))
@@ -114,7 +114,7 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
     figures: dict[str, Any] = {
         f"{name}_per_epoch": int(first_epoch.column(name).sum()) for name in ("tokens", "labelled_tokens")
     }
-    if len(parts) > 1 or dataset.repeat or dataset.max_rows:
+    if len(parts) > 1 or dataset.repeat or dataset.choose or dataset.max_rows:
         figures["parts"] = [_part_figures(number, part.source, rows, first_epoch) for number, part in enumerate(parts)]
     return TrainingData(
         loader,

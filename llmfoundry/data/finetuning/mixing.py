@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llmfoundry.config.data import SourceConfig
 from llmfoundry.utils.seeds import derive_seed
 
 Positions = NDArray[np.int64]
@@ -15,6 +16,16 @@ Positions = NDArray[np.int64]
 def permutation(count: int, seed: int) -> Positions:
     """Returns a seeded permutation. It uses torch, whose numbers stay the same across releases, as a resume needs."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
+
+
+def repeats_of(parts: Sequence[SourceConfig], sizes: Sequence[int]) -> list[float]:
+    """Returns how often an epoch holds each part. `proportion` shares out as many examples as all parts have."""
+    proportions = sum(part.proportion or 0 for part in parts)
+    counts = [part.choose or (part.proportion and sum(sizes) * part.proportion / proportions) for part in parts]
+    return [
+        count / size if count and size else part.repeat or 1
+        for part, count, size in zip(parts, counts, sizes, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

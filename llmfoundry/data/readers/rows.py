@@ -16,7 +16,7 @@ from llmfoundry.data.jsonl import MAX_ROW_CHARACTERS
 from llmfoundry.utils.exceptions import InputFileError, UserError
 from llmfoundry.utils.extras import require_for
 
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 UNDECODED = re.compile("[\udc80-\udcff]")
 """Matches the surrogates that `open_text` puts in place of bytes that do not fit the encoding."""
@@ -75,8 +75,8 @@ def open_bytes(file: str, decompress: bool = True) -> Iterator[IO[bytes]]:
             yield stream
         return
     # Which library fsspec would use depends on its version, and one of them does not report a file that is cut short.
-    require_for(_ZSTD, "Cannot read zstd")
-    with system.open(path) as packed, importlib.import_module(_ZSTD).ZstdFile(packed) as stream:
+    require_for(ZSTD, "Cannot read zstd")
+    with system.open(path) as packed, importlib.import_module(ZSTD).ZstdFile(packed) as stream:
         yield stream
 
 
