@@ -6,7 +6,7 @@ EXTRAS_Linux := ,deepspeed
 EXTRAS_Linux_x86_64 := ,ort
 EXTRAS := dev,ctranslate2,gguf,mlflow,qlora,s3,tensorboard,wandb$(EXTRAS_$(shell uname -s))$(EXTRAS_$(shell uname -s)_$(shell uname -m))
 
-.PHONY: demo install test lint bench crash-test gpu-check gpu-wheels gpu-report
+.PHONY: demo install test lint bench crash-test kill-test gpu-check gpu-wheels gpu-report
 
 demo: .venv/.base
 	$(BIN)/composer train.py yamls/ift.yaml
@@ -27,6 +27,11 @@ bench: install
 # A kill and a failure at every write, 200 flipped bits, and an outage of a minute. `make test` has short forms.
 crash-test: install
 	$(BIN)/pytest --exhaustive tests/test_crashes.py tests/test_checksums.py tests/test_object_stores.py
+
+# Tiny runs are killed at random moments, under every engine and with both loaders.
+KILLS ?= 1000
+kill-test: install
+	$(BIN)/pytest tests/test_kills.py --kills $(KILLS)
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--all-models", action="store_true", help="Also run the slow cases of every model type.")
     parser.addoption("--exhaustive", action="store_true", help="Try every fault of storage, and not a sample.")
+    parser.addoption("--kills", type=int, help="How often tests/test_kills.py kills a run, over all engines.")
 
 
 def pytest_collection_modifyitems(config, items):
