@@ -1,5 +1,6 @@
 """Lets several ranks write one folder, which appears atomically."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -49,6 +50,7 @@ def write_folder(target: Path, world: World, own_entries: files.OwnEntries, advi
     try:
         with writer.together():
             if world.is_main:
+                files.remove_leftovers(target.parent, re.escape(target.name), own_entries)
                 files.make_staging(target)
         yield writer
         with writer.together():

@@ -59,7 +59,7 @@ class UploadedCheckpoints(Checkpoints):
             log.warning(f"Cannot upload {self.path(step)}: {failure}. It is kept in {folder}, and is tried again.")
 
     def how_to_continue(self) -> str:
-        return "Once that is fixed, continue with autoresume: true. LLMFOUNDRY_CACHE names another folder for it."
+        return "Files wait there to be uploaded. Fix that, or set LLMFOUNDRY_CACHE to a folder on another disk."
 
     def restore_best(self, engine: Engine) -> Checkpoint | None:
         self.finish_uploads()

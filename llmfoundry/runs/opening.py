@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from llmfoundry.checkpoints.model_files import model_files
 from llmfoundry.checkpoints.model_uploads import has_model
 from llmfoundry.checkpoints.records import METRICS, read_records
 from llmfoundry.checkpoints.run_folder import FINAL, RECORD, REPORT
@@ -67,7 +68,8 @@ class Run:
     @cached_property
     def is_finished(self) -> bool:
         with _reading(self.location):
-            return has_model(self.location / FINAL) if isinstance(self.location, Url) else self.final.is_dir()
+            final = self.location / FINAL
+            return has_model(final) if isinstance(final, Url) else bool(model_files(final))
 
     @cached_property
     def final(self) -> Path:

@@ -19,8 +19,11 @@ def how_to_recover(plan: Plan, folder: RunFolder) -> str:
     # The rate of a translator's schedule is a factor, and has no usual size.
     settings = {"optimizer.lr": f"{rate if config.step_schedule else min(rate, _HIGHEST_ADVISED_RATE):.2g}"}
     settings |= {"autoresume": "false", "save_overwrite": "true"}
-    # Another `load_path` would change a reference model that is defined by this one.
-    step = None if config.load_weights_only and plan.reference_digest else _last_healthy_step(folder)
+    # A reference model may be defined by the weights that the run started from, and a foreign file has its own ways
+    # to name those. Neither would survive another `load_path`.
+    starts_from_weights = config.start_path and (config.load_weights_only or not config.load_path)
+    must_restart = starts_from_weights and (plan.reference_digest or config.origin.stored_file)
+    step = None if must_restart else _last_healthy_step(folder)
     if step:
         settings["load_path"] = str(folder.checkpoints.path(step))
     if step and config.load_weights_only:
@@ -29,7 +32,7 @@ def how_to_recover(plan: Plan, folder: RunFolder) -> str:
     remedy = f"Lower {user_key('optimizer.lr')}"
     if plan.precision == "amp_fp16":
         remedy = f"Use {user_key('precision: amp_bf16')} or fp32, or lower {user_key('optimizer.lr')}"
-    start = f"goes back to step {step}" if step else "starts again, since no checkpoint is known to be healthy"
+    start = f"goes back to step {step}" if step else "starts again"
     return f"{remedy}. This command {start}:\n  {train_command(str(folder.config_file), plan.world.size)} {overrides}"
 
 
