@@ -164,7 +164,7 @@ def _with_aligned_labels(row: dict[str, Any], config: SourceConfig) -> dict[str,
         turns = row.pop("turns")
     else:
         return row
-    ids, labels = [], []
+    ids, labels = list[int](), list[int]()
     for turn in turns:
         prompt, response = turn["input_ids"], turn["labels"]
         ids += prompt + response
