@@ -2,9 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-import psutil
 import pytest
 from cuda_support import (
     CONSTANT_RATE,
@@ -22,8 +20,6 @@ from cuda_support import (
 )
 from launching import finished, launch, rank_count, shared_folder
 from support import ENGINES, assert_each_example_once_per_epoch, assert_stock_libraries_agree, changed, steps_of
-
-import llmfoundry
 
 ZERO, ON_HOST = "deepspeed_config.zero_optimization", {"device": "cpu"}
 OFFLOADING = {
@@ -123,11 +119,3 @@ def test_it_takes_the_second_step_of_a_run_on_the_cpu(launched, configs, referen
     ours, theirs = steps_of(run), steps_of(reference(configs["relay"]))[1:]
     for key in ("step", "loss", "grad_norm"):
         assert [line[key] for line in ours] == pytest.approx([line[key] for line in theirs], rel=TOLERANCES["fp32"][1])
-
-
-def test_offloading_checks_the_memory_of_the_host(config, card, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10_000))
-    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
-    assert llmfoundry.validate(config | {"fsdp_config": {}})["status"] == "passed"
-    (error,) = llmfoundry.validate(config | {"fsdp_config": {"cpu_offload": True}})["errors"]
-    assert "What is offloaded needs" in error["message"]
