@@ -270,6 +270,10 @@ bool needs_replacing(const c10::OperatorName& name) {
       "aten::empty_strided", "aten::histc", "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_"};
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op || !name.name.starts_with("aten::") || left_alone.contains(name.name)) return false;
+  // These would choose one of CUDA's own operators, such as the depthwise convolution.
+  if (name.overload_name.empty() && (name.name == "aten::convolution" || name.name == "aten::convolution_backward")) {
+    return true;
+  }
   const auto& results = op->schema().returns();
   const bool is_view = !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
   return op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && !is_view;
