@@ -163,7 +163,7 @@ def test_the_plan_says_what_is_adapted(config, model_type, settings, adapted, tm
 @pytest.mark.parametrize(
     "settings",
     [
-        {"target_modules": SEVEN_NAMES, "rank_pattern": {"q_proj": 2}},
+        {"target_modules": SEVEN_NAMES, "rank_pattern": {"q_proj": 2, "experts.gate_up_proj": 3}},
         {"target_modules": ["q_proj"], "target_parameters": EXPERTS[1:]},
     ],
 )
@@ -175,6 +175,33 @@ def test_an_adapter_on_experts_is_exported_and_trained_further(config, two_chats
     further = {"model.pretrained_lora_id_or_path": str(run / "final"), "save_folder": str(tmp_path / "further")}
     first_loss = steps_of(llmfoundry.train(changed(config, further)).folder)[0]["loss"]
     assert first_loss == pytest.approx(evaluations_of(run)[-1]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"), [("qwen3_moe", "all-linear"), ("glm4_moe", ".*_proj"), ("gpt2", "all-linear")]
+)
+def test_layers_to_transform_limits_any_choice_of_targets(config, two_chats, model_type, targets, tmp_path):
+    settings = {**LORA, "target_modules": targets, "layers_to_transform": [1]}
+    run = llmfoundry.train(_with_model(config, model_type, base := tmp_path / "model", peft_config=settings)).folder
+    adapted = load_file(run / "final/adapter_model.safetensors")
+    assert {re.search(r"\.(\d+)\.", name)[1] for name in adapted} == {"1"}
+    assert any(".experts." in name for name in adapted) == model_type.endswith("moe")
+    _assert_has_last_loss(_stock_adapter(base, run / "final"), run, two_chats)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "idle"),
+    [
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "down_proj"]}, "'gate_proj'"),
+        ("gemma3", {"target_modules": ["q_proj", "fc1"]}, "'fc1'"),
+        ("mixtral", {"target_modules": ["q_proj", "w1", "w2", "w3"]}, None),
+        ("mixtral", {"target_modules": ["q_proj"], "lora_dropout": 0.1}, None),
+    ],
+)
+def test_a_target_that_gets_no_adapter_is_reported(config, model_type, settings, idle, tmp_path):
+    said = _warnings(llmfoundry.validate(_with_model(config, model_type, tmp_path / "model", peft_config=settings)))
+    assert said.keys() & {"no_effect", "experts_not_adapted"} == ({"no_effect"} if idle else set())
+    assert not idle or f"has {idle}, and no such layer" in said["no_effect"]
 
 
 def test_a_router_that_lora_cannot_adapt_is_refused(config, tmp_path):

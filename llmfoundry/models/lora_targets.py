@@ -12,6 +12,7 @@ import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import check_target_module_exists
+from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import LoraConfig
 from llmfoundry.models.towers import tower_names
@@ -50,24 +51,29 @@ def can_adapt_experts(config: LoraConfig) -> bool:
 
 
 def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
-    """Return `config` with the exact layers and parameters to adapt. A dense model's config stays as it is."""
+    """Return `config` with the exact layers and parameters to adapt, or as it is if peft chooses the same."""
     modules, experts = dict(model.named_modules()), fused_experts(model)
     towers = tuple(f"{name}." for name in tower_names(model))
     bypassed = set(_bypassed_by_mamba_kernels(modules))
-    if not (towers or experts or bypassed or any(name.endswith(".experts") for name in modules)):
+    has_experts = experts or any(name.endswith(".experts") for name in modules)
+    # peft applies `layers_to_transform` only to a list of names.
+    limits_a_pattern = config.layers_to_transform is not None and isinstance(config.target_modules, str)
+    if not (towers or has_experts or bypassed or limits_a_pattern):
         return config
 
     wants_all = config.target_modules == "all-linear"
     wanted = peft.LoraConfig(
-        **config.model_dump(include={"exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"}),
+        **config.model_dump(include={"exclude_modules", "modules_to_save"}),
         target_modules=".+" if wants_all else config.target_modules,
     )
+    in_chosen_layers = _in_chosen_layers(config, [*modules, *expert_layer_names(model)])
 
     def is_wanted(name: str) -> bool:
-        return bool(check_target_module_exists(wanted, name)) and not f"{name}.".startswith(towers)
+        is_within_reach = name in in_chosen_layers and not f"{name}.".startswith(towers)
+        return is_within_reach and bool(check_target_module_exists(wanted, name))
 
     def is_usual(name: str) -> bool:
-        is_linear = isinstance(layer := modules[name], torch.nn.Linear) and not _is_special_linear(layer)
+        is_linear = isinstance(layer := modules[name], torch.nn.Linear | Conv1D) and not _is_special_linear(layer)
         is_head = layer is model.get_output_embeddings()
         return is_linear and not is_head and name not in bypassed and not _ROUTER.search(name)
 
@@ -118,6 +124,31 @@ def adapted_names(model: Any) -> list[str]:
             name = full_name.replace(".base_layer", "").rpartition(".")[2]
             names.append(f"{name}.{layer.parameter_name}" if hasattr(layer, "parameter_name") else name)
     return list(dict.fromkeys(names))
+
+
+def idle_targets(config: LoraConfig, adapted: Collection[str]) -> list[str]:
+    """Return the names in `target_modules` that have led to no adapter. `adapted` is what `adapted_names` returns."""
+    used = {part for kind in adapted for part in kind.split(".")}
+    for parameter in (kind.partition(".")[2] for kind in adapted):
+        used.update(*_ASKED_FOR_BY.get(parameter, ()))
+    listed = config.target_modules if isinstance(config.target_modules, list) else []
+    return [name for name in listed if name.rpartition(".")[2] not in used]
+
+
+def may_ask_for_experts(config: LoraConfig) -> bool:
+    targets = config.target_modules
+    return isinstance(targets, str) or any(name.rpartition(".")[2] in _EXPERT_LAYER_NAMES for name in targets)
+
+
+def _in_chosen_layers(config: LoraConfig, names: Collection[str]) -> set[str]:
+    """Return those of `names` that `layers_to_transform` allows."""
+    if config.layers_to_transform is None:
+        return set(names)
+    settings = peft.LoraConfig(
+        **config.model_dump(include={"layers_to_transform", "layers_pattern"}),
+        target_modules=[name.rpartition(".")[2] for name in names],
+    )
+    return {name for name in names if check_target_module_exists(settings, name)}
 
 
 def _names_asking_for(key: str) -> list[list[str]]:
