@@ -18,7 +18,9 @@ import llmfoundry
 from llmfoundry.runs.gguf import vocabulary
 from llmfoundry.utils.exceptions import ConfigError
 
-TEXT = "Hello  world, it's 12345 catsAnd dogs!\n\n\tthe café 中文 <|im_end|> ran"
+# DeepSeek's special tokens have SentencePiece's sign for a space in them.
+CALL = "<tool\u2581call>"
+TEXT = f"Hello  world, it's 12345 catsAnd dogs!\n\n\tthe café 中文 <|im_end|> ran{CALL}"
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -45,7 +47,7 @@ MODELS = {
 
 def _tokenizer(splitter):
     """A BPE that has learned merges across the boundaries that the other splitters draw."""
-    specials, texts = ["<eos>", "<bos>", "<|im_start|>", "<|im_end|>"], [" ".join(WORDS), TEXT[:44]]
+    specials, texts = ["<eos>", "<bos>", "<|im_start|>", "<|im_end|>", CALL], [" ".join(WORDS), TEXT[:44]]
     steps, alphabet = tokenizers.pre_tokenizers, tokenizers.pre_tokenizers.ByteLevel.alphabet()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     if splitter == "sentencepiece":

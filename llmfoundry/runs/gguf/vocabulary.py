@@ -91,7 +91,7 @@ class Vocabulary:
         if not self.splitter and text == self.tokenizer.unk_token:
             return TokenType.UNKNOWN
         # Gemma lists its runs of spaces among the added tokens, but merges reach them like any other.
-        if added is None or _SPACE in text:
+        if added is None or not (self.splitter or text.strip(_SPACE)):
             return TokenType.NORMAL
         return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
 
