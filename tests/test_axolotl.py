@@ -283,6 +283,24 @@ def test_embeddings_grow_only_for_new_special_tokens(theirs, tmp_path):
         assert json.loads((run / "final/config.json").read_text())["vocab_size"] == max(rows, len(tokenizer))
 
 
+def test_tokens_stay_ordinary_only_in_a_tokenizer_of_ones_own(theirs, tmp_path):
+    tokens = [f"<new{n}>" for n in range(9)]
+    assert "name it in tokenizer_config" in " ".join(load_config(theirs | {"tokens": tokens}).origin.notes)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(theirs["base_model"])
+    tokenizer.add_tokens(tokens)
+    tokenizer.save_pretrained(own := str(tmp_path / "tokenizer"))
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"messages": _said(("user", "cat"), ("assistant", tokens[-1]))}])
+    keys = {"tokenizer_config": own, "datasets": [{"path": rows, "type": "chat_template"}], "max_steps": 1}
+    saved = transformers.AutoTokenizer.from_pretrained(llmfoundry.train(theirs | keys).folder / "final")
+    assert saved.decode(len(saved) - 1, skip_special_tokens=True) == tokens[-1]
+
+
+@pytest.mark.parametrize(("kind", "is_idle"), [("alpaca", True), ("chat_template", False)])
+def test_a_default_system_message_that_no_row_gets_is_reported(kind, is_idle, theirs):
+    config = load_config(theirs | {"default_system_message": "red", "datasets": [{"path": "owner/name", "type": kind}]})
+    assert any(each.startswith("default_system_message") for each in config.idle_keys) is is_idle
+
+
 def test_rows_and_parameters_are_counted_as_in_axolotl(theirs, chats):
     keys = {
         "val_set_size": 3,

@@ -226,6 +226,11 @@ def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[st
     for name in sorted(str(each) for each in names if not str(each).startswith("tokenizer_default")):
         source = "chat_template_jinja" if sections.written_templates(file) else "the tokenizer's own template"
         yield f"chat_template: {source} is used in place of axolotl's {name}. `llmfoundry preview` shows the result."
+    if file.tokens:
+        yield (
+            "tokens: they are added as special tokens, which servers leave out of a reply. For ordinary ones, save a "
+            "tokenizer that has them, and name it in tokenizer_config."
+        )
     if file.streaming or file.pretraining_dataset:
         yield (
             f"{'streaming' if file.streaming else 'pretraining_dataset'}: all rows are fetched and tokenized before "

@@ -54,6 +54,8 @@ class DataConverter:
         if file.datasets and file.pretraining_dataset:
             self.problems.append(ConfigError("pretraining_dataset", "keep either that or datasets."))
         train = self._dataset("pretraining_dataset" if file.pretraining_dataset else "datasets", "train_loader")
+        if file.default_system_message and not any("system_prompt" in each for each in train.get("parts") or [train]):
+            self.idle_keys.append("default_system_message (no data set's type uses it)")
         if file.curriculum_sampling:
             train["shuffle"] = False
         loaders = {"train_loader": {"dataset": train, "drop_last": file.dataloader_drop_last}}

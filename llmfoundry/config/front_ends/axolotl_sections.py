@@ -41,7 +41,7 @@ _STAGE3_KEYS = "max_live_parameters", "max_reuse_distance", "gather_16bit_weight
 
 
 def model(file: AxolotlFile) -> dict[str, Any]:
-    adds_tokens = bool(file.special_tokens.model_fields_set or file.tokens)
+    adds_tokens = bool(file.special_tokens.model_fields_set or file.tokens or file.tokenizer_config)
     return {
         "pretrained_model_name_or_path": file.base_model,
         "config_path": file.base_model_config if file.base_model_config != file.base_model else None,
