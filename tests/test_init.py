@@ -41,6 +41,7 @@ def _rows(row, count=16):
         ({"id": "1", "review": "a", "category": ("x", "y")}, {"prompt": "review", "response": "category"}, "sft"),
         ({"text": "a", "label": ("good", "bad")}, {"prompt": "text", "response": "label"}, "sft"),
         ({"text": "a", "label": (0, 1)}, {"text": "text", "label": "label"}, "sft"),
+        ({"question": "a", "answer": (3, 4)}, {"text": "question", "label": "answer"}, "sft"),
         (
             {"context": "c", "question": "a", "answer": "b"},
             {"instruction": "question", "input": "context", "output": "answer"},
@@ -87,17 +88,19 @@ def test_the_batch_size_and_the_epochs_follow_the_number_of_rows(rows, batch_siz
 
 def test_what_cannot_be_guessed_writes_nothing():
     write_jsonl("numbers.jsonl", [{"a": 1.5, "b": 2.5}])
+    write_jsonl("sums.jsonl", [{"question": f"{n} + {n}", "answer": 2 * n} for n in range(16)])
     Path("broken.jsonl").write_text('{"a": \n')
     write_jsonl("rows.jsonl", _rows({"prompt": "a", "response": "b"}))
     for arguments, message in {
         "numbers.jsonl": "'a', 'b'",
+        "sums.jsonl": "store them as text",
         "broken.jsonl": "broken.jsonl:1",
         "missing.csv": "No such file",
         "rows.jsonl --objective dpo": "are for sft",
         "--model a": "goes with a data file",
     }.items():
         assert message in invoke("init", *arguments.split(), status=2).stderr
-    assert sorted(each.name for each in Path().iterdir()) == ["broken.jsonl", "numbers.jsonl", "rows.jsonl"]
+    assert sorted(each.stem for each in Path().iterdir()) == ["broken", "numbers", "rows", "sums"]
 
     Path("run.yaml").write_text("mine")
     assert "is kept" in invoke("init", "rows.jsonl", status=2).stderr

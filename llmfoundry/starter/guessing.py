@@ -30,6 +30,7 @@ _WORDS = {
     "prompt": "prompt question instruction query request user message problem input source text",
 }
 _CONTEXT_WORDS = "context passage input"
+_CLASS_WORDS = "label class target"
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,20 @@ def guess(path: str) -> Guess:
             _, example = next(_examples(sample, columns))
             return Guess(count, objective, columns, left_out, are_documents=isinstance(example, Text))
         if columns.keys() == {"prompt", "response"} and _mostly(sample, columns["response"], int):
+            _check_are_classes(sample, columns["response"], path)
             columns = {"text": columns["prompt"], "label": columns["response"]}
             left_out = [name for name in _column_names(sample) if name not in columns.values()]
             return Guess(count, columns=columns, left_out=left_out, are_classes=True)
     reason = f"Its columns ({listed(_column_names(sample))}) hold no prompts with replies, no chats and no documents."
     raise InputFileError(f"{reason} Run `llmfoundry init` for an example to adapt.").at(path)
+
+
+def _check_are_classes(sample: Rows, name: str, path: str) -> None:
+    """Numbers that seldom recur are answers, as to sums. A classifier could give only those that it has seen."""
+    if _rank(name, _CLASS_WORDS) is None and 2 * len({str(row.get(name)) for row in sample}) > len(sample):
+        reason = f"Its column {name!r} holds numbers that seldom recur, so they do not look like classes."
+        advice = "To train them as replies, store them as text. If they are classes, call the column 'label'."
+        raise InputFileError(f"{reason} {advice}").at(path)
 
 
 def _read(path: str) -> tuple[int, Rows]:
