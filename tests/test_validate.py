@@ -7,6 +7,7 @@ from support import (
     CHATML,
     LORA,
     changed,
+    invoke,
     ledger_of,
     make_chats,
     make_model,
@@ -261,3 +262,11 @@ def test_a_model_that_overflows_in_fp16_is_named_in_the_plan(config, tmp_path):
     gemma = changed(config, {"model.pretrained_model_name_or_path": model})
     assert "overflows in fp16" in _warnings({**gemma, "precision": "fp16"})["fp16"]["message"]
     assert "fp16" not in _warnings(gemma) | _warnings({**config, "precision": "fp16"})
+
+
+def test_one_of_a_kind_is_in_the_singular(config, tmp_path):
+    rows = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "the cat", "response": "sat"}])
+    settings = {"train_loader.dataset.path": rows, "global_train_batch_size": 1, "max_duration": "1ep"}
+    said = invoke("train", write_config(tmp_path / "run.yaml", changed(config, settings))).stderr
+    for text in ("1 example\n", "1 of 1 example: 1 epoch,", "only 1 step.", "Trained 1 step on 1 example in"):
+        assert text in said

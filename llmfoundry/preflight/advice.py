@@ -23,6 +23,7 @@ from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.grouping import about_keeping_together
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.plurals import counted
 
 FEW_STEPS = 20
 
@@ -56,7 +57,7 @@ def advice(plan: Plan) -> Iterator[Notice]:
         fix = f"For more, raise {user_key('max_duration')}"
         # A translator's batches are not counted in examples.
         fix += "." if config.translator else f" or lower {user_key('global_train_batch_size')}."
-        yield Notice("few_steps", f"The run has only {plan.end.steps} steps. {fix}")
+        yield Notice("few_steps", f"The run has only {counted(plan.end.steps, 'step')}. {fix}")
     yield from about_durations(plan)
     yield from about_keeping_together(plan)
     yield from _about_objective(plan)

@@ -20,6 +20,7 @@ from llmfoundry.preflight.data import TrainingData, report_row_problems
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.utils.exceptions import InvalidDatasetError
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.plurals import counted
 
 _RANKS_SHOWN, _PARTS_SHOWN = 8, 4
 
@@ -113,8 +114,8 @@ def _figures(survey: Survey, passes: float) -> dict[str, float]:
 def _describe(source: ChunkedSource, survey: Survey, passes: float, ranks: int) -> Iterator[str]:
     about = "" if survey.is_whole else "about "
     yield (
-        f"{source.name}: {len(source.chunks)} chunks, {about}{survey.tokens:,.0f} tokens, weight {source.weight:g}; "
-        f"the run covers {100 * passes:.4g}% of it"
+        f"{source.name}: {counted(len(source.chunks), 'chunk')}, {about}{survey.tokens:,.0f} tokens, "
+        f"weight {source.weight:g}; the run covers {100 * passes:.4g}% of it"
     )
     shares = assign_chunks(source.sizes, ranks)
     for rank, share in enumerate(shares[:_RANKS_SHOWN]):

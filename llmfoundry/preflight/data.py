@@ -17,6 +17,7 @@ from llmfoundry.utils.exceptions import (
     raise_together,
     rename_keys_for_user,
 )
+from llmfoundry.utils.plurals import counted
 
 _PLACES_SHOWN = 5
 
@@ -83,13 +84,10 @@ def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], s
 
     for text, tally in census.remarks.items():
         file, line = tally.first[0]
-        more = f" The same in {tally.count - 1:,} more places." if tally.count > 1 else ""
+        more = f" The same in {counted(tally.count - 1, 'more place')}." if tally.count > 1 else ""
         yield Notice("file", text + more, files[file], line)
     if census.left_out_keys:
-        keys = ", ".join(
-            f"{key} ({tally.count:,} {'row' if tally.count == 1 else 'rows'})"
-            for key, tally in census.left_out_keys.items()
-        )
+        keys = ", ".join(f"{key} ({counted(tally.count, 'row')})" for key, tally in census.left_out_keys.items())
         first = min(tally.first[0] for tally in census.left_out_keys.values())
         yield Notice(
             "left_out_keys", f"These keys are left out, so the model never sees them: {keys}.", *first_line(*first)
@@ -99,7 +97,7 @@ def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], s
         message = f"{count_rows(tally.count)} {Shortfall[name].describe()} ({some_places(places, tally.count)})."
         if census.lost_tokens and Shortfall[name] in (Shortfall.CUT, Shortfall.TOO_LONG):
             message += (
-                f" Documents lose {census.lost_tokens:,} tokens that way. To cut them into windows and lose none, set "
-                "dataset.on_too_long: split."
+                f" Documents lose {counted(census.lost_tokens, 'token')} that way. To cut them into windows and lose "
+                "none, set dataset.on_too_long: split."
             )
         yield Notice(name.lower(), message, *first_line(*tally.first[0]))

@@ -24,6 +24,7 @@ from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.tasks.task import RowParser
 from llmfoundry.utils import exceptions as errors
 from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.plurals import counted
 from llmfoundry.utils.secrets import redact_urls
 
 _BATCHES_SAMPLED = 8
@@ -120,7 +121,7 @@ def indexed_data(config: Config, rows: ExampleSet, layout: Layout, world: World,
         loader,
         identity={"tokens": " ".join(part.digest for part in rows.parts)},
         examples=len(first_epoch),
-        step_size=f"{batch_size} examples",
+        step_size=counted(batch_size, "example"),
         lengths=Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True))),
         longest=_costliest(config, rows, layout),
         first_batches=list(itertools.islice(loader.global_batches(), min(_BATCHES_SAMPLED, loader.steps_per_epoch))),
@@ -159,8 +160,9 @@ def _part_figures(number: int, source: str, rows: ExampleSet, epoch: ExampleSet)
 
 def _describe_part(part: dict[str, Any]) -> str:
     return (
-        f"{part['source']}: {part['examples']:,} from {part['rows']:,} rows, {part['share_of_examples']:.1%} of the "
-        f"examples and {part['share_of_labelled_tokens']:.1%} of the labelled tokens"
+        f"{part['source']}: {part['examples']:,} from {counted(part['rows'], 'row')}, "
+        f"{part['share_of_examples']:.1%} of the examples and "
+        f"{part['share_of_labelled_tokens']:.1%} of the labelled tokens"
     )
 
 
@@ -185,7 +187,8 @@ def _warnings(loader: IndexedLoader) -> Iterator[Notice]:
     rows, count = loader.examples, loader.examples_per_epoch
     if loader.batch_size > count:
         size = f"{user_key('global_train_batch_size')} makes a step of {loader.batch_size:,} rows"
-        yield Notice("large_batch", f"{size}, and there are only {count:,}. Each step trains them all.")
+        fewer = "is only 1. Each step trains it" if count == 1 else f"are only {count:,}. Each step trains them all"
+        yield Notice("large_batch", f"{size}, and there {fewer}.")
     if (idle := loader.world.size - min(loader.batch_size, count)) > 0:
         yield Notice("idle_ranks", f"A step has fewer rows than there are ranks, so {idle:,} of those will be idle.")
     left_out = count - loader.steps_per_epoch * loader.batch_size

@@ -39,6 +39,7 @@ from llmfoundry.tasks.translator import TranslatorTask
 from llmfoundry.utils.exceptions import ConfigError, InvalidDatasetError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.object_store import Url, locate
+from llmfoundry.utils.plurals import counted
 
 _PAIRS_SAMPLED = 5000
 _BATCHES_SAMPLED = 8
@@ -170,7 +171,7 @@ def _training_data(task: TranslatorTask, stores: Sequence[PairStore], world: Wor
     dropped: Counter[str] = Counter()
     for store in stores:
         dropped.update({name.lower(): tally.count for name, tally in store.census.shortfalls.items()})
-    details = [f"{corpus.name}: {store.count:,} pairs, weight {corpus.weight}" for corpus, store in corpora]
+    details = [f"{corpus.name}: {counted(store.count, 'pair')}, weight {corpus.weight}" for corpus, store in corpora]
     return TrainingData(
         loader,
         identity={"tokens": " ".join([task.vocabularies.digest(), *(store.digest for store in stores)])},

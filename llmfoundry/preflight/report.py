@@ -8,6 +8,7 @@ from typing import Any
 from llmfoundry.config.objective import SFT
 from llmfoundry.preflight.memory import estimate_memory
 from llmfoundry.preflight.plan import Plan
+from llmfoundry.utils.plurals import counted
 
 _BAR_WIDTH = 30
 
@@ -56,6 +57,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         path = f"stock path{head} ({plan.task.capabilities.limited_because})"
     if config.translator:
         path = "batches sorted by length"
+    epochs = "1 epoch" if f"{end.epochs:.3g}" == "1" else f"{end.epochs:.3g} epochs"
     about_model = [f"LoRA adapts {', '.join(plan.adapted)}"] if plan.adapted else []
     if plan.tower_count:
         about_model.append(f"its towers, with {plan.tower_count:,} more parameters, stay frozen and off the device")
@@ -66,10 +68,10 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
             *about_model,
         ],
         "loss": list(_describe_objective(plan)),
-        "data": [f"{about}{plan.data.examples:,} examples{evaluation}", *plan.data.details],
+        "data": [f"{about}{counted(plan.data.examples, 'example')}{evaluation}", *plan.data.details],
         "lengths": list(_bars(figures["length_histogram"])) if with_histogram else [],
         "steps": [
-            f"{about}{end.steps:,} of {plan.data.step_size}: {end.epochs:.3g} epochs, {end.tokens:,} tokens, "
+            f"{about}{end.steps:,} of {plan.data.step_size}: {epochs}, {end.tokens:,} tokens, "
             f"{end.labelled_tokens:,} of them labelled"
         ],
         "engine": [f"{plan.engine.name}{ranks}, {plan.world.device.type}, {plan.precision}, {path}"],

@@ -31,6 +31,7 @@ from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.tuning import choose_kernels
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import how_to_install, is_installed
+from llmfoundry.utils.plurals import counted
 from llmfoundry.utils.terminal import log
 
 FIGURE_COLUMNS = "base", "tuned", "difference", "95% interval"
@@ -63,7 +64,7 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        return f"{self.label}, {len(self.rows):,} rows"
+        return f"{self.label}, {counted(len(self.rows), 'row')}"
 
     @property
     def note(self) -> str:
@@ -169,7 +170,8 @@ def _evaluate(
             and not plan.config.objective.learns_preferences
             and (blank := sum(not each["reference"] for each in predictions))
         ):
-            log.warning(f"Nothing is generated for {blank:,} rows, in which all tokens but the first are trained.")
+            rows = counted(blank, "row")
+            log.warning(f"Nothing is generated for {rows}, in which all tokens but the first are trained.")
     return results
 
 

@@ -8,6 +8,7 @@ import yaml
 
 from llmfoundry.config.reading import escaped
 from llmfoundry.starter.guessing import Guess
+from llmfoundry.utils.plurals import counted
 
 _HOLDOUT, _MOST_HELD_OUT, _FEWEST_ROWS_FOR_HOLDOUT = 0.1, 500, 10
 _STEPS_PER_EPOCH, _LARGEST_BATCH = 8, 32
@@ -30,7 +31,7 @@ def config_text(guess: Guess, data: str, model: str, is_small_model: bool) -> st
     if guess.objective != "sft":
         lines.append(f"objective: {guess.objective}")
     lines += ["", "train_loader:", "  dataset:", *(f"    {line}" for line in _dataset_lines(guess, data, holdout))]
-    lines += ["", f"# These suit {guess.rows:,} rows.", f"max_duration: {epochs}ep"]
+    lines += ["", f"# These suit {counted(guess.rows, 'row')}.", f"max_duration: {epochs}ep"]
     lines.append(f"global_train_batch_size: {batch_size}")
     if is_small_model:
         lr = "1.0e-3" if guess.objective == "sft" else "1.0e-4"

@@ -13,6 +13,7 @@ from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.intervals import IntervalTimer
 from llmfoundry.utils.notebook import NotebookBar
 from llmfoundry.utils.object_store import Location
+from llmfoundry.utils.plurals import counted
 from llmfoundry.utils.terminal import console, log
 
 _STEPS_AVERAGED = 20
@@ -76,7 +77,8 @@ def summary(plan: Plan, state: TrainState, final: Location) -> str:
         skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens
         work += f": {skipped:.0%} of the work skipped. The head ran on the {labelled:.0%} that have labels."
     model = "adapter" if plan.config.saves_adapter else "model"
-    trained = f"Trained {clock.steps:,} steps on {clock.examples:,} examples in {_as_time(state.seconds)}."
+    steps, examples = counted(clock.steps, "step"), counted(clock.examples, "example")
+    trained = f"Trained {steps} on {examples} in {_as_time(state.seconds)}."
     return "\n".join([trained, *plan.data.loader.summary(state.loaders), work, f"The {model} is in {final}"])
 
 

@@ -16,6 +16,7 @@ from llmfoundry.data.chunked.position import add_up
 from llmfoundry.data.chunked.stream import ReadSettings
 from llmfoundry.data.chunked.survey import Survey
 from llmfoundry.data.steps import LoaderState, Step
+from llmfoundry.utils.plurals import counted
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class ChunkedLoader:
         lines = []
         for name, total in totals.items():
             lines.append(
-                f"Source {name}: {total.documents:,} documents ({total.documents / documents:.1%} of all), "
+                f"Source {name}: {counted(total.documents, 'document')} ({total.documents / documents:.1%} of all), "
                 f"{total.tokens:,} tokens ({total.tokens / tokens:.1%})."
             )
             lines += [f"  {count:,} of the rows read were {reason}." for reason, count in total.not_as_written.items()]
