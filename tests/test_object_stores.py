@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from preference_support import make_pairs
 from s3_server import SECRET
 from support import (
     ENGINES,
@@ -88,18 +89,46 @@ def test_an_outage_during_a_save_costs_only_a_warning(config, bucket, assert_unb
     assert_unbroken()
 
 
-def test_an_outage_that_outlasts_the_run_loses_no_step(config, bucket, assert_unbroken):
+def _leave_behind(config, bucket, *steps):
+    """Trains through an outage that keeps the checkpoints of these steps on the disk."""
+
     def fail(write):
-        if "step-4" in write or "step-6" in write:
+        if any(f"step-{step}/" in write for step in steps):
             raise OSError
 
     with bucket.before_each_write(fail), pytest.raises(CheckpointError, match=r"It is kept in .*autoresume"):
         llmfoundry.train(config | {"dist_timeout": 0.5})
+
+
+def test_an_outage_that_outlasts_the_run_loses_no_step(config, bucket, assert_unbroken):
+    _leave_behind(config, bucket, 4, 6)
     assert "run/checkpoints/step-2/index.json" in bucket.read()
     trained = []
     llmfoundry.train(config, callback=trained.append)
     assert trained == []
     assert_unbroken()
+
+
+def test_a_checkpoint_that_was_left_behind_damaged_is_uploaded_anew(config, bucket, assert_unbroken, tmp_path):
+    _leave_behind(config, bucket, 6)
+    (file,) = tmp_path.glob("cache/stores/*/checkpoints/step-6/*.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"flip")
+    llmfoundry.train(config)
+    bucket.reset_to({name: content for name, content in bucket.read().items() if "damaged" not in name})
+    assert_unbroken()
+
+
+def test_a_checkpoint_that_was_left_behind_is_uploaded_although_a_newer_one_got_through(config, bucket):
+    config |= {"save_num_checkpoints_to_keep": -1, "max_duration": "4ba"}
+    _leave_behind(config, bucket, 2)
+    llmfoundry.train(config)
+    assert [name.split("/")[2] for name in bucket.read() if "train_state" in name] == ["step-2", "step-4"]
+
+
+def test_reference_scores_are_kept_in_the_store(config, bucket, tmp_path):
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", make_pairs(5))
+    llmfoundry.train(changed(config, {"objective": "dpo", "train_loader.dataset.path": pairs, "max_duration": "1ba"}))
+    assert any(name.startswith("run/reference-scores/") for name in bucket.read())
 
 
 def test_a_stopped_run_goes_on_with_the_printed_command_past_a_damaged_checkpoint(config, bucket, assert_unbroken):

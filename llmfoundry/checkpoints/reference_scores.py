@@ -57,7 +57,7 @@ class ReferenceScores:
 
 def _append(file: Path, content: bytes) -> None:
     try:
-        file.parent.mkdir(exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as stream:
             stream.write(content)
     except OSError as error:

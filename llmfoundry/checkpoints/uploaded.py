@@ -76,13 +76,16 @@ class UploadedCheckpoints(Checkpoints):
 
     def upload_left_behind(self, upload_all_records: Callable[[], None]) -> None:
         """Uploads the checkpoints that the last start could not, if this machine has all of their files."""
-        newest = max(self.steps(), default=0)
-        for step in (each for each in StepsOnDisk(self._local).steps() if each > newest):
+        # The newest are uploaded first, so an outage may have kept back an older one, such as the best.
+        stored = self.steps()
+        for step in (each for each in StepsOnDisk(self._local).steps() if each not in stored):
             with suppress(DamagedCheckpointError):
                 folder = Checkpoint.open_and_check(self._local_path(step)).folder
                 log.info(f"Uploading {folder}, which the last start left behind.")
                 upload_all_records()
                 self._upload(step, sorted(own_files(self._local_path(step)), key=lambda file: file.name == STATE))
+        # If the run goes back before one of these steps, it writes new files of the same names.
+        self._uploaded.clear()
 
     def _upload_waiting(self) -> str | None:
         """Uploads the waiting checkpoints, the newest first. Returns the reason if it has to give up."""
