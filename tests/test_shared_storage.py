@@ -191,13 +191,23 @@ def test_a_run_that_has_lost_its_lease_saves_nothing(config, without_flock, tmp_
     assert not (tmp_path / "run/checkpoints").exists()
 
 
+def test_a_process_takes_again_a_lease_that_it_could_not_remove(tmp_path):
+    with mock.patch.object(Path, "unlink", side_effect=OSError), Lease(tmp_path / "lease").held():
+        pass
+    with Lease(tmp_path / "lease").held():
+        assert [file.name for file in (tmp_path / "lease").iterdir()] == ["2"]
+
+
 def test_a_lease_of_another_machine_holds_until_it_is_no_longer_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 1.2)
+    # The live lease is renewed often but lasts as long as ever, so that a slow machine cannot let it expire.
+    monkeypatch.setattr(leases, "_RENEWALS_PER_LEASE", 300)
+    monkeypatch.setattr(leases, "_POLLS_PER_LEASE", 600)
     monkeypatch.setattr(leases, "_machine", lambda: str(time.monotonic_ns()))
     with Lease(tmp_path / "live").held():
         with pytest.raises(LockedError), Lease(tmp_path / "live").held():
             pass
         shutil.copytree(tmp_path / "live", tmp_path / "dead", ignore=shutil.ignore_patterns(".*"))
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 1.2)
     renewed = json.loads((tmp_path / "dead/1").read_text())["renewed"]
     with Lease(tmp_path / "dead").held():
         assert time.time() >= renewed + leases.LEASE_SECONDS

@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 
 _RENEWALS_PER_LEASE = 6
 _POLLS_PER_LEASE = 60
+# The holders in this process that are done. An outage may have kept one from removing its file.
+_former_holders: set[str] = set()
 
 
 class LockedError(Exception):
@@ -49,6 +51,7 @@ class Lease:
         finally:
             leaving.set()
             renewer.join()
+            _former_holders.add(self._holder)
             with suppress(OSError, LockedError):
                 self.check()
                 self._file(self._number).unlink()
@@ -78,7 +81,7 @@ class Lease:
     def _wait_for_expiry(self, number: int, record: dict[str, Any]) -> bool:
         """Waits until the lease has expired, and returns False as soon as its holder shows that it is alive."""
         if record.get("machine") == _machine():
-            return not _is_running(record["process"])
+            return record["holder"] in _former_holders or not _is_running(record["process"])
         seconds = min(LEASE_SECONDS, record.get("renewed", time.time()) + LEASE_SECONDS - time.time())
         if seconds > 0:
             log.info(f"Waiting up to {seconds:.0f} s for the lease of another process to expire: {self._folder}")
