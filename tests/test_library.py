@@ -1,5 +1,6 @@
 """llmfoundry from Python, and llm-foundry's imports, keys and launcher flags."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +55,12 @@ def test_a_bad_row_in_memory_is_named_by_its_number(config):
 def test_it_trains_outside_the_main_thread_as_in_some_notebooks(config):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(llmfoundry.train, config).result().metrics["step"] == 6
+
+
+def test_a_config_may_be_named_by_any_path_like_object(config, tmp_path):
+    write_config(tmp_path / "run.yaml", config)
+    with os.scandir(tmp_path) as entries:
+        assert llmfoundry.validate(next(entries))["status"] == "passed"
 
 
 def test_llm_foundrys_entry_points_train(config, tmp_path):

@@ -187,9 +187,10 @@ def is_url(path: object) -> bool:
 
 def locate(path: str | os.PathLike[str] | Url) -> Location:
     """Returns the `Url` or the `Path` that the user means."""
-    if not is_url(path):
-        return Path(os.path.expanduser(str(path).removeprefix("file://")))  # noqa: PTH111 - never raises
-    if redact_urls(text := str(path).rstrip("/")) != text:
+    written = path.text if isinstance(path, Url) else os.fspath(path)
+    if not is_url(written):
+        return Path(os.path.expanduser(written.removeprefix("file://")))  # noqa: PTH111 - never raises
+    if redact_urls(text := written.rstrip("/")) != text:
         reason = "This URL would be stored, so it must not hold a secret. Give the credentials in the environment."
         raise InputFileError(reason).at(redact_urls(text))
     return Url(text)
