@@ -196,5 +196,5 @@ def test_chunk_leaves_nothing_behind_on_bad_input_and_replaces_nothing(tmp_path)
     arguments = tmp_path / "in.jsonl", "--out", tmp_path / "out", "--name=web"
     failed = _chunk(*arguments)
     assert (failed.exit_code, "in.jsonl:2: " in failed.stderr, list((tmp_path / "out").iterdir())) == (2, True, [])
-    assert "Wrote 1 rows" in _chunk(*arguments, "--skip-bad-rows").stderr
+    assert "Wrote 1 row in" in _chunk(*arguments, "--skip-bad-rows").stderr
     assert "exists already" in _chunk(*arguments, "--skip-bad-rows").stderr

@@ -52,8 +52,9 @@ def _assert_kept_the_best(run):
     assert tested == pytest.approx(min(losses), rel=1e-5)
 
 
-def test_a_run_stops_early_and_final_is_its_best(overfitting, tmp_path):
+def test_a_run_stops_early_and_final_is_its_best(overfitting, tmp_path, capsys):
     result = llmfoundry.train(overfitting)
+    assert "2 evaluations did not lower the loss" in capsys.readouterr().err
     _assert_kept_the_best(result.folder)
     assert result.metrics["eval/loss"] == pytest.approx(result.metrics["test/loss"])
     assert llmfoundry.train(overfitting | {"autoresume": True}).metrics == result.metrics

@@ -33,6 +33,7 @@ from llmfoundry.training.recovery import check_weights, halve_microbatches, lowe
 from llmfoundry.training.samples import answer_samples, sample_loaders
 from llmfoundry.training.signals import StopRequest, resume_command
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
+from llmfoundry.utils.plurals import counted
 from llmfoundry.utils.seeds import derive_seed
 from llmfoundry.utils.terminal import log
 
@@ -212,7 +213,8 @@ class Loop:
 
     def _finish(self) -> None:
         if not self._state.clock.has_reached(self._config.max_duration):
-            log.info(f"Stopped early: {self._state.evaluations_since_best} evaluations have not lowered the loss.")
+            evaluations = counted(self._state.evaluations_since_best, "evaluation")
+            log.info(f"Stopped early: {evaluations} did not lower the loss.")
         if self._config.keep_best and (best := self._folder.checkpoints.restore_best(self._engine)):
             log.info(f"Keeping the weights of step {best.state.clock.steps}, whose validation loss is the lowest.")
             self._state.metrics |= {name: value for name, value in best.state.metrics.items() if "/" in name}

@@ -30,6 +30,7 @@ from llmfoundry.utils.exceptions import (
 )
 from llmfoundry.utils.filling import filled_folder
 from llmfoundry.utils.object_store import Location
+from llmfoundry.utils.plurals import counted
 from llmfoundry.utils.terminal import counting, log
 
 _PILES = 64
@@ -62,7 +63,8 @@ def write_chunks(job: ChunkJob) -> Location:
         raise InputFileError("It exists already. Remove it, or choose another --name.").at(str(target)) from None
     except OSError as error:
         raise InputFileError(f"Cannot write the chunks: {error.strerror}.").at(str(target)) from None
-    log.info(f"Wrote {rows:,} rows in {job.chunks} chunks, and {job.validation_rows:,} for validation, to {target}")
+    written = f"{counted(rows, 'row')} in {counted(job.chunks, 'chunk')}"
+    log.info(f"Wrote {written}, and {job.validation_rows:,} for validation, to {target}")
     return target
 
 
