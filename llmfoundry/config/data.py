@@ -12,7 +12,7 @@ from llmfoundry.config.section import AnyCase, Count, Name, Positive, Section, S
 
 HOLDOUT_LABEL, TEST_LABEL = "holdout", "test"
 
-_MOST_REPEATS = 10_000
+MOST_REPEATS = 10_000
 _NO_TEXT_LOADER = "it pretrains on packed tokens; use the chunked loader, or name: finetuning for MDS streams"
 _STREAMING_KEYS = (
     "cache_limit", "download_retry", "download_timeout", "keep_zip", "num_canonical_nodes", "partition_algo",
@@ -123,7 +123,7 @@ class SourceConfig(FormatConfig):
     quoting: Digested[bool | None] = None
     split_on: Digested[Annotated[Literal["line", "paragraph"], AnyCase] | None] = None
     preprocessing_fn: Digested[Name | None] = None
-    repeat: Fixed[Annotated[Positive, Field(le=_MOST_REPEATS)] | None] = None
+    repeat: Fixed[Annotated[Positive, Field(le=MOST_REPEATS)] | None] = None
     proportion: Fixed[Positive | None] = None
     choose: Fixed[Count | None] = None
     max_rows: Fixed[Count | None] = None

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llmfoundry.config.data import SourceConfig
+from llmfoundry.config.data import MOST_REPEATS, SourceConfig
+from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.seeds import derive_seed
 
 Positions = NDArray[np.int64]
@@ -20,6 +21,10 @@ def permutation(count: int, seed: int) -> Positions:
 
 def repeats_of(parts: Sequence[SourceConfig], sizes: Sequence[int]) -> list[float]:
     """Returns how often an epoch holds each part. `proportion` shares out as many examples as all parts have."""
+    for part, size in zip(parts, sizes, strict=True):
+        if size and (part.choose or 0) > MOST_REPEATS * size:
+            reason = f"it would repeat each example more than {MOST_REPEATS:,} times. Lower it."
+            raise ConfigError("dataset.choose", reason)
     proportions = sum(part.proportion or 0 for part in parts)
     counts = [part.choose or (part.proportion and sum(sizes) * part.proportion / proportions) for part in parts]
     return [
