@@ -10,6 +10,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from llmfoundry.config.deepspeed import DeepSpeedConfig
+from llmfoundry.config.duration import Duration
 from llmfoundry.config.objective import FrozenModelConfig, ObjectiveConfig
 from llmfoundry.config.run import PRECISION_ALIASES, UserConfig
 from llmfoundry.config.task import TaskConfig
@@ -37,6 +38,9 @@ class _Generator(GenerateJsonSchema):
     def function_plain_schema(self, schema: Any) -> Schema:
         description = "A number with a unit: ba (steps), ep, sp (examples), tok, dur, or for an interval s, min or h."
         return {"type": ["string", "number"], "description": description}
+
+    def encode_default(self, default: Any) -> Any:
+        return str(default) if isinstance(default, Duration) else super().encode_default(default)
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
