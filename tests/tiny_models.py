@@ -70,7 +70,12 @@ TEXT_MODELS = {
     "glm4": {},
     "glm4_moe": {"head_dim": 16},
     "glm4_moe_lite": {**LATENT, "v_head_dim": 16},
-    "glm5_next_text": {**LATENT, "qk_rope_head_dim": 0, "linear_head_dim": 8, "linear_num_heads": 2, "index_kpool": 4},
+    "glm5_next_text": {
+        **LATENT,
+        **DELTA,
+        **dict(qk_rope_head_dim=0, linear_head_dim=8, linear_num_heads=2, index_kpool=4),
+        "mlp_layer_types": ["dense", "sparse"],
+    },
     "glm_moe_dsa": LATENT,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
