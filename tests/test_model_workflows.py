@@ -123,9 +123,8 @@ def test_the_whole_life_of_a_run(config, two_chats, model_type, tmp_path):
     assert steps_of(run)[1]["loss"] == pytest.approx(first["loss"], rel=1e-4)
     adapted = load_file(run / "final/adapter_model.safetensors")
     assert not [name for name in adapted if TOWER.search(name) or re.search(r"\.(router|gate)\.", name)]
-    assert any(".experts." in name for name in adapted) == any(
-        "expert" in name or "_moe." in name for name in _weights(base)
-    )
+    has_experts = any("expert" in name or "_moe." in name for name in _weights(base))
+    assert any(".experts." in name for name in adapted) == (has_experts and model_type != "mistral_large4")
     _assert_has_last_loss(_stock_adapter(base, run / "final"), run, two_chats)
 
     evaluated = json.loads(invoke("eval", run / "checkpoints/step-2", "--json", "--max-new-tokens", 1).stdout)

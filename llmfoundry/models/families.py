@@ -32,10 +32,15 @@ class Family:
 
     no_forest_because: str | None = None
 
+    unadapted_layers: str | None = None
+    """A part of the names of layers whose adapters peft would save and could not load again."""
+
 
 _DELTA, _CONVOLUTION = "GatedDeltaNet", "ShortConv"
 _LATENT, _SINKS, _TWO_SIZES = "latent attention", "attention sinks", "two head sizes"
 _INDEXER = "its attention picks keys with an indexer, which does not support a forest"
+# transformers' renaming of the published weights also hits the names in an adapter.
+_MISTRAL_LARGE_4 = Family("Mistral Large 4", no_forest_because=_INDEXER, unadapted_layers="experts.")
 _LLAMA_4 = Family("Llama 4", special_attention="chunked attention", has_chunked_attention=True)
 
 # A model with a vision or audio tower has two types, and both must be listed: its own, and that of its text model.
@@ -76,8 +81,8 @@ FAMILIES = {
     "mistral": Family("Mistral", is_dense=True),
     "mistral3": Family("Mistral 3"),
     "mistral4": Family("Mistral 4", special_attention=_LATENT),
-    "mistral_large4": Family("Mistral Large 4", no_forest_because=_INDEXER),
-    "mistral_large4_text": Family("Mistral Large 4", no_forest_because=_INDEXER),
+    "mistral_large4": _MISTRAL_LARGE_4,
+    "mistral_large4_text": _MISTRAL_LARGE_4,
     "mixtral": Family("Mixtral"),
     "nemotron_h": Family("Nemotron-H", recurrent_layer="Mamba2Mixer"),
     "olmo2": Family("OLMo 2", is_dense=True),

@@ -15,6 +15,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import LoraConfig
+from llmfoundry.models.families import family_of
 from llmfoundry.models.towers import tower_names
 from llmfoundry.utils.exceptions import ConfigError
 
@@ -69,6 +70,8 @@ def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
     in_chosen_layers = _in_chosen_layers(config, [*modules, *expert_layer_names(model)])
 
     def is_wanted(name: str) -> bool:
+        if (family := family_of(model.config)) and family.unadapted_layers and family.unadapted_layers in name:
+            return False
         is_within_reach = name in in_chosen_layers and not f"{name}.".startswith(towers)
         return is_within_reach and bool(check_target_module_exists(wanted, name))
 
