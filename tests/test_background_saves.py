@@ -70,6 +70,22 @@ def test_a_stop_and_a_failure_wait_for_the_write(config, gate, tmp_path, error, 
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [saved]
 
 
+def test_a_write_that_ctrl_c_abandons_changes_nothing_and_the_next_run_waits_for_it(config, gate, tmp_path):
+    def insist(line):
+        if line["step"] == 3:
+            gate.release()
+        if line["step"] == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        llmfoundry.train(config, callback=insist)
+    (abandoned,) = (each for each in threading.enumerate() if each.name == "llmfoundry-saver")
+    threading.Timer(0.3, gate.release, [3]).start()
+    seen = []
+    run = llmfoundry.train(config | {"autoresume": True}, callback=lambda line: seen.append(line["step"])).folder
+    assert (abandoned.is_alive(), seen[0], _saved(run)) == (False, 3, ["step-6"])
+
+
 def test_a_failed_write_stops_the_run_before_the_next_save(config, monkeypatch, tmp_path):
     def wait_for_the_saver(line):
         for thread in (each for each in threading.enumerate() if each.name == "llmfoundry-saver"):

@@ -158,7 +158,7 @@ def test_a_folder_survives_a_failure_to_put_its_successor_in_place(tmp_path, mon
 
     monkeypatch.setattr(Path, "rename", failing)
     with pytest.raises((SystemExit, OSError)):
-        files.publish(target)
+        files.publish(files.staging_path(target), target)
     if is_killed:
         files.remove_leftovers(tmp_path, "final", model_files)
     assert (target / "model").read_text() == "old"

@@ -55,7 +55,7 @@ def write_folder(target: Path, world: World, own_entries: files.OwnEntries, advi
         yield writer
         with writer.together():
             if world.is_main:
-                files.publish(target, own_entries)
+                files.publish(writer.staging, target, own_entries)
     except UserError:
         if world.is_main:
             shutil.rmtree(writer.staging, ignore_errors=True)

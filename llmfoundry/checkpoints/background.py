@@ -20,6 +20,14 @@ from llmfoundry.utils.terminal import log
 # The copies of a node's ranks may take this share of its free memory. The next steps need some too.
 _USABLE_SHARE = 0.5
 _ALIGNMENT = 64
+_THREAD_NAME = "llmfoundry-saver"
+
+
+def wait_for_abandoned_saves() -> None:
+    """Waits for a write that outlived its run, as after a second Ctrl-C in a notebook. It completes no checkpoint."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join()
 
 
 class BackgroundSaver:
@@ -61,7 +69,7 @@ class BackgroundSaver:
                 self._checkpoints.save(shards, state, settings, self._flush_records)
                 return
             arguments = self._copy_to_host(shards), copy.deepcopy(state), settings
-            self._thread = threading.Thread(None, self._save, "llmfoundry-saver", arguments, daemon=True)
+            self._thread = threading.Thread(None, self._save, _THREAD_NAME, arguments, daemon=True)
             self._thread.start()
 
     def wait(self) -> None:

@@ -209,6 +209,8 @@ class Checkpoints:
             of_ranks = world.gather(written)
             with writer.together():
                 if world.is_main:
+                    # Writing may have taken longer than a lease lasts.
+                    self.check_lock()
                     write_metadata(writer.staging, of_ranks, state, settings)
         with world.together():
             if world.is_main:

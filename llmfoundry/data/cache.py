@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llmfoundry.utils import files
 from llmfoundry.utils.exceptions import InputFileError
+from llmfoundry.utils.leases import LockedError
 from llmfoundry.utils.locks import locked
 from llmfoundry.utils.version import __version__
 
@@ -42,15 +44,25 @@ def built_once(identity: list[Any], build: Callable[[Path], None], stamps: FileS
     folder = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         if not folder.exists():
-            with locked(folder.with_suffix(".lock"), waits=True):
-                if not files.is_listed(folder):
-                    build(files.make_staging(folder))
-                    stamps.check_unchanged()
-                    files.publish(folder)
+            # A process that loses its lease waits for the one that took it, and then finds the entry.
+            while not files.is_listed(folder):
+                with suppress(LockedError):
+                    _build_under_lock(folder, build, stamps)
     except OSError as error:
         message = f"Cannot write the token cache: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."
         raise InputFileError(message).at(str(folder.parent)) from None
     return folder
+
+
+def _build_under_lock(folder: Path, build: Callable[[Path], None], stamps: FileStamps) -> None:
+    with locked(folder.with_suffix(".lock"), waits=True) as check_lock:
+        if files.is_listed(folder):
+            return
+        with files.private_staging(folder, check_lock) as staging:
+            build(staging)
+            stamps.check_unchanged()
+            check_lock()
+            files.publish(staging, folder)
 
 
 def cache_root() -> Path:

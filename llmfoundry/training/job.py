@@ -8,6 +8,7 @@ import torch
 import transformers
 from accelerate.utils.memory import clear_device_cache
 
+from llmfoundry.checkpoints.background import wait_for_abandoned_saves
 from llmfoundry.checkpoints.records import Listener, Records, only_for_metrics
 from llmfoundry.checkpoints.remote_run_folder import run_folder_for
 from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
@@ -46,6 +47,7 @@ from llmfoundry.utils.terminal import console, log, start_logging
 
 def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
     refuse_unusable_launch()
+    wait_for_abandoned_saves()
     world = join_world(config.dist_timeout, config.stays_on_cpu)
     start_logging(world.is_main)
     if not (world.is_main and console.is_terminal):

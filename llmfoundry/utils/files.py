@@ -9,14 +9,18 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmfoundry.utils.terminal import log
 
 OwnEntries = Callable[[Path], list[Path]]
 """Takes a folder, and returns the files in it that we wrote."""
+
+# The parts of a hidden entry's name that follow its target's: an optional random tag, and a staging folder's ending.
+_TAG = r"(?:[0-9a-f]{8}\.)?"
+_STAGED = r"partial(?:\..+\.scratch)?"
 
 
 def cache_folder() -> Path:
@@ -37,9 +41,30 @@ def make_staging(target: Path) -> Path:
     return staging
 
 
-def publish(target: Path, own_entries: OwnEntries = lambda folder: []) -> None:
+@contextmanager
+def private_staging(target: Path, check_lock: Callable[[], None]) -> Iterator[Path]:
+    """Yields a staging folder for the holder of `target`'s lock, and removes what earlier holders have left.
+
+    An earlier holder whose lease has expired may still be writing, so each has a folder with a name of its own.
+    """
+    for entry in target.parent.glob(".*"):
+        if re.fullmatch(rf"\.{re.escape(target.name)}\.{_TAG}{_STAGED}", entry.name):
+            shutil.rmtree(entry, ignore_errors=True)
+    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+    except OSError:
+        # If a successor has removed the folder, that is the cause to report.
+        check_lock()
+        raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def publish(staging: Path, target: Path, own_entries: OwnEntries = lambda folder: []) -> None:
     """Moves the staging folder into place. A folder that is there already is discarded only after that has worked."""
-    staging, replaced = staging_path(target), _replaced_path(target)
+    replaced = _replaced_path(target)
     finish_writing(staging)
     _finish_replacing(target, own_entries)
     if os.path.lexists(target):
@@ -88,7 +113,7 @@ def discard(folder: Path, own_entries: OwnEntries, heir: Path | None = None) -> 
 
 def remove_leftovers(folder: Path, names: str, own_entries: OwnEntries) -> None:
     """Finishes what a killed process left undone, for the entries of `folder` that match the pattern `names`."""
-    pattern = re.compile(rf"\.({names})\.(?:[0-9a-f]{{8}}\.)?(partial(?:\..+\.scratch)?|replaced|removed)")
+    pattern = re.compile(rf"\.({names})\.{_TAG}({_STAGED}|replaced|removed)")
     for entry in sorted(folder.glob(".*")):
         if not (match := pattern.fullmatch(entry.name)):
             continue

@@ -34,17 +34,15 @@ def filled_folder(target: Location) -> Iterator[Path]:
     try:
         with locked(written.with_name(f".{written.name}.lock")) as check_lock:
             _check_empty(target)
-            try:
-                yield (staging := files.make_staging(local))
+            with files.private_staging(local, check_lock) as staging:
+                yield staging
                 check_lock()
                 if isinstance(target, Url):
                     replace_files(target.patiently(), (), files_in(staging))
                 elif written == target:
-                    files.publish(target)
+                    files.publish(staging, target)
                 else:
                     _move_entries(staging, target)
-            finally:
-                shutil.rmtree(files.staging_path(local), ignore_errors=True)
     except LockedError:
         raise InputFileError("Another command is writing it. Wait for that one.").at(str(target)) from None
 

@@ -19,15 +19,22 @@ def locked(file: Location, waits: bool = False) -> Iterator[Callable[[], None]]:
     """Holds the lock that is named `file`. Unless it `waits`, it raises `LockedError` if another process has it.
 
     In an object store, or where the file system has no locks, this takes a lease, which can be lost. So it yields a
-    function that raises `LockedError` if another process has taken over.
+    function that raises `LockedError` unless the lock is still held. A thread that outlives the block needs that too.
     """
     if isinstance(file, Url) or (descriptor := _flock(file, waits)) is None:
         with Lease(file.with_name(f"{file.name}.lease")).held(waits) as lease:
             yield lease.check
         return
+    is_held = True
+
+    def check() -> None:
+        if not is_held:
+            raise LockedError
+
     try:
-        yield lambda: None
+        yield check
     finally:
+        is_held = False
         with suppress(OSError):
             file.unlink()
         # A forked worker may still have the descriptor, so closing it would not be enough.
