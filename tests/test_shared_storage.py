@@ -6,6 +6,8 @@ import json
 import os
 import shutil
 import time
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,14 +16,20 @@ import pytest
 import torch
 import transformers
 from support import ENGINES, LORA, changed, invoke, make_documents, make_model, write_jsonl
+from tiny_models import save_tiny_model
 
 import llmfoundry
 from llmfoundry.checkpoints import run_folder
+from llmfoundry.config import load_config
+from llmfoundry.data import cache
 from llmfoundry.data.chunked import writer
+from llmfoundry.models.hub import load_architecture
+from llmfoundry.models.loading import CAUSAL_LM, load_model
 from llmfoundry.runs import exporting
 from llmfoundry.tasks.causal_lm import CausalLMTask
-from llmfoundry.utils import leases
-from llmfoundry.utils.exceptions import CheckpointError, RunFolderError
+from llmfoundry.utils import leases, spilling
+from llmfoundry.utils.exceptions import CheckpointError, InputFileError, RunFolderError
+from llmfoundry.utils.filling import filled_folder
 from llmfoundry.utils.leases import Lease, LockedError
 
 SHORT = {"max_duration": "2ba", "save_interval": "1ba"}
@@ -137,6 +145,12 @@ def test_scratch_files_on_nfs_cost_no_model(config, tmp_path, monkeypatch, is_he
         assert all(entry.is_file() and not entry.name.startswith(".") for entry in folder.iterdir())
 
 
+def _not_mapped(tensors, folder):
+    maps = psutil.Process().memory_maps(grouped=False)
+    ranges = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in maps if str(folder) in each.path]
+    return [each for each in tensors if not any(each.data_ptr() in span for span in ranges)]
+
+
 def test_an_export_keeps_the_weights_on_the_disk(config, tmp_path):
     """Each weight that is handed to transformers lies in a mapped file, although all of them change their type."""
     base = make_model(tmp_path / "base", dtype=torch.bfloat16)
@@ -145,10 +159,7 @@ def test_an_export_keeps_the_weights_on_the_disk(config, tmp_path):
     in_memory = []
 
     def noting(model, folder, state_dict, **options):
-        maps = psutil.Process().memory_maps(grouped=False)
-        ranges = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in maps if str(tmp_path) in each.path]
-        tensors = (*state_dict.values(), *model.parameters())
-        in_memory.append([each for each in tensors if not any(each.data_ptr() in span for span in ranges)])
+        in_memory.append(_not_mapped([*state_dict.values(), *model.parameters()], tmp_path))
         save(model, folder, state_dict=state_dict, **options)
 
     with mock.patch.object(transformers.PreTrainedModel, "save_pretrained", noting):
@@ -156,6 +167,46 @@ def test_an_export_keeps_the_weights_on_the_disk(config, tmp_path):
             invoke("export", source, "--out", tmp_path / name, "--dtype", "float16")
     assert in_memory == [[], []]
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def without_memory(monkeypatch, tmp_path):
+    """In its block, no model fits in memory."""
+    monkeypatch.setenv("LLMFOUNDRY_CACHE", str(tmp_path / "cache"))
+    return mock.patch.multiple(spilling, available_host_bytes=lambda: 0, _LEAST_SPILLED_BYTES=1)
+
+
+def test_experts_that_do_not_fit_in_memory_are_fused_and_split_on_the_disk(config, without_memory, tmp_path):
+    base = save_tiny_model(tmp_path / "base", "qwen3_moe")
+    config = changed(
+        config | SHORT, {"model.pretrained_model_name_or_path": base, "optimizer.disable_grad": ["experts"]}
+    )
+    plain = llmfoundry.train(config | {"save_folder": str(tmp_path / "plain")}).folder
+    invoke("export", plain, "--out", tmp_path / "a")
+    save, in_memory = transformers.modeling_utils.safe_save_file, []
+
+    def noting(tensors, *arguments, **options):
+        in_memory.append(_not_mapped(tensors.values(), tmp_path))
+        save(tensors, *arguments, **options)
+
+    with without_memory:
+        run = llmfoundry.train(config).folder
+        with mock.patch.object(transformers.modeling_utils, "safe_save_file", noting):
+            invoke("export", run, "--out", tmp_path / "b")
+    assert in_memory == [[]]
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+    assert not [*(tmp_path / "cache").glob(".spilled-*")]
+
+
+def test_weights_that_do_not_fit_in_memory_are_cast_on_the_disk_unless_it_is_full(config, without_memory, tmp_path):
+    spec = load_config(config).model_spec
+    load = partial(load_model, spec, load_architecture(spec.model), CAUSAL_LM, torch.bfloat16, None)
+    with without_memory:
+        model = load()
+        with mock.patch.object(Path, "write_bytes", side_effect=OSError(errno.ENOSPC, "No space")):
+            in_memory = load()
+    assert not _not_mapped(model.parameters(), tmp_path)
+    torch.testing.assert_close(model.state_dict(), in_memory.state_dict(), rtol=0, atol=0)
 
 
 def test_a_node_waits_for_longer_than_nfs_caches_a_listing(tmp_path, monkeypatch):
@@ -189,6 +240,38 @@ def test_a_run_that_has_lost_its_lease_saves_nothing(config, without_flock, tmp_
     with pytest.raises(RunFolderError, match="another run has taken it over"):
         llmfoundry.train(config | SHORT, callback=take_over)
     assert not (tmp_path / "run/checkpoints").exists()
+
+
+def _write_and_lose_the_lease(folder, lease, successor):
+    """Writes half of a result, and stalls for so long that another process does the same work."""
+    (folder / "first").write_text("stale")
+    (lease / "2").write_text('{"holder": "gone", "renewed": 0}')
+    successor()
+    with suppress(FileNotFoundError):
+        (folder / "second").write_text("stale")
+
+
+def test_a_command_that_has_lost_its_lease_leaves_its_successor_alone(without_flock, tmp_path):
+    successor, staged = ExitStack(), []
+
+    def begin_again():
+        staged.append(successor.enter_context(filled_folder(tmp_path / "out")))
+        (staged[0] / "first").write_text("new")
+
+    with successor, pytest.raises(InputFileError, match="Another command"), filled_folder(tmp_path / "out") as folder:
+        _write_and_lose_the_lease(folder, tmp_path / ".out.lock.lease", begin_again)
+    assert {file.name: file.read_text() for file in (tmp_path / "out").iterdir()} == {"first": "new"}
+
+
+def test_tokenizing_that_has_lost_its_lease_takes_its_successors_result(without_flock):
+    def entry(build):
+        return cache.built_once(["rows"], build, cache.FileStamps([]))
+
+    def build_slowly(folder):
+        (lease,) = cache.cache_root().glob("*.lease")
+        _write_and_lose_the_lease(folder, lease, lambda: entry(lambda staging: (staging / "first").write_text("new")))
+
+    assert {file.name: file.read_text() for file in entry(build_slowly).iterdir()} == {"first": "new"}
 
 
 def test_a_process_takes_again_a_lease_that_it_could_not_remove(tmp_path):

@@ -19,6 +19,7 @@ from llmfoundry.models.lora import add_lora, draw_adapters, read_adapter
 from llmfoundry.utils.compat import without_allocator_warm_up
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
 from llmfoundry.utils.seeds import derive_seed
+from llmfoundry.utils.spilling import spilling_conversions
 
 _NEEDS = {"CausalLM": "a decoder that sees no later tokens", "Seq2SeqLM": "an encoder-decoder"}
 
@@ -95,9 +96,11 @@ def load_model(
     """
     if spec.model.has_adapter or quantized.stored_format(architecture):
         quantized.import_without_hub_kernel()
+    host_bytes = _bytes_to_load(spec, architecture, kind, dtype)
     torch.manual_seed(derive_seed(spec.seed, "weights"))
     if spec.model.pretrained:
-        model = _from_weights(spec, architecture, kind, dtype, device)
+        with spilling_conversions(host_bytes):
+            model = _from_weights(spec, architecture, kind, dtype, device)
     else:
         model = _from_architecture(spec, architecture, kind)
     model = _choose_trained(model, spec, kind)
@@ -117,6 +120,15 @@ def fetch_hub_kernels(model: Any) -> None:
         raise ConfigError(
             "model.use_kernels", f"the hub's kernels cannot be had ({reason}). Set it to false."
         ) from None
+
+
+def _bytes_to_load(spec: ModelSpec, architecture: Any, kind: ModelKind, dtype: torch.dtype | None) -> int:
+    """Returns the size of the pretrained weights that come to the host. Those in 4 bits go straight to the device."""
+    if spec.model.load_in_4bit or not spec.model.pretrained:
+        return 0
+    with init_empty_weights(include_buffers=False), reporting_unavailable(spec.model.pretrained_model_name_or_path):
+        count = _from_architecture(spec, architecture, kind).num_parameters()
+    return count * getattr(dtype or architecture.dtype, "itemsize", torch.float32.itemsize)
 
 
 def _from_architecture(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:

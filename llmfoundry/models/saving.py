@@ -18,7 +18,7 @@ from llmfoundry.models import side_files
 from llmfoundry.models.merging import merge_layers
 from llmfoundry.models.stored_adapter import ADAPTER_WEIGHTS
 from llmfoundry.models.towers import has_towers, with_towers
-from llmfoundry.utils.spilling import scratch_beside, spilled
+from llmfoundry.utils.spilling import scratch_beside, spilled, spilling_conversions
 
 
 def save_generation_settings(model: Any, folder: Path, settings: Mapping[str, Any]) -> None:
@@ -57,7 +57,9 @@ def _save_whole(model: Any, folder: Path, dtype: torch.dtype | None, scratch: Pa
         dtype = dtype or torch.float32
         model = merge_layers(_copy_on_the_host(model), scratch, dtype)
     with _allowing_conflicts(), with_towers(model):
-        model.save_pretrained(folder, state_dict=_weights_in(model, dtype, scratch), max_shard_size="5GB")
+        weights = _weights_in(model, dtype, scratch)
+        with spilling_conversions(sum(each.nbytes for each in (weights or model.state_dict()).values())):
+            model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
     if dtype:
         architecture = copy.deepcopy(model.config)
         architecture.dtype = dtype
