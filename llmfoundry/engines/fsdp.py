@@ -17,6 +17,7 @@ from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, mome
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.sharded import ShardedEngine
+from llmfoundry.models.architectures import repeated_layers
 from llmfoundry.tasks.task import Sums
 from llmfoundry.utils.compat import reduce_unused_parameters
 
@@ -82,7 +83,7 @@ class FSDPEngine(ShardedEngine):
             ),
             "offload_policy": CPUOffloadPolicy(device.type == "cuda") if config.cpu_offload else OffloadPolicy(),
         }
-        for block in _blocks(module):
+        for block in repeated_layers(module):
             fully_shard(block, reshard_after_forward=config.sharding_strategy != "SHARD_GRAD_OP", **options)
         # The root holds the embeddings and the head, which may be tied. They stay gathered through forward and
         # backward.
@@ -93,12 +94,6 @@ class FSDPEngine(ShardedEngine):
         module.to_empty(device="cpu" if config.cpu_offload else device)
         for name, buffer in module.named_buffers():
             buffer.copy_(buffers[name])
-
-
-def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Yields the repeated layers of a model, which are the items of its outermost `ModuleList`s."""
-    for child in module.children():
-        yield from child if isinstance(child, torch.nn.ModuleList) else _blocks(child)
 
 
 def _local(sharded: Tensor) -> Tensor:

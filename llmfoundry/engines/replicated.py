@@ -21,12 +21,16 @@ class SingleEngine(Engine):
         super().__init__(setup)
         with self.world.together():
             self.module = setup.task.load_module(setup.frozen_dtype, self.world.device)
-            # Memory-mapped weights are read from the disk only now.
-            for parameter in self.module.parameters():
-                parameter.data = parameter.data.to(self.world.device, setup.dtype_of(parameter)).contiguous()
-        self.wrapped = Autocast(self.module.to(self.world.device), setup)
+            self._move_weights()
+        self.wrapped = Autocast(self.module, setup)
         self._trained = trained_parameters(self.module)
         self.optimizer = setup.make_optimizer(self._trained)
+
+    def _move_weights(self) -> None:
+        """Memory-mapped weights are read from the disk only now."""
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(self.world.device, self.setup.dtype_of(parameter)).contiguous()
+        self.module.to(self.world.device)
 
     def update(self, loss_scale: float) -> float:
         gradients = gradients_of(self._trained.values())

@@ -1,7 +1,9 @@
 """Facts about a model that can be read from its transformers config."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llmfoundry.config.model import ModelSpec
@@ -58,3 +60,9 @@ def head_shape(architecture: Any) -> tuple[int, int, int]:
     heads = text.num_attention_heads
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
     return heads, getattr(text, "num_key_value_heads", None) or heads, size
+
+
+def repeated_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yields the repeated layers of a model, which are the items of its outermost `ModuleList`s."""
+    for child in module.children():
+        yield from child if isinstance(child, torch.nn.ModuleList) else repeated_layers(child)

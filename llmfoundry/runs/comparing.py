@@ -15,9 +15,12 @@ from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.engine import Setup
 from llmfoundry.engines.replicated import SingleEngine
+from llmfoundry.engines.spread import SpreadEngine
 from llmfoundry.models.attention import without_cudnn_attention
+from llmfoundry.models.spreading import is_too_large
 from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.memory import estimate_memory
 from llmfoundry.preflight.objective import share_layout_with_teacher
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.planning import make_plan
@@ -83,7 +86,13 @@ class Comparison:
 
 
 def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:
-    plan = _plan_for_base(_config(run, max_new_tokens), data)
+    config, engine_type = _config(run, max_new_tokens), SingleEngine
+    plan, warnings = _plan_for_base(config, data)
+    if not config.model.load_in_4bit and is_too_large(estimate_memory(plan).weights, plan.world.device):
+        config, engine_type = config.with_changes({"fast_path": False}), SpreadEngine
+        plan, warnings = _plan_for_base(config, data)
+    for warning in warnings:
+        log.warning(warning)
     loaders = {
         label: replace(loader, examples=loader.examples.take(slice(most_rows)))
         for label, loader in plan.eval_loaders.items()
@@ -108,12 +117,12 @@ def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_toke
         log.warning(f"The {model} no longer has the weights that it had in training, so the loss is not the run's.")
     log.info("Evaluating the base model.")
     annotator = Annotator(plan, None, loaders, None)
-    base = _evaluate(plan, plan.task, annotator, loaders)
+    base = _evaluate(plan, plan.task, engine_type, annotator, loaders)
     clear_device_cache(garbage_collection=True)
     log.info("Evaluating the tuned model.")
-    tuned_task = run.tuned_task(_config(run, max_new_tokens))
+    tuned_task = run.tuned_task(config)
     share_layout_with_teacher(tuned_task, plan.task.frozen_task)
-    tuned = _evaluate(plan, tuned_task, annotator, loaders, run)
+    tuned = _evaluate(plan, tuned_task, engine_type, annotator, loaders, run)
     return [_comparison(label, loader, base[label], tuned[label]) for label, loader in loaders.items()]
 
 
@@ -132,7 +141,8 @@ def _config(run: Run, max_new_tokens: int | None) -> Config:
     return config.with_changes({"eval_subset_num_batches": -1})
 
 
-def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
+def _plan_for_base(config: Config, data: UserFile | None) -> tuple[Plan, list[str]]:
+    """Returns the plan, and those of its warnings that bear on the evaluation."""
     # For preferences the base is the reference: the model exactly as the run started.
     is_new_adapter = config.model.peft_config and not config.model.pretrained_lora_id_or_path
     if is_new_adapter and not config.objective.learns_preferences:
@@ -147,17 +157,23 @@ def _plan_for_base(config: Config, data: UserFile | None) -> Plan:
     findings = Findings()
     plan = make_plan(config, planned_world(1), datetime.date.today(), findings)
     findings.raise_errors()
-    for warning in findings.warnings:
-        if warning.type == "evaluation_overlap" or (data and warning.file == str(data.path)):
-            log.warning(str(warning))
-    return plan
+    return plan, [
+        str(warning)
+        for warning in findings.warnings
+        if warning.type == "evaluation_overlap" or (data and warning.file == str(data.path))
+    ]
 
 
 def _evaluate(
-    plan: Plan, task: Task, annotator: Annotator, loaders: Mapping[str, IndexedLoader], run: Run | None = None
+    plan: Plan,
+    task: Task,
+    engine_type: type[SingleEngine],
+    annotator: Annotator,
+    loaders: Mapping[str, IndexedLoader],
+    run: Run | None = None,
 ) -> Results:
     optimizer = partial(build_optimizer, plan.config.optimizer.model_copy(update={"param_groups": []}))
-    engine = SingleEngine(Setup(task.config, task, plan.world, plan.precision, optimizer))
+    engine = engine_type(Setup(task.config, task, plan.world, plan.precision, optimizer))
     if run:
         run.restore(engine.module)
     choose_kernels(engine, compiles=False)

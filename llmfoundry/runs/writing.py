@@ -17,6 +17,7 @@ from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.models.decoding import without_published_settings
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.loading import fetch_hub_kernels
+from llmfoundry.models.spreading import move_or_spread
 from llmfoundry.runs.opening import Run
 from llmfoundry.tasks.task import GenerativeTask
 from llmfoundry.utils.exceptions import ConfigError
@@ -47,7 +48,7 @@ class TextGenerator:
             raise ConfigError(
                 "task", f"a model for {config.task.name} writes no text. Load final/ in a transformers pipeline."
             )
-        self.task, self._model = task, module.model.to(self._device)
+        self.task, self._model = task, move_or_spread(module.model, self._device)
         if config.model.use_kernels:
             fetch_hub_kernels(self._model)
         self._is_causal, self._context = config.task.is_causal, context_length(task.architecture)
