@@ -363,6 +363,14 @@ def test_what_is_not_offered_is_refused_by_its_own_name_and_line(theirs, tmp_pat
     assert [key for key, each in found.items() if "nearest" in each.reason] == ["learning_rat"]
 
 
+def test_unfrozen_parameters_that_would_change_what_an_adapter_trains_are_refused(theirs):
+    with pytest.raises(ConfigError, match="lora_modules_to_save") as problem:
+        load_config(theirs | LORA | {"unfrozen_parameters": ["layers.1.*"]})
+    assert problem.value.key == "unfrozen_parameters"
+    report = llmfoundry.validate(theirs | LORA | {"unfrozen_parameters": ["^model.language_model.*"]})
+    assert any("unfrozen_parameters" in each["message"] for each in report["warnings"])
+
+
 @pytest.mark.parametrize(
     ("dataset", "key"),
     [

@@ -57,6 +57,8 @@ _EVALUATION_KEYS = (
 _ADAPTER_KEYS = (*sections.LORA_KEYS.values(), "lora_target_linear", "lora_model_dir", "loraplus_lr_ratio")
 _SHARDING_KEYS = "fsdp", "fsdp_config", "dp_shard_size", "dp_replicate_size", "deepspeed"
 _ROWS_OF_A_PARAMETER = re.compile(r"\[\d*(:\d*)?]$")
+# With an adapter all names start with base_model, so in axolotl such a pattern selects nothing.
+_MISSES_PEFTS_NAMES = re.compile(r"\^(model|lm_head)\b[^|]*")
 
 
 class Axolotl(FrontEnd):
@@ -167,6 +169,9 @@ def _conflicts(file: AxolotlFile) -> Iterator[ConfigError]:
         yield ConfigError("chat_template", "jinja needs the template in chat_template_jinja.")
     if any(map(_ROWS_OF_A_PARAMETER.search, file.unfrozen_parameters or ())):
         yield ConfigError("unfrozen_parameters", "a parameter is trained whole, or not. Remove the range of rows.")
+    elif file.adapter and not all(map(_MISSES_PEFTS_NAMES.fullmatch, file.unfrozen_parameters or ())):
+        reason = "with an adapter, say what is trained in lora_target_modules and lora_modules_to_save instead."
+        yield ConfigError("unfrozen_parameters", reason)
     targets = file.lora_target_modules if file.adapter and file.lora_target_linear else None
     if ends := [name for name in ("embed_tokens", "lm_head") if name in (targets or ())]:
         reason = f"it leaves out {ends[0]}. Remove it, and list all the layers in lora_target_modules."
