@@ -59,12 +59,14 @@ test-oldest:
 test-newest:
 	$(call test_with,.venv-newest,$(NEWEST_PYTHON),highest)
 
-# The test tools come second, so that they raise no floor. Of trl, the tests read only the chat templates.
+# The test tools come second, and change no installed version. Of trl, the tests read only the chat templates.
 define test_with
 	$(2) -m venv --clear $(1)
 	$(1)/bin/pip install --quiet uv
 	$(1)/bin/uv pip install --python $(1) --compile-bytecode --resolution $(3) --editable '.[$(subst dev$(COMMA),,$(EXTRAS))]'
-	$(1)/bin/uv pip install --python $(1) flask flask-cors hypothesis ipykernel jsonschema 'moto[s3]' nbclient pytest pytest-xdist
+	$(1)/bin/uv pip freeze --python $(1) --exclude-editable > $(1)/installed.txt
+	$(1)/bin/uv pip install --python $(1) --constraint $(1)/installed.txt \
+		flask flask-cors hypothesis ipykernel jsonschema 'moto[s3]' nbclient pytest pytest-xdist
 	$(1)/bin/uv pip install --python $(1) --no-deps trl
 	$(1)/bin/pytest $(TESTS)
 endef
