@@ -1,6 +1,6 @@
 """`make gpu-wheels`: gathers into gpu-wheels/ what `make gpu-report` needs and a PyTorch image usually lacks.
 
-The image must have torch, transformers, accelerate, peft, pandas, pyarrow, typer, pytest and their own dependencies.
+The image must have torch, transformers, accelerate, pandas, pyarrow, typer, pytest and their own dependencies.
 """
 
 import argparse
@@ -17,7 +17,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _WHEELS = (
     "annotated-types", "backports.zstd", "bitsandbytes", "chardet", "datasets", "defusedxml", "dill", "hjson",
-    "liger-kernel", "multiprocess", "nltk", "omegaconf", "pydantic", "trl", "typing-extensions",
+    "liger-kernel", "multiprocess", "nltk", "omegaconf", "peft", "pydantic", "trl", "typing-extensions",
     "typing-inspection",
 )  # fmt: skip
 # These are published as source alone, and are pure Python once they are built.

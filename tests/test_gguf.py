@@ -105,7 +105,9 @@ def test_llama_cpp_has_the_tokens_and_the_probabilities_of_transformers(model_ty
         assert ask("/tokenize", content=ask("/apply-template", messages=messages)["prompt"], add_special=True) == {
             "tokens": ids
         }
-        assert _largest_error(ask, transformers.AutoModelForCausalLM.from_pretrained(run.folder / "final"), ids) < 0.02
+        # Under SDPA, transformers 5.17 leaves out Gemma 2's soft-cap.
+        stock = transformers.AutoModelForCausalLM.from_pretrained(run.folder / "final", attn_implementation="eager")
+        assert _largest_error(ask, stock, ids) < 0.02
     assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["Modelfile", "model.gguf"]
 
 

@@ -277,6 +277,7 @@ def _store(folder, weights, quantization):
     ("store", "settings"),
     [
         (_store_as_mxfp4, {"peft_config": {}}),
+        (_store_as_mxfp4, {}),
         (_store_as_fp8, {}),
         (_store_as_nf4, {"peft_config": {}}),
         (_store_as_nf4, {"peft_config": {}, "load_in_4bit": True}),
@@ -286,6 +287,9 @@ def test_a_checkpoint_that_is_published_quantized_trains_and_exports(config, two
     loading = store(base := tmp_path / "model")
     run = llmfoundry.train(changed({**config, "model": settings}, {MODEL: str(base)})).folder
     stock = _stock_model(base, dtype=torch.float32, **loading).train()
+    # transformers 5.17 widens MXFP4 to bf16, whatever type is asked for.
+    for parameter in (each for each in stock.parameters() if each.dtype == torch.bfloat16):
+        parameter.data = parameter.data.float()
     assert steps_of(run)[0]["loss"] == pytest.approx(stock_loss(stock, base, two_chats).item(), rel=1e-4)
     report = json.loads((run / "run-info/validation.json").read_text())
     assert ("dequantized" in _warnings(report)) != ("load_in_4bit" in settings)

@@ -164,7 +164,9 @@ def tiny_model(model_type, **changes):
     """No weight is left at a value that would hide a mistake, as attention sinks or a router's bias at zero would."""
     config = tiny_config(model_type, **changes)
     torch.manual_seed(0)
-    model = published_class(config).from_config(config)
+    # Under SDPA, transformers 5.17 leaves out Gemma 2's soft-cap.
+    attention = "eager" if model_type == "gemma2" else None
+    model = published_class(config).from_config(config, attn_implementation=attention)
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     return model

@@ -162,8 +162,8 @@ def _from_weights(
             **_attention_for(spec, architecture),
             **(quantized.loading_arguments(dtype, device, unclaimed) if spec.model.load_in_4bit else {}),
         )
-        if not spec.model.load_in_4bit and getattr(model, "is_quantized", False):
-            model = model.dequantize()
+        if quantized.stored_format(architecture) and not spec.model.load_in_4bit:
+            model = quantized.dequantized(model)
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     heads = tuple(f"{head}." for head in _head_names(model, kind))
     if missing := [key for key in new if not key.startswith(heads)]:

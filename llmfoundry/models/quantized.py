@@ -12,6 +12,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import ModelConfig
+from llmfoundry.utils.compat import forget_quantized_layout
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import is_installed, require
 
@@ -50,6 +51,13 @@ def ask_for_dequantizing(architecture: Any) -> None:
     """The kernels for these formats have no backward, so transformers is told to widen the weights as it reads them."""
     if stored_format(architecture) in _DEQUANTIZED_WHILE_LOADING:
         _stored_settings(architecture)["dequantize"] = True
+
+
+def dequantized(model: Any) -> Any:
+    """Returns a model that was loaded from quantized files with plain weights, which is also how it will be saved."""
+    plain = model.dequantize() if getattr(model, "is_quantized", False) else model
+    forget_quantized_layout(plain)
+    return plain
 
 
 def without_quantization(architecture: Any) -> Any:

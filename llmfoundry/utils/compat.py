@@ -101,3 +101,8 @@ def without_allocator_warm_up() -> Iterator[None]:
         yield
     finally:
         modeling_utils.caching_allocator_warmup = warm_up
+
+
+def forget_quantized_layout(model: Any) -> None:
+    """Lets a dequantized model be saved with plain weights. transformers 5.17 would try to quantize them again."""
+    vars(model).pop("_weight_conversions", None)
