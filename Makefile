@@ -24,14 +24,16 @@ bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
 
+NO_TIME_LIMIT := --override-ini faulthandler_timeout=0
+
 # A kill and a failure at every write, 200 flipped bits, and an outage of a minute. `make test` has short forms.
 crash-test: install
-	$(BIN)/pytest --exhaustive tests/test_crashes.py tests/test_checksums.py tests/test_object_stores.py
+	$(BIN)/pytest $(NO_TIME_LIMIT) --exhaustive tests/test_crashes.py tests/test_checksums.py tests/test_object_stores.py
 
 # Tiny runs are killed at random moments, under every engine and with both loaders.
 KILLS ?= 1000
 kill-test: install
-	$(BIN)/pytest tests/test_kills.py --kills $(KILLS)
+	$(BIN)/pytest $(NO_TIME_LIMIT) tests/test_kills.py --kills $(KILLS)
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:

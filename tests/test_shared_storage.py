@@ -20,6 +20,7 @@ from tiny_models import save_tiny_model
 
 import llmfoundry
 from llmfoundry.checkpoints import run_folder
+from llmfoundry.checkpoints.step_folders import StepsOnDisk
 from llmfoundry.config import load_config
 from llmfoundry.data import cache
 from llmfoundry.data.chunked import writer
@@ -112,6 +113,19 @@ def test_a_missing_or_partial_chunk_is_noticed(config, tmp_path):
         assert (error["file"], words in error["message"]) == (str(chunk), True)
     (tmp_path / "web/.manifest.json").unlink()
     assert llmfoundry.validate(config)["status"] == "passed"
+
+
+def test_a_removal_that_fails_after_the_last_save_is_tried_again(config, monkeypatch):
+    remove, failures = StepsOnDisk.remove, [OSError(errno.EIO, "Input/output error")]
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        remove(*arguments)
+
+    monkeypatch.setattr(StepsOnDisk, "remove", fail_once)
+    run = llmfoundry.train(config | SHORT | {"save_num_checkpoints_to_keep": 1}).folder
+    assert (failures, [each.name for each in (run / "checkpoints").iterdir()]) == ([], ["step-2"])
 
 
 def test_a_failed_final_says_truly_whether_there_is_a_checkpoint(config, monkeypatch):

@@ -71,6 +71,7 @@ class RemoteRunFolder(RunFolder):
         self.checkpoints.finish_uploads()
         with self._world.together():
             self._upload_results()
+        self.checkpoints.retry_pruning()
         try:
             if self._world.is_main:
                 remove_model(self.location / PREVIOUS_FINAL)

@@ -122,6 +122,7 @@ class RunFolder:
     def finish(self) -> None:
         """Removes the earlier model, now that `final/` is whole. The user's own files in it move to `final/`."""
         self.wait_for_uploads()
+        self.checkpoints.retry_pruning()
         try:
             if self._world.is_main:
                 files.discard(self.previous_final, model_files, heir=self.final)

@@ -137,6 +137,7 @@ class Checkpoints:
         self._folder, self._keep, self._world = folder, keep, world or World()
         self._step_folders = _step_folders(folder)
         self._damage: dict[int, str] = {}
+        self._has_failed_to_prune = False
         self.check_lock: Callable[[], None] = lambda: None
         self.keeps_best = keeps_best or keep is None
 
@@ -237,10 +238,17 @@ class Checkpoints:
 
     def prune(self) -> None:
         """Removes the checkpoints that are no longer kept. A failure to do so is only a warning."""
+        self._has_failed_to_prune = False
         try:
             self._remove_unkept()
         except (CheckpointError, OSError) as error:
+            self._has_failed_to_prune = True
             log.warning(f"Older checkpoints are kept until the next save: {error}")
+
+    def retry_pruning(self) -> None:
+        """At the end of a run, no later save will make up for a removal that has failed."""
+        if self._has_failed_to_prune:
+            self.prune()
 
     def _remove_unkept(self) -> None:
         steps = self.steps()
