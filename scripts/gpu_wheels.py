@@ -15,10 +15,11 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "gpu-wheels"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Dependencies are named too, since pip's own resolver would bring torch along.
 _WHEELS = (
-    "annotated-types", "backports.zstd", "bitsandbytes", "chardet", "datasets", "defusedxml", "dill", "hjson",
-    "liger-kernel", "multiprocess", "nltk", "omegaconf", "peft", "pydantic", "trl", "typing-extensions",
-    "typing-inspection",
+    "absl-py", "annotated-types", "backports.zstd", "bitsandbytes", "chardet", "cloudpickle", "datasets", "defusedxml",
+    "dill", "einops", "hjson", "joblib", "liger-kernel", "msgpack", "multiprocess", "nltk", "omegaconf", "peft",
+    "py-cpuinfo", "pydantic", "six", "trl", "typing-extensions", "typing-inspection", "xxhash",
 )  # fmt: skip
 # These are published as source alone, and are pure Python once they are built.
 _SOURCES = "deepspeed", "rouge-score"
