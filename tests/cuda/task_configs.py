@@ -14,7 +14,12 @@ MODELS = {
     "text-to-text": "t5",
     "text-generation": "llama",
 }
-_SCORERS = {"summarization": ["rouge_score"], "translation": ["sacrebleu"]}
+_SCORERS = {
+    "text-classification": ["sklearn"],
+    "multi-label-classification": ["sklearn"],
+    "summarization": ["rouge_score"],
+    "translation": ["sacrebleu"],
+}
 
 
 def need_task(task):

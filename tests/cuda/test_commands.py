@@ -20,6 +20,7 @@ from cuda_support import (
     using_the_device,
 )
 from support import ROOT, evaluations_of, invoke, read_jsonl, write_jsonl
+from task_configs import need_task
 
 ANSWERS = {"red red red red": "the cat sat", "blue": "a dog ran"}
 
@@ -76,7 +77,7 @@ def test_sampling_follows_its_seed(causal, reference):
 
 @pytest.mark.parametrize("task", ["text-classification", "summarization"])
 def test_eval_of_other_tasks_has_the_cpus_figures(task_configs, reference, task):
-    need("rouge_score")
+    need_task(task)
     command = "eval", reference(task_configs[task]), "--json"
     with using_the_device():
         ours = invoke(*command).stdout

@@ -20,6 +20,7 @@ from cuda_support import (
 )
 from launching import finished, launch, rank_count, shared_folder
 from support import ENGINES, assert_each_example_once_per_epoch, assert_stock_libraries_agree, changed, steps_of
+from task_configs import need_task
 
 ZERO, ON_HOST = "deepspeed_config.zero_optimization", {"device": "cpu"}
 OFFLOADING = {
@@ -108,6 +109,7 @@ def test_a_causal_model(launched, configs, reference, chats, case):
 
 @pytest.mark.parametrize("case", [Case(engine, "classifier") for engine in ("ddp", "fsdp", "zero3")], ids=str)
 def test_a_classifier(launched, configs, reference, case):
+    need_task("text-classification")
     assert_near(launched(case), reference(configs["classifier"]))
 
 
