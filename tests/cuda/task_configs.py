@@ -4,6 +4,8 @@ from cuda_support import need
 from support import write_jsonl
 from task_support import make_pretrained, make_task_rows
 
+from llmfoundry.tasks.choice import TASKS
+
 MODELS = {
     "text-classification": "bert",
     "multi-label-classification": "bert",
@@ -14,16 +16,11 @@ MODELS = {
     "text-to-text": "t5",
     "text-generation": "llama",
 }
-_SCORERS = {
-    "text-classification": ["sklearn"],
-    "multi-label-classification": ["sklearn"],
-    "summarization": ["rouge_score"],
-    "translation": ["sacrebleu"],
-}
 
 
 def need_task(task):
-    need(*_SCORERS.get(task, ()))
+    if library := TASKS[task].METRIC_LIBRARY:
+        need(library)
 
 
 def make_task_configs(folder, llama):
