@@ -46,10 +46,13 @@ def processor() -> str:
     return f"{psutil.cpu_count()} cores of {name[1] if name else platform.machine()}"
 
 
-def _with_own_peak(work: Callable[..., Figures], *arguments: Any) -> tuple[Figures, int]:
-    figures = work(*arguments)
+def peak_resident_bytes() -> int:
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return figures, 1024 * int(kilobytes)
+    return 1024 * int(kilobytes)
+
+
+def _with_own_peak(work: Callable[..., Figures], *arguments: Any) -> tuple[Figures, int]:
+    return work(*arguments), peak_resident_bytes()
 
 
 def _memory_of_workers() -> int:

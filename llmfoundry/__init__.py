@@ -45,22 +45,31 @@ def train(
     return run_job(checked, callback)
 
 
-def validate(config: ConfigSource, *, data: Iterable[Mapping[str, Any]] | None = None) -> Report:
+def validate(
+    config: ConfigSource,
+    *,
+    data: Iterable[Mapping[str, Any]] | None = None,
+    gpus: int | None = None,
+    gpu_memory: float | None = None,
+) -> Report:
     """Run the checks that `train` starts with, without loading any weights.
 
-    Returns the report as a dict of `status` ("passed" or "failed"), `errors`, `warnings` and `plan`.
+    Returns the report as a dict of `status` ("passed" or "failed"), `errors`, `warnings` and `plan`. With `gpus`
+    and `gpu_memory` in GB, the plan is for that many GPUs of that size, which need not be on this machine.
     """
+    from llmfoundry.config.planned_gpus import check_planned_gpus
     from llmfoundry.utils.exceptions import UserError
     from llmfoundry.utils.reports import make_report
 
     try:
+        check_planned_gpus(gpus, gpu_memory, "gpus", "gpu_memory")
         checked = _load(config, data)
     except UserError as error:
         return make_report(error)
 
     from llmfoundry.preflight import checks
 
-    return checks.validate(checked)[0]
+    return checks.validate(checked, gpus, gpu_memory=gpu_memory)[0]
 
 
 def preview(config: ConfigSource, *, data: Iterable[Row] | None = None, rows: int | None = 5) -> list[dict[str, Any]]:

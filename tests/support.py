@@ -267,9 +267,9 @@ def start_composer(*arguments, **options):
     return start(ROOT / "tests/run_composer.py", *arguments, **options)
 
 
-def train_on_ranks(ranks, configs, folder):
+def train_on_ranks(ranks, configs, folder, script="train_each.py"):
     """Train each of `configs` in turn in one launched process group, whose start costs more than many runs."""
     jobs = write_config(Path(folder) / f"jobs-{ranks}.json", list(configs))
-    done = finish(start_composer("-n", ranks, ROOT / "tests/train_each.py", jobs), timeout=1500)
+    done = finish(start_composer("-n", ranks, ROOT / "tests" / script, jobs), timeout=1500)
     assert done.returncode == 0, done.stderr[-5000:]
     return done

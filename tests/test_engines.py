@@ -1,6 +1,8 @@
 """Every engine, at every world size, has the curve of one process. Each world size is launched once."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from support import (
     ENGINES,
     LORA,
@@ -27,6 +29,11 @@ TUNED_ENGINES = {
     "zero2-offload": {ZERO: {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
     "zero3-offload": {ZERO: {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}},
 }
+SPLIT_ENGINES = {
+    **{f"split-{name}": {**settings, "context_parallel_size": 2} for name, settings in ENGINES.items()},
+    # The model has two heads, and one of keys.
+    **{f"split-in-{size}": {"context_parallel_size": size} for size in (3, 4)},
+}
 FP16 = {"model.peft_config": LORA, "precision": "amp_fp16"}
 LION = {"name": "decoupled_lionw", "lr": 1e-3, "param_groups": [{"param_str_match": "norm", "lr": 1e-2}]}
 HEAD = {**LORA, "target_modules": ["lm_head", "q_proj"], "use_dora": True, "modules_to_save": ["norm"]}
@@ -49,10 +56,18 @@ CASES = [
     *((2, engine, run) for engine in ("fsdp", "zero3") for run in ("plain", "tied", "dora-on-the-head", "new-tokens")),
     *((2, engine, run) for engine in TUNED_ENGINES for run in ("lora", "one-at-a-time")),
     (4, "fsdp-hybrid", "one-at-a-time"),
+    *((2, f"split-{engine}", run) for engine in ENGINES for run in ("lora", "one-at-a-time")),
+    *((4, f"split-{engine}", run) for engine in ("ddp", "fsdp") for run in ("lora", "one-at-a-time")),
+    *((size, f"split-in-{size}", "one-at-a-time") for size in (3, 4)),
 ]
 HALF_CASES = [(2, engine, run) for engine in ENGINES for run in HALF_RUNS]
-SETTINGS = {**ENGINES, **TUNED_ENGINES, "fsdp-hybrid": {"fsdp_config": {"data_parallel_shard_degree": 2}}}
-RELAY = ["zero2", "fsdp", "zero3", "zero2-offload", "fsdp-offload", "zero3-offload", "ddp"]
+SETTINGS = {
+    **ENGINES,
+    **TUNED_ENGINES,
+    **SPLIT_ENGINES,
+    "fsdp-hybrid": {"fsdp_config": {"data_parallel_shard_degree": 2}},
+}
+RELAY = ["zero2", "fsdp", "zero3", "zero2-offload", "fsdp-offload", "split-fsdp", "zero3-offload", "ddp"]
 
 
 def _epochs(run):
@@ -93,7 +108,7 @@ def launched(configs, request, tmp_path_factory):
     """Gives the folder of a case, after training all selected cases of its world size."""
     own = (item for item in request.session.items if item.module is request.module)
     chosen = [item.callspec.params for item in own if "launched" in item.fixturenames]
-    cases = [(each["ranks"], each["engine"], each["run"]) for each in chosen]
+    cases = dict.fromkeys((each["ranks"], each["engine"], each["run"]) for each in chosen)
     root, done = tmp_path_factory.mktemp("ranks"), set()
 
     def folder_of(ranks, engine, run):
@@ -127,6 +142,12 @@ def test_half_precision_stays_near_fp32(launched, references, ranks, engine, run
     if run == "fp16":
         # The first scale overflowed on the way, and that step was redone.
         assert read_state(folder, 6)["loss_scale"]["value"] < 2**16
+
+
+@pytest.mark.parametrize(("ranks", "engine", "run"), [(2, "zero3", "bf16"), (2, "fsdp", "bf16")])
+def test_weights_that_travel_in_16_bits_are_saved_in_32(launched, ranks, engine, run):
+    weights = load_file(launched(ranks, engine, run) / "final/model.safetensors")
+    assert not any(torch.equal(each, each.bfloat16().float()) for each in weights.values())
 
 
 def test_each_engine_resumes_from_the_one_before(configs, tmp_path):

@@ -1,6 +1,7 @@
 """Each tested model type against its stock forward, on sequences that branch and are longer than its window."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,12 +13,13 @@ from llmfoundry.config.model import LoraConfig
 from llmfoundry.data.forest import MOST_ROW_EXPANSION, ForestLayout
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
+from llmfoundry.models import tiling
+from llmfoundry.models.activation_savings import checkpoint_first_layers
 from llmfoundry.models.families import FAMILIES, family_of
 from llmfoundry.models.lora import add_lora
 from llmfoundry.models.quantized import import_without_hub_kernel
 from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.tasks.causal_modules import ForestCausalLM, PaddedCausalLM
-from llmfoundry.utils.compat import enable_activation_checkpointing
 
 TYPES = [*PUBLISHED_TYPES, "gemma3_text", "gemma4_text", "qwen3_5_text"]
 STEM = [*range(10, 31)]
@@ -53,7 +55,7 @@ def test_every_listed_type_has_a_case():
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_the_fast_path_with_an_adapter(model_type):
-    """It also has activation checkpointing, and an objective that reads each sequence's log-probability."""
+    """It also has checkpointing and tiles, and an objective that reads each sequence's log-probability."""
     _compare_with_each_sequence_alone(model_type, "lora")
 
 
@@ -75,11 +77,15 @@ def _compare_with_each_sequence_alone(model_type, tuning):
         module, batch = ForestCausalLM(model, objective), ForestLayout().collate(SEQUENCES)
         assert batch.computed_tokens < 0.7 * sum(map(len, IDS))
     module.fuse()
-    if tuning == "lora":
-        enable_activation_checkpointing(model)
-    loss, expected = module(batch)["loss"], _stock_loss(stock, weights)
+    checkpoint_first_layers(model, 99 if tuning == "lora" else 1, torch.device("cpu"))
+    if tuning == "lora" and isinstance(module, ForestCausalLM):
+        module.run_in_tiles()
+    with mock.patch.object(tiling, "FEWEST_TOKENS_PER_TILE", 20):
+        loss = module(batch)["loss"]
+        gradient = _gradient(loss, model)
+    expected = _stock_loss(stock, weights)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    gradient, expected_gradient = _gradient(loss, model), _gradient(expected, stock)
+    expected_gradient = _gradient(expected, stock)
     assert (gradient - expected_gradient).norm() < 1e-4 * expected_gradient.norm()
 
 

@@ -88,6 +88,21 @@ def test_blocks_attend_to_ancestors(sequences, window, cap, block):
         torch.testing.assert_close(attention_blocks.BlockAttention(forest, window)(*inputs), expected)
 
 
+@given(forests(), WINDOWS, st.sampled_from([None, 0.5]), st.booleans())
+def test_blocks_that_are_computed_again_in_backward_have_the_same_gradient(sequences, window, cap, has_sinks):
+    forest, outcomes = build_forest(sequences), []
+    inputs = [*_inputs_and_expected(forest, window, cap)[0], *([torch.randn(4)] if has_sinks and not cap else [])]
+    tensors = [each.requires_grad_() for each in inputs if torch.is_tensor(each)]
+    small = {"BLOCK_TOKENS": {"cpu": 9}, "LONGEST_MASKED_BLOCK": 5, "FEWEST_QUERIES": 4, "_SCORES_PER_BLOCK": 1}
+    for is_long in (False, True):
+        with mock.patch.multiple(attention_blocks, **small):
+            attention = attention_blocks.BlockAttention(forest, window)
+            attention._has_many_keys = attention._has_many_scores = is_long
+            output = attention(*inputs)
+        outcomes.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (3, 0.5)])
 def test_flex_attends_to_ancestors(window, cap):

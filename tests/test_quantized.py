@@ -2,11 +2,25 @@
 
 import peft
 import pytest
+import torch
 import transformers
-from support import ENGINES, LORA, assert_same_curve, changed, evaluations_of, make_model, steps_of, stock_loss
+from safetensors.torch import load_file
+from support import (
+    ENGINES,
+    LORA,
+    assert_same_curve,
+    changed,
+    evaluations_of,
+    make_model,
+    steps_of,
+    stock_loss,
+    train_on_ranks,
+)
 
 import llmfoundry
 from llmfoundry.utils.exceptions import CheckpointError, ConfigError
+
+MODEL = "model.pretrained_model_name_or_path"
 
 
 @pytest.fixture
@@ -46,7 +60,36 @@ def test_it_resumes_and_runs_in_half_precision(config, tmp_path):
     )
 
 
-@pytest.mark.parametrize("settings", [{"model.peft_config": None}, ENGINES["fsdp"]])
+def test_fsdp2_shards_the_4_bit_weights_and_has_the_curve_of_one_process(config, chats, tmp_path):
+    config |= {"scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"}, "autoresume": True}
+    config |= {"max_duration": "2ba", "eval_interval": "1ba"}
+    base, nf4 = config["model"]["pretrained_model_name_or_path"], transformers.BitsAndBytesConfig(load_in_4bit=True)
+    transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4, device_map="cpu").save_pretrained(
+        tmp_path / "fp4"
+    )
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "fp4")
+    teacher = {"pretrained_model_name_or_path": base, "load_in_4bit": True}
+    cases = {
+        "llama": {"activation_checkpointing": True},
+        "bf16": {"precision": "bf16"},
+        "gpt2": {MODEL: make_model(tmp_path / "gpt2-model", "gpt2", hidden_size=64)},
+        "stored": {MODEL: str(tmp_path / "fp4")},
+        "head": {"model.peft_config.target_modules": ["lm_head", "q_proj"]},
+        "teacher": {"objective": {"name": "distill", "teacher": teacher}},
+    }
+    jobs = [
+        changed(config, {**each, **ENGINES["fsdp"], "save_folder": tmp_path / name}) for name, each in cases.items()
+    ]
+    train_on_ranks(2, [jobs[0] | {"max_duration": "1ba"}, *jobs], tmp_path)
+    for name, changes in cases.items():
+        alone = llmfoundry.train(changed(config, {**changes, "save_folder": str(tmp_path / f"{name}-alone")})).folder
+        assert_same_curve(tmp_path / name, alone, rel=0.02 if name == "bf16" else 1e-4)
+    adapters = [load_file(tmp_path / each / "final/adapter_model.safetensors") for each in ("llama", "llama-alone")]
+    torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
+    assert len(llmfoundry.generate(tmp_path / "llama", ["Hello"], max_new_tokens=2)) == 1
+
+
+@pytest.mark.parametrize("settings", [{"model.peft_config": None}, ENGINES["zero3"]])
 def test_what_cannot_go_with_it_is_refused(config, settings):
     with pytest.raises(ConfigError, match="load_in_4bit"):
         llmfoundry.train(changed(config, settings))

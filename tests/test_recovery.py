@@ -58,11 +58,17 @@ def test_little_memory_turns_on_activation_checkpointing(config, reference, monk
     assert_same_curve(run, reference)
 
 
-def test_activation_checkpointing_turns_on_when_the_estimate_was_too_low(config, reference, monkeypatch):
-    turned_on, turn_on = [], Engine.checkpoint_activations
-    monkeypatch.setattr(Engine, "checkpoint_activations", lambda self: turned_on.append(turn_on(self)))
-    _run_out_of_memory(monkeypatch, lambda batch: batch.computed_tokens > 30 and not turned_on)
+def test_the_ladder_is_climbed_when_the_estimate_was_too_low(config, reference, monkeypatch):
+    tried, save = [], Engine.save_activations
+    monkeypatch.setattr(Engine, "save_activations", lambda self, savings: (save(self, savings), tried.append(savings)))
+    _run_out_of_memory(monkeypatch, lambda batch: batch.computed_tokens > 30 and not tried[-1].is_tiled)
     assert_same_curve(llmfoundry.train(config).folder, reference)
+    assert [*map(str, tried)] == [
+        "0 of 2 layers",
+        "1 of 2 layers",
+        "all layers",
+        "all layers, with MLPs and norms in tiles",
+    ]
 
 
 def test_an_evaluation_that_cannot_fit_fails_before_step_1(config, chats, monkeypatch, tmp_path):

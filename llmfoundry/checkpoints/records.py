@@ -34,6 +34,8 @@ class Records:
     def __init__(self, run_folder: Path, world: World, keeps_ledger: bool, listeners: Sequence[Listener] = ()) -> None:
         self._listeners = listeners
         self._metrics = run_folder / METRICS if world.is_main else None
+        # Ranks that split their micro-batches have the same examples, so only the first of them lists those.
+        keeps_ledger = keeps_ledger and world.context.rank == 0
         self._ledger = run_folder / LEDGER / f"rank{world.rank}.jsonl" if keeps_ledger else None
         for file in filter(None, (self._metrics, self._ledger)):
             with _writing(file):

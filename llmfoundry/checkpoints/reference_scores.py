@@ -48,7 +48,7 @@ class ReferenceScores:
             for example, of_example in zip(examples, log_probs, strict=True)
             for record in zip(_keys_of(example), of_example, strict=True)
         ]
-        records = [record for of_rank in self._world.gather(own) for record in of_rank]
+        records = [record for of_rank in self._world.data_parallel.gather(own) for record in of_rank]
         self._log_probs.update(records)
         with self._world.together():
             if self._file and records:

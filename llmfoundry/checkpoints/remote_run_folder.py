@@ -149,7 +149,7 @@ class RemoteRunFolder(RunFolder):
     def _upload_own_records(self) -> None:
         """Ranks may share a disk, so each leaves the others' ledgers alone."""
         of_run = [name for name in self._local_records() if not name.startswith(f"{LEDGER}/")]
-        ledger = [self._own_ledger] if self._config.ledger else []
+        ledger = [self._own_ledger] if self._config.ledger and self._world.context.rank == 0 else []
         self._upload([*of_run, *ledger] if self._world.is_main else ledger)
 
     def _upload(self, names: Iterable[str]) -> None:

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from llmfoundry.checkpoints import checksums, tensor_store
 from llmfoundry.checkpoints.atomic import write_folder
+from llmfoundry.checkpoints.quantized_moments import fill_shards
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.checkpoints.step_folders import STATE, StepsInStore, StepsOnDisk, own_files
 from llmfoundry.config import upgrade_stored_settings
@@ -68,9 +69,7 @@ class Checkpoint:
     def restore(self, engine: Engine) -> None:
         """Loads the weights and the optimizer's state into the engine."""
         with engine.world.together(), _reading(self.folder):
-            reader = tensor_store.TensorReader(self.folder)
-            for shard in engine.tensor_shards():
-                reader.fill(shard)
+            fill_shards(tensor_store.TensorReader(self.folder), engine.tensor_shards())
 
     def restore_weights(self, engine: Engine) -> None:
         """Loads only the weights into the engine. A moving average, if there is one, also starts from these weights."""

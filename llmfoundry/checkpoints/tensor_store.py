@@ -87,6 +87,13 @@ class TensorReader:
             if sizes[name] != expected:
                 raise ValueError(f"{name} has {sizes[name]:,} bytes instead of {expected:,}")
 
+    def runs_of(self, shard: TensorShard) -> list[range]:
+        """Returns the stored slices of the shard's tensor, in their order."""
+        if self.shapes.get(shard.name) != shard.shape:
+            raise self._missing(shard)
+        runs = sorted((run["start"], run["length"]) for run in self._tensors[shard.name]["runs"])
+        return [range(start, start + length) for start, length in runs]
+
     def fill(self, shard: TensorShard) -> None:
         """Fills the shard from the stored slices that overlap it."""
         runs, filled = self._tensors[shard.name]["runs"] if self.shapes.get(shard.name) == shard.shape else (), 0
@@ -98,12 +105,15 @@ class TensorReader:
                 shard.values[start - shard.start :][:count].copy_(values)
                 filled += count
         if filled != len(shard.values):
-            raise CheckpointError(f"It has no {shard.name} of shape {shard.shape}.").at(str(self._folder))
+            raise self._missing(shard)
 
     def read_whole(self, kind: str, parameter: str, shape: tuple[int, ...]) -> torch.Tensor:
         shard = TensorShard(parameter, kind, shape, 0, torch.empty(math.prod(shape)))
         self.fill(shard)
         return shard.values.view(shape)
+
+    def _missing(self, shard: TensorShard) -> CheckpointError:
+        return CheckpointError(f"It has no {shard.name} of shape {shard.shape}.").at(str(self._folder))
 
 
 class _TensorFile:

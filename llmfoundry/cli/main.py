@@ -16,6 +16,7 @@ from llmfoundry.cli.version import Version
 from llmfoundry.config import Config
 from llmfoundry.config.front_ends import FOR_FLAGS
 from llmfoundry.config.json_schema import json_schema_text
+from llmfoundry.config.planned_gpus import check_planned_gpus
 from llmfoundry.config.reading import load_config
 from llmfoundry.config.section import MOST_RANKS
 from llmfoundry.starter import is_data, write_for_data, write_starter
@@ -111,6 +112,8 @@ def validate(
     ranks: Annotated[
         int | None, typer.Option(min=1, max=MOST_RANKS, help="Plan for this many; by default one per GPU.")
     ] = None,
+    gpus: Annotated[int | None, typer.Option(help="Plan for this many GPUs, which need not be here.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GB", help="The memory of each of those GPUs.")] = None,
     scan: Annotated[bool, typer.Option("--scan", help="Read all of the chunks, not a sample.")] = False,
     print_config: PrintConfig = False,
 ) -> None:
@@ -118,6 +121,9 @@ def validate(
     with exiting_on_failure():
         failure: UserError | None
         try:
+            if gpus and ranks:
+                raise ConfigError("--gpus", "each GPU is a rank, so leave out --ranks.")
+            check_planned_gpus(gpus, gpu_memory, "--gpus", "--gpu-memory")
             config = read_job(arguments or ())
         except UserError as error:
             found, failure = make_report(error), error
@@ -128,7 +134,7 @@ def validate(
             with importing_libraries():
                 from llmfoundry.preflight import checks
 
-            found, failure = checks.validate(config, ranks, scan)
+            found, failure = checks.validate(config, gpus or ranks, scan, gpu_memory)
         if validation_info:
             write_report(found, validation_info)
         if failure:

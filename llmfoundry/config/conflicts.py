@@ -28,6 +28,10 @@ def conflicts(config: Config) -> Iterator[ConfigError]:
     if config.is_chunked and config.train_subset_num_batches > 0:
         yield ConfigError("train_subset_num_batches", "the chunked loader does not count an epoch. Set max_duration.")
     yield from _batch_conflicts(config)
+    if config.activation_offloading is True and config.activation_checkpointing is False:
+        yield ConfigError(
+            "activation_offloading", "it offloads what activation_checkpointing keeps, and that is false."
+        )
     if config.optimizer.loraplus_lr_ratio and not config.model.has_adapter:
         yield ConfigError("optimizer.loraplus_lr_ratio", "LoRA+ needs an adapter. Set model.peft_config.")
     if config.neftune_noise_alpha and (config.ort or not config.task.is_causal):

@@ -25,4 +25,4 @@ class FsdpConfig(Section):
         "state_dict_type": "checkpoints are always written in parallel, and load at any world size",
         "sync_module_states": "rank 0 always reads the weights and sends them",
     }
-    REFUSED: ClassVar = {"activation_cpu_offload": "set activation_checkpointing: true, or cpu_offload: true"}
+    REFUSED: ClassVar = {"activation_cpu_offload": "set activation_offloading: true"}

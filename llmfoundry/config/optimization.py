@@ -20,6 +20,8 @@ from llmfoundry.config.section import (
     refusing,
 )
 
+OptimizerName = Literal["adamw", "adamw_8bit", "muon", "decoupled_adamw", "decoupled_lionw"]
+
 
 class ParamGroup(Section):
     param_str_match: Regex
@@ -31,13 +33,18 @@ class ParamGroup(Section):
 class OptimizerConfig(NamedSection):
     KEYS: ClassVar = {
         "adamw": {"lr": None, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False},
+        "adamw_8bit": {"lr": None, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
+        "muon": {"lr": None, "momentum": 0.95, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
         "decoupled_adamw": {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 1e-5, "amsgrad": False},
         "decoupled_lionw": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
     }
 
-    name: Fixed[Annotated[Literal["adamw", "decoupled_adamw", "decoupled_lionw"], AnyCase]] = "adamw"
+    name: Fixed[Annotated[Literal["adamw", "adamw_8bit", "muon", "decoupled_adamw", "decoupled_lionw"], AnyCase]] = (
+        "adamw"
+    )
     lr: BendsCurve[Positive | None] = None
     betas: BendsCurve[tuple[Share, Share] | None] = None
+    momentum: BendsCurve[Share | None] = None
     eps: BendsCurve[Positive | None] = None
     weight_decay: BendsCurve[NonNegative | None] = None
     amsgrad: Fixed[bool | None] = None
@@ -49,7 +56,7 @@ class OptimizerConfig(NamedSection):
 
     @property
     def moments(self) -> int:
-        """How many values of state the optimizer keeps for each trained weight."""
+        """How many values of state the optimizer keeps for a weight, unless Muon updates it."""
         return 1 if self.name == "decoupled_lionw" else 2 + bool(self.amsgrad)
 
     @property

@@ -24,6 +24,7 @@ from llmfoundry.config.optimization import (
 from llmfoundry.config.origin import Origin
 from llmfoundry.config.outputs import CallbacksConfig, LoggersConfig
 from llmfoundry.config.section import (
+    MOST_RANKS,
     AnyCase,
     Count,
     CountOrAll,
@@ -89,9 +90,11 @@ class UserConfig(Section):
     precision: BendsCurve[Precision] = "auto"
     fast_path: Free[bool] = True
     activation_checkpointing: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
+    activation_offloading: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
     compile: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
     fsdp_config: Free[FsdpConfig | None] = None
     deepspeed_config: Free[DeepSpeedConfig | None] = None
+    context_parallel_size: Free[Annotated[Count, Field(le=MOST_RANKS)]] = 1
     ort: Free[bool] = False
     dist_timeout: Free[Positive] = 600.0
 
@@ -217,13 +220,10 @@ class Config(UserConfig):
     weight_average: WeightAverage = Field(default_factory=WeightAverage)
     stays_on_cpu: Free[bool] = False
     batch_size_per_rank: Free[int | None] = None
-    """If it is set, a new run's `global_train_batch_size` is this times the number of ranks."""
+    """If it is set, a new run's `global_train_batch_size` is this times the number of data-parallel ranks."""
 
     batch_tokens_per_rank: Free[int | None] = None
     """The same for `global_train_batch_tokens`."""
-
-    ranks_per_batch: Free[int] = 1
-    """How many ranks count as one for those two."""
 
     model_as_first_release: Free[bool] = False
     """The first release loaded some models without their towers, trained the others' towers, and let peft choose the
@@ -269,8 +269,3 @@ class Config(UserConfig):
         models = self.model.pretrained_model_name_or_path, self.model.pretrained_lora_id_or_path, self.start_path
         frozen = (each.pretrained_model_name_or_path for each in self.objective.frozen_models.values())
         return [*filter(None, models), *frozen, *(path for each in self.datasets.values() for path in each.paths)]
-
-    @property
-    def moments(self) -> int:
-        """How many values of state the optimizer and the moving average keep for each trained weight."""
-        return self.optimizer.moments + self.weight_average.enabled

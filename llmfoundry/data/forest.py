@@ -40,6 +40,7 @@ class Forest:
     segments: tuple[int, ...]  # the lengths of the unbranched chains that the tokens were appended in
     labels: Labels
     extras: dict[str, torch.Tensor]  # each [sequences]
+    lone_position: int = 0  # the position of a last token that is only there to be the greatest
 
     @property
     def computed_tokens(self) -> int:
@@ -151,7 +152,7 @@ def _unlabelled_forest() -> Forest:
 def _with_lone_token(forest: Forest, position: int) -> Forest:
     added = {"input_ids": 0, "position_ids": position, "depth": 0, "subtree_end": forest.computed_tokens + 1}
     longer: dict[str, Any] = {name: F.pad(getattr(forest, name), (0, 1), value=added[name]) for name in added}
-    return dataclasses.replace(forest, segments=(*forest.segments, 1), **longer)
+    return dataclasses.replace(forest, segments=(*forest.segments, 1), lone_position=position, **longer)
 
 
 def _inputs(sequence: TokenSequence) -> Tokens:

@@ -27,6 +27,9 @@ class Labels:
     counts: NDArray[np.int64]
     """How many labels each sequence has."""
 
+    host_sources: NDArray[np.int64]
+    """`sources` again, where they can be read without waiting for the device."""
+
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], token_indices: Sequence[NDArray[np.int64]]) -> Labels:
         """Collects the labels. `token_indices` gives the micro-batch index of each token of each sequence."""
@@ -36,23 +39,39 @@ class Labels:
             keys.append(indices[positions - 1] << 32 | sequence.ids[positions])
         distinct, members, repeats = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
         sources, targets = torch.from_numpy(distinct >> 32), torch.from_numpy(distinct & 0xFFFFFFFF)
-        return cls(sources, targets, torch.from_numpy(repeats).float(), members, np.array([*map(len, keys)]))
+        counts = np.array([*map(len, keys)])
+        return cls(sources, targets, torch.from_numpy(repeats).float(), members, counts, sources.numpy())
 
     @classmethod
     def none(cls) -> Labels:
         """Returns one placeholder label of weight zero, because engines need every parameter to get a gradient."""
         zero, nothing = torch.zeros(1, dtype=torch.long), np.empty(0, np.int64)
-        return cls(zero, zero, torch.zeros(1), nothing, nothing)
+        return cls(zero, zero, torch.zeros(1), nothing, nothing, zero.numpy())
 
     def to(self, device: torch.device) -> Labels:
         sources, targets, weights = (to_device(each, device) for each in (self.sources, self.targets, self.weights))
         return replace(self, sources=sources, targets=targets, weights=weights)
 
+    def of_every_nth_token(self, first: int, step: int) -> Labels:
+        """Returns the labels that the tokens `first::step` predict, with sources that count those tokens alone."""
+        is_own, device = self.host_sources % step == first, self.sources.device
+        if not is_own.any():
+            return replace(Labels.none().to(device), counts=np.zeros_like(self.counts))
+        own, is_kept = to_device(torch.from_numpy(np.flatnonzero(is_own)), device), is_own[self.members]
+        sources, targets, weights = (each.index_select(0, own) for each in (self.sources, self.targets, self.weights))
+        members = (np.cumsum(is_own) - 1)[self.members[is_kept]]
+        counts = np.bincount(self._owners[is_kept], minlength=len(self.counts))
+        return Labels(sources // step, targets, weights, members, counts, self.host_sources[is_own] // step)
+
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Add up a value for each label into a value for each sequence."""
-        owners = np.repeat(np.arange(len(self.counts)), self.counts)
-        members, owners = to_device(torch.from_numpy(np.stack([self.members, owners])), values.device)
+        members, owners = to_device(torch.from_numpy(np.stack([self.members, self._owners])), values.device)
         return values.new_zeros(len(self.counts)).index_add(0, owners, values.index_select(0, members))
+
+    @property
+    def _owners(self) -> NDArray[np.int64]:
+        """The sequence that each of `members` belongs to."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
 
 
 def stack_extras(sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:

@@ -16,12 +16,27 @@ import torch
 import torch.distributed as dist
 
 from llmfoundry.distributed.rendezvous import fresh_store
-from llmfoundry.utils.exceptions import LaunchError, UserError
+from llmfoundry.utils.exceptions import ConfigError, LaunchError, UserError
+from llmfoundry.utils.plurals import counted
 
 T = TypeVar("T")
 
 # The timeout for slow work on one rank, such as a download. If that rank dies, lifeline.py tells the others.
 _PATIENCE = timedelta(hours=12)
+_USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class ContextRanks:
+    """The consecutive ranks that split each micro-batch between them, and this process's place among them."""
+
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+    """Their group, for collectives on the device."""
+
+    peers: dist.ProcessGroup | None = None
+    """The ranks that have the same place in the other such groups, for collectives on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +51,25 @@ class World:
     lifeline_group: dist.ProcessGroup | None = None
     patient_group: dist.ProcessGroup | None = None
     saving_group: dist.ProcessGroup | None = None
+    context: ContextRanks = ContextRanks()
+    planned_gpu_bytes: int | None = None
+    """The memory of each GPU, if they are only planned for and need not be on this machine."""
+
+    @property
+    def is_planned(self) -> bool:
+        return self.planned_gpu_bytes is not None
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def data_parallel(self) -> World:
+        """The ranks that have different examples. Under context parallelism, it has one rank of each group."""
+        if (size := self.context.size) == 1:
+            return self
+        peers = self.context.peers
+        return World(self.rank // size, self.size // size, self.device, self.timeout, peers, patient_group=peers)
 
     @property
     def groups_of_threads(self) -> tuple[dist.ProcessGroup | None, ...]:
@@ -124,10 +154,26 @@ def join_world(timeout_seconds: float, stays_on_cpu: bool = False) -> World:
     return world
 
 
-def planned_world(size: int | None, stays_on_cpu: bool = False) -> World:
+def planned_world(size: int | None, stays_on_cpu: bool = False, least_size: int = 1) -> World:
     """Returns rank 0 of a job that is only planned, with `size` ranks or one for each GPU. It has no collectives."""
-    size = size or int(os.environ.get("WORLD_SIZE") or torch.cuda.device_count() or 1)
+    size = size or int(os.environ.get("WORLD_SIZE") or torch.cuda.device_count() or least_size)
     return World(size=size, device=_own_device(size, stays_on_cpu))
+
+
+def world_of_gpus(count: int, gigabytes: float) -> World:
+    """The same for GPUs that are somewhere else."""
+    settle_deepspeed_device()
+    return World(size=count, device=torch.device("cuda", 0), planned_gpu_bytes=int(gigabytes * 1e9))
+
+
+def with_context_ranks(world: World, size: int) -> World:
+    """Divides the ranks into groups of `size`, for context parallelism. All ranks call this together."""
+    if world.size % size:
+        reason = f"it does not divide the {counted(world.size, 'rank')} of this job."
+        raise ConfigError("context_parallel_size", f"{reason} Start a multiple of {size}, as with composer -n {size}.")
+    is_joined = size > 1 and world.group is not None
+    groups = _context_groups(dist.group.WORLD, size, world.timeout) if is_joined else ()
+    return replace(world, context=ContextRanks(world.rank % size, size, *groups))
 
 
 def ensure_process_group(world: World) -> None:
@@ -142,6 +188,8 @@ def settle_deepspeed_device(device_type: str | None = None) -> None:
 
 
 def ranks_on_this_node(world: World) -> int:
+    if world.is_planned:
+        return min(world.size, _USUAL_GPUS_PER_NODE)
     return int(os.environ.get("LOCAL_WORLD_SIZE") or min(torch.cuda.device_count() or world.size, world.size))
 
 
@@ -155,9 +203,18 @@ def _cpu_groups(of_world: object, timeout: timedelta) -> list[dist.ProcessGroup]
     return [dist.new_group(backend="gloo", timeout=each) for each in (timeout, timeout, _PATIENCE, _PATIENCE)]
 
 
+@functools.cache
+def _context_groups(of_world: object, size: int, timeout: timedelta) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    ranks = torch.arange(dist.get_world_size()).view(-1, size)
+    group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)
+    peers, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout, "gloo")
+    return group, peers
+
+
 def _leave_world() -> None:
     # A group's threads end with its last reference. A thread that outlives the interpreter aborts the process.
     _cpu_groups.cache_clear()
+    _context_groups.cache_clear()
     gc.collect()
     if dist.is_initialized():
         dist.destroy_process_group()

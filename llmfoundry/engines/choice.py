@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from llmfoundry.config import Config
 from llmfoundry.config.deepspeed import DeepSpeedConfig, Zero
@@ -12,6 +13,8 @@ from llmfoundry.engines.replicated import DDPEngine, SingleEngine
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import require
 from llmfoundry.utils.key_names import user_key
+
+_NEEDS_SEPARATE_TENSORS = {"muon": "updates each matrix as a whole", "adamw_8bit": "scales each tensor by itself"}
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,34 @@ class EngineChoice:
     build: Callable[[Setup], Engine]
     fractions: ShardFractions = ShardFractions()
     is_sharded: bool = False
+    gathers_for_each_module: bool = False
 
 
 def choose_engine(config: Config, world: World) -> EngineChoice:
     choice = _engine_for(config, world)
-    if config.model.load_in_4bit and choice.is_sharded:
-        raise ConfigError("model.load_in_4bit", f"{choice.name} cannot shard 4-bit weights. Use one of the two.")
+    _check_optimizer(config, world)
+    if config.model.load_in_4bit and config.deepspeed_config:
+        reason = f"{choice.name} cannot shard 4-bit weights. Use fsdp_config: {{}} instead."
+        raise ConfigError("model.load_in_4bit", reason)
+    if config.model.load_in_4bit and choice.is_sharded and (lora := config.model.peft_config) and lora.use_dora:
+        raise ConfigError("model.peft_config.use_dora", "DoRA cannot read 4-bit weights that are sharded.")
     return choice
+
+
+def _check_optimizer(config: Config, world: World) -> None:
+    name = config.optimizer.name
+    if config.deepspeed_config and name in _NEEDS_SEPARATE_TENSORS:
+        reason = f"DeepSpeed joins all weights in one flat tensor, and {name} {_NEEDS_SEPARATE_TENSORS[name]}."
+        raise ConfigError("optimizer.name", f"{reason} Use fsdp_config: {{}} instead.")
+    if name == "muon" and config.fsdp_config and config.fsdp_config.cpu_offload and world.device.type != "cpu":
+        raise ConfigError("fsdp_config.cpu_offload", "muon needs whole matrices, which only the GPUs can gather.")
 
 
 def _engine_for(config: Config, world: World) -> EngineChoice:
     if deepspeed := config.deepspeed_config:
         _refuse_apple_gpu("deepspeed_config", world)
         require("deepspeed", "deepspeed_config")
-        _check_accumulation(config, deepspeed, world)
+        _check_accumulation(config, deepspeed, world.data_parallel)
         zero = deepspeed.zero_optimization
         weights, moments = (
             _share(world, world.size, each is not None and each.device == "cpu")
@@ -54,9 +71,8 @@ def _engine_for(config: Config, world: World) -> EngineChoice:
             fractions = ShardFractions(weights, moments, moments)
         else:
             fractions = ShardFractions(1, moments if zero.stage == 2 else 1, moments, master_weights=moments)
-        return EngineChoice(
-            f"DeepSpeed ZeRO-{zero.stage}", lambda setup: _build_zero(setup, zero), fractions, is_sharded=True
-        )
+        name, build = f"DeepSpeed ZeRO-{zero.stage}", partial(_build_zero, config=zero)
+        return EngineChoice(name, build, fractions, is_sharded=True, gathers_for_each_module=zero.stage == 3)
     if (fsdp := config.fsdp_config) and fsdp.sharding_strategy != "NO_SHARD":
         _refuse_apple_gpu("fsdp_config", world)
         shards = _shard_count(fsdp, world)

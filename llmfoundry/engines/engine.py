@@ -6,8 +6,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +18,8 @@ from llmfoundry.data.steps import TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.gradients import unscale_and_clip
 from llmfoundry.engines.precision import COMPUTE_DTYPES
-from llmfoundry.models.recomputing import replaying_dropout
+from llmfoundry.models.activation_savings import ActivationSavings, checkpoint_first_layers, offload_inputs
 from llmfoundry.tasks.task import Sums, Task, TaskModule
-from llmfoundry.utils.compat import enable_activation_checkpointing
 
 Parameters = Mapping[str, torch.nn.Parameter]
 
@@ -97,12 +96,14 @@ class Engine(ABC):
     can_abandon_a_step = False
     """Whether clearing the gradient is enough to start again after a failure in the middle of backward."""
 
+    is_sharded = False
     gathers_for_each_module = False
     """Whether a sharded weight is gathered only during the call of the module that owns it, as under ZeRO-3."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.world = setup.world
+        self.savings = ActivationSavings()
 
     def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         """Accumulate the gradient of `scale` times the summed loss, and return the module's named sums.
@@ -149,10 +150,21 @@ class Engine(ABC):
     def use_written_weights(self) -> None:  # noqa: B027 - a replica's shards are its live weights
         """Make the model use the values that were written into the weights from `tensor_shards`."""
 
-    def checkpoint_activations(self) -> None:
-        # torch replays the generators of the CPU and of CUDA itself, but not that of Apple's GPU.
-        options = {"context_fn": partial(replaying_dropout, torch.mps)} if self.world.device.type == "mps" else {}
-        enable_activation_checkpointing(self.module.model, **options)
+    def drop_moments(self) -> None:
+        """Free the optimizer's state after the last step, apart from a moving average."""
+        for state in self.optimizer.state.values():
+            for kind in state.keys() - {AVERAGE}:
+                del state[kind]
+
+    def save_activations(self, savings: ActivationSavings) -> None:
+        """Keep fewer activations from now on. `savings` must include those that are in use already."""
+        if savings.checkpointed_layers:
+            checkpoint_first_layers(self.module.model, savings.checkpointed_layers, self.world.device)
+        if savings.is_tiled and not self.savings.is_tiled:
+            self.module.run_in_tiles()
+        if savings.is_offloaded and not self.savings.is_offloaded:
+            offload_inputs(self.module.model, self.world.device)
+        self.savings = savings
 
     def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
         """Undo what the engine did to the process."""
@@ -172,6 +184,12 @@ class Engine(ABC):
 
 def trained_parameters(module: TaskModule) -> dict[str, torch.nn.Parameter]:
     return {name: parameter for name, parameter in module.model.named_parameters() if parameter.requires_grad}
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """Returns this rank's part of a tensor that FSDP2 has sharded, or all of any other tensor."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def moments(state: Mapping[str, Tensor]) -> Iterable[tuple[str, Tensor]]:

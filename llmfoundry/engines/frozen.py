@@ -20,17 +20,12 @@ class _FrozenSetup(Setup):
         return COMPUTE_DTYPES[self.precision]
 
 
-def shard_count(task: Task, world: World, is_run_sharded: bool) -> int:
-    """Returns how many ranks share the frozen model. 4-bit weights cannot be sharded, so each rank holds them all."""
-    return world.size if is_run_sharded and not task.config.model.load_in_4bit else 1
-
-
 def build_frozen_engine(task: Task, world: World, precision: str, is_run_sharded: bool) -> Engine:
     """Builds an engine without an optimizer, on which only `evaluate` may be called."""
     setup = _FrozenSetup(task.config, task, world, precision, lambda parameters: cast(torch.optim.Optimizer, None))
-    if (shards := shard_count(task, world, is_run_sharded)) == 1:
+    if world.size == 1 or not is_run_sharded:
         return SingleEngine(setup)
 
     from llmfoundry.engines.fsdp import FSDPEngine
 
-    return FSDPEngine(setup, FsdpConfig(), shards)
+    return FSDPEngine(setup, FsdpConfig(), world.size)

@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.data.layout import MicroBatch
-from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, moments, trained_parameters
+from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, local_shard, moments, trained_parameters
 from llmfoundry.engines.gradients import gradients_of, squared_norm
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.sharded import ShardedEngine
-from llmfoundry.models.architectures import repeated_layers
+from llmfoundry.models.architectures import repeated_layers, untied_embeddings
 from llmfoundry.tasks.task import Sums
 from llmfoundry.utils.compat import reduce_unused_parameters
 
@@ -32,7 +32,7 @@ class FSDPEngine(ShardedEngine):
         self._trained = trained_parameters(self.module)
         for parameter, whole in self._read_weights():
             dist.broadcast(whole, src=0)
-            start, values = self._local_slice(parameter)
+            start, values = self._start_of(parameter), local_shard(parameter).view(-1)
             values.copy_(whole.view(-1)[start : start + len(values)])
         self.wrapped = Autocast(self.module, setup)
         self.optimizer = setup.make_optimizer(self._trained)
@@ -44,15 +44,16 @@ class FSDPEngine(ShardedEngine):
         return super().backward(batch, scale, is_last)
 
     def update(self, loss_scale: float) -> float:
-        gradients = [_local(gradient) for gradient in gradients_of(self._trained.values())]
+        gradients = [local_shard(gradient) for gradient in gradients_of(self._trained.values())]
         (squared,) = self.world.sum([squared_norm(gradients)])
         return self._apply(gradients, math.sqrt(squared / self._replicas), loss_scale)
 
     def tensor_shards(self) -> Iterator[TensorShard]:
         for number, (name, parameter) in enumerate(self._trained.items()):
             is_replica = number % self._replicas != self.world.rank // self._shards
+            shape, start = tuple(parameter.shape), self._start_of(parameter)
             for kind, tensor in ((WEIGHT, parameter), *moments(self.optimizer.state[parameter])):
-                yield TensorShard(name, kind, tuple(parameter.shape), *self._local_slice(tensor), is_replica)
+                yield TensorShard(name, kind, shape, start, local_shard(tensor).view(-1), is_replica)
 
     def use_written_weights(self) -> None:
         for module in self.module.modules():
@@ -62,10 +63,10 @@ class FSDPEngine(ShardedEngine):
     def _gather(self, name: str) -> Tensor:
         return cast(DTensor, self._sharded[name].detach().to(self.world.device)).full_tensor()
 
-    def _local_slice(self, sharded: Tensor) -> tuple[int, Tensor]:
-        """Returns the offset of this rank's rows in the flattened tensor, and their values."""
+    def _start_of(self, sharded: Tensor) -> int:
+        """Returns the offset of this rank's rows in the flattened tensor."""
         rows = math.ceil(len(sharded) / self._shards) * (self.world.rank % self._shards)
-        return rows * math.prod(sharded.shape[1:]), _local(sharded).view(-1)
+        return rows * math.prod(sharded.shape[1:])
 
     def _shard_module(self) -> None:
         config, device, module = self._config, self.world.device, self.module
@@ -85,8 +86,9 @@ class FSDPEngine(ShardedEngine):
         }
         for block in repeated_layers(module):
             fully_shard(block, reshard_after_forward=config.sharding_strategy != "SHARD_GRAD_OP", **options)
-        # The root holds the embeddings and the head, which may be tied. They stay gathered through forward and
-        # backward.
+        if embeddings := untied_embeddings(module.model):
+            fully_shard(embeddings, reshard_after_forward=True, **options)
+        # The root holds the head, which stays gathered through forward and backward.
         fully_shard(module, reshard_after_forward=False, **options)
         if not self.setup.task.uses_every_parameter:
             reduce_unused_parameters(module)
@@ -94,7 +96,3 @@ class FSDPEngine(ShardedEngine):
         module.to_empty(device="cpu" if config.cpu_offload else device)
         for name, buffer in module.named_buffers():
             buffer.copy_(buffers[name])
-
-
-def _local(sharded: Tensor) -> Tensor:
-    return cast(DTensor, sharded.detach()).to_local()

@@ -13,7 +13,10 @@ LOWEST_LOSS_SCALE = 2.0**-4
 STEPS_BEFORE_GROWTH = 2000
 
 
-def choose_precision(setting: str, device: torch.device) -> str:
+def choose_precision(setting: str, device: torch.device, is_planned: bool = False) -> str:
+    """A GPU that is only planned for is taken to have bf16."""
+    if is_planned:
+        return "amp_bf16" if setting in ("auto", "amp") else setting
     if setting == "auto":
         return "amp_bf16" if _has_bf16(device) else "fp32" if device.type == "cpu" else "amp_fp16"
     if setting == "amp":

@@ -1,8 +1,13 @@
 """The base class of the sharding engines. Weights are loaded and saved one tensor at a time, by the main rank."""
 
+from __future__ import annotations
+
+import copy
+import gc
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,12 +16,18 @@ from torch import Tensor
 
 from llmfoundry.distributed.world import ensure_process_group
 from llmfoundry.engines.engine import Engine, Setup
+from llmfoundry.models.quantized import stored_format
 from llmfoundry.tasks.task import TaskModule
 from llmfoundry.utils.exceptions import ModelUnavailableError
 from llmfoundry.utils.spilling import spilled
 
+if TYPE_CHECKING:
+    from llmfoundry.models.sharded_4bit import Flat4bitLinear
+
 
 class ShardedEngine(Engine):
+    is_sharded = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         ensure_process_group(self.world)
@@ -29,6 +40,8 @@ class ShardedEngine(Engine):
             if buffer.is_meta:
                 torch.utils.swap_tensors(buffer, torch.zeros_like(buffer, device="cpu"))
                 self._stored_names.add(name)
+        self._stored = self._stored_module()
+        self._in_4_bits = self._flatten_4bit_layers() if setup.config.model.load_in_4bit else {}
 
     @abstractmethod
     def _gather(self, name: str) -> Tensor:
@@ -37,20 +50,33 @@ class ShardedEngine(Engine):
     def _read_weights(self) -> Iterator[tuple[torch.nn.Parameter, Tensor]]:
         """Yields each parameter with a full-size tensor on the device, which holds its values on the main rank only."""
         model, device = self.module.model, self.world.device
-        stored = self._stored_module()
+        stored, self._stored = self._stored, None
         weights = dict(stored.model.named_buffers()) | stored.model.state_dict() if stored else {}
         for name, buffer in model.named_buffers():
             buffer.data = buffer.data.to(device)
             if name in self._stored_names:
-                dist.broadcast(self._filled(buffer, weights[name] if stored else None), src=0)
+                with self.world.together():
+                    if stored:
+                        buffer.copy_(weights[name])
+                dist.broadcast(buffer, src=0)
         for name, parameter in list(model.named_parameters()):
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-            yield parameter, self._filled(whole, weights[name] if stored else None)
+            # The other ranks wait here, so that no collective times out while the disk is read.
+            with self.world.together():
+                if stored and (layer := self._in_4_bits.get(name)):
+                    layer.write(stored.model.get_submodule(name.removesuffix(".weight")), whole)
+                elif stored:
+                    whole.copy_(weights[name])
+            yield parameter, whole
+        # A model's modules refer to each other, so only the collector unmaps its files.
+        del stored, weights
+        gc.collect()
 
-    def _filled(self, tensor: Tensor, stored: Tensor | None) -> Tensor:
-        """Copies `stored` from the disk into `tensor`. The other ranks wait here, so that no collective times out."""
-        with self.world.together():
-            return tensor if stored is None else tensor.copy_(stored)
+    def _flatten_4bit_layers(self) -> dict[str, Flat4bitLinear]:
+        from llmfoundry.models.sharded_4bit import flatten_layers, formats_of
+
+        formats = self.world.from_main(formats_of(self._stored.model) if self._stored else {})
+        return flatten_layers(self.module.model, formats, self.setup.frozen_dtype)
 
     def whole_module(self, scratch: Path) -> TaskModule | None:
         stored = self._stored_module()
@@ -63,14 +89,21 @@ class ShardedEngine(Engine):
                     stored.model.get_parameter(name).data = spilled(whole, scratch / name)
         return stored
 
+    def _load_on_the_host(self) -> TaskModule:
+        task, model = copy.copy(self.setup.task), self.setup.config.model
+        if model.load_in_4bit and stored_format(task.architecture):
+            return task.load_module(self.setup.frozen_dtype, torch.device("cpu"))
+        # Weights are quantized one at a time, as they are sent.
+        task.config = task.config.with_changes({"model.load_in_4bit": False})
+        # DoRA takes the norms of the weights when it is added, so it needs them in their training dtype.
+        return task.load_module(self.setup.frozen_dtype if model.peft_config and model.peft_config.use_dora else None)
+
     def _stored_module(self) -> TaskModule | None:
         """Returns the untrained module on the main rank, memory-mapped from its files, and None on other ranks."""
         model, stored = self.setup.config.model, None
         with self.world.together(OSError, SafetensorError):
             if self.world.is_main:
-                # DoRA takes the norms of the weights when it is added, so it needs them in their training dtype.
-                is_dora = model.peft_config and model.peft_config.use_dora
-                stored = self.setup.task.load_module(self.setup.frozen_dtype if is_dora else None)
+                stored = self._load_on_the_host()
                 if len(list(stored.parameters())) != len(list(self.module.parameters())):
                     reason = "its files and its config differ on tied weights. Set tie_word_embeddings in the config."
                     raise ModelUnavailableError(model.pretrained_model_name_or_path, reason)

@@ -16,6 +16,7 @@ from llmfoundry.config.deepspeed import Zero
 from llmfoundry.data.layout import MicroBatch
 from llmfoundry.engines.engine import WEIGHT, Autocast, Setup, TensorShard, moments, trained_parameters
 from llmfoundry.engines.gradients import unscale_and_clip
+from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.sharded import ShardedEngine
 from llmfoundry.tasks.task import Sums, TaskModule
 
@@ -140,6 +141,13 @@ class Zero3Engine(ZeroEngine):
             self._first = parameter
             deepspeed.zero.Init(module=torch.nn.ParameterList([parameter]), config_dict_or_path=self._settings)
         self._first.convert_to_zero_parameters([parameter])
+        if self._is_cast_for_use(parameter):
+            # DeepSpeed gathers a parameter in this type, and still reduces its gradient in fp32.
+            parameter.comm_dtype = COMPUTE_DTYPES[self.setup.precision]
+
+    def _is_cast_for_use(self, parameter: Any) -> bool:
+        """Small parameters, such as norms, stay gathered in fp32."""
+        return parameter.ds_numel > self._settings["zero_optimization"]["stage3_param_persistence_threshold"]
 
     def _local_slices(self, parameter: Any) -> tuple[int, dict[str, Tensor]]:
         group, offset, length = self._zero.grad_position[self._zero.get_param_id(parameter)]
@@ -154,8 +162,10 @@ class Zero3Engine(ZeroEngine):
 
     def _gather(self, name: str) -> Tensor:
         parameter = self.module.model.get_parameter(name)
-        with deepspeed.zero.GatheredParameters([parameter]):
-            return parameter.detach().clone()
+        own = parameter.ds_tensor.to(self.world.device)
+        whole = own.new_empty(self.world.size, len(own))
+        torch.distributed.all_gather(list(whole), own)
+        return whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
 
 
 def _settings(config: Zero, width: int) -> dict[str, Any]:

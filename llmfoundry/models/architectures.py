@@ -7,6 +7,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llmfoundry.config.model import ModelSpec
+from llmfoundry.models.families import is_dense
 
 
 def sees_later_tokens(architecture: Any) -> bool:
@@ -66,3 +67,11 @@ def repeated_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Yields the repeated layers of a model, which are the items of its outermost `ModuleList`s."""
     for child in module.children():
         yield from child if isinstance(child, torch.nn.ModuleList) else repeated_layers(child)
+
+
+def untied_embeddings(model: Any) -> torch.nn.Module | None:
+    """Returns a dense model's input embeddings, which only their own forward reads, unless the head shares them."""
+    if not is_dense(model.config):
+        return None
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return embeddings if head and set(head.parameters()).isdisjoint(embeddings.parameters()) else None

@@ -4,8 +4,14 @@ The tokens are cut into consecutive blocks. Because they lie depth-first, whatev
 itself is an ancestor of its first token. Each block is one SDPA call over those ancestors and itself.
 """
 
-from functools import partial
+from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,37 +19,30 @@ from torch.nn.attention.bias import causal_lower_right
 
 from llmfoundry.data.forest import Forest
 from llmfoundry.data.labels import to_device
+from llmfoundry.models.recomputing import recomputed
 
 # Short segments share a call up to this many tokens. That computes some masked scores, and saves calls and gathers.
 BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
 # Under a window every block needs a mask, which this keeps small.
 LONGEST_MASKED_BLOCK = 1024
+# Past these, what the blocks keep would grow with the square of the length, so they are computed again in backward.
+MOST_GATHERED_KEYS = 32768
+MOST_KEPT_SCORES = 512  # for each token and head
+FEWEST_QUERIES = 128
+_SCORES_PER_BLOCK = 2**20
 
 
 class BlockAttention:
     def __init__(self, forest: Forest, window: int | None, chunk: int | None = None) -> None:
         """A token sees the last `window` positions, or those of its own `chunk`, or else all its ancestors."""
-        device, ends, depth = forest.input_ids.device, forest.subtree_end, forest.depth
-        is_limited = bool(window or chunk)
-        first_seen = depth - depth % chunk if chunk else depth - (window or 0) + 1
-        segments = [piece for length in forest.segments for piece in _cut(length, is_limited, device)]
-        blocks = _blocks(segments, BLOCK_TOKENS[device.type])
-        self._masks: list[Tensor | None] = []
-        all_keys, ancestors, start = [], torch.empty(0, dtype=torch.long), 0
-        for block in blocks:
-            queries = torch.arange(start, start + sum(block))
-            # A block's ancestors are among those of the block before it, and that block itself.
-            keys = ancestors = torch.cat([ancestors[ends[ancestors] > start], queries])
-            if is_limited:
-                keys = keys[depth[keys] >= first_seen[queries].min()]
-            if needs_mask := is_limited or len(block) > 1:
-                mask = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
-                mask &= depth[keys] >= first_seen[queries, None] if is_limited else True
-            self._masks.append(to_device(mask, device) if needs_mask else None)
-            all_keys.append(keys)
-            start += len(queries)
-        self._query_counts, self._key_counts = [*map(sum, blocks)], [*map(len, all_keys)]
-        self._key_index = to_device(torch.cat(all_keys), device) if sum(self._key_counts) > start else None
+        self._forest, self._reach = forest, _Reach(forest, window, chunk)
+        segments = [
+            each for length in forest.segments for each in _cut(length, bool(window or chunk), self._reach.device)
+        ]
+        self._blocks = _blocks(segments, BLOCK_TOKENS[self._reach.device.type])
+        queries, keys = np.array([(len(each.queries), self._reach.most_keys(each)) for each in self._blocks]).T
+        self._has_many_keys = keys.sum() > max(MOST_GATHERED_KEYS, 3 * queries.sum())
+        self._has_many_scores = queries @ keys > MOST_KEPT_SCORES * queries.sum()
 
     def __call__(
         self,
@@ -62,20 +61,122 @@ class BlockAttention:
         if value_size < query.shape[-1]:
             # With values of another size, SDPA may fall back to the kernel that stores every score.
             value = F.pad(value, (0, query.shape[-1] - value_size))
-        if self._key_index is not None:
-            key, value = key.index_select(2, self._key_index), value.index_select(2, self._key_index)
-        if (groups := query.shape[1] // key.shape[1]) > 1 and (cap or query.device.type != "cpu"):
-            # Off the CPU, grouped heads with a mask fall back to the kernel that stores every score.
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-        # One split has one backward; a slice per block would each fill a gradient of the whole length.
-        queries = query.split(self._query_counts, 2)
-        keys, values = key.split(self._key_counts, 2), value.split(self._key_counts, 2)
-        blocks = list(zip(queries, keys, values, self._masks, strict=True))
-        if sinks is not None:
-            blocks = [_with_sink(*block) for block in blocks]
-        outputs = [_capped(*block, scale, cap, dropout) if cap else _fused(*block, scale, dropout) for block in blocks]
-        output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+        kernel = _Kernel(scale, cap, dropout, sinks is not None)
+        if self._has_many_scores and kernel.writes_scores(query.device):
+            outputs = self._in_turn(self._thin_blocks, kernel, query, key, value)
+        elif self._has_many_keys:
+            outputs = self._in_turn(self._blocks, kernel, query, key, value)
+        else:
+            outputs = self._at_once(kernel, query, key, value)
+        output = torch.cat([each.transpose(1, 2) for each in outputs], 1) if outputs[1:] else outputs[0].transpose(1, 2)
         return output if output.shape[-1] == value_size else output[..., :value_size]
+
+    def _at_once(self, kernel: _Kernel, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Gathers the keys of all blocks together, and keeps them for backward."""
+        key_index, key_counts, masks = self._keys_and_masks
+        if key_index is not None:
+            key, value = key.index_select(2, key_index), value.index_select(2, key_index)
+        keys, values = (kernel.for_heads_of(query, each).split(key_counts, 2) for each in (key, value))
+        return [*map(kernel, _split(query, self._blocks), keys, values, masks)]
+
+    def _in_turn(
+        self, blocks: list[_Block], kernel: _Kernel, query: Tensor, key: Tensor, value: Tensor
+    ) -> list[Tensor]:
+        """Makes each block's keys, mask and scores when they are needed, and again in backward."""
+        reach = self._reach
+
+        def attend(own: Tensor, key: Tensor, value: Tensor, block: _Block) -> Tensor:
+            index = to_device(reach.keys_of(block), reach.device)
+            seen = (kernel.for_heads_of(own, each.index_select(2, index).to(own.dtype)) for each in (key, value))
+            return kernel(own, next(seen), next(seen), reach.mask_of(block, index))
+
+        # A key adds up the gradients of many blocks, which 16 bits would round away.
+        key, value = key.float(), value.float()
+        return [
+            recomputed(attend, own, key, value, block) for own, block in zip(_split(query, blocks), blocks, strict=True)
+        ]
+
+    @cached_property
+    def _keys_and_masks(self) -> tuple[Tensor | None, list[int], list[Tensor | None]]:
+        keys = [*map(self._reach.keys_of, self._blocks)]
+        counts, index = [*map(len, keys)], to_device(torch.cat(keys), self._reach.device)
+        masks = [*map(self._reach.mask_of, self._blocks, index.split(counts))]
+        return index if len(index) > self._forest.computed_tokens else None, counts, masks
+
+    @cached_property
+    def _thin_blocks(self) -> list[_Block]:
+        most = max(FEWEST_QUERIES, _SCORES_PER_BLOCK // (int(self._forest.depth.max()) + 1))
+        return _blocks([each for length in self._forest.segments for each in _evenly(length, -(-length // most))], most)
+
+
+class _Block(NamedTuple):
+    queries: range
+    is_chain: bool
+    """It is a part of one segment, so each of its tokens is the parent of the next."""
+
+
+class _Reach:
+    """Which keys the queries of a block see."""
+
+    def __init__(self, forest: Forest, window: int | None, chunk: int | None) -> None:
+        self.device, self._limit = forest.input_ids.device, window or chunk
+        self._ends, self._depth = forest.subtree_end, forest.depth
+        earlier_seen = self._depth % chunk if chunk else (window or len(self._depth)) - 1
+        self._first_seen = self._depth - earlier_seen
+
+    def most_keys(self, block: _Block) -> int:
+        ancestors = int(self._depth[block.queries.start])
+        return min(ancestors, self._limit or ancestors) + len(block.queries)
+
+    def keys_of(self, block: _Block) -> Tensor:
+        start, stop = block.queries.start, block.queries.stop
+        is_seen = (self._ends[:stop] > start) & (self._depth[:stop] >= self._first_seen[start:stop].min())
+        return is_seen.nonzero().flatten()
+
+    def mask_of(self, block: _Block, keys: Tensor) -> Tensor | None:
+        """Returns None where the causal mask will do. `keys` and the result are on the device."""
+        if block.is_chain and not self._limit:
+            return None
+        (ends, depth, first_seen), start, stop = self._on_device, block.queries.start, block.queries.stop
+        queries = torch.arange(start, stop, device=self.device)[:, None]
+        mask = (keys <= queries) & (queries < ends.index_select(0, keys))
+        return mask & (depth.index_select(0, keys) >= first_seen[start:stop, None]) if self._limit else mask
+
+    @cached_property
+    def _on_device(self) -> Tensor:
+        return to_device(torch.stack([self._ends, self._depth, self._first_seen]), self.device)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """Attention within one block."""
+
+    scale: float
+    cap: float | None
+    dropout: float
+    has_sink: bool
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        block = _with_sink(query, key, value, mask) if self.has_sink else (query, key, value, mask)
+        return (
+            _capped(*block, self.scale, self.cap, self.dropout)
+            if self.cap
+            else _fused(*block, self.scale, self.dropout)
+        )
+
+    def writes_scores(self, device: torch.device) -> bool:
+        """SDPA has no fused kernel for dropout on a CPU, and none with a backward on Apple's GPU."""
+        return bool(self.cap) or device.type == "mps" or (device.type == "cpu" and self.dropout > 0)
+
+    def for_heads_of(self, query: Tensor, keys: Tensor) -> Tensor:
+        """Off the CPU, grouped heads with a mask fall back to the kernel that stores every score."""
+        groups = query.shape[1] // keys.shape[1]
+        return keys.repeat_interleave(groups, 1) if groups > 1 and (self.cap or query.device.type != "cpu") else keys
+
+
+def _split(query: Tensor, blocks: list[_Block]) -> tuple[Tensor, ...]:
+    # One split has one backward; a slice per block would each fill a gradient of the whole length.
+    return query.split([len(each.queries) for each in blocks], 2)
 
 
 def _with_sink_features(query: Tensor, key: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,16 +227,18 @@ def _cut(length: int, is_masked: bool, device: torch.device) -> list[int]:
     if device.type == "cpu" and length <= LONGEST_MASKED_BLOCK:
         # At this size the CPU's kernel computes the masked half of the scores too. In pieces, most of that is not.
         count = min(4, -(-length // BLOCK_TOKENS["cpu"]))
+    return _evenly(length, count)
+
+
+def _evenly(length: int, count: int) -> list[int]:
     return [(length + piece) // count for piece in range(count)]
 
 
-def _blocks(segments: list[int], most: int) -> list[list[int]]:
-    blocks: list[list[int]] = []
-    size = most
-    for length in segments:
-        if size + length > most:
-            blocks.append([])
-            size = 0
-        blocks[-1].append(length)
-        size += length
+def _blocks(segments: list[int], most: int) -> list[_Block]:
+    blocks: list[_Block] = []
+    for start, stop in pairwise([0, *accumulate(segments)]):
+        if blocks and stop - blocks[-1].queries.start <= most:
+            blocks[-1] = _Block(range(blocks[-1].queries.start, stop), is_chain=False)
+        else:
+            blocks.append(_Block(range(start, stop), is_chain=True))
     return blocks

@@ -22,10 +22,13 @@ FLEX: MakePlan = partial(PerWindow, FlexAttention)
 
 
 def can_use_flash(architecture: Any, dtype: torch.dtype, device: torch.device) -> bool:
-    if device.type != "cuda" or _needs_blocks(architecture):
+    if device.type != "cuda" or not suits_flash(architecture):
         return False
-    is_capped = architectures.attention_cap(architecture)
-    return not is_capped and has_flash_kernel(*architectures.head_shape(architecture), dtype, device)
+    return has_flash_kernel(*architectures.head_shape(architecture), dtype, device)
+
+
+def suits_flash(architecture: Any) -> bool:
+    return not (_needs_blocks(architecture) or architectures.attention_cap(architecture))
 
 
 def _needs_blocks(architecture: Any) -> bool:

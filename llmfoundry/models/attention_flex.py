@@ -20,21 +20,24 @@ from llmfoundry.utils.terminal import log
 
 TILE = 128
 SHORTEST_BUCKET = 1024
+# The tables of tiles grow with the square of the length. Here they take about 100 MB.
+LONGEST_BUCKET = 2**18
 
 
 class FlexAttention:
     _failed_lengths: ClassVar[set[int]] = set()
 
     def __init__(self, forest: Forest, window: int | None) -> None:
-        self._mask, self._blocks = block_mask(forest, window), functools.cache(lambda: BlockAttention(forest, window))
+        self._mask = block_mask(forest, window) if forest.computed_tokens <= LONGEST_BUCKET else None
+        self._blocks = functools.cache(lambda: BlockAttention(forest, window))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None, dropout: float
     ) -> Tensor:
         assert not dropout, "FlexAttention has none"
-        count, length = query.shape[2], self._mask.seq_lengths[0]
+        count, length = query.shape[2], self._mask.seq_lengths[0] if self._mask else 0
         # A few tokens are not worth a bucket's padding. The memory probes are that short, and run uncompiled.
-        if count > TILE // 4 and length not in self._failed_lengths:
+        if TILE // 4 < count <= length and length not in self._failed_lengths:
             # Contiguous, because a kernel is compiled for its inputs' strides.
             padded = (F.pad(each, (0, 0, 0, length - count)).contiguous() for each in (query, key, value))
             try:

@@ -28,7 +28,7 @@ class Distillation(Supervised):
         )
         # Each slice's logits are computed again in backward, so that neither model's are kept.
         sums_of_slice = partial(checkpoint, partial(self._sums_of_slice, student, teacher), use_reentrant=False)
-        cross_entropy, divergence, correct = torch.stack([*map(sums_of_slice, *columns)]).sum(0)
+        cross_entropy, divergence, correct = student.add_up(torch.stack([*map(sums_of_slice, *columns)]).sum(0))
         alpha, temperature = self.settings.alpha, self.settings.temperature
         return {
             "loss": (1 - alpha) * cross_entropy + alpha * temperature**2 * divergence,

@@ -25,6 +25,8 @@ class LabelLogits:
     targets: Tensor  # [labels]
     weights: Tensor  # [labels], how many sequences have each label
     labels_per_slice: int
+    add_up: Callable[[Tensor], Tensor] = lambda sums: sums
+    """Completes sums over these labels. Under context parallelism, other ranks have the rest of the labels."""
 
 
 class LabelScores(Protocol):

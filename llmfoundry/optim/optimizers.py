@@ -1,17 +1,18 @@
-"""AdamW and Lion.
+"""Builds the optimizer and its parameter groups.
 
 llm-foundry's decoupled weight decay is not multiplied by the learning rate. To get that from an optimizer that does
 multiply, the decay is divided by the peak learning rate.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 
 from llmfoundry.config.optimization import OptimizerConfig
 from llmfoundry.engines.engine import Parameters
+from llmfoundry.optim.eight_bit import AdamW8bit
 from llmfoundry.utils.exceptions import ConfigError
 
 
@@ -36,11 +37,47 @@ class Lion(torch.optim.Optimizer):
                 state["exp_avg"].lerp_(parameter.grad, 1 - beta2)
 
 
-def build_optimizer(config: OptimizerConfig, parameters: Parameters) -> torch.optim.Optimizer:
+class Combined(torch.optim.Optimizer):
+    """Several optimizers as one. It shares their parameter groups and their state."""
+
+    def __init__(self, *parts: torch.optim.Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self._parts = parts
+        for part in parts:
+            part.state = self.state
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for part in self._parts:
+            part.step()
+
+
+def build_optimizer(
+    config: OptimizerConfig, parameters: Parameters, covered: Collection[str] = ()
+) -> torch.optim.Optimizer:
+    """`covered` names the parameters that Muon or 8-bit AdamW updates."""
     groups = parameter_groups(config, parameters)
     if config.name == "decoupled_lionw":
         return Lion(groups)
+    if not covered:
+        return _adamw(config, groups)
+    own = {parameters[name] for name in covered}
+    first: torch.optim.Optimizer
+    if config.name == "muon":
+        # Scaled in this way, its updates are as large as AdamW's, so one learning rate serves both.
+        first = torch.optim.Muon(_only(groups, own), momentum=config.momentum or 0, adjust_lr_fn="match_rms_adamw")
+    else:
+        first = AdamW8bit(_only(groups, own), config.eps or 0)
+    rest = _only(groups, set(parameters.values()) - own)
+    return Combined(first, _adamw(config, rest)) if rest else first
+
+
+def _adamw(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, eps=config.eps or 0, amsgrad=bool(config.amsgrad), fused=True)
+
+
+def _only(groups: list[dict[str, Any]], kept: set[torch.nn.Parameter]) -> list[dict[str, Any]]:
+    narrowed = ({**group, "params": [each for each in group["params"] if each in kept]} for group in groups)
+    return [group for group in narrowed if group["params"]]
 
 
 def parameter_groups(config: OptimizerConfig, parameters: Parameters) -> list[dict[str, Any]]:

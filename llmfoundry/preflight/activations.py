@@ -1,59 +1,102 @@
 """Estimates the memory that one micro-batch takes from the model's shapes, assuming Llama-like layers."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+from llmfoundry.data.layout import MicroBatchLimit
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models import architectures
+from llmfoundry.models.activation_savings import ActivationSavings
 from llmfoundry.models.attention_blocks import BLOCK_TOKENS
-from llmfoundry.models.attention_choice import can_use_flash
+from llmfoundry.models.attention_choice import can_use_flash, suits_flash
 from llmfoundry.models.attention_flash import KEYS_PER_CALL
-from llmfoundry.models.head import LABELS_PER_SLICE
 from llmfoundry.models.head_inputs import logit_cap
+from llmfoundry.models.tiling import FEWEST_TOKENS_PER_TILE, TILES
 from llmfoundry.preflight.plan import Plan
 
+# Those of the layer at work, of the one that is being fetched, and of the first layer, which autograd holds on to.
+_INPUTS_UNDER_OFFLOAD = 3
+# The outputs of the two norms, the sum between them, and the gradients that reach the layer and leave its MLP.
+_UNTILED_STATES = 6
 
-def estimate_activations(plan: Plan) -> float:
-    """Returns the peak bytes of the largest micro-batch.
 
-    The peak comes at the output head or in the last layer's backward, while the other layers' activations are kept.
+@dataclass(frozen=True)
+class Load:
+    """The size of a micro-batch, on all the ranks that split it."""
+
+    tokens: int
+    labels: int
+    unshared_tokens: int
+
+    @classmethod
+    def of(cls, plan: Plan, limit: MicroBatchLimit) -> Self:
+        """Returns the largest one that the run's first steps or its longest example have under this limit."""
+        examples, tokens = plan.work.largest_microbatch(limit)
+        return cls(tokens, sum(each.labelled_tokens for each in examples), sum(each.tokens for each in examples))
+
+
+def estimate_activations(plan: Plan, savings: ActivationSavings, load: Load, labels_per_slice: int) -> float:
+    """Returns the peak bytes of a micro-batch on one rank.
+
+    The peak comes at the output head, or in a layer's backward while what the earlier layers have kept is still there.
     """
-    shape, (examples, tokens) = plan.task.architecture.get_text_config(), plan.work.largest_microbatch(plan.ample_limit)
-    layers, (kept, passing) = getattr(shape, "num_hidden_layers", 1), _layer_bytes(plan, tokens)
-    if is_checkpointed := plan.config.activation_checkpointing is True:
-        kept, passing = _residual_width(plan) * getattr(shape, "hidden_size", 0), kept + passing
-    labels = min(sum(each.labelled_tokens for each in examples), LABELS_PER_SLICE[plan.world.device.type])
-    logits = (
-        bytes_per_label(plan) * labels if plan.task.capabilities.slices_head else logit_bytes_per_token(plan) * tokens
-    )
+    shape, tokens = plan.task.architecture.get_text_config(), load.tokens / plan.world.context.size
+    kept, passing = _layer_bytes(plan, load.tokens)
+    of_layers = layer_count(plan) * (1 - savings.checkpointed_share) * kept + checkpoint_bytes_per_token(plan, savings)
+    if savings.checkpointed_share == 1:
+        passing = (kept + passing) * share_of_a_layer(plan, savings, load.tokens)
+    if plan.task.capabilities.slices_head:
+        logits = bytes_per_label(plan) * min(load.labels, labels_per_slice)
+    else:
+        logits = logit_bytes_per_token(plan) * load.tokens
     if plan.compiles:
         # The compiled loss does not materialize the logits in fp32.
         logits = logits * _width(plan) // 4
-    casts = _weight_cast_bytes(plan, is_checkpointed)
     # The last norm, the states that the head reads, and their gradient in fp32.
-    outside = (8 + 2 * _width(plan)) * getattr(shape, "hidden_size", 0)
-    return (
-        (layers * kept + outside) * tokens
-        + casts
-        + max(logits + _head_gradient_bytes(plan), passing * tokens + gather_bytes(plan))
+    outside = (8 + 2 * _width(plan)) * getattr(shape, "hidden_size", 0) * tokens
+    at_head = outside + logits + _head_gradient_bytes(plan)
+    in_layer = (0 if savings.is_tiled else outside) + passing * tokens + gather_bytes(plan, load)
+    return of_layers * tokens + weight_cast_bytes(plan, savings) + max(at_head, in_layer)
+
+
+def checkpoint_bytes_per_token(plan: Plan, savings: ActivationSavings) -> float:
+    """Returns what the checkpointed layers keep on the device."""
+    inputs = _INPUTS_UNDER_OFFLOAD if savings.is_offloaded else savings.checkpointed_share * layer_count(plan)
+    return inputs * _residual_bytes(plan)
+
+
+def layer_input_bytes(plan: Plan, load: Load) -> int:
+    """Returns the size of all layers' inputs on one rank."""
+    return layer_count(plan) * _residual_bytes(plan) * load.tokens // plan.world.context.size
+
+
+def share_of_a_layer(plan: Plan, savings: ActivationSavings, tokens: int) -> float:
+    """Returns how much of the memory of one layer's backward is needed. Tiles leave attention, and what it reads."""
+    if not savings.is_tiled:
+        return 1
+    shape, whole = plan.task.architecture.get_text_config(), sum(_layer_bytes(plan, tokens))
+    tiles = min(TILES, max(1, tokens // plan.world.context.size // FEWEST_TOKENS_PER_TILE))
+    untiled = _width(plan) * (_attention_values(plan, tokens) + shape.hidden_size) + _UNTILED_STATES * _residual_bytes(
+        plan
     )
+    return min(1, untiled / whole + 1 / tiles)
 
 
-def fixed_bytes(plan: Plan, is_checkpointed: bool) -> int:
+def fixed_bytes(plan: Plan, savings: ActivationSavings) -> int:
     """Returns the bytes that a micro-batch takes regardless of its number of tokens."""
-    return _head_gradient_bytes(plan) + _weight_cast_bytes(plan, is_checkpointed)
+    return _head_gradient_bytes(plan) + weight_cast_bytes(plan, savings)
 
 
-def gather_bytes(plan: Plan) -> int:
+def gather_bytes(plan: Plan, load: Load) -> int:
     """Returns the extra bytes of FlashAttention's backward.
 
     It copies a shared prefix's keys for each branch of the forest, and holds their gradient for each head.
     """
     if not plan.task.capabilities.packs or not _has_flash(plan):
         return 0
-    examples, tokens = plan.work.largest_microbatch(plan.ample_limit)
     heads, key_heads, size = architectures.head_shape(plan.task.architecture)
-    repeated = min(sum(each.tokens for each in examples), max(KEYS_PER_CALL, tokens)) - tokens
-    return repeated * size * _width(plan) * (2 * heads + 4 * key_heads)
+    repeated = min(load.unshared_tokens, max(KEYS_PER_CALL, load.tokens)) - load.tokens
+    return repeated * size * _width(plan) * (2 * heads + 4 * key_heads) // plan.world.context.size
 
 
 def bytes_per_label(plan: Plan) -> int:
@@ -95,10 +138,10 @@ def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
     else:
         heads, key_heads, size = architectures.head_shape(plan.task.architecture)
         queries, keys = heads * size, key_heads * size
-        attention = _attention_values(plan, queries, keys, tokens)
+        attention = _attention_values(plan, tokens)
     if plan.compiles:
         # Norms and the activation function are computed again in backward.
-        return width * (2 * hidden + attention + 3 * inner) + 2 * _residual_width(plan) * hidden, 2 * width * inner
+        return width * (2 * hidden + attention + 3 * inner) + 2 * _residual_bytes(plan), 2 * width * inner
     # A norm keeps its input in fp32, and if it is trained the normalized values too.
     normed = 2 * hidden + (queries + keys) * shape.model_type.startswith(("qwen3", "gemma3"))
     # Each linear layer keeps a copy of its input if it has to cast it, or applies dropout to it.
@@ -116,8 +159,9 @@ def _mlp_width(shape: Any) -> int:
     return (width if isinstance(width, int) else max(width)) * experts
 
 
-def _attention_values(plan: Plan, queries: int, keys: int, tokens: int) -> int:
-    device = plan.world.device
+def _attention_values(plan: Plan, tokens: int) -> int:
+    device, (heads, key_heads, size) = plan.world.device, architectures.head_shape(plan.task.architecture)
+    queries, keys = heads * size, key_heads * size
     if _has_flash(plan):
         return 2 * queries + 2 * keys
     # SDPA's blocks keep their outputs, the joined output and a mask. On a GPU they repeat the keys for each head.
@@ -125,25 +169,32 @@ def _attention_values(plan: Plan, queries: int, keys: int, tokens: int) -> int:
 
 
 def _has_flash(plan: Plan) -> bool:
+    if plan.world.is_planned:
+        return _width(plan) == 2 and suits_flash(plan.task.architecture)
     return can_use_flash(plan.task.architecture, COMPUTE_DTYPES[plan.precision], plan.world.device)
 
 
-def _weight_cast_bytes(plan: Plan, is_checkpointed: bool) -> int:
+def weight_cast_bytes(plan: Plan, savings: ActivationSavings) -> int:
     """Returns the bytes of the 16-bit copies of fp32 matrices that autocast keeps until backward.
 
-    It keeps those of all layers, or of one layer under activation checkpointing.
+    It keeps those of each layer that is not checkpointed, and of the one that is at work.
     """
     shape = plan.task.architecture.get_text_config()
     if _width(plan) == 4 or (plan.config.fsdp_config and plan.engine.is_sharded):
         return 0
     matrices = sum(each.numel() for each in plan.trained.values() if each.dim() > 1 and len(each) != shape.vocab_size)
-    return _width(plan) * matrices // (getattr(shape, "num_hidden_layers", 1) if is_checkpointed else 1)
+    return _width(plan) * int(matrices * max(1 - savings.checkpointed_share, 1 / layer_count(plan)))
 
 
 def _width(plan: Plan) -> int:
     return COMPUTE_DTYPES[plan.precision].itemsize
 
 
-def _residual_width(plan: Plan) -> int:
-    """Returns the bytes per value of the residual stream, which has the dtype of the embeddings."""
-    return _width(plan) if plan.config.model.peft_config else 4
+def layer_count(plan: Plan) -> int:
+    return getattr(plan.task.architecture.get_text_config(), "num_hidden_layers", 1)
+
+
+def _residual_bytes(plan: Plan) -> int:
+    """Returns the bytes per token of the residual stream, which has the dtype of the embeddings."""
+    hidden = getattr(plan.task.architecture.get_text_config(), "hidden_size", 0)
+    return hidden * (_width(plan) if plan.config.model.peft_config else 4)

@@ -17,10 +17,12 @@ from llmfoundry.distributed.launchers import idle_launcher_options
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models import hub
 from llmfoundry.models.architectures import overflows_in_fp16, wants_router_loss
+from llmfoundry.optim.coverage import covered_names
 from llmfoundry.preflight.data import count_rows
 from llmfoundry.preflight.durations import about_durations
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.grouping import about_keeping_together
+from llmfoundry.preflight.ladder import can_offload
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.plurals import counted
@@ -42,16 +44,22 @@ def advice(plan: Plan) -> Iterator[Notice]:
         yield Notice("no_effect", f"{user_key('eval_samples')} has no effect, because there is no validation data.")
     if config.compile is True and not plan.compiles:
         yield Notice("no_effect", "compile has no effect on the stock path.")
+    if config.activation_offloading is True and not can_offload(plan):
+        where = "for this type of model" if world.device.type == "cuda" else "without a CUDA device"
+        yield Notice("no_effect", f"activation_offloading has no effect {where}.")
+    if config.optimizer.name in ("muon", "adamw_8bit") and not covered_names(config.optimizer, plan.skeleton):
+        yield Notice("no_effect", f"{config.optimizer.name} suits none of the trained parameters, so AdamW runs.")
     if wants_router_loss(config.model_spec):
         yield Notice(
             "router_loss", "The router's loss is per micro-batch, so the curve depends on their size and ranks."
         )
     if plan.precision == "amp_fp16" and overflows_in_fp16(plan.task.architecture):
-        other = "precision: amp_bf16" if choose_precision("amp", world.device) == "amp_bf16" else "precision: fp32"
+        has_bf16 = choose_precision("amp", world.device, world.is_planned) == "amp_bf16"
+        other = "precision: amp_bf16" if has_bf16 else "precision: fp32"
         kind = plan.task.architecture.model_type
         yield Notice("fp16", f"A {kind} model often overflows in fp16, which stops the run. Set {user_key(other)}.")
     gpus = torch.cuda.device_count()
-    if world.size == 1 and world.device.type == "cuda" and gpus > 1:
+    if world.size == 1 and world.device.type == "cuda" and gpus > 1 and not world.is_planned:
         yield Notice("unused_gpus", f"This uses 1 of {gpus} GPUs. `composer train.py CONFIG` uses them all.")
     if plan.end.steps < FEW_STEPS:
         fix = f"For more, raise {user_key('max_duration')}"

@@ -16,7 +16,7 @@ from llmfoundry.checkpoints.stored_config import stored_config
 from llmfoundry.checkpoints.validation_set import forget_best_of_other_set
 from llmfoundry.config import Config
 from llmfoundry.config.duration import Duration
-from llmfoundry.distributed.world import World, planned_world
+from llmfoundry.distributed.world import World, planned_world, with_context_ranks, world_of_gpus
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
 from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
 from llmfoundry.preflight import resolving
@@ -28,6 +28,7 @@ from llmfoundry.preflight.planning import make_plan
 from llmfoundry.preflight.remedies import check_memory
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.utils.exceptions import LaunchError, NoModelError, UserError
+from llmfoundry.utils.extras import require
 from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.reports import Report, make_report
 from llmfoundry.utils.terminal import log, start_logging
@@ -52,21 +53,31 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
     return run, make_report(None, map(asdict, findings.warnings), figures)
 
 
-def validate(config: Config, ranks: int | None = None, scans_all: bool = False) -> tuple[Report, UserError | None]:
+def validate(
+    config: Config, ranks: int | None = None, scans_all: bool = False, gpu_memory: float | None = None
+) -> tuple[Report, UserError | None]:
     """Checks a run without starting it, and returns the report and the error, if there is one.
 
     It writes only the token cache and missing vocabularies. The run may be meant for another machine, so what would
-    stop it only on this one is a warning.
+    stop it only on this one is a warning. With `gpu_memory` in GB, each rank is planned for a GPU of that size.
     """
     start_logging(is_main=True)
     with using_key_names(config.origin.key_names):
-        return _validate(config, ranks, scans_all)
+        return _validate(config, ranks or config.origin.launch.ranks, scans_all, gpu_memory)
 
 
-def _validate(config: Config, ranks: int | None, scans_all: bool) -> tuple[Report, UserError | None]:
+def _validate(
+    config: Config, ranks: int | None, scans_all: bool, gpu_memory: float | None
+) -> tuple[Report, UserError | None]:
     findings, of_this_machine, figures, failure = Findings(), Findings(), None, None
     try:
-        world = planned_world(ranks or config.origin.launch.ranks, config.stays_on_cpu)
+        split = config.context_parallel_size
+        world = (
+            world_of_gpus(ranks or split, gpu_memory)
+            if gpu_memory
+            else planned_world(ranks, config.stays_on_cpu, split)
+        )
+        world = with_context_ranks(world, split)
         config = resolving.with_run_name(config, World())
         run = _check(
             config, world, run_folder_for(config, World()), datetime.date.today(), findings, of_this_machine, scans_all
@@ -106,7 +117,9 @@ def _check(
     config = resolving.with_pins_of_checkpoint(config, start)
     if not start.is_own:
         of_this_machine.attempt(folder.check_replaceable)
-    of_this_machine.attempt(config.origin.launch.check_gpus, torch.cuda.device_count())
+    of_this_machine.attempt(
+        config.origin.launch.check_gpus, world.size if world.is_planned else torch.cuda.device_count()
+    )
     if config.translator:
         # Fail now, because a translator's corpora can take an hour to read.
         findings.raise_errors()
@@ -118,8 +131,12 @@ def _check(
     if any(map(plan.predicts_for, plan.eval_loaders)):
         of_this_machine.attempt(plan.task.check_can_score)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
-    (findings if world.device.type == "cuda" else of_this_machine).attempt(check_memory, plan)
-    if world.is_main:
+    if config.optimizer.name == "adamw_8bit":
+        of_this_machine.attempt(require, "bitsandbytes", "optimizer.name")
+    findings.warnings += (findings if world.device.type == "cuda" else of_this_machine).attempt(
+        check_memory, plan
+    ) or []
+    if world.is_main and not world.is_planned:
         findings.attempt(check_room, folder, plan, is_resuming=start.is_own)
     changes = findings.attempt(_check_start, start, plan)
     findings.warnings += [Notice("resume", text) for text in (*passed_over, *(changes or ()))]

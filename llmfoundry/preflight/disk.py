@@ -60,4 +60,4 @@ def _times(plan: Plan, interval: Duration) -> int:
 
 
 def checkpoint_bytes(plan: Plan) -> int:
-    return 4 * plan.trained_count * (1 + plan.config.moments)
+    return 4 * plan.trained_count + plan.optimizer_bytes

@@ -16,7 +16,6 @@ from llmfoundry.data.finetuning.preference_rows import kind_of
 from llmfoundry.data.jsonl import parsed
 from llmfoundry.data.sources import Source
 from llmfoundry.distributed.world import World
-from llmfoundry.engines.frozen import shard_count
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models import hub
 from llmfoundry.models.quantized import BYTES_PER_WEIGHT, quantizable_count
@@ -40,7 +39,7 @@ def with_objective(config: Config, sources: Mapping[str, Source], findings: Find
     if not kinds or not (name := _OBJECTIVE_FOR.get(kinds.most_common(1)[0][0])):
         return config
     config = config.with_changes({"objective": ObjectiveConfig.model_validate(name)})
-    if config.optimizer.name == "adamw" and "lr" not in config.optimizer.model_fields_set:
+    if not config.optimizer.is_decoupled and "lr" not in config.optimizer.model_fields_set:
         config = config.with_changes({"optimizer.lr": config.objective.default_lr(config.model.has_adapter)})
     findings.errors += objective_conflicts(config)
     return config
@@ -113,7 +112,7 @@ def frozen_model_bytes(task: Task, world: World, precision: str, is_run_sharded:
     size = width * sum(parameter.numel() for parameter in model.parameters())
     if frozen.config.model.load_in_4bit:
         size -= int((width - BYTES_PER_WEIGHT) * quantizable_count(model))
-    return size // shard_count(frozen, world, is_run_sharded)
+    return size // world.size if is_run_sharded else size
 
 
 def starting_checkpoint(config: Config) -> Checkpoint | None:

@@ -14,9 +14,14 @@ from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.data.layout import MicroBatchLimit
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import EngineChoice
+from llmfoundry.engines.engine import trained_parameters
+from llmfoundry.models.lora_targets import adapted_names
+from llmfoundry.models.quantized import quantizable_count
+from llmfoundry.models.towers import detached_parameter_count
+from llmfoundry.optim.coverage import state_bytes
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.work import Work, ample_budget, microbatch_limit, simulate_work
-from llmfoundry.tasks.task import Task
+from llmfoundry.tasks.task import Task, TaskModule
 from llmfoundry.utils.secrets import redact_settings
 
 # In parameters times tokens. Such a run takes a few minutes on a large GPU, and compiling takes about one.
@@ -32,22 +37,41 @@ class Plan:
     engine: EngineChoice
     data: TrainingData
     eval_loaders: dict[str, IndexedLoader]
-    trained: dict[str, torch.nn.Parameter]  # shapes only
-    parameter_count: int
-    linear_count: int
-    """The number of weights that `load_in_4bit` quantizes, counted even if it is off."""
-
-    adapted: list[str]
-    """The kinds of layer that have an adapter."""
-
-    tower_count: int
-    """The number of parameters in vision and audio towers, which stay on the CPU. `parameter_count` omits them."""
+    skeleton: TaskModule
+    """The module, with parameters that have shapes and no values."""
 
     reference_digest: str | None = None
     """Identifies the objective's reference or teacher, if it has one."""
 
     frozen_bytes: int = 0
     """The memory of a teacher or a named reference on each device."""
+
+    @cached_property
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        return trained_parameters(self.skeleton)
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @cached_property
+    def linear_count(self) -> int:
+        """The number of weights that `load_in_4bit` quantizes, counted even if it is off."""
+        return quantizable_count(self.skeleton.model) if self.config.task.is_causal else 0
+
+    @cached_property
+    def adapted(self) -> list[str]:
+        """The kinds of layer that have an adapter."""
+        return adapted_names(self.skeleton.model)
+
+    @cached_property
+    def tower_count(self) -> int:
+        """The number of parameters in vision and audio towers, which stay on the CPU. `parameter_count` omits them."""
+        return detached_parameter_count(self.skeleton.model)
+
+    @cached_property
+    def optimizer_bytes(self) -> int:
+        return state_bytes(self.config, self.skeleton)
 
     @property
     def quantized_count(self) -> int:
@@ -93,7 +117,12 @@ class Plan:
 
     @cached_property
     def work(self) -> Work:
-        return simulate_work(self.data, self.task.layout, self.world)
+        return simulate_work(self.data, self.task.layout, self.world.data_parallel)
+
+    @property
+    def least_limit(self) -> MicroBatchLimit:
+        """The limit on a micro-batch if memory is short."""
+        return microbatch_limit(self.config, 1)
 
     @property
     def ample_limit(self) -> MicroBatchLimit:

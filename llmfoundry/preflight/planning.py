@@ -7,14 +7,11 @@ from llmfoundry.config import Config
 from llmfoundry.data.finetuning.loader import IndexedLoader
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import choose_engine
-from llmfoundry.engines.engine import trained_parameters
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.architectures import layer_drop_settings
-from llmfoundry.models.lora_targets import adapted_names
-from llmfoundry.models.quantized import quantizable_count
-from llmfoundry.models.towers import detached_parameter_count
 from llmfoundry.preflight import resolving
 from llmfoundry.preflight.advice import advice, idle_settings
+from llmfoundry.preflight.context_parallel import check_context_parallel
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.loaders import build_loaders, check_rows, open_data
@@ -40,7 +37,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     """Check the run, and raise if no plan can be made. The plan holds the resolved copy of `config`."""
     config = resolving.with_engine_defaults(config, world)
     engine = findings.attempt(choose_engine, config, world)
-    precision = findings.attempt(choose_precision, config.precision, world.device)
+    precision = findings.attempt(choose_precision, config.precision, world.device, world.is_planned)
     task: Task
     if config.translator:
         task, data, eval_loaders = prepare_translator(config, world, findings)
@@ -48,6 +45,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         task, data, eval_loaders = _prepare_pretrained(config, world, today, findings, scans_all)
     config = task.config
 
+    findings.attempt(check_context_parallel, config, task)
     module = findings.attempt(task.empty_module)
     if module:
         check_untested_type(task, findings)
@@ -63,12 +61,7 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
         findings.raise_errors()
     assert module and precision and engine and data  # noqa: PT018 - their errors have been raised
 
-    count = sum(parameter.numel() for parameter in module.parameters())
-    counts = count, quantizable_count(module.model) if config.task.is_causal else 0
-    contents = adapted_names(module.model), detached_parameter_count(module.model)
-    plan = Plan(
-        config, world, task, precision, engine, data, eval_loaders, trained_parameters(module), *counts, *contents
-    )
+    plan = Plan(config, world, task, precision, engine, data, eval_loaders, module)
     if config.objective.frozen_models and not task.frozen_task:
         findings.raise_errors()
     frozen_bytes = findings.attempt(frozen_model_bytes, task, world, precision, engine.is_sharded) or 0
@@ -91,7 +84,7 @@ def _prepare_pretrained(
     if config.ort:
         findings.attempt(check_ort, task.config if task else config, task and task.architecture, world)
     if not task:
-        data, evaluated = check_rows(config, opened, parser, world, findings)
+        data, evaluated = check_rows(config, opened, parser, world.data_parallel, findings)
         findings.raise_errors()
         findings.warnings += idle_settings(config, bool(evaluated))
         known = {"examples": data.examples if data else 0, "eval_examples": {k: len(v) for k, v in evaluated.items()}}
@@ -99,7 +92,7 @@ def _prepare_pretrained(
     # A teacher can change the layout, so it comes before the loaders.
     if pinned:
         task.frozen_task = findings.attempt(prepare_frozen_task, task)
-    data, eval_loaders = build_loaders(opened, task, world, scans_all, findings)
+    data, eval_loaders = build_loaders(opened, task, world.data_parallel, scans_all, findings)
     if data:
         used = data.used_ids.union(*(part.used_ids for each in eval_loaders.values() for part in each.examples.parts))
         findings.attempt(_check_vocabulary, max(used), task.architecture.get_text_config().vocab_size)

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from llmfoundry.config.objective import SFT
-from llmfoundry.preflight.memory import estimate_memory
+from llmfoundry.models.activation_savings import ActivationSavings
+from llmfoundry.preflight.memory import estimate_memory, fit_of, offloaded_bytes
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.plurals import counted
 
@@ -15,7 +16,7 @@ _BAR_WIDTH = 30
 
 def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
     """Returns the report's `plan`. `examples` counts one epoch, and the tokens are the whole run's."""
-    memory = estimate_memory(plan)
+    memory, savings = estimate_memory(plan), fit_of(plan).savings
     return {
         "examples": plan.data.examples,
         "tokens": plan.end.tokens,
@@ -36,12 +37,15 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "engine": plan.engine.name,
         "runtime": "ONNX Runtime" if plan.config.ort else "PyTorch",
         "ranks": plan.world.size,
+        "context_parallel_size": plan.world.context.size,
         "device": plan.world.device.type,
         "precision": plan.precision,
         "fast_path": plan.task.capabilities.packs,
         "skipped_share": max(0.0, plan.work.skipped_share(plan.ample_limit)),
         "memory_bytes": memory.total,
         "memory_parts": asdict(memory),
+        "activation_savings": asdict(savings),
+        "offloaded_bytes": offloaded_bytes(plan),
         "disk_bytes": disk_bytes,
     }
 
@@ -50,8 +54,9 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     config, end, about = plan.config, plan.end, "about " if plan.data.is_estimate else ""
     evaluation = "".join(f"; {label}: {count:,}" for label, count in figures["eval_examples"].items())
     ranks = f" on {plan.world.size} ranks" if plan.world.size > 1 else ""
+    ranks += f" in groups of {plan.world.context.size} that split the tokens" if plan.world.context.size > 1 else ""
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
-    parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items())
+    parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items() if size)
     if not plan.task.capabilities.packs:
         head = " with a sliced head" if plan.task.capabilities.slices_head else ""
         path = f"stock path{head} ({plan.task.capabilities.limited_because})"
@@ -75,12 +80,22 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
             f"{end.labelled_tokens:,} of them labelled"
         ],
         "engine": [f"{plan.engine.name}{ranks}, {plan.world.device.type}, {plan.precision}, {path}"],
-        "memory": [f"about {_in_gigabytes(figures['memory_bytes'])} GB on each device ({parts})"],
+        "memory": [
+            f"about {_in_gigabytes(figures['memory_bytes'])} GB on each device ({parts})",
+            *_describe_savings(figures),
+        ],
         "disk": [f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/"],
     }
     return "\n".join(
         f"{'' if index else name:8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
     )
+
+
+def _describe_savings(figures: Mapping[str, Any]) -> Iterator[str]:
+    if (savings := ActivationSavings(**figures["activation_savings"])).checkpointed_layers:
+        yield f"that takes activation checkpointing of {savings}"
+    if figures["offloaded_bytes"]:
+        yield f"each rank offloads {_in_gigabytes(figures['offloaded_bytes'])} GB to its host"
 
 
 def _describe_objective(plan: Plan) -> Iterator[str]:

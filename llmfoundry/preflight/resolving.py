@@ -69,14 +69,16 @@ def with_global_batch_size(config: Config, start: Start, world: World) -> Config
     if start.continued:
         return with_examples_per_step(config, start.continued.settings["global_train_batch_size"])
     key = "global_train_batch_size" if config.batch_size_per_rank else "global_train_batch_tokens"
-    return config.with_changes({key: per_rank * max(1, world.size // config.ranks_per_batch)})
+    return config.with_changes({key: per_rank * world.data_parallel.size})
 
 
 def with_engine_defaults(config: Config, world: World) -> Config:
     """Resolves each `auto` for which DeepSpeed's config or ONNX Runtime leaves only one choice."""
     implied: dict[str, Any] = {}
     if config.deepspeed_config and (steps := config.deepspeed_config.gradient_accumulation_steps):
-        implied["device_train_microbatch_size"] = max(1, config.global_train_batch_size // (steps * world.size))
+        implied["device_train_microbatch_size"] = max(
+            1, config.global_train_batch_size // (steps * world.data_parallel.size)
+        )
     if config.ort:
         implied |= {"precision": "fp32", "activation_checkpointing": False}
     return config.with_changes({key: value for key, value in implied.items() if getattr(config, key) == "auto"})

@@ -44,7 +44,7 @@ def ample_budget(world: World, longest: int) -> int:
 
     That lets the examples which share its prefix stay in its micro-batch.
     """
-    ample = AMPLE_TOKENS[world.device.type]
+    ample = AMPLE_TOKENS[world.device.type] * world.context.size
     return max(ample, longest + ample // 2)
 
 

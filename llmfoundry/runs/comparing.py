@@ -20,7 +20,7 @@ from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.models.spreading import is_too_large
 from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.findings import Findings
-from llmfoundry.preflight.memory import estimate_memory
+from llmfoundry.preflight.memory import memory_of_model
 from llmfoundry.preflight.objective import share_layout_with_teacher
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.planning import make_plan
@@ -88,7 +88,7 @@ class Comparison:
 def compare(run: Run, data: UserFile | None, most_rows: int | None, max_new_tokens: int | None) -> list[Comparison]:
     config, engine_type = _config(run, max_new_tokens), SingleEngine
     plan, warnings = _plan_for_base(config, data)
-    if not config.model.load_in_4bit and is_too_large(estimate_memory(plan).weights, plan.world.device):
+    if not config.model.load_in_4bit and is_too_large(memory_of_model(plan).weights, plan.world.device):
         config, engine_type = config.with_changes({"fast_path": False}), SpreadEngine
         plan, warnings = _plan_for_base(config, data)
     for warning in warnings:

@@ -99,9 +99,8 @@ class Run:
             # A run that took its adapter's tokenizer names it, so this one used the base model's.
             config = config.with_changes({"tokenizer.name": config.model.pretrained_model_name_or_path})
         precision = "fp32" if config.precision == "fp32" else "auto"
-        return config.with_changes(
-            {"fsdp_config": None, "deepspeed_config": None, "ort": False, "precision": precision}
-        )
+        alone = {"fsdp_config": None, "deepspeed_config": None, "context_parallel_size": 1, "ort": False}
+        return config.with_changes({**alone, "precision": precision})
 
     def has_its_base(self, config: Config) -> bool:
         return self._is_as_stored("weights", weights_identity(config.model))

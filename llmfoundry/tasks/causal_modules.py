@@ -12,9 +12,11 @@ from llmfoundry.data.forest import Forest
 from llmfoundry.data.labels import Labels
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad_prompts
 from llmfoundry.data.steps import Tokens, TokenSequence
+from llmfoundry.distributed.world import ContextRanks
 from llmfoundry.models.attention import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTION
 from llmfoundry.models.attention_choice import BLOCKS, choose_attention
 from llmfoundry.models.compiling import compile_layers, compile_loss
+from llmfoundry.models.context_parallel import AllTokens, EveryNthToken
 from llmfoundry.models.decoding import Decoding
 from llmfoundry.models.families import family_of, is_dense
 from llmfoundry.models.fused_experts import fuse_expert_adapters
@@ -23,6 +25,7 @@ from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.head_inputs import intercepting, logit_cap, logit_scale
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.mixers import Mixers
+from llmfoundry.models.tiling import run_in_tiles
 from llmfoundry.models.towers import text_decoder
 from llmfoundry.objectives.objective import LabelScores, Objective
 from llmfoundry.tasks.label_scores import FullScores, SlicedScores
@@ -33,6 +36,7 @@ from llmfoundry.tasks.task import Sums, TaskModule
 class CausalLM(TaskModule):
     decoding: Decoding
     noise: EmbeddingNoise | None = None
+    _own = AllTokens()
 
     def __init__(self, model: Any, objective: Objective) -> None:
         super().__init__(model)
@@ -40,7 +44,7 @@ class CausalLM(TaskModule):
 
     def forward(self, batch: Any, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         noise = self.noise if self.training else None
-        with noise.added_to(self.model.get_input_embeddings(), batch) if noise else nullcontext():
+        with noise.added_to(self.model.get_input_embeddings(), batch, self._own) if noise else nullcontext():
             sums = self._sums(batch)
         return (
             sums
@@ -122,7 +126,7 @@ class _WithSlicedHead(CausalLM):
         if self._logit_scale != 1:
             # A head whose logits are scaled has no bias, so its input can be scaled instead.
             predictors = predictors * self._logit_scale
-        return SlicedScores(self.head, self.model.get_output_embeddings(), predictors, labels)
+        return SlicedScores(self.head, self.model.get_output_embeddings(), predictors, labels, self._own.add_up)
 
 
 class PaddedCausalLM(_WithSlicedHead, PlainCausalLM):
@@ -151,13 +155,13 @@ class ForestCausalLM(_WithSlicedHead):
 
     def _sums(self, forest: Forest) -> Sums:
         hidden = self._decoder[0](
-            input_ids=forest.input_ids[None],
-            position_ids=forest.position_ids[None],
-            attention_plan=self.make_attention_plan(forest),
+            input_ids=self._own.take(forest.input_ids)[None],
+            position_ids=self._own.position_ids(forest)[None],
+            attention_plan=self._own.attention(self.make_attention_plan(forest), forest),
             use_cache=False,
             **self._mixers.arguments(forest),
         ).last_hidden_state
-        return self.objective.loss(self._sliced_scores(hidden, forest.labels), forest)
+        return self.objective.loss(self._sliced_scores(hidden, self._own.labels(forest.labels)), forest)
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
         self._decoder[0].set_attn_implementation(self._stock_attention)
@@ -165,6 +169,12 @@ class ForestCausalLM(_WithSlicedHead):
             return super()._replies(sequences, device)
         finally:
             self._decoder[0].set_attn_implementation(self._forest_attention)
+
+    def run_in_tiles(self) -> None:
+        run_in_tiles(self._decoder[0])
+
+    def split_tokens_among(self, ranks: ContextRanks) -> None:
+        self._own = EveryNthToken(ranks) if ranks.size > 1 else AllTokens()
 
     def choose_attention(self, device: torch.device, dtype: torch.dtype, may_compile: bool) -> None:
         self.make_attention_plan = choose_attention(self.model.config, dtype, device, may_compile)

@@ -1,6 +1,7 @@
 """The two ways to score a causal model's labels for an objective: through the sliced head, or from full logits."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,18 +23,23 @@ class SlicedScores:
 
     hidden: Tensor  # [labels, width], the state that predicts each label
     labels: Labels
+    add_up: Callable[[Tensor], Tensor]
+    """Completes a sum over `labels`, where other ranks have the rest of the micro-batch's labels."""
 
     def cross_entropy(self) -> dict[str, Tensor]:
         loss, correct = self.head(self.projection, self.hidden, self.labels.targets, self.labels.weights)
-        return {"loss": loss} if self.projection.training else {"loss": loss, "correct": correct}
+        sums = {"loss": loss} if self.projection.training else {"loss": loss, "correct": correct}
+        return {name: self.add_up(total) for name, total in sums.items()}
 
     def log_probs(self) -> Tensor:
-        return self.labels.sum_by_sequence(self.head.log_probs(self.projection, self.hidden, self.labels.targets))
+        of_labels = self.head.log_probs(self.projection, self.hidden, self.labels.targets)
+        return self.add_up(self.labels.sum_by_sequence(of_labels))
 
     def logits(self) -> LabelLogits:
         labels_per_slice = self.head.slice_size(self.hidden.device, self.projection.training)
         to_logits = partial(self.head.logits, self.projection)
-        return LabelLogits(self.hidden, to_logits, self.labels.targets, self.labels.weights, labels_per_slice)
+        labels = self.labels
+        return LabelLogits(self.hidden, to_logits, labels.targets, labels.weights, labels_per_slice, self.add_up)
 
 
 class FullScores:

@@ -13,6 +13,7 @@ import torch
 from llmfoundry.data.forest import Forest
 from llmfoundry.data.labels import to_device
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch
+from llmfoundry.models.context_parallel import AllTokens
 from llmfoundry.utils.seeds import derive_seed
 
 
@@ -23,18 +24,18 @@ class EmbeddingNoise:
     step: int = 0
 
     @contextmanager
-    def added_to(self, embeddings: torch.nn.Module, batch: Forest | PaddedBatch) -> Iterator[None]:
+    def added_to(self, embeddings: torch.nn.Module, batch: Forest | PaddedBatch, own: AllTokens) -> Iterator[None]:
         """In this block, the output of `embeddings` for `batch` has the noise. A forest must share no prefixes."""
-        with embeddings.register_forward_hook(lambda _, __, output: output + self._noise(batch, output)):
+        with embeddings.register_forward_hook(lambda _, __, output: output + self._noise(batch, own, output)):
             yield
 
-    def _noise(self, batch: Forest | PaddedBatch, embedded: torch.Tensor) -> torch.Tensor:
+    def _noise(self, batch: Forest | PaddedBatch, own: AllTokens, embedded: torch.Tensor) -> torch.Tensor:
         (positions, lengths), width = _positions_and_lengths(batch), embedded.shape[-1]
         keys = torch.full_like(batch.input_ids, derive_seed(self.seed, "neftune", self.step) % 2**31, dtype=torch.int32)
         for part in (batch.input_ids, positions, lengths):
             keys = _scrambled(keys ^ part.int())
+        keys, magnitude = own.take(keys), own.take(self.alpha * (lengths * width).float().rsqrt())
         bits = _scrambled(keys[..., None] ^ _scrambled(torch.arange(width, dtype=torch.int32, device=keys.device)))
-        magnitude = self.alpha * (lengths * width).float().rsqrt()
         return (bits * (magnitude / 2**31)[..., None]).to(embedded.dtype).view_as(embedded)
 
 

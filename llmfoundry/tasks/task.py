@@ -15,6 +15,7 @@ from llmfoundry.data.finetuning.examples import Chat
 from llmfoundry.data.finetuning.template import ChatTemplate
 from llmfoundry.data.layout import Layout
 from llmfoundry.data.steps import BatchSize
+from llmfoundry.distributed.world import ContextRanks
 from llmfoundry.models import saving
 from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.head import SlicedHead
@@ -64,6 +65,13 @@ class TaskModule(torch.nn.Module):
 
     def fuse(self) -> None:
         """Switch to fused operations. After this, a module may read its children's weights without calling them."""
+
+    def run_in_tiles(self) -> None:
+        """Run the MLPs and norms on a part of the tokens at a time. Only a module that takes a forest can."""
+        raise NotImplementedError
+
+    def split_tokens_among(self, ranks: ContextRanks) -> None:
+        """Compute only this rank's part of each micro-batch. Every rank still returns the sums of all of it."""
 
     def choose_attention(self, device: torch.device, dtype: torch.dtype, may_compile: bool) -> None:
         """Choose the fastest attention kernel that works on this device."""

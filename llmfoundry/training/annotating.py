@@ -31,7 +31,7 @@ class Annotator:
         self, plan: Plan, state: TrainState | None, eval_loaders: Mapping[str, IndexedLoader], folder: Path | None
     ) -> None:
         """`state` is the position from which training will continue, or None if there will be only evaluations."""
-        self.world, self._plan, self._objective = plan.world, plan, plan.task.objective
+        self.world, self._plan, self._objective = plan.world.data_parallel, plan, plan.task.objective
         self._state, self._eval_loaders, self._folder = state, eval_loaders, folder
         self._count, self._limit = TokenCount(), plan.ample_limit
         self._reference: Reference | None = None
@@ -93,7 +93,7 @@ class Annotator:
         plan, state = self._plan, self._state
         assert self._objective
         model = plan.config.model.model_dump_json(include={"config_overrides", "peft_config", "load_in_4bit"})
-        scores = ReferenceScores(self._folder, f"{plan.reference_digest} {model} {plan.precision}", self.world)
+        scores = ReferenceScores(self._folder, f"{plan.reference_digest} {model} {plan.precision}", plan.world)
         stored = StoredScores(scores, self._objective)
         if state:
             steps_left = max(0, plan.end.steps - state.clock.steps)

@@ -3,13 +3,9 @@
 from dataclasses import dataclass
 
 from llmfoundry.distributed.world import World
-from llmfoundry.models.head import LABELS_PER_SLICE
+from llmfoundry.preflight.ladder import labels_per_slice
 from llmfoundry.preflight.memory import USABLE_SHARE
 from llmfoundry.utils.device_memory import free_bytes
-
-FEWEST_LABELS_PER_SLICE = 16
-# The output head's share of a micro-batch's memory. The rest is better spent on more tokens than on a larger slice.
-_SHARE_OF_THE_HEAD = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,10 +24,10 @@ class Budget:
     labels_per_slice: int
 
 
-def largest_budget(needs: MemoryNeeds, world: World) -> Budget:
-    """Returns the largest budget that fits on the rank with the least free memory."""
-    room = -world.max([needs.fixed - USABLE_SHARE[world.device.type] * free_bytes(world.device)])[0]
-    per_token, labels = world.max([needs.per_token])[0], LABELS_PER_SLICE[world.device.type]
-    while labels > FEWEST_LABELS_PER_SLICE and labels * needs.per_label > _SHARE_OF_THE_HEAD * room:
-        labels //= 2
-    return Budget(int((room - labels * needs.per_label) / per_token), labels)
+def largest_budget(needs: MemoryNeeds, fewest_tokens: int, world: World) -> Budget:
+    """Returns the largest budget that fits on the rank with the least free memory. It may have too few tokens."""
+    lack, per_token = world.max(
+        [needs.fixed - USABLE_SHARE[world.device.type] * free_bytes(world.device), needs.per_token]
+    )
+    labels = labels_per_slice(-lack, fewest_tokens * per_token, needs.per_label, world.device)
+    return Budget(int((-lack - labels * needs.per_label) / per_token), labels)

@@ -10,16 +10,19 @@ from accelerate.utils.memory import clear_device_cache
 from llmfoundry.data.layout import MicroBatch, MicroBatchLimit, split_into_microbatches
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.models.activation_savings import ActivationSavings
 from llmfoundry.models.head import LABELS_PER_SLICE
-from llmfoundry.preflight import activations, remedies
+from llmfoundry.preflight import activations, ladder, remedies
+from llmfoundry.preflight.activations import Load
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
 from llmfoundry.training import tuning
-from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE, Budget, MemoryNeeds, largest_budget
+from llmfoundry.training.budget import Budget, MemoryNeeds, largest_budget
 from llmfoundry.training.out_of_memory import if_out_of_memory, unless_out_of_memory
 from llmfoundry.utils.terminal import log
 
 _PROBE_TOKENS = 16
+_TRIALS_OF_LAYERS = 6
 
 
 def dry_run(engine: Engine, plan: Plan) -> int:
@@ -27,7 +30,7 @@ def dry_run(engine: Engine, plan: Plan) -> int:
     engine.set_training(True)
     engine.set_lr_factor(0)
     compiles = plan.compiles and tuning.can_compile(engine.world.device)
-    with if_out_of_memory(remedies.model_does_not_fit(plan)):
+    with if_out_of_memory(lambda: remedies.model_does_not_fit(plan)):
         tuning.choose_kernels(engine, compiles)
         _empty_step(engine, [plan.task.layout.collate([])])
         search = _BudgetSearch(engine, plan)
@@ -46,24 +49,21 @@ class _Trial:
 
 
 class _BudgetSearch:
-    """Predicts a budget from two short probes, and then tries the largest micro-batch that it would give."""
+    """Predicts a rung of the ladder and a budget from short probes, and then tries their largest micro-batch."""
 
     def __init__(self, engine: Engine, plan: Plan) -> None:
-        self._engine, self._plan, self._setting = engine, plan, plan.config.activation_checkpointing
+        self._engine, self._plan, self._rungs = engine, plan, ladder.rungs(plan)
         self._is_auto = plan.config.device_train_microbatch_size == "auto"
         # The example that computes the most tokens, in a micro-batch of its own.
         self._costliest = self._largest(MicroBatchLimit(tokens=1) if self._is_auto else MicroBatchLimit(examples=1))
-        self._use_slices_of(FEWEST_LABELS_PER_SLICE)
-        model, (fixed, kept) = engine.module.model, self._probe()
-        # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
-        self._transient_bytes = 2 * kept / getattr(model.config.get_text_config(), "num_hidden_layers", 1)
-        self._transient_bytes += activations.logit_bytes_per_token(plan)
-        self._budget = self._predict(fixed, kept, is_checkpointed=False)
-        self._can_checkpoint = bool(model.supports_gradient_checkpointing)
-        needed = self._costliest if self._is_auto else self._largest(plan.ample_limit)
-        is_short = self._budget.tokens < needed.tokens
-        if self._can_checkpoint and (self._setting is True or (self._setting == "auto" and is_short)):
-            self._checkpoint_activations()
+        self._needed_tokens = plan.work.largest_microbatch(plan.least_limit)[1]
+        self._use_slices_of(ladder.FEWEST_LABELS_PER_SLICE)
+        self._probed_peak, self._kept_per_token = self._probe()
+        for savings in self._rungs:
+            self._budget = self._predict(savings)
+            if self._budget.tokens >= self._needed_tokens:
+                break
+        engine.save_activations(savings)
 
     def find_budget(self) -> int:
         least, world = self._costliest.tokens, self._engine.world
@@ -73,8 +73,7 @@ class _BudgetSearch:
             limit = max(least, min(self._budget.tokens, ample_budget(world, least)))
             self._use_slices_of(self._budget.labels_per_slice)
             largest = self._largest(microbatch_limit(self._plan.config, limit)) if is_gpu else self._costliest
-            # The later micro-batches add to an existing gradient, as in a step with gradient accumulation.
-            if self._fits([largest, largest, self._costliest] if is_gpu else [largest]):
+            if self._fits(self._step_with(largest) if is_gpu else [largest.batch]):
                 break
             self._shrink(largest, can_halve=self._is_auto and min(limit, largest.tokens) > least)
         if is_gpu:
@@ -82,42 +81,61 @@ class _BudgetSearch:
             limit = max(largest.tokens, min(limit, self._budget.tokens // 2))
         if self._engine.module.head and (labels := self._budget.labels_per_slice) < LABELS_PER_SLICE[world.device.type]:
             log.info(f"Memory is short, so the head takes {labels:,} labels at a time.")
+        if (savings := self._engine.savings) != self._rungs[0]:
+            log.info(f"Activation checkpointing is on for {savings}, since a micro-batch would not fit with less.")
         return limit
+
+    def _step_with(self, largest: _Trial) -> list[MicroBatch]:
+        """Returns micro-batches to try. The later ones add to an existing gradient, as under gradient accumulation."""
+        if largest.tokens == self._costliest.tokens and len(largest.examples) == 1:
+            # One very long row can take minutes.
+            return [self._collate([]), self._costliest.batch]
+        return [largest.batch, largest.batch, self._costliest.batch]
 
     def _shrink(self, failed: _Trial, can_halve: bool) -> None:
         """Makes the cheapest change that needs less memory, or raises if none is left."""
-        plan, labels, can_retry = self._plan, self._budget.labels_per_slice, self._engine.can_abandon_a_step
-        fewer_labels = min(labels, max(labels // 2, FEWEST_LABELS_PER_SLICE))
+        plan, engine, labels = self._plan, self._engine, self._budget.labels_per_slice
+        fewer_labels = min(labels, max(labels // 2, ladder.FEWEST_LABELS_PER_SLICE))
+        higher, can_retry = self._rungs[self._rungs.index(engine.savings) + 1 :], engine.can_abandon_a_step
+        can_slice = engine.module.head and fewer_labels < labels
         if can_retry and can_halve:
             self._budget = Budget(failed.tokens // 2, fewer_labels)
-        elif can_retry and self._can_checkpoint and self._setting == "auto":
-            with if_out_of_memory(remedies.model_does_not_fit(plan)):
-                self._checkpoint_activations()
-        elif can_retry and self._engine.module.head and fewer_labels < labels:
+        elif can_retry and can_slice and (labels > ladder.FEW_LABELS_PER_SLICE or not higher):
             self._budget = replace(self._budget, labels_per_slice=fewer_labels)
+        elif can_retry and higher:
+            # A trial for each further layer would take too long.
+            layers_left = engine.savings.layers - engine.savings.checkpointed_layers
+            engine.save_activations(higher[max(0, min(layers_left, engine.savings.layers // _TRIALS_OF_LAYERS) - 1)])
         elif failed.tokens > self._costliest.tokens:
             raise remedies.microbatch_does_not_fit(plan, len(failed.examples), failed.tokens)
         else:
-            raise remedies.example_does_not_fit(plan, self._costliest.examples[0], self._can_checkpoint)
+            raise remedies.example_does_not_fit(plan, self._costliest.examples[0])
 
-    def _checkpoint_activations(self) -> None:
-        if self._setting == "auto":
-            log.info("Activation checkpointing is on, since a micro-batch would not fit without it.")
-        self._engine.checkpoint_activations()
-        self._can_checkpoint = False
-        self._budget = self._predict(*self._probe(), is_checkpointed=True)
-
-    def _predict(self, fixed: float, kept: float, is_checkpointed: bool) -> Budget:
+    def _predict(self, savings: ActivationSavings) -> Budget:
         plan, engine = self._plan, self._engine
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
-        fixed = max(fixed, gradients + activations.fixed_bytes(plan, is_checkpointed)) + activations.gather_bytes(plan)
+        expected = activations.fixed_bytes(plan, savings)
+        probed = self._probed_peak - (activations.fixed_bytes(plan, ActivationSavings()) - expected)
+        fixed = max(probed, gradients + expected) + activations.gather_bytes(plan, Load.of(plan, plan.ample_limit))
         per_label = activations.bytes_per_label(plan) if engine.module.head else 0
-        return largest_budget(MemoryNeeds(fixed, kept + self._transient_bytes, per_label), engine.world)
+        needs = MemoryNeeds(fixed, self._bytes_per_token(savings), per_label)
+        return largest_budget(needs, self._needed_tokens, engine.world)
+
+    def _bytes_per_token(self, savings: ActivationSavings) -> float:
+        plan, kept = self._plan, self._kept_per_token
+        # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
+        at_work = (
+            2 * kept / activations.layer_count(plan) * activations.share_of_a_layer(plan, savings, self._needed_tokens)
+        )
+        of_checkpoints = activations.checkpoint_bytes_per_token(plan, savings) / plan.world.context.size
+        return (
+            (1 - savings.checkpointed_share) * kept + of_checkpoints + at_work + activations.logit_bytes_per_token(plan)
+        )
 
     def _probe(self) -> tuple[int, float]:
         """Returns the peak bytes of a nearly empty step (CUDA only), and the bytes that a token keeps for backward."""
         longest = max((sequence.ids for sequence in self._plan.data.longest.sequences), key=len)
-        lengths = 2, min(2 + _PROBE_TOKENS, len(longest))
+        lengths = 2, min(2 + _PROBE_TOKENS * self._engine.world.context.size, len(longest))
         # The lowest id is valid in both vocabularies of a translator.
         probes = [TokenSequence(np.full(length, longest.min()), np.arange(length) > 0) for length in lengths]
         short, long = (self._collate([probe]) for probe in probes)
@@ -128,8 +146,8 @@ class _BudgetSearch:
                 long.computed_tokens - short.computed_tokens, 1
             )
 
-    def _fits(self, trials: Sequence[_Trial]) -> bool:
-        if unless_out_of_memory(_empty_step, self._engine, [each.batch for each in trials]) is not None:
+    def _fits(self, batches: Sequence[MicroBatch]) -> bool:
+        if unless_out_of_memory(_empty_step, self._engine, batches) is not None:
             return True
         self._engine.optimizer.zero_grad()
         clear_device_cache(garbage_collection=True)

@@ -12,10 +12,10 @@ from llmfoundry.data.layout import most_in_a_microbatch, pad_to_same_count, sepa
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import Example, TokenSequence
 from llmfoundry.engines.engine import Engine
+from llmfoundry.preflight.ladder import FEWEST_LABELS_PER_SLICE
 from llmfoundry.preflight.work import evaluation_limit
 from llmfoundry.tasks.task import Prediction
 from llmfoundry.training.annotating import Annotator
-from llmfoundry.training.budget import FEWEST_LABELS_PER_SLICE
 from llmfoundry.training.out_of_memory import unless_out_of_memory
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
@@ -58,7 +58,7 @@ class Evaluator:
             sums.update(of_step)
             for example in step.examples if predicts else ():
                 outputs[_key_of(example)] = [by_sequence[id(each)] for each in example.sequences]
-        return self._world.sum_by_name(sums), outputs
+        return self._world.data_parallel.sum_by_name(sums), outputs
 
     def dry_run(self, loader: IndexedLoader, predicts: bool) -> None:
         """Evaluates the longest rows, so that a run whose evaluation does not fit in memory fails before step 1."""
@@ -66,7 +66,7 @@ class Evaluator:
             # All rows are read now and kept, because their files may change while the run trains.
             with self._world.together():
                 loader.examples.parsed()
-        count = (self._limit.examples or 1) * self._world.size
+        count = (self._limit.examples or 1) * self._world.data_parallel.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
         self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts)
 
@@ -121,7 +121,9 @@ class Evaluator:
             for key, row in zip(map(_key_of, examples), rows, strict=True)
             if key in outputs
         }
-        of_all = {key: prediction for of_rank in self._world.gather(own) for key, prediction in of_rank.items()}
+        of_all = {
+            key: prediction for of_rank in self._world.data_parallel.gather(own) for key, prediction in of_rank.items()
+        }
         return [example.origin | of_all[_key_of(example)] for example in examples]
 
 

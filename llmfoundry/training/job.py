@@ -18,11 +18,12 @@ from llmfoundry.config import Config
 from llmfoundry.distributed.launchers import refuse_unusable_launch
 from llmfoundry.distributed.lifeline import failing_together
 from llmfoundry.distributed.watchdog import Watchdog
-from llmfoundry.distributed.world import World, join_world
+from llmfoundry.distributed.world import World, join_world, with_context_ranks
 from llmfoundry.engines.engine import Engine, Parameters, Setup
 from llmfoundry.engines.precision import LossScale
 from llmfoundry.models.attention import without_cudnn_attention
 from llmfoundry.optim.averaging import keep_average
+from llmfoundry.optim.coverage import covered_names
 from llmfoundry.optim.optimizers import build_optimizer
 from llmfoundry.preflight.checks import CheckedRun, check_on_all_ranks
 from llmfoundry.preflight.plan import Plan
@@ -39,6 +40,7 @@ from llmfoundry.training.result import TrainResult
 from llmfoundry.training.samples import sample_loaders
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.training.trackers import tracking
+from llmfoundry.utils.allocator import return_freed_memory
 from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.object_store import path_or_text
 from llmfoundry.utils.reports import Report
@@ -53,10 +55,13 @@ def run_job(config: Config, callback: Listener | None = None) -> TrainResult:
     if not (world.is_main and console.is_terminal):
         transformers.logging.disable_progress_bar()
     with using_key_names(config.origin.key_names):
+        world = with_context_ranks(world, config.context_parallel_size)
         return _run(with_run_name(config, world), world, callback)
 
 
 def _run(config: Config, world: World, callback: Listener | None) -> TrainResult:
+    if world.device.type == "cpu" and (config.fsdp_config or config.deepspeed_config):
+        return_freed_memory()
     folder, watchdog = run_folder_for(config, world), Watchdog(world)
     with failing_together(world, watchdog), folder.held(), without_cudnn_attention():
         while True:
@@ -76,8 +81,8 @@ def _train(
 ) -> TrainState:
     plan, start, config, world = run.plan, run.start, run.plan.config, run.plan.world
     annotator = Annotator(plan, start.state, plan.eval_loaders, folder.reference_scores)
-    setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, config))
-    with if_out_of_memory(model_does_not_fit(plan)):
+    setup = Setup(config, plan.task, world, plan.precision, partial(_make_optimizer, plan))
+    with if_out_of_memory(lambda: model_does_not_fit(plan)):
         engine = plan.engine.build(setup)
     with closing(engine), ExitStack() as stack:
         state = _prepare_state(engine, annotator, plan, start)
@@ -92,8 +97,9 @@ def _train(
     return state
 
 
-def _make_optimizer(config: Config, parameters: Parameters) -> torch.optim.Optimizer:
-    optimizer = build_optimizer(config.optimizer, parameters)
+def _make_optimizer(plan: Plan, parameters: Parameters) -> torch.optim.Optimizer:
+    config = plan.config
+    optimizer = build_optimizer(config.optimizer, parameters, covered_names(config.optimizer, plan.skeleton))
     if config.weight_average.enabled:
         keep_average(optimizer, config.weight_average)
     return optimizer

@@ -87,7 +87,7 @@ class Loop:
         while True:
             with self._world.together():
                 step = next(steps)
-            size = BatchSize.of(step.examples).over_all_ranks(self._world)
+            size = BatchSize.of(step.examples).over_all_ranks(self._world.data_parallel)
             if size.labelled_tokens:
                 return step, size
             # A streaming loader may give no rank an example until a long one fits its allowance. That is not a step.
@@ -96,7 +96,7 @@ class Loop:
 
     def _train_step(self, step: Step, size: BatchSize, started: float) -> None:
         state, before = self._state, self._state.clock
-        done, per_epoch = self._world.sum([step.done, step.per_epoch])
+        done, per_epoch = self._world.data_parallel.sum([step.done, step.per_epoch])
         totals = (getattr(before, name) + count for name, count in asdict(size).items())
         after = Clock(before.steps + 1, done / per_epoch, *totals)
         lr_factor = self._schedule.factor(state.previous_clock, after)
@@ -153,7 +153,7 @@ class Loop:
         own = add_up(sums) | {"computed_tokens": sum(batch.computed_tokens for batch in batches)}
         grad_norm = self._engine.update(loss_scale)
 
-        totals = world.sum_by_name(own)
+        totals = world.data_parallel.sum_by_name(own)
         computed_tokens = int(totals.pop("computed_tokens"))
         return Update(self._task.metrics(totals, size), grad_norm, computed_tokens)
 
@@ -182,7 +182,7 @@ class Loop:
         is_interrupted = bool(signal_number) and not is_last
         if is_save_due or is_last or is_interrupted or (state.is_best and self._folder.checkpoints.keeps_best):
             check_weights(self._engine, state, step, self._how_to_recover)
-            state.loaders = self._world.gather(dict(step.state))
+            state.loaders = self._world.data_parallel.gather(dict(step.state))
             if is_interrupted or config.save_num_checkpoints_to_keep != 0:
                 goes_on = not (is_last or is_interrupted)
                 self._saver.save(self._engine, state, self._plan.settings, in_background=goes_on)

@@ -23,6 +23,7 @@ from llmfoundry.utils.terminal import log
 def write_final(engine: Engine, folder: RunFolder) -> None:
     with engine.world.together():
         advice = folder.before_final() if engine.world.is_main else ""
+    engine.drop_moments()
     with averaged_weights(engine):
         _write(engine, folder.final, None, engine.world.from_main(advice))
 

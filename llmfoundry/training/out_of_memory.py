@@ -31,10 +31,10 @@ def unless_out_of_memory(
 
 
 @contextmanager
-def if_out_of_memory(failure: Exception) -> Iterator[None]:
+def if_out_of_memory(make_failure: Callable[[], Exception]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise failure from None
+        raise make_failure() from None

@@ -25,10 +25,7 @@ def halve_microbatches(engine: Engine, state: TrainState, step: Step) -> None:
     batches = collate_microbatches(examples, layout, limit)
     most_microbatches = len(examples if limit.examples else separable_parts(examples, layout))
     if step.microbatches or len(batches) >= most_microbatches:
-        model = engine.module.model
-        can_checkpoint = model.supports_gradient_checkpointing and not model.is_gradient_checkpointing
-        advice = "Set activation_checkpointing: true" if can_checkpoint else "Free some of the device's memory"
-        raise OutOfMemoryError(f"{failure} {advice}, and set autoresume: true.")
+        raise OutOfMemoryError(f"{failure} {_way_to_more_room(engine)}, and set autoresume: true.")
     if not engine.can_abandon_a_step or config.device_train_microbatch_size != "auto":
         fewer = max(1, len(examples) // len(batches) // 2)
         key = user_key("device_train_microbatch_size")
@@ -38,6 +35,13 @@ def halve_microbatches(engine: Engine, state: TrainState, step: Step) -> None:
     log.warning(f"{failure} Repeating it in micro-batches of {state.microbatch_tokens:,} tokens.")
     engine.optimizer.zero_grad()
     clear_device_cache(garbage_collection=True)
+
+
+def _way_to_more_room(engine: Engine) -> str:
+    if engine.module.model.supports_gradient_checkpointing and engine.savings.checkpointed_share < 1:
+        return "Set activation_checkpointing: true"
+    can_offload = engine.world.device.type == "cuda" and engine.savings.layers > 1 and not engine.savings.is_offloaded
+    return "Set activation_offloading: true" if can_offload else "Free some of the device's memory"
 
 
 def lower_loss_scale(world: World, state: TrainState, step: Step, loss: float, advise: Callable[[], str]) -> None:

@@ -90,7 +90,7 @@ def load_frozen_model(plan: Plan) -> Engine:
     assert plan.task.frozen_task
     (key,) = plan.config.objective.frozen_models
     advice = f"Choose a smaller one, or set {key}.load_in_4bit: true."
-    with if_out_of_memory(OutOfMemoryError(f"{key} does not fit in memory. {advice}")):
+    with if_out_of_memory(lambda: OutOfMemoryError(f"{key} does not fit in memory. {advice}")):
         engine = build_frozen_engine(plan.task.frozen_task, plan.world, plan.precision, plan.engine.is_sharded)
         choose_kernels(engine, compiles=False)
     engine.set_training(False)

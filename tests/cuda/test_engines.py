@@ -34,7 +34,7 @@ NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "zero2": "DeepSpeed ZeRO-2", "zero3": "D
 @dataclass(frozen=True)
 class Case:
     engine: str
-    kind: str  # a tuning, "checkpointed", "relay" or "classifier"
+    kind: str  # a tuning, or a key of `configs`
     precision: str = "fp32"
 
     def __str__(self):
@@ -47,6 +47,10 @@ class Case:
             return "one-card"
         return "deepspeed" if self.engine.startswith("zero") else "torch"
 
+    @property
+    def has_enough_ranks(self):
+        return self.kind != "split" or rank_count() % 2 == 0
+
 
 CURVES = [
     *(Case(engine, "checkpointed") for engine in ENGINES),
@@ -55,6 +59,10 @@ CURVES = [
     *(Case(engine, "full") for engine in OFFLOADING),
     *(Case(engine, "lora", "amp_bf16") for engine in ("fsdp-offload", "zero3-offload")),
     Case("ddp", "qlora"),
+    Case("fsdp", "qlora", "amp_bf16"),
+    *(Case(engine, "offloaded") for engine in ("fsdp", "zero3")),
+    *(Case("fsdp", optimizer) for optimizer in ("muon", "adamw_8bit")),
+    *(Case(engine, "split", "amp_bf16") for engine in ("ddp", "fsdp")),
 ]
 
 
@@ -62,7 +70,9 @@ CURVES = [
 def configs(causal, task_configs):
     """Of one process in fp32."""
     full = {**causal, **CONSTANT_RATE, "max_duration": "1ep"}
-    others = {"checkpointed": full, "relay": {**full, "eval_loader": None, "autoresume": True}}
+    others = dict.fromkeys(("checkpointed", "offloaded", "split"), full)
+    others |= {name: changed(full, {"optimizer.name": name}) for name in ("muon", "adamw_8bit")}
+    others["relay"] = {**full, "eval_loader": None, "autoresume": True}
     tuned = {name: changed(full, changes) for name, changes in TUNINGS.items()}
     return {**tuned, **others, "classifier": task_configs["text-classification"]}
 
@@ -75,6 +85,8 @@ def launched(configs, request, tmp_path_factory):
         first_step = train(configs["relay"], tmp_path_factory.mktemp("relay"), {"max_duration": "1ba"})
     changes = {
         "checkpointed": {"activation_checkpointing": True, "device_train_microbatch_size": 1},
+        "offloaded": {"activation_offloading": True},
+        "split": {"context_parallel_size": 2},
         "relay": {"max_duration": "2ba", "load_path": str(first_step / "checkpoints/step-1")},
     }
 
@@ -85,9 +97,17 @@ def launched(configs, request, tmp_path_factory):
     def folder_of(case):
         if case.job == "deepspeed":
             need("deepspeed")
+        if case.kind == "adamw_8bit":
+            need("bitsandbytes")
+        if not case.has_enough_ranks:
+            pytest.skip("It needs an even number of cards.")
         need_tuning(case.kind)
         need_precision(case.precision)
-        cases = [each for each in selected if each.job == case.job and has_precision(each.precision)]
+        cases = [
+            each
+            for each in selected
+            if each.job == case.job and has_precision(each.precision) and each.has_enough_ranks
+        ]
         folder = shared_folder(tmp_path_factory, f"job-{case.job}")
         launch({str(each): config_of(each) for each in cases}, folder, on_one_card=case.job == "one-card")
         plan = plan_of(run := finished(folder / str(case)))

@@ -37,6 +37,7 @@ _KEY_NAMES = {
     "max_seq_len": "sequence_len",
     "dataset.min_seq_len": "min_sample_len",
     "global_train_batch_size": "micro_batch_size",
+    "optimizer.name": "optimizer",
     "optimizer.lr": "learning_rate",
     "optimizer.weight_decay": "weight_decay",
     "optimizer.loraplus_lr_ratio": "loraplus_lr_ratio",
@@ -55,7 +56,6 @@ _EVALUATION_KEYS = (
     "load_best_model_at_end", "generate_samples",
 )  # fmt: skip
 _ADAPTER_KEYS = (*sections.LORA_KEYS.values(), "lora_target_linear", "lora_model_dir", "loraplus_lr_ratio")
-_SHARDING_KEYS = "fsdp", "fsdp_config", "dp_shard_size", "dp_replicate_size", "deepspeed"
 _ROWS_OF_A_PARAMETER = re.compile(r"\[\d*(:\d*)?]$")
 # With an adapter all names start with base_model, so in axolotl such a pattern selects nothing.
 _MISSES_PEFTS_NAMES = re.compile(r"\^(model|lm_head)\b[^|]*")
@@ -141,11 +141,11 @@ def _packs(file: AxolotlFile) -> bool:
 
 def _batch(file: AxolotlFile) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the global batch for the ranks that a launcher has announced, and what settles it once they have met."""
-    batches = max(1, int(os.environ.get("WORLD_SIZE") or 1) // file.ranks_per_batch)
+    batches = max(1, int(os.environ.get("WORLD_SIZE") or 1) // file.context_ranks)
     unit, size = "size", file.batch_size_per_rank
     if _packs(file):
         unit, size = "tokens", size * file.sequence_len
-    per_rank = {f"batch_{unit}_per_rank": size, "ranks_per_batch": file.ranks_per_batch}
+    per_rank = {f"batch_{unit}_per_rank": size}
     return {f"global_train_batch_{unit}": batches * size}, per_rank
 
 
@@ -201,7 +201,7 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
         (bool(file.rl), ["sample_packing", "train_on_inputs"], f"the objective is {objective}"),
         (True, [key for key in of_unused_trackers if key in AxolotlFile.model_fields], "its tracker is not turned on"),
         (bool(file.adapter), ["unfrozen_parameters"], "only the adapter and lora_modules_to_save are trained"),
-        (file.is_quantized, _SHARDING_KEYS, "4-bit weights are not sharded, so each rank holds all of them"),
+        (file.is_quantized, ["deepspeed"], "DeepSpeed cannot shard 4-bit weights, so each rank holds all of them"),
         (not file.adapter, _ADAPTER_KEYS, "there is no adapter"),
         (not sections.evaluation(file), _EVALUATION_KEYS, "there is no data to evaluate on"),
         (file.max_steps > 0 and file.num_epochs != 1, ["num_epochs"], "max_steps is set"),
@@ -225,8 +225,12 @@ def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[st
         key = "sample_packing" if file.sample_packing else "pretraining_dataset"
         packs = f"{file.batch_size_per_rank:,} x {file.sequence_len:,} tokens on each rank"
         yield f"{key}: axolotl's step has up to {packs}. Here it gets as many examples as hold that many on average."
-    if file.optimizer in QUANTIZED_ADAMW:
-        yield f"optimizer: AdamW keeps 32-bit moments in place of those of {file.optimizer}, which takes more memory."
+    if file.optimizer in QUANTIZED_ADAMW and sections.optimizer_name(file) == "adamw":
+        yield f"optimizer: under DeepSpeed, AdamW keeps 32-bit moments in place of those of {file.optimizer}."
+    elif file.optimizer in QUANTIZED_ADAMW and file.optimizer not in ("adamw_bnb_8bit", "adamw_8bit"):
+        yield f"optimizer: the 8-bit moments of adamw_8bit are used in place of those of {file.optimizer}."
+    if file.optimizer == "muon":
+        yield "optimizer: this is torch's Muon, whose updates are scaled to the size of AdamW's."
     names = {each.chat_template for each in sections.with_templates(file)} - {None, "jinja"}
     for name in sorted(str(each) for each in names if not str(each).startswith("tokenizer_default")):
         source = "chat_template_jinja" if sections.written_templates(file) else "the tokenizer's own template"
@@ -244,11 +248,6 @@ def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[st
     path = file.deepspeed if isinstance(file.deepspeed, str) and not file.is_quantized else ""
     if settings := sections.deepspeed_from_name(path, folder):
         yield f"deepspeed: {path} is not here, so its name is taken to mean {settings['zero_optimization']}."
-    if file.ranks_per_batch > 1:
-        yield (
-            f"context_parallel_size: the batch is axolotl's, in which {file.ranks_per_batch} ranks count as one, but "
-            "each sequence is computed on a single rank. It has to fit there."
-        )
     if file.rl == "simpo":
         yield "rl: this is SimPO as published, as with cpo_alpha: 0. axolotl adds the supervised loss by default."
     if file.weight_decay and sections.freezes_by_name(file):

@@ -30,7 +30,7 @@ NO_EFFECT = _by_key(
             sample_packing_mp_start_method multipack_real_batches pretrain_multipack_attn dpo_padding_free
             pretrain_multipack_buffer_size streaming_multipack_buffer_size""",
         "the plan fits micro-batches and activation checkpointing to the memory": """
-            auto_find_batch_size activation_offloading layer_offloading selective_checkpointing ple_cpu_offload
+            auto_find_batch_size layer_offloading selective_checkpointing ple_cpu_offload
             gradient_checkpointing_kwargs tiled_mlp tiled_mlp_num_shards tiled_mlp_use_original_mlp gc_steps
             gc_collect_steps torch_empty_cache_steps gpu_memory_limit max_memory""",
         "rows are tokenized once, into a cache of our own": """

@@ -265,7 +265,7 @@ class AxolotlFile(_Section):
     max_steps: Annotated[int, Field(ge=-1)] = -1
     seed: Seed = 42
 
-    optimizer: Annotated[str, only(*ADAMW, *QUANTIZED_ADAMW, reason="use adamw_torch")] = "adamw_torch_fused"
+    optimizer: Annotated[str, only(*ADAMW, *QUANTIZED_ADAMW, "muon", reason="use adamw_torch")] = "adamw_torch_fused"
     optim_args: OptimizerArguments | None = None
     learning_rate: Positive | None = None
     adam_beta1: Share = 0.9
@@ -287,6 +287,7 @@ class AxolotlFile(_Section):
     float16: bool = False
     float32: bool = False
     gradient_checkpointing: bool | Literal["offload", "offload_disk", "unsloth"] = False
+    activation_offloading: bool | Literal["legacy", "disk", "hidden_states"] = False
     torch_compile: bool | Literal["auto"] = "auto"
     deepspeed: Name | dict[str, Any] | None = None
     fsdp: (
@@ -351,7 +352,7 @@ class AxolotlFile(_Section):
         return self.load_in_4bit or self.adapter == "qlora"
 
     @property
-    def ranks_per_batch(self) -> int:
+    def context_ranks(self) -> int:
         """How many ranks share one micro-batch under context parallelism."""
         return max(self.context_parallel_size, self.context_parallel.size, self.sequence_parallel_degree)
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from llmfoundry.config.front_ends.axolotl_schema import AxolotlFile, Dataset, Fsdp
+from llmfoundry.config.front_ends.axolotl_schema import QUANTIZED_ADAMW, AxolotlFile, Dataset, Fsdp
 from llmfoundry.config.paths import anchored
 
 LORA_KEYS = {
@@ -102,7 +102,7 @@ def optimization(file: AxolotlFile) -> dict[str, Any]:
     clipping = {"gradient_clipping": {"clipping_threshold": file.max_grad_norm}}
     return {
         "optimizer": {
-            "name": "adamw",
+            "name": optimizer_name(file),
             "lr": file.learning_rate,
             "betas": [file.adam_beta1, file.adam_beta2],
             "eps": file.adam_epsilon,
@@ -118,6 +118,12 @@ def optimization(file: AxolotlFile) -> dict[str, Any]:
             "alpha_f": file.cosine_min_lr_ratio if file.lr_scheduler == "cosine" else None,
         },
     }
+
+
+def optimizer_name(file: AxolotlFile) -> str:
+    if file.optimizer in QUANTIZED_ADAMW and (file.is_quantized or not file.deepspeed):
+        return "adamw_8bit"
+    return "muon" if file.optimizer == "muon" else "adamw"
 
 
 def freezes_by_name(file: AxolotlFile) -> bool:
@@ -214,12 +220,15 @@ def logging(file: AxolotlFile) -> dict[str, Any]:
 
 def computing(file: AxolotlFile, folder: Path) -> dict[str, Any]:
     recomputes = file.gradient_checkpointing or (file.fsdp_config and file.fsdp_config.activation_checkpointing)
+    offloads = file.activation_offloading or isinstance(file.gradient_checkpointing, str)
     return {
         "precision": _precision(file),
         "activation_checkpointing": True if recomputes else "auto",
+        "activation_offloading": True if offloads else "auto",
+        "context_parallel_size": file.context_ranks,
         "compile": file.torch_compile,
         "dist_timeout": file.ddp_timeout,
-        "fsdp_config": None if file.is_quantized else _fsdp(file),
+        "fsdp_config": _fsdp(file),
         "deepspeed_config": None if file.is_quantized else _deepspeed(file.deepspeed, folder),
     }
 

@@ -1,0 +1,97 @@
+"""Finds the changes with which a run would fit in memory, by making the plan of each."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from llmfoundry.config.fsdp import FsdpConfig
+from llmfoundry.config.model import LoraConfig
+from llmfoundry.distributed.world import ContextRanks
+from llmfoundry.engines.choice import choose_engine
+from llmfoundry.engines.precision import choose_precision
+from llmfoundry.models.architectures import head_shape
+from llmfoundry.models.quantized import stored_format
+from llmfoundry.preflight.context_parallel import why_no_context_parallel
+from llmfoundry.preflight.memory import fit_of
+from llmfoundry.preflight.objective import frozen_model_bytes
+from llmfoundry.preflight.plan import Plan
+from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.key_names import user_key
+
+_MOST_DEVICES = 1024
+
+Change = tuple[str, Plan | None]
+"""What to tell the user, and the plan that would result. It is None if the run would be refused."""
+
+
+def changes_that_fit(plan: Plan) -> Iterator[str]:
+    """Yields them from the cheapest to the dearest: settings, a smaller part to train, and then more devices."""
+    yield from (text for text, changed in _changed_settings(plan) if _fits(changed))
+    for changes in (_smaller_tuning(plan), _more_devices(plan)):
+        yield from next(([text] for text, changed in changes if _fits(changed)), [])
+    if plan.world.device.type == "cuda" and not plan.config.deepspeed_config:
+        sharding = (plan.config.fsdp_config or FsdpConfig()).with_changes({"cpu_offload": True})
+        if sharding != plan.config.fsdp_config and _fits(changed_plan(plan, {"fsdp_config": sharding})):
+            yield "set fsdp_config.cpu_offload: true"
+
+
+def changed_plan(plan: Plan, settings: dict[str, Any], ranks: int | None = None) -> Plan | None:
+    config, task = plan.config.with_changes(settings), copy.copy(plan.task)
+    context = ContextRanks(size=config.context_parallel_size)
+    task.config, world = config, replace(plan.world, size=ranks or plan.world.size, context=context)
+    try:
+        engine, precision = (
+            choose_engine(config, world),
+            choose_precision(config.precision, world.device, world.is_planned),
+        )
+        skeleton = task.empty_module() if "model.peft_config" in settings else plan.skeleton
+        frozen_bytes = frozen_model_bytes(task, world, precision, engine.is_sharded)
+    except UserError:
+        return None
+    parts: dict[str, Any] = {"config": config, "task": task, "world": world, "engine": engine, "precision": precision}
+    return replace(plan, skeleton=skeleton, frozen_bytes=frozen_bytes, **parts)
+
+
+def _fits(plan: Plan | None) -> bool:
+    return plan is not None and fit_of(plan).is_safe
+
+
+def _changed_settings(plan: Plan) -> Iterator[Change]:
+    config = plan.config
+    if config.device_train_microbatch_size not in ("auto", 1):
+        key = "device_train_microbatch_size"
+        yield f"set {user_key(key)}: auto", changed_plan(plan, {key: "auto"})
+    for key in ("activation_checkpointing", "activation_offloading"):
+        if getattr(config, key) is False:
+            yield f"set {user_key(key)}: true", changed_plan(plan, {key: True})
+    if plan.precision == "fp32" and choose_precision("auto", plan.world.device, plan.world.is_planned) != "fp32":
+        yield "set precision: auto", changed_plan(plan, {"precision": "auto"})
+    if config.optimizer.name == "adamw" and not (config.optimizer.amsgrad or config.translator):
+        yield f"set {user_key('optimizer.name')}: adamw_8bit", changed_plan(plan, {"optimizer.name": "adamw_8bit"})
+
+
+def _smaller_tuning(plan: Plan) -> Iterator[Change]:
+    model, set_lora = plan.config.model, f"set {user_key('model.peft_config: {}')}"
+    adapted = plan if model.has_adapter else None
+    if not (adapted or plan.config.translator):
+        yield set_lora, (adapted := changed_plan(plan, {"model.peft_config": LoraConfig()}))
+    can_quantize = plan.config.task.is_causal and model.pretrained and not model.load_in_4bit
+    if adapted and can_quantize and stored_format(plan.task.architecture) in (None, "bitsandbytes 4-bit"):
+        text = "set model.load_in_4bit: true" if model.has_adapter else f"{set_lora} and model.load_in_4bit: true"
+        yield text, changed_plan(adapted, {"model.load_in_4bit": True})
+
+
+def _more_devices(plan: Plan) -> Iterator[Change]:
+    """Yields twice as many devices each time. They shard the model, and split its rows if that is not enough."""
+    config, ranks = plan.config, plan.world.size
+    sharding = {} if plan.engine.is_sharded else {"fsdp_config": FsdpConfig()}
+    most_splits = 1 if why_no_context_parallel(plan.task) else head_shape(plan.task.architecture)[0]
+    while plan.world.device.type != "mps" and ranks <= _MOST_DEVICES:
+        how, size = ["fsdp_config: {}"] if sharding else [], config.context_parallel_size
+        where = f"shard over {ranks:,} devices" if ranks > plan.world.size else "shard"
+        yield where + "".join(f" with {each}" for each in how), changed_plan(plan, sharding, ranks)
+        while ranks % (size := 2 * size) == 0 and size <= most_splits:
+            text = f"{where} with {' and '.join([*how, f'context_parallel_size: {size}'])}"
+            yield text, changed_plan(plan, {**sharding, "context_parallel_size": size}, ranks)
+        ranks *= 2
