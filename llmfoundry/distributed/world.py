@@ -148,7 +148,8 @@ def join_world(timeout_seconds: float, stays_on_cpu: bool = False) -> World:
             raise LaunchError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with composer or torchrun.")
         rank = int(os.environ["RANK"])
         _start_process_group(device, store=fresh_store(timeout), rank=rank, world_size=size, timeout=timeout)
-    world = World(dist.get_rank(), size, device, timeout, *_cpu_groups(dist.group.WORLD, timeout))
+    group, lifeline, patient, saving = _cpu_groups(dist.group.WORLD, timeout)
+    world = World(dist.get_rank(), size, device, timeout, group, lifeline, patient, saving)
     # An earlier run or the caller may have started the default group with another timeout.
     world.set_timeout_of(dist.group.WORLD)
     return world

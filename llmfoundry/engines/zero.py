@@ -40,7 +40,7 @@ class ZeroEngine(ShardedEngine):
         super().__init__(setup)
         for variable, value in {"RANK": self.world.rank, "WORLD_SIZE": self.world.size, "LOCAL_RANK": 0}.items():
             os.environ.setdefault(variable, str(value))
-        self._settings = _settings(config, self.module.model.config.get_text_config().hidden_size)
+        self._settings = _settings(config, self.module)
         self._trained = trained_parameters(self.module)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._trained.items()}
         self._loss_scale = 1.0
@@ -168,15 +168,21 @@ class Zero3Engine(ZeroEngine):
         return whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
 
 
-def _settings(config: Zero, width: int) -> dict[str, Any]:
+def _settings(config: Zero, module: TaskModule) -> dict[str, Any]:
     """Returns DeepSpeed's config, with buffers sized by one layer. Its own defaults take gigabytes for any model."""
-    layer = 12 * width**2
+    width = module.model.config.get_text_config().hidden_size
+    layer, borrowed = (
+        12 * width**2,
+        sum(each.numel() for part in module.borrowed_modules() for each in part.parameters()),
+    )
     sizes = {"reduce_bucket_size": layer // 2}
     if config.stage == 3:
         sizes |= {
             "sub_group_size": 2 * layer,
             "stage3_prefetch_bucket_size": layer,
-            "stage3_max_reuse_distance": 2 * layer,
+            # Each module's call prefetches one more bucket, so that only this stops it from gathering the whole model.
+            "stage3_max_live_parameters": borrowed + 2 * layer,
+            "stage3_max_reuse_distance": layer,
             "stage3_param_persistence_threshold": 10 * width,
         }
     return {

@@ -27,6 +27,7 @@ BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
 LONGEST_MASKED_BLOCK = 1024
 # Past these, what the blocks keep would grow with the square of the length, so they are computed again in backward.
 MOST_GATHERED_KEYS = 32768
+MOST_KEPT_MASK_COLUMNS = 2048
 MOST_KEPT_SCORES = 512  # for each token and head
 FEWEST_QUERIES = 128
 _SCORES_PER_BLOCK = 2**20
@@ -41,8 +42,10 @@ class BlockAttention:
         ]
         self._blocks = _blocks(segments, BLOCK_TOKENS[self._reach.device.type])
         queries, keys = np.array([(len(each.queries), self._reach.most_keys(each)) for each in self._blocks]).T
-        self._has_many_keys = keys.sum() > max(MOST_GATHERED_KEYS, 3 * queries.sum())
-        self._has_many_scores = queries @ keys > MOST_KEPT_SCORES * queries.sum()
+        keys_per_query = queries @ keys / queries.sum()
+        has_large_masks = bool(window or chunk) and keys_per_query > MOST_KEPT_MASK_COLUMNS
+        self._has_many_keys = has_large_masks or keys.sum() > max(MOST_GATHERED_KEYS, 3 * queries.sum())
+        self._has_many_scores = keys_per_query > MOST_KEPT_SCORES
 
     def __call__(
         self,

@@ -8,7 +8,7 @@ import functools
 import math
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
@@ -74,8 +74,8 @@ class Flat4bitLinear(torch.nn.Linear):
 
     def write(self, stored: Any, flat: Tensor) -> None:
         """Fills a whole flat parameter from a stored layer, which is quantized now unless it is already."""
-        if isinstance(stored, Linear4bit):
-            codes, state = stored.weight.data, stored.weight.quant_state
+        if state := getattr(stored.weight, "quant_state", None):
+            codes = stored.weight.data
         else:
             weight = (stored.weight.T if isinstance(stored, Conv1D) else stored.weight).detach()
             weight = weight.to(flat.device, flat.dtype).contiguous()
@@ -90,7 +90,7 @@ class Flat4bitLinear(torch.nn.Linear):
 def formats_of(model: Any) -> dict[str, Format]:
     """Returns the layers that are in 4 bits, or that transformers would quantize, by their names."""
     if states := {
-        name: each.weight.quant_state for name, each in model.named_modules() if isinstance(each, Linear4bit)
+        name: cast(Any, each.weight).quant_state for name, each in model.named_modules() if isinstance(each, Linear4bit)
     }:
         return {
             name: Format(tuple(state.shape), state.quant_type, state.blocksize, state.nested)

@@ -12,12 +12,13 @@ from llmfoundry.models.attention_choice import can_use_flash, suits_flash
 from llmfoundry.models.attention_flash import KEYS_PER_CALL
 from llmfoundry.models.head_inputs import logit_cap
 from llmfoundry.models.tiling import FEWEST_TOKENS_PER_TILE, TILES
+from llmfoundry.preflight.buffers import Buffers
 from llmfoundry.preflight.plan import Plan
 
-# Those of the layer at work, of the one that is being fetched, and of the first layer, which autograd holds on to.
-_INPUTS_UNDER_OFFLOAD = 3
+# Those of the layer at work, and of the one that is being fetched.
+_INPUTS_UNDER_OFFLOAD = 2
 # The outputs of the two norms, the sum between them, and the gradients that reach the layer and leave its MLP.
-_UNTILED_STATES = 6
+_UNTILED_STATES = 5
 
 
 @dataclass(frozen=True)
@@ -27,24 +28,28 @@ class Load:
     tokens: int
     labels: int
     unshared_tokens: int
+    is_one_chain: bool
 
     @classmethod
     def of(cls, plan: Plan, limit: MicroBatchLimit) -> Self:
         """Returns the largest one that the run's first steps or its longest example have under this limit."""
         examples, tokens = plan.work.largest_microbatch(limit)
-        return cls(tokens, sum(each.labelled_tokens for each in examples), sum(each.tokens for each in examples))
+        labels, unshared = sum(each.labelled_tokens for each in examples), sum(each.tokens for each in examples)
+        return cls(tokens, labels, unshared, sum(len(each.sequences) for each in examples) == 1)
 
 
-def estimate_activations(plan: Plan, savings: ActivationSavings, load: Load, labels_per_slice: int) -> float:
+def estimate_activations(
+    plan: Plan, buffers: Buffers, savings: ActivationSavings, load: Load, labels_per_slice: int
+) -> float:
     """Returns the peak bytes of a micro-batch on one rank.
 
     The peak comes at the output head, or in a layer's backward while what the earlier layers have kept is still there.
     """
     shape, tokens = plan.task.architecture.get_text_config(), load.tokens / plan.world.context.size
-    kept, passing = _layer_bytes(plan, load.tokens)
+    kept, passing = _layer_bytes(plan, load)
     of_layers = layer_count(plan) * (1 - savings.checkpointed_share) * kept + checkpoint_bytes_per_token(plan, savings)
     if savings.checkpointed_share == 1:
-        passing = (kept + passing) * share_of_a_layer(plan, savings, load.tokens)
+        passing = (kept + passing) * share_of_a_layer(plan, savings, load)
     if plan.task.capabilities.slices_head:
         logits = bytes_per_label(plan) * min(load.labels, labels_per_slice)
     else:
@@ -55,8 +60,13 @@ def estimate_activations(plan: Plan, savings: ActivationSavings, load: Load, lab
     # The last norm, the states that the head reads, and their gradient in fp32.
     outside = (8 + 2 * _width(plan)) * getattr(shape, "hidden_size", 0) * tokens
     at_head = outside + logits + _head_gradient_bytes(plan)
-    in_layer = (0 if savings.is_tiled else outside) + passing * tokens + gather_bytes(plan, load)
-    return of_layers * tokens + weight_cast_bytes(plan, savings) + max(at_head, in_layer)
+    in_layer = (0 if savings.is_tiled else outside) + passing * tokens + gather_bytes(plan, load) + buffers.in_a_layer
+    return max(of_layers * tokens + weight_cast_bytes(plan, savings) + max(at_head, in_layer), buffers.at_the_ends)
+
+
+def kept_bytes_per_token(plan: Plan, load: Load) -> float:
+    """Returns what all layers keep on one rank without checkpointing, for each token of the micro-batch."""
+    return layer_count(plan) * _layer_bytes(plan, load)[0] / plan.world.context.size
 
 
 def checkpoint_bytes_per_token(plan: Plan, savings: ActivationSavings) -> float:
@@ -70,15 +80,13 @@ def layer_input_bytes(plan: Plan, load: Load) -> int:
     return layer_count(plan) * _residual_bytes(plan) * load.tokens // plan.world.context.size
 
 
-def share_of_a_layer(plan: Plan, savings: ActivationSavings, tokens: int) -> float:
+def share_of_a_layer(plan: Plan, savings: ActivationSavings, load: Load) -> float:
     """Returns how much of the memory of one layer's backward is needed. Tiles leave attention, and what it reads."""
     if not savings.is_tiled:
         return 1
-    shape, whole = plan.task.architecture.get_text_config(), sum(_layer_bytes(plan, tokens))
-    tiles = min(TILES, max(1, tokens // plan.world.context.size // FEWEST_TOKENS_PER_TILE))
-    untiled = _width(plan) * (_attention_values(plan, tokens) + shape.hidden_size) + _UNTILED_STATES * _residual_bytes(
-        plan
-    )
+    whole = sum(_layer_bytes(plan, load))
+    tiles = min(TILES, max(1, load.tokens // plan.world.context.size // FEWEST_TOKENS_PER_TILE))
+    untiled = _width(plan) * _attention_values(plan, load) + _UNTILED_STATES * _residual_bytes(plan)
     return min(1, untiled / whole + 1 / tiles)
 
 
@@ -127,7 +135,7 @@ def _head_gradient_bytes(plan: Plan) -> int:
     return shape.vocab_size * getattr(shape, "hidden_size", 0) * (4 if width == 4 else 4 + 2 * width)
 
 
-def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
+def _layer_bytes(plan: Plan, load: Load) -> tuple[float, float]:
     """Returns, in bytes per token, what one layer saves for backward and what its backward allocates temporarily."""
     shape, width, lora = plan.task.architecture.get_text_config(), _width(plan), plan.config.model.peft_config
     hidden = getattr(shape, "hidden_size", 0)
@@ -138,7 +146,7 @@ def _layer_bytes(plan: Plan, tokens: int) -> tuple[float, float]:
     else:
         heads, key_heads, size = architectures.head_shape(plan.task.architecture)
         queries, keys = heads * size, key_heads * size
-        attention = _attention_values(plan, tokens)
+        attention = _attention_values(plan, load)
     if plan.compiles:
         # Norms and the activation function are computed again in backward.
         return width * (2 * hidden + attention + 3 * inner) + 2 * _residual_bytes(plan), 2 * width * inner
@@ -159,13 +167,14 @@ def _mlp_width(shape: Any) -> int:
     return (width if isinstance(width, int) else max(width)) * experts
 
 
-def _attention_values(plan: Plan, tokens: int) -> int:
+def _attention_values(plan: Plan, load: Load) -> int:
     device, (heads, key_heads, size) = plan.world.device, architectures.head_shape(plan.task.architecture)
     queries, keys = heads * size, key_heads * size
     if _has_flash(plan):
         return 2 * queries + 2 * keys
-    # SDPA's blocks keep their outputs, the joined output and a mask. On a GPU they repeat the keys for each head.
-    return 3 * queries + 2 * (keys if device.type == "cpu" else queries) + min(tokens, BLOCK_TOKENS[device.type])
+    # On a GPU, SDPA's blocks repeat the keys for each head. Several blocks also keep their joined output, and masks.
+    of_blocks = 0 if load.is_one_chain else queries + min(load.tokens, BLOCK_TOKENS[device.type])
+    return 2 * queries + 2 * (keys if device.type == "cpu" else queries) + of_blocks
 
 
 def _has_flash(plan: Plan) -> bool:

@@ -13,13 +13,14 @@ from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.architectures import head_shape
 from llmfoundry.models.quantized import stored_format
 from llmfoundry.preflight.context_parallel import why_no_context_parallel
-from llmfoundry.preflight.memory import fit_of
+from llmfoundry.preflight.memory import device_capacity, fit_of, least_bytes
 from llmfoundry.preflight.objective import frozen_model_bytes
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.key_names import user_key
 
 _MOST_DEVICES = 1024
+_WORTHWHILE_SHARE = 0.85
 
 Change = tuple[str, Plan | None]
 """What to tell the user, and the plan that would result. It is None if the run would be refused."""
@@ -27,12 +28,18 @@ Change = tuple[str, Plan | None]
 
 def changes_that_fit(plan: Plan) -> Iterator[str]:
     """Yields them from the cheapest to the dearest: settings, a smaller part to train, and then more devices."""
-    yield from (text for text, changed in _changed_settings(plan) if _fits(changed))
+    # If the plan expects the run to fit and it did not, then there is less memory than the plan thinks.
+    capacity = int(_WORTHWHILE_SHARE * least_bytes(plan)) if fit_of(plan).is_safe else device_capacity(plan.world)
+
+    def fits(changed: Plan | None) -> bool:
+        return changed is not None and fit_of(changed, capacity=capacity).is_safe
+
+    yield from (text for text, changed in _changed_settings(plan) if fits(changed))
     for changes in (_smaller_tuning(plan), _more_devices(plan)):
-        yield from next(([text] for text, changed in changes if _fits(changed)), [])
+        yield from next(([text] for text, changed in changes if fits(changed)), [])
     if plan.world.device.type == "cuda" and not plan.config.deepspeed_config:
         sharding = (plan.config.fsdp_config or FsdpConfig()).with_changes({"cpu_offload": True})
-        if sharding != plan.config.fsdp_config and _fits(changed_plan(plan, {"fsdp_config": sharding})):
+        if sharding != plan.config.fsdp_config and fits(changed_plan(plan, {"fsdp_config": sharding})):
             yield "set fsdp_config.cpu_offload: true"
 
 
@@ -51,10 +58,6 @@ def changed_plan(plan: Plan, settings: dict[str, Any], ranks: int | None = None)
         return None
     parts: dict[str, Any] = {"config": config, "task": task, "world": world, "engine": engine, "precision": precision}
     return replace(plan, skeleton=skeleton, frozen_bytes=frozen_bytes, **parts)
-
-
-def _fits(plan: Plan | None) -> bool:
-    return plan is not None and fit_of(plan).is_safe
 
 
 def _changed_settings(plan: Plan) -> Iterator[Change]:
@@ -84,7 +87,7 @@ def _smaller_tuning(plan: Plan) -> Iterator[Change]:
 
 def _more_devices(plan: Plan) -> Iterator[Change]:
     """Yields twice as many devices each time. They shard the model, and split its rows if that is not enough."""
-    config, ranks = plan.config, plan.world.size
+    config, ranks = plan.config, max(2, plan.world.size)
     sharding = {} if plan.engine.is_sharded else {"fsdp_config": FsdpConfig()}
     most_splits = 1 if why_no_context_parallel(plan.task) else head_shape(plan.task.architecture)[0]
     while plan.world.device.type != "mps" and ranks <= _MOST_DEVICES:

@@ -13,7 +13,7 @@ from llmfoundry.models.head import LABELS_PER_SLICE
 from llmfoundry.models.quantized import BYTES_PER_WEIGHT
 from llmfoundry.preflight import activations, ladder
 from llmfoundry.preflight.activations import Load
-from llmfoundry.preflight.buffers import buffer_bytes
+from llmfoundry.preflight.buffers import Buffers, estimate_buffers
 from llmfoundry.preflight.plan import Plan
 
 # Python, torch and the tokenizer on a CPU; the context and kernels on a GPU.
@@ -33,7 +33,7 @@ class Memory:
     gradients: int
     optimizer: int
     buffers: int
-    """What an engine gathers and sends."""
+    """The weights that a sharding engine has gathered."""
 
     activations: int = 0
     runtime: int = RUNTIME_BYTES
@@ -66,7 +66,9 @@ class Fit:
 
 def estimate_memory(plan: Plan) -> Memory:
     fit, device = fit_of(plan), plan.world.device
-    ample = _activations(plan, fit.savings, Load.of(plan, plan.ample_limit), LABELS_PER_SLICE[device.type])
+    ample = _activations(
+        plan, estimate_buffers(plan), fit.savings, Load.of(plan, plan.ample_limit), LABELS_PER_SLICE[device.type]
+    )
     if device.type == "cuda":
         # The micro-batches and the head's slice shrink to fit the GPU's remaining memory.
         ample = min(ample, max(fit.activations, int(fit.usable_share * fit.room)))
@@ -83,20 +85,28 @@ def memory_of_model(plan: Plan) -> Memory:
         weights=int(fractions.weights * weights) + (plan.frozen_bytes if config.objective.teacher else 0),
         gradients=int(fractions.gradients * 4 * trained),
         optimizer=int(fractions.moments * plan.optimizer_bytes + fractions.master_weights * 4 * trained),
-        buffers=buffer_bytes(plan),
+        buffers=estimate_buffers(plan).gathered,
     )
 
 
-def fit_of(plan: Plan, load: Load | None = None) -> Fit:
+def fit_of(plan: Plan, load: Load | None = None, capacity: int | None = None) -> Fit:
     """`load` is by default the smallest micro-batch that the run must be able to compute."""
     load, memory, device = load or Load.of(plan, plan.least_limit), memory_of_model(plan), plan.world.device
-    room, share = device_capacity(plan.world) - memory.model - memory.buffers, USABLE_SHARE[device.type]
+    capacity = device_capacity(plan.world) if capacity is None else capacity
+    room, share = capacity - memory.model - memory.buffers, USABLE_SHARE[device.type]
+    buffers = estimate_buffers(plan)
     for savings in ladder.rungs(plan):
-        for_tokens = _activations(plan, savings, load, 0)
+        for_tokens = _activations(plan, buffers, savings, load, 0)
         labels = ladder.labels_per_slice(share * room, for_tokens, activations.bytes_per_label(plan), device)
-        if (fit := Fit(savings, _activations(plan, savings, load, labels), room, share)).is_safe:
+        if (fit := Fit(savings, _activations(plan, buffers, savings, load, labels), room, share)).is_safe:
             break
     return fit
+
+
+def least_bytes(plan: Plan) -> int:
+    """Returns the memory that the run needs on the last rung of the ladder."""
+    fit = fit_of(plan, capacity=0)
+    return fit.activations - fit.room
 
 
 def offloaded_bytes(plan: Plan) -> int:
@@ -120,6 +130,6 @@ def device_capacity(world: World) -> int:
     return psutil.virtual_memory().total + psutil.swap_memory().total
 
 
-def _activations(plan: Plan, savings: ActivationSavings, load: Load, labels_per_slice: int) -> int:
-    size = activations.estimate_activations(plan, savings, load, labels_per_slice)
+def _activations(plan: Plan, buffers: Buffers, savings: ActivationSavings, load: Load, labels_per_slice: int) -> int:
+    size = activations.estimate_activations(plan, buffers, savings, load, labels_per_slice)
     return int(size * (_CPU_FRAGMENTATION if plan.world.device.type == "cpu" and not plan.engine.is_sharded else 1))

@@ -14,6 +14,7 @@ from llmfoundry.models.activation_savings import ActivationSavings
 from llmfoundry.models.head import LABELS_PER_SLICE
 from llmfoundry.preflight import activations, ladder, remedies
 from llmfoundry.preflight.activations import Load
+from llmfoundry.preflight.memory import fit_of
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.work import ample_budget, microbatch_limit
 from llmfoundry.training import tuning
@@ -32,7 +33,6 @@ def dry_run(engine: Engine, plan: Plan) -> int:
     compiles = plan.compiles and tuning.can_compile(engine.world.device)
     with if_out_of_memory(lambda: remedies.model_does_not_fit(plan)):
         tuning.choose_kernels(engine, compiles)
-        _empty_step(engine, [plan.task.layout.collate([])])
         search = _BudgetSearch(engine, plan)
     if compiles:
         engine.module.compile_kernels(with_layers=not engine.gathers_for_each_module)
@@ -56,12 +56,19 @@ class _BudgetSearch:
         self._is_auto = plan.config.device_train_microbatch_size == "auto"
         # The example that computes the most tokens, in a micro-batch of its own.
         self._costliest = self._largest(MicroBatchLimit(tokens=1) if self._is_auto else MicroBatchLimit(examples=1))
-        self._needed_tokens = plan.work.largest_microbatch(plan.least_limit)[1]
+        self._least = Load.of(plan, plan.least_limit)
         self._use_slices_of(ladder.FEWEST_LABELS_PER_SLICE)
-        self._probed_peak, self._kept_per_token = self._probe()
+        if self._probes_need_checkpointing():
+            self._rungs = [each for each in self._rungs if each.checkpointed_share == 1]
+            engine.save_activations(self._rungs[0])
+        _empty_step(engine, [plan.task.layout.collate([])])
+        peak, self._kept_per_token = self._probe()
+        self._unexplained_peak = peak - activations.fixed_bytes(plan, engine.savings)
+        if engine.savings.checkpointed_layers:
+            self._kept_per_token = activations.kept_bytes_per_token(plan, self._least)
         for savings in self._rungs:
             self._budget = self._predict(savings)
-            if self._budget.tokens >= self._needed_tokens:
+            if self._budget.tokens >= self._least.tokens:
                 break
         engine.save_activations(savings)
 
@@ -81,9 +88,15 @@ class _BudgetSearch:
             limit = max(largest.tokens, min(limit, self._budget.tokens // 2))
         if self._engine.module.head and (labels := self._budget.labels_per_slice) < LABELS_PER_SLICE[world.device.type]:
             log.info(f"Memory is short, so the head takes {labels:,} labels at a time.")
-        if (savings := self._engine.savings) != self._rungs[0]:
+        if (savings := self._engine.savings) != ladder.rungs(self._plan)[0]:
             log.info(f"Activation checkpointing is on for {savings}, since a micro-batch would not fit with less.")
         return limit
+
+    def _probes_need_checkpointing(self) -> bool:
+        """Without it even an empty micro-batch has a 16-bit copy of each trained matrix, which may be too much."""
+        fit, needed = fit_of(self._plan), activations.fixed_bytes(self._plan, ActivationSavings())
+        is_short = self._engine.world.device.type == "cuda" and needed > fit.usable_share * fit.room
+        return bool(self._engine.world.max([is_short])[0] and self._rungs[-1].checkpointed_layers)
 
     def _step_with(self, largest: _Trial) -> list[MicroBatch]:
         """Returns micro-batches to try. The later ones add to an existing gradient, as under gradient accumulation."""
@@ -114,19 +127,16 @@ class _BudgetSearch:
     def _predict(self, savings: ActivationSavings) -> Budget:
         plan, engine = self._plan, self._engine
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
-        expected = activations.fixed_bytes(plan, savings)
-        probed = self._probed_peak - (activations.fixed_bytes(plan, ActivationSavings()) - expected)
-        fixed = max(probed, gradients + expected) + activations.gather_bytes(plan, Load.of(plan, plan.ample_limit))
+        fixed = max(self._unexplained_peak, gradients) + activations.fixed_bytes(plan, savings)
+        fixed += activations.gather_bytes(plan, Load.of(plan, plan.ample_limit))
         per_label = activations.bytes_per_label(plan) if engine.module.head else 0
         needs = MemoryNeeds(fixed, self._bytes_per_token(savings), per_label)
-        return largest_budget(needs, self._needed_tokens, engine.world)
+        return largest_budget(needs, self._least.tokens, engine.world)
 
     def _bytes_per_token(self, savings: ActivationSavings) -> float:
         plan, kept = self._plan, self._kept_per_token
         # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
-        at_work = (
-            2 * kept / activations.layer_count(plan) * activations.share_of_a_layer(plan, savings, self._needed_tokens)
-        )
+        at_work = 2 * kept / activations.layer_count(plan) * activations.share_of_a_layer(plan, savings, self._least)
         of_checkpoints = activations.checkpoint_bytes_per_token(plan, savings) / plan.world.context.size
         return (
             (1 - savings.checkpointed_share) * kept + of_checkpoints + at_work + activations.logit_bytes_per_token(plan)

@@ -24,6 +24,8 @@ def enable_activation_checkpointing(model: Any, **options: Any) -> None:
     """Enables non-reentrant checkpointing. transformers 5.17 has only the older method, which later ones warn about."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False, **options})
+    # Only the reentrant kind needs that gradient, for which autograd would hold the embeddings' output to the end.
+    model.disable_input_require_grads()
 
 
 def ddp_without_buffer_sync() -> dict[str, Any]:

@@ -129,18 +129,28 @@ def test_advice_for_a_model_that_is_too_large_is_right_each_time_that_it_is_foll
     need_tuning("qlora")
     model = make_causal_model(tmp_path / "model", hidden_size=256, intermediate_size=512, num_hidden_layers=8)
     config = changed(base_config, {MODEL: model, "precision": "amp_bf16", "max_duration": "1ba"})
-    lora = {"model.peft_config": {"r": 2}}
+    lora = {"model.peft_config": {}}
+    qlora = {**lora, "model.load_in_4bit": True}
     for size, before, advice, after in (
-        (20e6, {}, "Set model.peft_config: {};", lora),
-        (8e6, {}, "Set model.peft_config: {} and model.load_in_4bit: true;", TUNINGS["qlora"]),
-        (8e6, lora, "Set model.load_in_4bit: true;", TUNINGS["qlora"]),
-        (2e6, TUNINGS["qlora"], "Use a device with more memory, or a smaller model.", None),
+        (25e6, {}, "Set model.peft_config: {};", lora),
+        (16e6, {}, "Set model.peft_config: {} and model.load_in_4bit: true;", qlora),
+        (16e6, lora, "Set model.load_in_4bit: true;", qlora),
+        (2e6, qlora, "Use a device with more memory, or a smaller model.", None),
     ):
         with card.limited_to(size):
-            with pytest.raises(OutOfMemoryError, match=re.escape(f"GB. {advice}")):
+            with pytest.raises(OutOfMemoryError, match=re.escape(f"for tensors. {advice}")):
                 train(config, tmp_path / "refused", before)
             if after:
                 train(config, tmp_path / "run", {**after, "save_overwrite": True})
+
+
+@pytest.mark.simulated
+def test_a_card_with_no_room_for_16_bit_copies_of_all_weights_still_trains(base_config, card, tmp_path):
+    model = make_causal_model(tmp_path / "model", hidden_size=256, intermediate_size=512, num_hidden_layers=12)
+    config = changed(base_config, {MODEL: model, "precision": "amp_bf16", "max_duration": "1ba"})
+    roomy = train(config, tmp_path / "roomy")
+    with card.limited_to(17.4 * plan_of(roomy)["parameters"]):
+        assert_near(train(config, tmp_path / "small"), roomy, "amp_bf16")
 
 
 @pytest.mark.simulated
