@@ -44,17 +44,9 @@ def test_a_long_row_needs_a_fraction_of_the_memory_of_checkpointing_alone(
     config = changed(_config(base_config, tmp_path, tokens, num_hidden_layers=24, **shape), {"model.peft_config.r": 1})
     with _on_rung(_checkpointing_alone), mock.patch.dict(ladder.LABELS_PER_SLICE, cuda=16):
         checkpointed = train(config, tmp_path / "checkpointed")
-    with card.limited_to(third := share * card.peak()):
+    with card.limited_to(size := share * card.peak()):
         run = train(config, tmp_path / "small")
-    assert card.peak() <= third
-    print(
-        "PEAKS",
-        third / share,
-        card.peak(),
-        plan_of(checkpointed)["memory_bytes"] - 6e8,
-        plan_of(run)["memory_bytes"] - 6e8,
-        file=open("/tmp/peaks", "a"),
-    )
+    assert card.peak() <= size
     assert_same_curve(run, checkpointed)
     assert "all layers, with MLPs and norms in tiles and the layers' inputs in host memory" in capsys.readouterr().err
 
@@ -75,7 +67,6 @@ def test_twice_the_row_needs_at_most_twice_the_memory(base_config, model_type, s
                 tmp_path / f"run-{tokens}",
             )
         peaks.append(card.peak())
-    print(model_type, peaks, file=open("/tmp/peaks", "a"))
     assert peaks[1] <= 2 * peaks[0]
 
 
