@@ -56,6 +56,14 @@ def test_each_change_that_is_advised_for_a_model_fits(large):
     assert _assert_each_change_fits(large, 2.5)[0] == "set model.peft_config: {} and model.load_in_4bit: true"
 
 
+def test_zero_2_is_told_to_shard_weights_that_no_gpu_holds(large):
+    config = large | {"deepspeed_config": {"zero_optimization": {"stage": 2}}}
+    (error,) = llmfoundry.validate(config, gpus=2, gpu_memory=7)["errors"]
+    (gpus,) = re.findall(r"(?i)shard over (\d+) devices with ZeRO stage 3", error["message"])
+    config["deepspeed_config"]["zero_optimization"]["stage"] = 3
+    assert llmfoundry.validate(config, gpus=int(gpus), gpu_memory=7)["errors"] == []
+
+
 def test_a_longer_row_takes_a_higher_rung_and_at_last_more_gpus(large, tmp_path):
     plans = [
         llmfoundry.validate(_with_row(large, each, tmp_path), gpu_memory=8)["plan"] for each in (2000, 7000, 38000)

@@ -18,6 +18,9 @@ from support import (
 )
 
 import llmfoundry
+from llmfoundry.engines import choice
+from llmfoundry.models.sharded_4bit import Flat4bitLinear, Format
+from llmfoundry.utils.compat import can_shard_integers
 from llmfoundry.utils.exceptions import CheckpointError, ConfigError
 
 MODEL = "model.pretrained_model_name_or_path"
@@ -60,6 +63,7 @@ def test_it_resumes_and_runs_in_half_precision(config, tmp_path):
     )
 
 
+@pytest.mark.skipif(not can_shard_integers(), reason="It needs torch 2.13.")
 def test_fsdp2_shards_the_4_bit_weights_and_has_the_curve_of_one_process(config, chats, tmp_path):
     config |= {"scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"}, "autoresume": True}
     config |= {"max_duration": "2ba", "eval_interval": "1ba"}
@@ -75,6 +79,7 @@ def test_fsdp2_shards_the_4_bit_weights_and_has_the_curve_of_one_process(config,
         "gpt2": {MODEL: make_model(tmp_path / "gpt2-model", "gpt2", hidden_size=64)},
         "stored": {MODEL: str(tmp_path / "fp4")},
         "head": {"model.peft_config.target_modules": ["lm_head", "q_proj"]},
+        "frozen-a": {"optimizer.disable_grad": ["lora_A"]},
         "teacher": {"objective": {"name": "distill", "teacher": teacher}},
     }
     jobs = [
@@ -87,6 +92,19 @@ def test_fsdp2_shards_the_4_bit_weights_and_has_the_curve_of_one_process(config,
     adapters = [load_file(tmp_path / each / "final/adapter_model.safetensors") for each in ("llama", "llama-alone")]
     torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
     assert len(llmfoundry.generate(tmp_path / "llama", ["Hello"], max_new_tokens=2)) == 1
+
+
+def test_sharded_codes_survive_a_copy_that_rewrites_nans_as_cuda_s_does():
+    stored, layer = torch.nn.Linear(256, 256), Flat4bitLinear(Format((256, 256)), None, torch.bfloat16)
+    layer.write(stored, flat := torch.empty_like(layer.weight, device="cpu"))
+    assert flat.view(torch.bfloat16).isnan().any()
+    assert torch.equal(flat.nan_to_num().view(torch.uint8), flat.view(torch.uint8))
+
+
+def test_a_torch_that_cannot_shard_them_is_named(config, monkeypatch):
+    monkeypatch.setattr(choice, "can_shard_integers", lambda: False)
+    (error,) = llmfoundry.validate(config | ENGINES["fsdp"])["errors"]
+    assert "torch 2.13" in error["message"]
 
 
 @pytest.mark.parametrize("settings", [{"model.peft_config": None}, ENGINES["zero3"]])

@@ -44,7 +44,9 @@ def runs(configs, tmp_path_factory):
             llmfoundry.train(at(name, case, steps))
         jobs += [at(name, "ddp"), at(name, "fsdp") | FSDP, at(name, "moved", 3) | FSDP]
         jobs += [at(name, "fsdp-resumed", steps) | FSDP for steps in (2, 4)]
-    train_on_ranks(2, jobs, root)
+    one_row = {"model.peft_config": {**LORA, "r": 1}, "optimizer.weight_decay": 0.1}
+    llmfoundry.train(changed(at("muon", "one-row-alone"), one_row))
+    train_on_ranks(2, [*jobs, changed(at("muon", "one-row") | FSDP, one_row)], root)
     for name in NAMES:
         llmfoundry.train(at(name, "moved"))
     llmfoundry.train(at("adamw", "alone"))
@@ -61,6 +63,10 @@ def test_a_resume_on_the_same_layout_is_exact(runs, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_other_layouts_differ_only_by_the_optimizer_s_own_rounding(runs, name, case):
     assert_same_curve(runs / name / case, runs / name / "alone", rel=2e-3)
+
+
+def test_muon_takes_a_matrix_with_fewer_rows_than_shards(runs):
+    assert_same_curve(runs / "muon/one-row", runs / "muon/one-row-alone", rel=2e-3)
 
 
 def test_8_bit_moments_are_near_adamw_in_under_a_third_of_the_space(runs, configs):

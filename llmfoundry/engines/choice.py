@@ -10,6 +10,7 @@ from llmfoundry.config.fsdp import FsdpConfig
 from llmfoundry.distributed.world import World, ranks_on_this_node
 from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
+from llmfoundry.utils.compat import can_shard_integers
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import require
 from llmfoundry.utils.key_names import user_key
@@ -40,12 +41,20 @@ class EngineChoice:
 def choose_engine(config: Config, world: World) -> EngineChoice:
     choice = _engine_for(config, world)
     _check_optimizer(config, world)
-    if config.model.load_in_4bit and config.deepspeed_config:
-        reason = f"{choice.name} cannot shard 4-bit weights. Use fsdp_config: {{}} instead."
-        raise ConfigError("model.load_in_4bit", reason)
-    if config.model.load_in_4bit and choice.is_sharded and (lora := config.model.peft_config) and lora.use_dora:
-        raise ConfigError("model.peft_config.use_dora", "DoRA cannot read 4-bit weights that are sharded.")
+    if choice.is_sharded:
+        _check_4bit_weights(config, choice.name, world)
     return choice
+
+
+def _check_4bit_weights(config: Config, engine: str, world: World) -> None:
+    if config.model.load_in_4bit and config.deepspeed_config:
+        raise ConfigError("model.load_in_4bit", f"{engine} cannot shard 4-bit weights. Use fsdp_config: {{}} instead.")
+    if config.model.load_in_4bit and (lora := config.model.peft_config) and lora.use_dora:
+        raise ConfigError("model.peft_config.use_dora", "DoRA cannot read 4-bit weights that are sharded.")
+    keys = ["model"] if config.model.load_in_4bit else []
+    keys += [key for key, model in config.objective.frozen_models.items() if model.load_in_4bit and world.size > 1]
+    if keys and not (world.is_planned or can_shard_integers()):
+        raise ConfigError(f"{keys[0]}.load_in_4bit", "sharding 4-bit weights needs torch 2.13 or later.")
 
 
 def _check_optimizer(config: Config, world: World) -> None:
@@ -53,6 +62,8 @@ def _check_optimizer(config: Config, world: World) -> None:
     if config.deepspeed_config and name in _NEEDS_SEPARATE_TENSORS:
         reason = f"DeepSpeed joins all weights in one flat tensor, and {name} {_NEEDS_SEPARATE_TENSORS[name]}."
         raise ConfigError("optimizer.name", f"{reason} Use fsdp_config: {{}} instead.")
+    if name == "adamw_8bit" and world.device.type == "mps":
+        raise ConfigError("optimizer.name", "adamw_8bit has no kernel for Apple's GPU. Use adamw.")
     if name == "muon" and config.fsdp_config and config.fsdp_config.cpu_offload and world.device.type != "cpu":
         raise ConfigError("fsdp_config.cpu_offload", "muon needs whole matrices, which only the GPUs can gather.")
 

@@ -1,11 +1,12 @@
 """Linear layers in 4 bits that FSDP2 can shard.
 
 bitsandbytes keeps a weight's scales beside it, where FSDP2 does not see them. Here the codes and all their scales are
-the bytes of one flat parameter. It has the type of the other frozen weights, so nothing ever casts it.
+the bytes of one flat parameter. It is of integers, because CUDA's copies of 16-bit floats rewrite the bits of a NaN.
 """
 
 import functools
 import math
+import re
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, cast
@@ -21,6 +22,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 _SCALES_PER_BLOCK = 256
 _ALIGNMENT = 16
+_PART_OF_AN_ADAPTER = re.compile(r"\.(lora_[AB]|modules_to_save)\.")
 
 
 @dataclass(frozen=True)
@@ -46,21 +48,21 @@ class Format:
         return [0, *accumulate(size + -size % _ALIGNMENT for size in self.sizes)]
 
     def parts_of(self, flat: Tensor) -> list[Tensor]:
-        as_bytes = flat.detach().view(torch.uint8)
-        return [as_bytes[start : start + size] for start, size in zip(self.starts, self.sizes, strict=False)]
+        return [flat[start : start + size] for start, size in zip(self.starts, self.sizes, strict=False)]
 
 
 class Flat4bitLinear(torch.nn.Linear):
     def __init__(self, format: Format, bias: torch.nn.Parameter | None, dtype: torch.dtype) -> None:
         super().__init__(format.shape[1], format.shape[0], bias=False, device="meta")
-        flat = torch.empty(format.starts[-1] // dtype.itemsize, dtype=dtype, device="meta")
-        self.format, self.weight = format, torch.nn.Parameter(flat, requires_grad=False)
+        flat = torch.empty(format.starts[-1], dtype=torch.uint8, device="meta")
+        self.format, self.compute_dtype = format, dtype
+        self.weight = torch.nn.Parameter(flat, requires_grad=False)
         self.register_parameter("bias", bias)
 
     # Each layer has its own views of the gathered weight, which a compiled graph cannot share.
     @torch.compiler.disable
     def forward(self, inputs: Tensor) -> Tensor:
-        format, dtype, device = self.format, self.weight.dtype, self.weight.device
+        format, dtype, device = self.format, self.compute_dtype, self.weight.device
         codes, scales, *of_scales = format.parts_of(self.weight)
         settings = {"blocksize": format.blocksize, "quant_type": format.quant_type, "dtype": dtype}
         if of_scales:
@@ -78,7 +80,7 @@ class Flat4bitLinear(torch.nn.Linear):
             codes = stored.weight.data
         else:
             weight = (stored.weight.T if isinstance(stored, Conv1D) else stored.weight).detach()
-            weight = weight.to(flat.device, flat.dtype).contiguous()
+            weight = weight.to(flat.device, self.compute_dtype).contiguous()
             codes, state = functional.quantize_4bit(
                 weight, blocksize=self.format.blocksize, compress_statistics=True, quant_type=self.format.quant_type
             )
@@ -102,7 +104,7 @@ def formats_of(model: Any) -> dict[str, Format]:
         each
         for name, each in base.named_modules()
         if type(each) in (torch.nn.Linear, Conv1D)
-        and not each.weight.requires_grad
+        and not (each.weight.requires_grad or _PART_OF_AN_ADAPTER.search(name))
         and should_convert_module(name.removesuffix(".base_layer").removesuffix(".original_module"), skipped)
     }
     return {

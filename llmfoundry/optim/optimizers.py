@@ -63,8 +63,9 @@ def build_optimizer(
     own = {parameters[name] for name in covered}
     first: torch.optim.Optimizer
     if config.name == "muon":
-        # Scaled in this way, its updates are as large as AdamW's, so one learning rate serves both.
-        first = torch.optim.Muon(_only(groups, own), momentum=config.momentum or 0, adjust_lr_fn="match_rms_adamw")
+        from llmfoundry.optim.muon import build_muon  # Importing DTensor takes a second.
+
+        first = build_muon(_only(groups, own), config.momentum or 0)
     else:
         first = AdamW8bit(_only(groups, own), config.eps or 0)
     rest = _only(groups, set(parameters.values()) - own)

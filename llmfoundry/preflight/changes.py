@@ -21,6 +21,7 @@ from llmfoundry.utils.key_names import user_key
 
 _MOST_DEVICES = 1024
 _WORTHWHILE_SHARE = 0.85
+_HOW_TO_SHARD = {"fsdp_config": "fsdp_config: {}", "deepspeed_config.zero_optimization.stage": "ZeRO stage 3"}
 
 Change = tuple[str, Plan | None]
 """What to tell the user, and the plan that would result. It is None if the run would be refused."""
@@ -40,7 +41,7 @@ def changes_that_fit(plan: Plan) -> Iterator[str]:
     if plan.world.device.type == "cuda" and not plan.config.deepspeed_config:
         sharding = (plan.config.fsdp_config or FsdpConfig()).with_changes({"cpu_offload": True})
         if sharding != plan.config.fsdp_config and fits(changed_plan(plan, {"fsdp_config": sharding})):
-            yield "set fsdp_config.cpu_offload: true"
+            yield f"set {user_key('fsdp_config.cpu_offload: true')}"
 
 
 def changed_plan(plan: Plan, settings: dict[str, Any], ranks: int | None = None) -> Plan | None:
@@ -88,13 +89,20 @@ def _smaller_tuning(plan: Plan) -> Iterator[Change]:
 def _more_devices(plan: Plan) -> Iterator[Change]:
     """Yields twice as many devices each time. They shard the model, and split its rows if that is not enough."""
     config, ranks = plan.config, max(2, plan.world.size)
-    sharding = {} if plan.engine.is_sharded else {"fsdp_config": FsdpConfig()}
+    sharding = _full_sharding(plan)
     most_splits = 1 if why_no_context_parallel(plan.task) else head_shape(plan.task.architecture)[0]
     while plan.world.device.type != "mps" and ranks <= _MOST_DEVICES:
-        how, size = ["fsdp_config: {}"] if sharding else [], config.context_parallel_size
+        how, size = [_HOW_TO_SHARD[key] for key in sharding], config.context_parallel_size
         where = f"shard over {ranks:,} devices" if ranks > plan.world.size else "shard"
         yield where + "".join(f" with {each}" for each in how), changed_plan(plan, sharding, ranks)
         while ranks % (size := 2 * size) == 0 and size <= most_splits:
             text = f"{where} with {' and '.join([*how, f'context_parallel_size: {size}'])}"
             yield text, changed_plan(plan, {**sharding, "context_parallel_size": size}, ranks)
         ranks *= 2
+
+
+def _full_sharding(plan: Plan) -> dict[str, Any]:
+    """Returns the setting with which the weights are sharded too, unless they are already."""
+    if (deepspeed := plan.config.deepspeed_config) and deepspeed.zero_optimization.stage < 3:
+        return {"deepspeed_config.zero_optimization.stage": 3}
+    return {} if plan.engine.is_sharded else {"fsdp_config": FsdpConfig()}

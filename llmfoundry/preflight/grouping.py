@@ -39,4 +39,4 @@ def _computed_share(plan: Plan, loader: IndexedLoader) -> float:
     """Returns the share of the tokens in the loader's first steps that would be computed."""
     steps = min(math.ceil(_EXAMPLES_SAMPLED / loader.batch_size), loader.steps_per_epoch)
     data = replace(plan.data, first_batches=list(itertools.islice(loader.global_batches(), steps)))
-    return 1 - simulate_work(data, loader.layout, plan.world).skipped_share(plan.ample_limit)
+    return 1 - simulate_work(data, loader.layout, plan.world.data_parallel).skipped_share(plan.ample_limit)

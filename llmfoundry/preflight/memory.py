@@ -113,8 +113,12 @@ def offloaded_bytes(plan: Plan) -> int:
     """Returns the bytes of weights, gradients, optimizer state and activations that a rank keeps in host memory."""
     on_the_host = choose_engine(plan.config, replace(plan.world, device=torch.device("cpu")))
     of_model = memory_of_model(replace(plan, engine=on_the_host)).model - memory_of_model(plan).model
-    is_offloaded = fit_of(plan).savings.is_offloaded
-    return of_model + (activations.layer_input_bytes(plan, Load.of(plan, plan.least_limit)) if is_offloaded else 0)
+    if not fit_of(plan).savings.is_offloaded:
+        return of_model
+    # A run that is told to offload may have room for more than its smallest micro-batch.
+    ample = Load.of(plan, plan.ample_limit)
+    load = ample if fit_of(plan, ample).is_safe else Load.of(plan, plan.least_limit)
+    return of_model + activations.layer_input_bytes(plan, load)
 
 
 def offloaded_bytes_of_node(plan: Plan) -> int:

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from llmfoundry.data.steps import Example
 from llmfoundry.distributed.world import World
+from llmfoundry.preflight.activations import Load
 from llmfoundry.preflight.changes import changes_that_fit
 from llmfoundry.preflight.findings import Notice
 from llmfoundry.preflight.memory import device_capacity, fit_of, memory_of_model, offloaded_bytes_of_node
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.exceptions import OutOfMemoryError, UserError
 from llmfoundry.utils.key_names import user_key
+
+_A_SHORT_ROW = Load(tokens=64, labels=64, unshared_tokens=64, is_one_chain=True)
 
 
 def check_memory(plan: Plan) -> list[Notice]:
@@ -33,7 +36,8 @@ def check_memory(plan: Plan) -> list[Notice]:
         return []
     needed = capacity - fit.room + fit.activations
     problem = f"Its smallest micro-batch takes the run to about {needed / 1e9:,.2f} GB on each device, and {has}."
-    advice = _one_of([*_smaller_model(plan), f"lower {user_key('max_seq_len')}"])
+    shorter_rows = [f"lower {user_key('max_seq_len')}"] if fit_of(plan, _A_SHORT_ROW).is_safe else []
+    advice = _one_of([*_smaller_model(plan), *shorter_rows])
     if world.is_planned and needed > capacity:
         raise OutOfMemoryError(f"{problem} {advice}")
     return [Notice("memory", f"{problem} It may not fit. {advice}")]

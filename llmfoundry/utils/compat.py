@@ -63,6 +63,13 @@ def _fill_missing_gradients(group: Any) -> None:
     group.post_backward = post_backward
 
 
+def can_shard_integers() -> bool:
+    """Whether FSDP2 takes parameters of integers, which torch 2.11 does not. Only the version tells."""
+    import torch
+
+    return torch.__version__ >= "2.13.0a0"
+
+
 def freeze_objects() -> None:
     """Calls `gc.freeze`, and undoes it at exit for Triton 3.9 (torch 2.16), which lists frozen objects as leaks."""
     gc.freeze()

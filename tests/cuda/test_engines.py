@@ -22,6 +22,8 @@ from launching import finished, launch, rank_count, shared_folder
 from support import ENGINES, assert_each_example_once_per_epoch, assert_stock_libraries_agree, changed, steps_of
 from task_configs import need_task
 
+from llmfoundry.utils.compat import can_shard_integers
+
 ZERO, ON_HOST = "deepspeed_config.zero_optimization", {"device": "cpu"}
 OFFLOADING = {
     "fsdp-offload": {"fsdp_config": {"cpu_offload": True}},
@@ -48,7 +50,9 @@ class Case:
         return "deepspeed" if self.engine.startswith("zero") else "torch"
 
     @property
-    def has_enough_ranks(self):
+    def can_run_here(self):
+        if (self.engine, self.kind) == ("fsdp", "qlora"):
+            return can_shard_integers()
         return self.kind != "split" or rank_count() % 2 == 0
 
 
@@ -99,14 +103,12 @@ def launched(configs, request, tmp_path_factory):
             need("deepspeed")
         if case.kind == "adamw_8bit":
             need("bitsandbytes")
-        if not case.has_enough_ranks:
-            pytest.skip("It needs an even number of cards.")
+        if not case.can_run_here:
+            pytest.skip("Splitting needs an even number of cards, and sharding 4-bit weights needs torch 2.13.")
         need_tuning(case.kind)
         need_precision(case.precision)
         cases = [
-            each
-            for each in selected
-            if each.job == case.job and has_precision(each.precision) and each.has_enough_ranks
+            each for each in selected if each.job == case.job and has_precision(each.precision) and each.can_run_here
         ]
         folder = shared_folder(tmp_path_factory, f"job-{case.job}")
         launch({str(each): config_of(each) for each in cases}, folder, on_one_card=case.job == "one-card")

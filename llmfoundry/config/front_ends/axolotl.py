@@ -45,6 +45,8 @@ _KEY_NAMES = {
     "optimizer.disable_grad.0": "unfrozen_parameters",
     "activation_checkpointing": "gradient_checkpointing",
     "deepspeed_config": "deepspeed",
+    "fsdp_config.cpu_offload": "fsdp_config.offload_params",
+    "fsdp_config.cpu_offload: true": "fsdp_config.offload_params: true",
     "device_eval_batch_size": "eval_batch_size",
     "keep_best": "load_best_model_at_end",
     "save_folder": "output_dir",
