@@ -70,7 +70,7 @@ def ours(llama, chats, tmp_path):
         "max_seq_len": 128,
         "global_train_batch_size": 4,
         "max_duration": "2ep",
-        "optimizer": {"lr": 3e-3},
+        "optimizer": {"name": "adamw_8bit", "lr": 3e-3},
         "scheduler": {"name": "cosine_with_warmup", "t_warmup": "2ba"},
         "precision": "fp32",
         "seed": 42,
@@ -139,6 +139,8 @@ def test_sharded_files_on_two_ranks_train_with_the_curve_of_one_process(theirs, 
     }
     noise = {"neftune_noise_alpha": 5}
     theirs |= {"val_set_size": 0.3, "eval_table_size": 1, "eval_max_new_tokens": 3}
+    theirs["optimizer"] = "adamw_torch"
+    del ours["optimizer"]["name"]
     ours = changed(ours, {"train_loader.dataset.holdout": 0.3, "eval_samples": 1, "task.max_new_tokens": 3})
     train_on_ranks(
         2, [theirs | noise | keys | {"output_dir": tmp_path / name} for name, keys in engines.items()], tmp_path
@@ -333,7 +335,7 @@ def test_rows_and_parameters_are_counted_as_in_axolotl(theirs, chats):
         ({"max_grad_norm": 0}, "algorithms.gradient_clipping", None),
         ({"wandb_project": "p"}, "loggers.wandb.project", "p"),
         ({"fsdp_config": {"reshard_after_forward": False}}, "fsdp_config.sharding_strategy", "SHARD_GRAD_OP"),
-        ({"adapter": "qlora", "fsdp": "full_shard"}, "fsdp_config", None),
+        ({"adapter": "qlora", "fsdp": "full_shard"}, "fsdp_config.sharding_strategy", "FULL_SHARD"),
         (
             {"deepspeed": "zero3_bf16_cpuoffload_params.json"},
             "deepspeed_config.zero_optimization.offload_param.device",

@@ -8,6 +8,7 @@ from support import LORA, assert_same_curve, changed, evaluations_of, steps_of, 
 import llmfoundry
 from llmfoundry.data.padded import PaddedLayout
 from llmfoundry.data.steps import TokenSequence
+from llmfoundry.models.context_parallel import AllTokens
 from llmfoundry.tasks.neftune import EmbeddingNoise
 
 
@@ -16,7 +17,7 @@ def test_the_noise_is_uniform_within_its_bound_and_new_at_each_step():
     batch = PaddedLayout().collate([TokenSequence(ids, ids > 0), TokenSequence(ids[:16], ids[:16] > 0)])
     drawn = []
     for step in (1, 2):
-        with EmbeddingNoise(alpha=8, seed=0, step=step).added_to(table, batch):
+        with EmbeddingNoise(alpha=8, seed=0, step=step).added_to(table, batch, AllTokens()):
             drawn.append(table(batch.input_ids).detach())
     for noise, bound in ((drawn[0][0], 8 / 128), (drawn[0][1, :16], 8 / 64)):
         quartiles = noise.flatten().quantile(torch.linspace(0, 1, 5))

@@ -7,6 +7,7 @@ import transformers
 from support import ENGINES, LORA, assert_same_curve, changed, make_model, steps_of, stock_loss, train_on_ranks
 
 import llmfoundry
+from llmfoundry.config import load_config
 from llmfoundry.optim import eight_bit
 from llmfoundry.utils.exceptions import ConfigError
 
@@ -20,7 +21,7 @@ def configs(base_config, tmp_path_factory):
     """The matrices are large enough for 8 bits, and their halves do not end where a block does."""
     shape = {"hidden_size": 92, "intermediate_size": 101, "num_key_value_heads": 2, "tie_word_embeddings": True}
     model = make_model(tmp_path_factory.mktemp("model"), **shape)
-    shared = {"model.pretrained_model_name_or_path": model, "max_duration": "4ba", **CONSTANT}
+    shared = {"model.pretrained_model_name_or_path": model, "max_duration": "4ba", "algorithms": {}, **CONSTANT}
     return {
         name: changed(base_config, {**shared, "optimizer": {"name": name, "lr": 1e-3}}) for name in [*NAMES, "adamw"]
     }
@@ -114,6 +115,11 @@ def test_muon_follows_a_hand_written_loop(configs, chats, tmp_path):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_choosing_one_keeps_the_default_clipping(base_config, name):
+    assert load_config(changed(base_config, {"optimizer.name": name})).clipping.clipping_threshold == 1
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -23,7 +23,7 @@ import llmfoundry
 from llmfoundry.cli.main import app
 from llmfoundry.data import census
 from llmfoundry.data.finetuning import cache
-from llmfoundry.preflight import remedies
+from llmfoundry.preflight import changes, memory, remedies
 from llmfoundry.tasks import task
 
 PATH = "train_loader.dataset.path"
@@ -129,8 +129,9 @@ def test_sharding_over_more_ranks_lowers_the_memory_of_each(config, tmp_path):
 
 
 def test_a_model_too_large_for_this_machine_stops_train_and_warns_in_validate(config, monkeypatch):
-    monkeypatch.setattr(remedies, "device_capacity", lambda device: 100_000)
-    assert "shard over more devices" in _warnings(config)["would_not_start"]["message"]
+    for module in (changes, memory, remedies):
+        monkeypatch.setattr(module, "device_capacity", lambda world: 450_000)
+    assert "devices with fsdp_config: {}" in _warnings(config)["would_not_start"]["message"]
     with pytest.raises(remedies.OutOfMemoryError):
         llmfoundry.train(config)
 

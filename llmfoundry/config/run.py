@@ -155,7 +155,9 @@ class UserConfig(Section):
         if not isinstance(written, dict) or written.get("algorithms") is not None:
             return written
         optimizer = written.get("optimizer")
-        is_named = isinstance(optimizer, dict) and optimizer.get("name")
+        name = optimizer.get("name") if isinstance(optimizer, dict) else None
+        # A change to a smaller optimizer, which llm-foundry lacks, must not turn the default's clipping off.
+        is_named = name and str(name).lower() not in ("adamw_8bit", "muon")
         return {**written, "algorithms": {} if is_named else {"gradient_clipping": {}}}
 
     @model_validator(mode="before")
