@@ -1,5 +1,6 @@
 """The fixtures of all tests. `conftest.py` loads them once the device is chosen, because they import torch."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -9,8 +10,6 @@ import tempfile
 import pytest
 import torch
 from support import ROOT, environment, make_chats, make_model, write_jsonl
-
-from llmfoundry.utils.compat import freeze_objects
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,10 +23,21 @@ def _own_token_cache(tmp_path_factory):
     os.environ["LLMFOUNDRY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_is_alive(_thaw_at_the_end):
+    """The libraries' own objects would otherwise be searched at each collection."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def _thaw_at_the_end():
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _warm_server(request):
-    # The libraries' own objects would otherwise be searched at each collection.
-    freeze_objects()
     # A process that has met CUDA cannot be forked.
     if request.config.getoption("device"):
         yield

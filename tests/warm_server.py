@@ -3,7 +3,6 @@
 The forks are real processes with their own arguments, environment, streams and signals, under the real launchers.
 """
 
-import importlib
 import json
 import os
 import runpy
@@ -12,13 +11,10 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 
 import torch
-
-from llmfoundry.utils.compat import freeze_objects
-
-LIBRARIES = "deepspeed", "llmfoundry.training.job", "torch.distributed.run", "transformers.models.llama.modeling_llama"
+from libraries import import_and_freeze_libraries
 
 
 def next_request(listener):
@@ -67,9 +63,10 @@ def become(request, streams):
         runpy.run_path(first, run_name="__main__")
 
 
-with redirect_stdout(sys.stderr):
-    for library in LIBRARIES:
-        with suppress(ImportError):
-            importlib.import_module(library)
-freeze_objects()
+import_and_freeze_libraries()
+with suppress(ImportError):
+    import cpuinfo
+
+    # DeepSpeed asks for this in each process, which takes two seconds.
+    cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
 become(*next_request(socket.socket(fileno=int(sys.argv[1]))))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from omegaconf import OmegaConf
 
 from llmfoundry.config import Config
-from llmfoundry.config.reading import dump_config
+from llmfoundry.config.reading import settings_to_store
 from llmfoundry.utils.exceptions import RunFolderError
 from llmfoundry.utils.format_versions import check_format_version
 from llmfoundry.utils.object_store import Location
@@ -40,8 +40,7 @@ def stored_config(config: Config) -> tuple[str, list[str]]:
             )
         return "${oc.env:" + variables[secret] + (",null}" if is_whole_value else ",''}")
 
-    settings = OmegaConf.to_container(OmegaConf.create(dump_config(config)))
-    return _HEADER + OmegaConf.to_yaml(replace_secrets(settings, reference)), warnings
+    return _HEADER + OmegaConf.to_yaml(replace_secrets(settings_to_store(config), reference)), warnings
 
 
 def was_written_by_a_run(folder: Location) -> bool:

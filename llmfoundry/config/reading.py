@@ -68,12 +68,16 @@ def load_flags(flags: Mapping[str, str], overrides: Sequence[str] = ()) -> Confi
 
 def dump_config(config: Config) -> str:
     """Returns YAML that `load_config` reads back to the same settings."""
+    return OmegaConf.to_yaml(settings_to_store(config))
+
+
+def settings_to_store(config: Config) -> dict[str, Any]:
     settings = config.model_dump(mode="json", include=set(UserConfig.model_fields), exclude_none=True)
     if config.global_train_batch_tokens:
         del settings["global_train_batch_size"]
     if stored := config.origin.stored_file:
         settings = {**stored.settings, **{key: value for key, value in settings.items() if key in stored.our_keys}}
-    return OmegaConf.to_yaml(escaped(settings))
+    return escaped(settings)
 
 
 def escaped(value: Any) -> Any:

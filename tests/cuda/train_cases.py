@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from cuda_support import using_the_device
 from hub_watch import refusing_the_hub
+from libraries import import_and_freeze_libraries
 
 import llmfoundry
 
@@ -17,7 +18,9 @@ if "--one-card" in sys.argv:
     os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     torch.distributed.init_process_group("gloo")
 
-for config in json.loads(Path(sys.argv[1]).read_text()):
+configs = json.loads(Path(sys.argv[1]).read_text())
+import_and_freeze_libraries(with_deepspeed=any(config.get("deepspeed_config") for config in configs))
+for config in configs:
     failure = ""
     try:
         with refusing_the_hub(), using_the_device():
