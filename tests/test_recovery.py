@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 from support import LORA, assert_each_example_once_per_epoch, assert_same_curve, changed, invoke, read_state, steps_of
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import llmfoundry
 from llmfoundry.engines.engine import Engine
 from llmfoundry.tasks import task
-from llmfoundry.training import budget, intervals, loop
+from llmfoundry.training import budget, dry_run, intervals, loop
 from llmfoundry.training.loop import Loop
 from llmfoundry.utils.exceptions import NonFiniteLossError, OutOfMemoryError, RunFolderError
 
@@ -140,3 +141,17 @@ def test_the_save_timer_restarts_although_no_checkpoint_is_kept(config, monkeypa
 
     llmfoundry.train({**config, "save_interval": "2min", "save_num_checkpoints_to_keep": 0}, callback=take_a_minute)
     assert checked_steps == [2, 4, 6]
+
+
+def test_the_dry_run_s_probe_lets_an_engine_release_a_gathered_weight():
+    weight, engine = torch.nn.Parameter(torch.ones(1000)), mock.Mock()
+
+    def backward(*arguments, **options):
+        loss, gathered = (torch.ones(1000, requires_grad=True) * weight).sum(), StorageWeakRef(weight.untyped_storage())
+        # This is how ZeRO-3 releases it after a module's forward.
+        weight.data = torch.empty(0)
+        assert loss.grad_fn
+        assert gathered.expired()
+
+    engine.backward.side_effect = backward
+    assert dry_run._kept_bytes(engine, None) == 4000

@@ -191,8 +191,9 @@ def _kept_bytes(engine: Engine, batch: MicroBatch) -> int:
         # Gathered weights come and go, and their addresses are used again.
         if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        # Returning the tensor itself would make a cycle with its node, which is never freed if backward does not run.
-        return tensor.detach()
+        # A result would make a cycle with its node, which is never freed if backward does not run. A detached weight
+        # would keep the memory that ZeRO-3 releases.
+        return tensor if tensor.is_leaf else tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         _empty_step(engine, [batch])
