@@ -72,6 +72,7 @@ def dump_config(config: Config) -> str:
 
 
 def settings_to_store(config: Config) -> dict[str, Any]:
+    """Returns the settings that repeat the run, with each `${` made literal."""
     settings = config.model_dump(mode="json", include=set(UserConfig.model_fields), exclude_none=True)
     if config.global_train_batch_tokens:
         del settings["global_train_batch_size"]

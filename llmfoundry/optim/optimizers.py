@@ -63,7 +63,7 @@ def build_optimizer(
     own = {parameters[name] for name in covered}
     first: torch.optim.Optimizer
     if config.name == "muon":
-        from llmfoundry.optim.muon import build_muon  # Importing DTensor takes a second.
+        from llmfoundry.optim.muon import build_muon  # It imports DTensor, which most runs do not need.
 
         first = build_muon(_only(groups, own), config.momentum or 0)
     else:
