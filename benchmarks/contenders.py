@@ -17,8 +17,10 @@ from unittest import mock
 from benchmarks.measuring import MODEL, Figures
 
 OPTIMIZATIONS = (
-    "no padding", "head on labels only", "shared prefixes", "fused LoRA", "allocator", "FlashAttention", "compile",
+    "no padding", "head on labels only", "shared prefixes", "fused LoRA", "fused layers", "allocator",
+    "small micro-batches", "oneDNN", "FlashAttention", "compile",
 )  # fmt: skip
+FOR_A_CPU = "allocator", "small micro-batches", "oneDNN"
 
 _SEED, _RATE = 17, 2e-5
 _MESSAGE = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
@@ -68,14 +70,14 @@ class Job:
 def ours(job: Job, without: Collection[str] = ()) -> Figures:
     import llmfoundry
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         config = {**job.config(), "save_folder": folder, "compile": job.on_gpu and "compile" not in without}
         if "no padding" in without:
             config |= {"fast_path": False, "device_train_microbatch_size": "auto" if job.on_gpu else 4}
-        for name in _patches().keys() & without:
-            patches.enter_context(_patches()[name])
+        for name in patches().keys() & without:
+            stack.enter_context(patches()[name])
         # It is no part of a step, and takes longer than all of these together.
-        patches.enter_context(mock.patch("llmfoundry.training.loop.write_final"))
+        stack.enter_context(mock.patch("llmfoundry.training.loop.write_final"))
         steps: list[dict[str, Any]] = []
         started = time.perf_counter()
         llmfoundry.train(config, callback=lambda line: steps.append({**line, "ended": time.perf_counter() - started}))
@@ -160,7 +162,7 @@ def marked_tokenizer(name: str = MODEL) -> Any:
     return tokenizer
 
 
-def _patches() -> dict[str, Any]:
+def patches() -> dict[str, Any]:
     """What turns each optimization off."""
     import torch
 
@@ -180,6 +182,9 @@ def _patches() -> dict[str, Any]:
         "head on labels only": mock.patch.object(forest, "build_forest", with_every_token_in_the_head),
         "shared prefixes": mock.patch.object(fast_path, "FAST_PATH", only_packing),
         "fused LoRA": mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"),
+        "fused layers": mock.patch("llmfoundry.tasks.causal_modules.fuse_layers", return_value=False),
+        "small micro-batches": mock.patch.dict("llmfoundry.preflight.work.ENOUGH_TOKENS", clear=True),
+        "oneDNN": mock.patch("llmfoundry.models.products.prefers_onednn", return_value=False),
         "FlashAttention": mock.patch("llmfoundry.models.attention_choice.has_flash_kernel", return_value=False),
         "allocator": mock.patch("llmfoundry.training.tuning.keep_freed_memory"),
     }

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from benchmarks import made_up
-from benchmarks.contenders import OPTIMIZATIONS, Job, ours, trl_trainer
+from benchmarks.contenders import FOR_A_CPU, OPTIMIZATIONS, Job, ours, trl_trainer
 from benchmarks.measuring import Figures
 from benchmarks.tables import measure_flops, print_comparison, print_optimizations
 
@@ -62,7 +62,7 @@ def compare_all(data: Path | None, only: list[str] | None, shape: str, tokenizer
             else:
                 print(f"\n{job.name}: {results[_UNCOMPILED]['failure']}", flush=True)
         if only and "optimizations" in only:
-            names = [name for name in OPTIMIZATIONS if name != "allocator" and (name, shape) != ("compile", "tiny")]
+            names = [name for name in OPTIMIZATIONS if name not in FOR_A_CPU and (name, shape) != ("compile", "tiny")]
             print_optimizations(jobs[0], names, lambda off: own(ours, jobs[0], [*off, *{"compile"}.difference(names)]))
         if shape == "8b" and (not only or "recipe" in only):
             result = own(_qlora_recipe, jobs[0].model, Path(scratch))

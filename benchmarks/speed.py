@@ -14,6 +14,7 @@ from benchmarks import gpu, made_up
 from benchmarks.contenders import OPTIMIZATIONS, Job, ours, trl_trainer
 from benchmarks.measuring import MODEL, measure, processor
 from benchmarks.tables import measure_flops, print_comparison, print_optimizations
+from llmfoundry.models.products import prefers_onednn
 
 
 def main(
@@ -57,6 +58,8 @@ def _compare(job: Job, flops: float) -> None:
         results[name] = measure(trl_trainer, job, options)
     seconds = [mean(of_step) for of_step in zip(*(each["seconds"] for each in own), strict=True)]
     results["llmfoundry"] = {**max(own, key=lambda each: each["peak_gb"]), "seconds": seconds}
+    if prefers_onednn():
+        results["llmfoundry, without oneDNN"] = measure(ours, job, ["oneDNN"])
     print_comparison(job, results, "llmfoundry", flops)
 
 

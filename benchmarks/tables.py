@@ -7,6 +7,7 @@ import transformers
 
 from benchmarks.contenders import Job
 from benchmarks.measuring import Figures, print_table, timed
+from llmfoundry.models.products import linear
 
 
 def print_comparison(job: Job, results: Mapping[str, Figures], own: str, flops: float) -> None:
@@ -50,7 +51,7 @@ def print_optimizations(job: Job, names: Sequence[str], without: Callable[[Seque
 
 def measure_flops(matrix: torch.Tensor) -> float:
     """Returns the best FLOP/s that multiplying a square matrix by itself reaches."""
-    return 2 * len(matrix) ** 3 / min(timed(lambda: (matrix @ matrix)[0, 0].item()) for _ in range(20))
+    return 2 * len(matrix) ** 3 / min(timed(lambda: linear(matrix, matrix)[0, 0].item()) for _ in range(20))
 
 
 def _gap(theirs: Sequence[float], ours: Sequence[float]) -> float:

@@ -77,6 +77,7 @@ def _compare_with_each_sequence_alone(model_type, tuning):
         module, batch = ForestCausalLM(model, objective), ForestLayout().collate(SEQUENCES)
         assert batch.computed_tokens < 0.7 * sum(map(len, IDS))
     module.fuse()
+    module.fuse_layers()
     checkpoint_first_layers(model, 99 if tuning == "lora" else 1, torch.device("cpu"))
     if tuning == "lora" and isinstance(module, ForestCausalLM):
         module.run_in_tiles()

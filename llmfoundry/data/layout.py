@@ -1,10 +1,10 @@
 """Splits a global batch into parts of even cost: first one for each rank, then each of those into micro-batches."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 
@@ -14,6 +14,8 @@ from llmfoundry.distributed.world import World
 
 # The fixed cost of one more forward and backward pass, as a fraction of a micro-batch's token budget.
 _PASS_OVERHEAD = 0.08
+# Smaller micro-batches repeat shared prefixes. They are preferred while that adds less than this share of the tokens.
+_TOLERATED_REPEATS = 0.04
 
 
 class MicroBatch(Protocol):
@@ -57,6 +59,8 @@ class Layout(Protocol):
 class MicroBatchLimit:
     tokens: int | None = None
     examples: int | None = None
+    enough_tokens: int | None = None
+    """Beyond this size a micro-batch takes more memory and is no faster, unless that keeps a shared prefix whole."""
 
 
 def assign_to_ranks(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[Example]]:
@@ -91,10 +95,10 @@ def split_into_microbatches(
     return microbatches
 
 
-def pad_to_same_count(microbatches: list[list[TokenSequence]], world: World) -> list[list[TokenSequence]]:
+def pad_to_same_count(microbatches: list[Any], world: World, empty: Callable[[], Any] = list) -> list[Any]:
     """Add empty micro-batches until every rank has the same number, which the engines' collectives need."""
     (count,) = world.max([len(microbatches)])
-    return microbatches + [[] for _ in range(int(count) - len(microbatches))]
+    return microbatches + [empty() for _ in range(int(count) - len(microbatches))]
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
@@ -104,10 +108,17 @@ def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLi
     ordered, costs = layout.arrange(examples if limit.examples else separable_parts(examples, layout))
     count, most = len(ordered), limit.examples or len(ordered)
     budget = limit.tokens or costs.of_run(0, count)
-    runs = _even_runs(costs, count, len(_fill(costs, count, budget, most)), most)
-    if limit.tokens:
-        runs = [part for run in runs for part in _split_to_save_padding(costs, *run, _PASS_OVERHEAD * limit.tokens)]
-    return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
+
+    def within(tokens: int) -> list[tuple[list[Example], int]]:
+        runs = _even_runs(costs, count, len(_fill(costs, count, tokens, most)), most)
+        if limit.tokens:
+            runs = [part for run in runs for part in _split_to_save_padding(costs, *run, _PASS_OVERHEAD * tokens)]
+        return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
+
+    largest = within(budget)
+    tolerated = (1 + _TOLERATED_REPEATS) * sum(cost for _, cost in largest)
+    smaller = map(within, range(limit.enough_tokens, budget, limit.enough_tokens // 2) if limit.enough_tokens else ())
+    return next((runs for runs in smaller if sum(cost for _, cost in runs) <= tolerated), largest)
 
 
 def most_in_a_microbatch(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> int:

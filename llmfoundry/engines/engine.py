@@ -104,6 +104,7 @@ class Engine(ABC):
         self.setup = setup
         self.world = setup.world
         self.savings = ActivationSavings()
+        self._is_training: bool | None = None
 
     def backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         """Accumulate the gradient of `scale` times the summed loss, and return the module's named sums.
@@ -134,7 +135,10 @@ class Engine(ABC):
         return self.wrapped(batch, None if sequences_to_predict is None else SequencesToPredict(sequences_to_predict))
 
     def set_training(self, is_training: bool) -> None:
-        self.wrapped.train(is_training)
+        # This visits every module, while the device has nothing to do.
+        if is_training != self._is_training:
+            self.wrapped.train(is_training)
+        self._is_training = is_training
 
     def set_lr_factor(self, factor: float) -> None:
         for group in self.optimizer.param_groups:

@@ -39,6 +39,18 @@ def without_published_settings(model: Any) -> Iterator[None]:
         vars(settings).update(published)
 
 
+def on_any_rank(is_true: bool, device: torch.device) -> bool:
+    if not _has_other_ranks():
+        return is_true
+    flag = torch.tensor(float(is_true), device=device)
+    dist.all_reduce(flag)
+    return bool(flag)
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
 @dataclass(frozen=True)
 class Decoding:
     max_new_tokens: int
@@ -50,6 +62,10 @@ class Decoding:
         wanted = task.max_new_tokens or 1
         return cls(min(wanted, room or wanted), {"num_beams": task.num_beams, **options})
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.options["num_beams"] == 1
+
     def __call__(self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         with torch.compiler.set_stance("force_eager"), without_published_settings(model):
             return model.generate(
@@ -59,6 +75,6 @@ class Decoding:
                 do_sample=False,
                 use_cache=True,
                 # A rank that has finished goes on calling the model, for the others' collectives.
-                synced_gpus=dist.is_initialized() and dist.get_world_size() > 1,
+                synced_gpus=_has_other_ranks(),
                 **self.options,
             )

@@ -16,6 +16,12 @@ class Family:
     is_dense: bool = False
     """It has no experts, towers or recurrent layers, so all its parameters are used and its layers can be compiled."""
 
+    has_llama_layers: bool = False
+    """Its layers are Llama's, but for a window, norms of queries and keys, layers without rotation, or experts."""
+
+    has_window_in_config: bool = False
+    """Such a layer reads its window from the config. The others have it as an attribute, or have none."""
+
     recurrent_layer: str | None = None
     """The end of the class name of a layer whose output depends on all earlier tokens, without being attention."""
 
@@ -73,29 +79,29 @@ FAMILIES = {
     "lfm2": Family("LFM2", convolution_layer=_CONVOLUTION),
     "lfm2_moe": Family("LFM2", convolution_layer=_CONVOLUTION),
     "lfm3": Family("LFM3", convolution_layer=_CONVOLUTION),
-    "llama": Family("Llama", is_dense=True),
+    "llama": Family("Llama", is_dense=True, has_llama_layers=True),
     "llama4": _LLAMA_4,
     "llama4_text": _LLAMA_4,
-    "ministral": Family("Ministral", is_dense=True),
+    "ministral": Family("Ministral", is_dense=True, has_llama_layers=True),
     "ministral3": Family("Ministral 3", is_dense=True),
-    "mistral": Family("Mistral", is_dense=True),
+    "mistral": Family("Mistral", is_dense=True, has_llama_layers=True, has_window_in_config=True),
     "mistral3": Family("Mistral 3"),
     "mistral4": Family("Mistral 4", special_attention=_LATENT),
     "mistral_large4": _MISTRAL_LARGE_4,
     "mistral_large4_text": _MISTRAL_LARGE_4,
-    "mixtral": Family("Mixtral"),
+    "mixtral": Family("Mixtral", has_llama_layers=True, has_window_in_config=True),
     "nemotron_h": Family("Nemotron-H", recurrent_layer="Mamba2Mixer"),
     "olmo2": Family("OLMo 2", is_dense=True),
     "olmo3": Family("OLMo 3", is_dense=True),
     "olmo_hybrid": Family("OLMo Hybrid", recurrent_layer=_DELTA),
     "phi3": Family("Phi-3", is_dense=True),
-    "qwen2": Family("Qwen2", is_dense=True),
-    "qwen3": Family("Qwen3", is_dense=True),
+    "qwen2": Family("Qwen2", is_dense=True, has_llama_layers=True),
+    "qwen3": Family("Qwen3", is_dense=True, has_llama_layers=True),
     "qwen3_5": Family("Qwen3.5", recurrent_layer=_DELTA),
     "qwen3_5_moe": Family("Qwen3.5 MoE", recurrent_layer=_DELTA),
     "qwen3_5_moe_text": Family("Qwen3.5 MoE", recurrent_layer=_DELTA),
     "qwen3_5_text": Family("Qwen3.5", recurrent_layer=_DELTA),
-    "qwen3_moe": Family("Qwen3 MoE"),
+    "qwen3_moe": Family("Qwen3 MoE", has_llama_layers=True),
     "qwen3_next": Family("Qwen3-Next", recurrent_layer=_DELTA),
     "qwen3_vl": Family("Qwen3-VL"),
     "qwen3_vl_text": Family("Qwen3-VL"),
@@ -103,7 +109,7 @@ FAMILIES = {
     "qwen4_moe": Family("Qwen4 MoE", no_forest_because=_INDEXER),
     "qwen4_moe_text": Family("Qwen4 MoE", no_forest_because=_INDEXER),
     "qwen4_text": Family("Qwen4", no_forest_because=_INDEXER),
-    "smollm3": Family("SmolLM3", is_dense=True),
+    "smollm3": Family("SmolLM3", is_dense=True, has_llama_layers=True),
 }
 
 

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from llmfoundry.models.products import compute_dtype, linear
+
 # Larger slices than these are no faster.
-LABELS_PER_SLICE = {"cuda": 2048, "cpu": 512, "mps": 256}
+LABELS_PER_SLICE = {"cuda": 2048, "cpu": 256, "mps": 256}
 # Autograd holds about this many tensors of the logits' size, where `loss_and_gradient` holds one.
 _COPIES_UNDER_AUTOGRAD = 3
 
@@ -77,6 +79,11 @@ class SlicedHead:
         slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
         return -torch.cat([checkpoint(self._losses_of_slice, head, *each, use_reentrant=False) for each in slices])
 
+    def losses_and_hits(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+        """For evaluation. Returns each label's loss, and whether it is the likeliest token, as [2, labels]."""
+        slices = zip(*(each.tensor_split(self._slice_count(head, hidden)) for each in (hidden, targets)), strict=True)
+        return torch.cat([self._losses_and_hits_of_slice(head, *each) for each in slices], 1)
+
     def logits(self, head: torch.nn.Module, hidden: Tensor) -> Tensor:
         logits = head(hidden).float()
         return (logits / self.cap).tanh() * self.cap if self.cap else logits
@@ -85,9 +92,12 @@ class SlicedHead:
         return math.ceil(len(hidden) / self.slice_size(hidden.device, head.training))
 
     def _sums_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        return (self._losses_and_hits_of_slice(head, hidden, targets) * weights).sum(1)
+
+    def _losses_and_hits_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.logits(head, hidden)
         losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
-        return (torch.stack([losses, logits.argmax(-1) == targets]) * weights).sum(1)
+        return torch.stack([losses, logits.argmax(-1) == targets])
 
     def _losses_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(self.logits(head, hidden), targets, reduction="none")
@@ -97,11 +107,6 @@ def _is_training_a_linear(head: torch.nn.Module) -> bool:
     return head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear
 
 
-def _compute_dtype(weight: Tensor) -> torch.dtype:
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-
-
 class _FrozenLinearLosses(torch.autograd.Function):
     """Computes each label's loss under a frozen head. The gradient is taken in forward, and scaled in backward."""
 
@@ -109,13 +114,13 @@ class _FrozenLinearLosses(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, count: int, head: SlicedHead
     ) -> Tensor:
-        matrix = weight.to(_compute_dtype(weight))
+        matrix = weight.to(compute_dtype(weight))
         ctx.hidden_grad, all_losses = torch.empty_like(hidden, dtype=torch.float32), []
         slices = (each.tensor_split(count) for each in (hidden.to(matrix.dtype), ctx.hidden_grad, targets))
         for inputs, inputs_grad, wanted in zip(*slices, strict=True):
             ones = torch.ones_like(wanted, dtype=torch.float32)
-            losses, logits_grad = head.score(F.linear(inputs, matrix, bias), wanted, ones, head.cap, 0.0)
-            inputs_grad.copy_(logits_grad @ matrix)
+            losses, logits_grad = head.score(linear(inputs, matrix, bias), wanted, ones, head.cap, 0.0)
+            inputs_grad.copy_(linear(logits_grad, matrix.T))
             all_losses.append(losses)
             del logits_grad
         return torch.cat(all_losses)
@@ -139,7 +144,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         count: int,
         head: SlicedHead,
     ) -> Tensor:
-        dtype = _compute_dtype(weight)
+        dtype = compute_dtype(weight)
         matrix = weight.to(dtype)  # [vocabulary, width]
         loss = weights.new_zeros(())
         hidden_grad = torch.empty_like(hidden, dtype=torch.float32)
@@ -147,11 +152,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
         slices = (each.tensor_split(count) for each in (hidden.to(dtype), hidden_grad, targets, weights))
         for inputs, inputs_grad, *labels in zip(*slices, strict=True):
-            losses, logits_grad = head.score(F.linear(inputs, matrix, bias), *labels, head.cap, head.smoothing)
+            losses, logits_grad = head.score(linear(inputs, matrix, bias), *labels, head.cap, head.smoothing)
             loss += losses.sum()
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
-            inputs_grad.copy_(logits_grad @ matrix)
+            inputs_grad.copy_(linear(logits_grad, matrix.T))
             if weight_grad is not None and dtype == torch.float32:
                 weight_grad.addmm_(logits_grad.T, inputs)
             elif weight_grad is not None and dtype == torch.bfloat16:

@@ -4,6 +4,7 @@ import copy
 import importlib
 import logging
 import sys
+from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -80,11 +81,21 @@ def import_without_hub_kernel() -> None:
     # It would warn that it has to do without that kernel, which is only for inference on a CPU.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
+    compile, torch.compile = torch.compile, partial(_compiled_at_first_call, torch.compile)  # type: ignore[assignment]
     try:
         importlib.import_module("bitsandbytes")
     finally:
+        torch.compile = compile
         del sys.modules["kernels"]
         sys.modules.update({"kernels": kernels} if kernels else {})
+
+
+def _compiled_at_first_call(compile: Any, function: Any = None, **options: Any) -> Any:
+    """Stands in for `torch.compile`, which takes a second to import the compiler for kernels that few runs call."""
+    if function is None:
+        return partial(_compiled_at_first_call, compile, **options)
+    compiled = cache(lambda: compile(function, **options))
+    return wraps(function)(lambda *arguments, **named: compiled()(*arguments, **named))
 
 
 def loading_arguments(
@@ -104,6 +115,19 @@ def keep_trainable(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def is_in_4_bits(layer: torch.nn.Module) -> bool:
+    """Whether it is bitsandbytes' layer, or ours for FSDP2. Importing either would need that library."""
+    return type(layer).__name__ in ("Linear4bit", "Flat4bitLinear")
+
+
+def dequantized_weight(layer: Any) -> torch.Tensor:
+    """Returns the [outputs, inputs] matrix of a layer in 4 bits."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state = getattr(layer.weight, "quant_state", None) or layer.quant_state
+    return dequantize_4bit(getattr(layer, "codes", layer.weight).view(-1, 1), state)
 
 
 def quantizable_count(model: Any) -> int:

@@ -62,17 +62,24 @@ class Flat4bitLinear(torch.nn.Linear):
     # Each layer has its own views of the gathered weight, which a compiled graph cannot share.
     @torch.compiler.disable
     def forward(self, inputs: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(self.compute_dtype)
+        return matmul_4bit(inputs.to(self.compute_dtype), self.codes, self.quant_state, bias=bias).to(inputs.dtype)
+
+    @property
+    def codes(self) -> Tensor:
+        return self.format.parts_of(self.weight)[0][:, None]
+
+    @property
+    def quant_state(self) -> functional.QuantState:
         format, dtype, device = self.format, self.compute_dtype, self.weight.device
-        codes, scales, *of_scales = format.parts_of(self.weight)
+        _, scales, *of_scales = format.parts_of(self.weight)
         settings = {"blocksize": format.blocksize, "quant_type": format.quant_type, "dtype": dtype}
         if of_scales:
             own_scales, offset = (each.view(torch.float32) for each in of_scales)
             code = _code_of_scales(device)
             inner = functional.QuantState(own_scales, code=code, blocksize=_SCALES_PER_BLOCK, dtype=torch.float32)
             settings |= {"offset": offset[0], "state2": inner}
-        state = functional.QuantState(scales if of_scales else scales.view(torch.float32), format.shape, **settings)
-        bias = None if self.bias is None else self.bias.to(dtype)
-        return matmul_4bit(inputs.to(dtype), codes[:, None], state, bias=bias).to(inputs.dtype)
+        return functional.QuantState(scales if of_scales else scales.view(torch.float32), format.shape, **settings)
 
     def write(self, stored: Any, flat: Tensor) -> None:
         """Fills a whole flat parameter from a stored layer, which is quantized now unless it is already."""

@@ -20,6 +20,9 @@ _COPIES_OF_THE_LOGITS = 8
 class Distillation(Supervised):
     allows_dropout = False
 
+    def sums_by_sequence(self, scores: LabelScores) -> None:
+        return None
+
     def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
         student, teacher = scores.logits(), self.teacher(batch).logits()
         count = math.ceil(len(student.states) / max(1, student.labels_per_slice // _COPIES_OF_THE_LOGITS))

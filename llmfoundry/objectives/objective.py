@@ -35,6 +35,9 @@ class LabelScores(Protocol):
     def cross_entropy(self) -> dict[str, Tensor]:
         """Return the summed `loss` of all labelled tokens and, in evaluation, the number predicted `correct`."""
 
+    def cross_entropy_by_sequence(self) -> dict[str, Tensor]:
+        """For evaluation. Return each sequence's `loss` and `correct`, in collating order."""
+
     def log_probs(self) -> Tensor:
         """Return each sequence's summed log-probability of its labelled tokens, in fp32 and in collating order."""
 
@@ -96,6 +99,10 @@ class Objective(ABC):
     @abstractmethod
     def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
         """Turn the sums over a step or an evaluation into the figures that are logged."""
+
+    def sums_by_sequence(self, scores: LabelScores) -> dict[str, Tensor] | None:
+        """For evaluation. Return each sequence's share of the sums of `loss`, if that takes no more work."""
+        return None
 
     def annotate(self, step: Step, scorer: Scorer, is_training: bool) -> list[Example]:
         """Return this rank's examples with the `extras` that `loss` needs."""

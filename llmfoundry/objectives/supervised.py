@@ -25,6 +25,9 @@ class Supervised(Objective):
     def loss(self, scores: LabelScores, batch: Batch) -> dict[str, Tensor]:
         return scores.cross_entropy()
 
+    def sums_by_sequence(self, scores: LabelScores) -> dict[str, Tensor] | None:
+        return scores.cross_entropy_by_sequence()
+
     def divisor(self, size: BatchSize) -> int:
         return size.labelled_tokens
 

@@ -128,4 +128,4 @@ class Plan:
     def ample_limit(self) -> MicroBatchLimit:
         """The limit on a micro-batch if memory is plentiful."""
         longest = max(len(each.ids) for each in self.data.longest.sequences)
-        return microbatch_limit(self.config, ample_budget(self.world, longest))
+        return microbatch_limit(self.config, ample_budget(self.world, longest), self.world)

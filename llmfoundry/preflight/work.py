@@ -10,6 +10,8 @@ from llmfoundry.preflight.data import TrainingData
 
 # Larger micro-batches than these are no faster per token.
 AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
+# A causal model reaches its full speed with fewer. On the other devices that has not been measured.
+ENOUGH_TOKENS = {"cpu": 512}
 
 Run = tuple[list[Example], int]
 """A micro-batch's examples, and the tokens that it computes."""
@@ -48,9 +50,12 @@ def ample_budget(world: World, longest: int) -> int:
     return max(ample, longest + ample // 2)
 
 
-def microbatch_limit(config: Config, budget: int | None) -> MicroBatchLimit:
-    cap = config.device_train_microbatch_size
-    return MicroBatchLimit(tokens=budget) if cap == "auto" else MicroBatchLimit(examples=cap)
+def microbatch_limit(config: Config, budget: int | None, world: World | None = None) -> MicroBatchLimit:
+    """With a `world`, micro-batches stay below the budget where that is as fast on its device."""
+    if (cap := config.device_train_microbatch_size) != "auto":
+        return MicroBatchLimit(examples=cap)
+    enough = world and config.task.is_causal and ENOUGH_TOKENS.get(world.device.type, 0) * world.context.size
+    return MicroBatchLimit(tokens=budget, enough_tokens=enough or None)
 
 
 def evaluation_limit(config: Config, budget: int | None) -> MicroBatchLimit:

@@ -16,6 +16,7 @@ from plotly.offline import get_plotlyjs
 from llmfoundry.checkpoints.records import SAMPLES, read_records
 from llmfoundry.runs.opening import Run, opened_run
 from llmfoundry.runs.spikes import Spike, find_spikes
+from llmfoundry.training.utilization import mean_mfu
 from llmfoundry.utils.exceptions import InputFileError
 from llmfoundry.utils.object_store import Location, write_whole
 
@@ -85,6 +86,7 @@ def _read(run: Run, name: str, colour: str) -> _Shown:
         "tokens": f"{totals['tokens']:,}",
         "work skipped": f"{max(0, 1 - totals['computed_tokens'] / totals['tokens']):.0%}" if steps else "",
         "minutes": f"{totals['seconds'] / 60:,.1f}",
+        "MFU": f"{mean_mfu(steps):.0%}" if any("mfu" in line for line in steps) else "not known",
         "last loss": f"{steps[-1]['loss']:.4f}" if steps else "",
     }
     return _Shown(
@@ -116,6 +118,8 @@ def _charts(runs: Sequence[_Shown]) -> Iterator[tuple[str, list[go.Scatter]]]:
         yield f"Evaluation: {name.replace('_', ' ')}", [trace for run in runs for trace in _evaluation(run, name)]
     for title, value_of in _OF_STEPS.items():
         yield title, [_trace(run, run.name, run.steps, value_of) for run in runs]
+    measured = ((run, [line for line in run.steps if "mfu" in line]) for run in runs)
+    yield "MFU (%)", [_trace(run, run.name, lines, lambda line: 100 * line["mfu"]) for run, lines in measured if lines]
 
 
 def _of_objective(run: _Shown, figures: Sequence[str]) -> Iterator[go.Scatter]:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ from llmfoundry.data.labels import Labels
 from llmfoundry.data.padded import UNLABELLED, PaddedBatch, pad_prompts
 from llmfoundry.data.steps import Tokens, TokenSequence
 from llmfoundry.distributed.world import ContextRanks
-from llmfoundry.models.attention import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTION
-from llmfoundry.models.attention_choice import BLOCKS, choose_attention
+from llmfoundry.models.attention import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTION, AttentionPlan
+from llmfoundry.models.attention_choice import BLOCKS, FLEX, choose_attention
 from llmfoundry.models.compiling import compile_layers, compile_loss
 from llmfoundry.models.context_parallel import AllTokens, EveryNthToken
-from llmfoundry.models.decoding import Decoding
+from llmfoundry.models.decoding import Decoding, on_any_rank
 from llmfoundry.models.families import family_of, is_dense
+from llmfoundry.models.forest_decoding import ForestDecoder, can_decode, replies_of
 from llmfoundry.models.fused_experts import fuse_expert_adapters
+from llmfoundry.models.fused_layers import fuse_layers
 from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.head_inputs import intercepting, logit_cap, logit_scale
@@ -43,21 +46,32 @@ class CausalLM(TaskModule):
         self.objective = objective
 
     def forward(self, batch: Any, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
+        if sequences_to_predict is not None:
+            return {
+                **self._itemized_sums(batch),
+                "outputs": self._replies(sequences_to_predict, batch.input_ids.device),
+            }
         noise = self.noise if self.training else None
         with noise.added_to(self.model.get_input_embeddings(), batch, self._own) if noise else nullcontext():
-            sums = self._sums(batch)
-        return (
-            sums
-            if sequences_to_predict is None
-            else {**sums, "outputs": self._replies(sequences_to_predict, batch.input_ids.device)}
-        )
+            return self._sums(batch)
 
     def begin_step(self, step: int) -> None:
         if self.noise:
             self.noise.step = step
 
-    def _sums(self, batch: Any) -> Sums:
+    def _scores(self, batch: Any) -> LabelScores:
         raise NotImplementedError
+
+    def _sums(self, batch: Any) -> Sums:
+        return self.objective.loss(self._scores(batch), batch)
+
+    def _itemized_sums(self, batch: Any) -> Sums:
+        scores = self._scores(batch)
+        if (columns := self.objective.sums_by_sequence(scores)) is None:
+            return self.objective.loss(scores, batch)
+        rows = zip(*(each.tolist() for each in columns.values()), strict=True)
+        itemized = [dict(zip(columns, row, strict=True)) for row in rows]
+        return {**{name: each.sum() for name, each in columns.items()}, "sums_by_sequence": itemized}
 
     def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
         """Generate each sequence's last reply from its prompt. Returns the generated and the reference token ids."""
@@ -67,9 +81,12 @@ class CausalLM(TaskModule):
         context = context_length(self.model.config)
         kept = slice(context and decoding.max_new_tokens - context, None)
         prompts = [prompt[kept] for prompt, _ in pairs.values()] or [np.zeros(1, np.int32)]
-        ids, mask = (each.to(device) for each in pad_prompts(prompts, is_left=True))
-        written = dict(zip(pairs, decoding(self.model, ids, mask)[:, ids.shape[1] :].tolist(), strict=False))
+        written = dict(zip(pairs, self._write(prompts, decoding, device), strict=False))
         return [(written[n], pairs[n][1].tolist()) if n in pairs else ([], []) for n in range(len(sequences))]
+
+    def _write(self, prompts: Sequence[Tokens], decoding: Decoding, device: torch.device) -> list[list[int]]:
+        ids, mask = (each.to(device) for each in pad_prompts(prompts, is_left=True))
+        return decoding(self.model, ids, mask)[:, ids.shape[1] :].tolist()
 
 
 def _last_reply(sequence: TokenSequence) -> tuple[Tokens, Tokens] | None:
@@ -97,7 +114,7 @@ class PlainCausalLM(CausalLM):
         return FullScores(logits, batch, self.training)
 
     def _sums(self, batch: PaddedBatch) -> Sums:
-        sums = self.objective.loss(self._scores(batch), batch)
+        sums = super()._sums(batch)
         if self.training and self._router_weight:
             labelled_tokens = (batch.labels != UNLABELLED).sum()
             sums["loss"] = sums["loss"] + self._router_weight * self._router_loss * labelled_tokens
@@ -116,17 +133,18 @@ class _WithSlicedHead(CausalLM):
     def borrowed_modules(self) -> list[torch.nn.Module]:
         return [self.model.get_output_embeddings()]
 
-    def fuse(self) -> None:
-        fuse_adapters(self.model)
+    def fuse(self, for_compiling: bool = False) -> None:
+        fuse_adapters(self.model, for_compiling)
         fuse_expert_adapters(self.model)
 
-    def _sliced_scores(self, hidden: torch.Tensor, labels: Labels) -> SlicedScores:
-        """Return the labels' scores. `hidden` is the output head's input, of shape [rows, tokens, width]."""
-        predictors = hidden.flatten(0, 1).index_select(0, labels.sources)
-        if self._logit_scale != 1:
-            # A head whose logits are scaled has no bias, so its input can be scaled instead.
-            predictors = predictors * self._logit_scale
-        return SlicedScores(self.head, self.model.get_output_embeddings(), predictors, labels, self._own.add_up)
+    def _sliced_scores(self, predictors: torch.Tensor, labels: Labels) -> SlicedScores:
+        """Return the labels' scores. `predictors` is the output head's input for each, of shape [labels, width]."""
+        projection = self.model.get_output_embeddings()
+        return SlicedScores(self.head, projection, self._scaled(predictors), labels, self._own.add_up)
+
+    def _scaled(self, predictors: torch.Tensor) -> torch.Tensor:
+        """A head whose logits are scaled has no bias, so its input can be scaled instead."""
+        return predictors if self._logit_scale == 1 else predictors * self._logit_scale
 
 
 class PaddedCausalLM(_WithSlicedHead, PlainCausalLM):
@@ -135,7 +153,8 @@ class PaddedCausalLM(_WithSlicedHead, PlainCausalLM):
     def _scores(self, batch: PaddedBatch) -> LabelScores:
         with intercepting(self.model.get_output_embeddings()) as head_inputs:
             self.stock_logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
-        return self._sliced_scores(head_inputs.pop(), batch.listed_labels)
+        labels = batch.listed_labels
+        return self._sliced_scores(head_inputs.pop().flatten(0, 1).index_select(0, labels.sources), labels)
 
 
 class ForestCausalLM(_WithSlicedHead):
@@ -152,23 +171,48 @@ class ForestCausalLM(_WithSlicedHead):
         decoder.set_attn_implementation(self._forest_attention)
         self.make_attention_plan = BLOCKS
         self._mixers = Mixers(decoder, family)
+        self._has_fused_layers = False
 
-    def _sums(self, forest: Forest) -> Sums:
-        hidden = self._decoder[0](
-            input_ids=self._own.take(forest.input_ids)[None],
-            position_ids=self._own.position_ids(forest)[None],
-            attention_plan=self._own.attention(self.make_attention_plan(forest), forest),
-            use_cache=False,
-            **self._mixers.arguments(forest),
-        ).last_hidden_state
-        return self.objective.loss(self._sliced_scores(hidden, self._own.labels(forest.labels)), forest)
+    def _scores(self, forest: Forest) -> LabelScores:
+        own, labels = self._own, self._own.labels(forest.labels)
+        plan = own.attention(self.make_attention_plan(forest), forest)
+        inputs = own.take(forest.input_ids), own.position_ids(forest), plan, labels.sources
+        return self._sliced_scores(self._states(*inputs, **self._mixers.arguments(forest)), labels)
 
-    def _replies(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[tuple[list[int], list[int]]]:
+    def _states(
+        self, ids: torch.Tensor, positions: torch.Tensor, plan: AttentionPlan, kept: torch.Tensor, **others: Any
+    ) -> torch.Tensor:
+        """Returns the head's input for the tokens at the indices `kept`."""
+        if self._has_fused_layers:
+            others["kept_tokens"] = kept
+        output = self._decoder[0](
+            input_ids=ids[None], position_ids=positions[None], attention_plan=plan, use_cache=False, **others
+        )
+        states = output.last_hidden_state.squeeze(0)
+        return states if self._has_fused_layers else states.index_select(0, kept)
+
+    def forest_decoder(self, device: torch.device) -> ForestDecoder:
+        def predict(*inputs: Any) -> torch.Tensor:
+            with torch.compiler.set_stance("force_eager"):
+                states = self._scaled(self._states(*inputs))
+            return self.head.logits(self.model.get_output_embeddings(), states).argmax(-1)
+
+        # FlexAttention is worth nothing uncompiled.
+        return ForestDecoder(predict, BLOCKS if self.make_attention_plan is FLEX else self.make_attention_plan, device)
+
+    def _write(self, prompts: Sequence[Tokens], decoding: Decoding, device: torch.device) -> list[list[int]]:
+        if decoding.is_greedy and can_decode(self.model.config):
+            # A rank that has finished goes on calling the model, for the others' collectives.
+            limits = decoding.max_new_tokens, decoding.options["eos_token_id"], partial(on_any_rank, device=device)
+            return replies_of(self.forest_decoder(device).steps(prompts, *limits))
         self._decoder[0].set_attn_implementation(self._stock_attention)
         try:
-            return super()._replies(sequences, device)
+            return super()._write(prompts, decoding, device)
         finally:
             self._decoder[0].set_attn_implementation(self._forest_attention)
+
+    def fuse_layers(self) -> None:
+        self._has_fused_layers = fuse_layers(self._decoder[0])
 
     def run_in_tiles(self) -> None:
         run_in_tiles(self._decoder[0])

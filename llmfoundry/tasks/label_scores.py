@@ -31,6 +31,11 @@ class SlicedScores:
         sums = {"loss": loss} if self.projection.training else {"loss": loss, "correct": correct}
         return {name: self.add_up(total) for name, total in sums.items()}
 
+    def cross_entropy_by_sequence(self) -> dict[str, Tensor]:
+        of_labels = self.head.losses_and_hits(self.projection, self.hidden, self.labels.targets)
+        loss, correct = (self.add_up(self.labels.sum_by_sequence(each)) for each in of_labels)
+        return {"loss": loss, "correct": correct}
+
     def log_probs(self) -> Tensor:
         of_labels = self.head.log_probs(self.projection, self.hidden, self.labels.targets)
         return self.add_up(self.labels.sum_by_sequence(of_labels))
@@ -57,6 +62,10 @@ class FullScores:
         if self._is_training:
             return {"loss": loss}
         return {"loss": loss, "correct": (self._logits.argmax(-1) == targets).sum()}
+
+    def cross_entropy_by_sequence(self) -> dict[str, Tensor]:
+        is_correct = self._logits.argmax(-1).view_as(self._targets) == self._targets
+        return {"loss": -self.log_probs(), "correct": is_correct.sum(1)[: self._sequence_count]}
 
     def log_probs(self) -> Tensor:
         losses = F.cross_entropy(self._logits, self._targets.flatten(), ignore_index=UNLABELLED, reduction="none")

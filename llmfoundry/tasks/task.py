@@ -35,7 +35,8 @@ class TaskModule(torch.nn.Module):
     """The module that an engine wraps: the model together with its loss.
 
     `forward(batch)` returns named sums over a micro-batch, among them `loss`. If it is also given the micro-batch's
-    sequences, as `sequences_to_predict`, it adds `outputs`: the model's prediction for each, as plain Python data.
+    sequences, as `sequences_to_predict`, it adds `outputs`: the model's prediction for each, as plain Python data. It
+    may then also add `sums_by_sequence`, which holds each sequence's share of the sums.
     """
 
     def __init__(self, model: Any) -> None:
@@ -63,8 +64,11 @@ class TaskModule(torch.nn.Module):
         """
         return []
 
-    def fuse(self) -> None:
+    def fuse(self, for_compiling: bool = False) -> None:
         """Switch to fused operations. After this, a module may read its children's weights without calling them."""
+
+    def fuse_layers(self) -> None:
+        """Replace the forward of whole layers, which then suits neither the compiler nor kernels from the hub."""
 
     def run_in_tiles(self) -> None:
         """Run the MLPs and norms on a part of the tokens at a time. Only a module that takes a forest can."""
@@ -213,8 +217,17 @@ class GenerativeTask(Task):
         """Return the generation settings that are saved with the model, such as its stop tokens."""
 
 
-def add_up(of_microbatches: Sequence[Sums]) -> dict[str, float]:
-    """Add up the named sums of several micro-batches, with a single wait for the device."""
+def start_adding_up(of_microbatches: Sequence[Sums]) -> Callable[[], dict[str, float]]:
+    """Sends the named sums of several micro-batches to the host, without waiting. The result returns their totals."""
     names = list(of_microbatches[0])
-    values = torch.stack([sums[name].float() for sums in of_microbatches for name in names]).tolist()
-    return {name: sum(values[number :: len(names)]) for number, name in enumerate(names)}
+    stacked = torch.stack([sums[name].float() for sums in of_microbatches for name in names])
+    on_the_host = stacked.to("cpu", non_blocking=stacked.is_cuda)
+    arrival = torch.cuda.current_stream().record_event() if stacked.is_cuda else None
+
+    def totals() -> dict[str, float]:
+        if arrival:
+            arrival.synchronize()
+        values = on_the_host.tolist()
+        return {name: sum(values[number :: len(names)]) for number, name in enumerate(names)}
+
+    return totals

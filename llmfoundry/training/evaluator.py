@@ -1,8 +1,9 @@
 """Evaluates a data set. Each row counts once, at any world size."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
@@ -28,6 +29,7 @@ class Evaluator:
         self._annotator = annotator
         self._engine, self._task, self._world = engine, engine.setup.task, engine.world
         self._limit = evaluation_limit(engine.setup.config, microbatch_tokens)
+        self._sums_by_row: dict[RowKey, Counter[str]] = {}
 
     def evaluate(self, loader: IndexedLoader, predicts: bool) -> tuple[dict[str, float], list[Prediction]]:
         """Returns the number of examples with the task's metrics, and with `predicts` a prediction for each row."""
@@ -44,20 +46,28 @@ class Evaluator:
         return self._predictions(loader, self._run(loader, predicts=True)[1])
 
     def sums_of(self, loader: IndexedLoader) -> Mapping[str, float]:
-        """Returns the sums that `Task.metrics` turns into figures. Those of separate rows can be added."""
-        return self._run(loader, predicts=False)[0]
+        """Returns the sums that `Task.metrics` turns into figures, for some rows of the set that was last predicted.
+
+        Those of separate rows can be added. The rows are evaluated again only if the task gave no sums for each.
+        """
+        if not self._sums_by_row or self._world.data_parallel.size > 1:
+            return self._run(loader, predicts=False)[0]
+        return _added_up(self._sums_by_row[_key_of(example)] for example in loader.examples.examples())
 
     def _run(self, loader: IndexedLoader, predicts: bool) -> tuple[Mapping[str, float], dict[RowKey, Any]]:
         """Returns the sums over all ranks, and with `predicts` the outputs of this rank's rows."""
         sums: Counter[str] = Counter()
-        outputs = {}
+        outputs, self._sums_by_row = {}, {}
         self._engine.set_training(False)
         for plain_step in loader.one_epoch():
             step = self._annotator.annotate(plain_step, self._limit, is_training=False)
             of_step, by_sequence = self._evaluate_step(step.examples, predicts)
             sums.update(of_step)
             for example in step.examples if predicts else ():
-                outputs[_key_of(example)] = [by_sequence[id(each)] for each in example.sequences]
+                own_outputs, own_sums = zip(*(by_sequence[id(each)] for each in example.sequences), strict=True)
+                outputs[_key_of(example)] = list(own_outputs)
+                if all(own_sums):
+                    self._sums_by_row[_key_of(example)] = _added_up(own_sums)
         return self._world.data_parallel.sum_by_name(sums), outputs
 
     def dry_run(self, loader: IndexedLoader, predicts: bool) -> None:
@@ -71,13 +81,13 @@ class Evaluator:
         self.evaluate(replace(loader, examples=longest, batch_size=len(longest)), predicts)
 
     def _evaluate_step(self, examples: Sequence[Example], predicts: bool) -> tuple[Counter[str], dict[int, Any]]:
-        """Returns the sums of these examples, and each sequence's output by the sequence's `id`.
+        """Returns the sums of these examples, and each sequence's output and sums by the sequence's `id`.
 
         A single process that runs out of memory tries again in smaller micro-batches.
         """
         layout = self._task.layout
         if predicts and self._world.device.type != "cpu":
-            # Generation shares no prefix, so the memory that it takes follows the padded size.
+            # Each row caches its own keys and values, so the memory that generation takes follows the padded size.
             layout = PaddedLayout(layout.short_context, layout.keeps_examples_whole)
         parts = separable_parts(examples, layout)
         while True:
@@ -93,7 +103,8 @@ class Evaluator:
         by_sequence: dict[int, Any] = {}
         for sequences in pad_to_same_count(groups, self._world):
             found = self._engine.evaluate(self._task.layout.collate(sequences), sequences if predicts else None)
-            by_sequence.update(zip(map(id, sequences), found.pop("outputs", ()), strict=False))
+            own = zip_longest(found.pop("outputs", ()), found.pop("sums_by_sequence", ()))
+            by_sequence.update(zip(map(id, sequences), own, strict=False))
             sums.update({name: value.item() for name, value in found.items()})
         return sums, by_sequence
 
@@ -125,6 +136,13 @@ class Evaluator:
             key: prediction for of_rank in self._world.data_parallel.gather(own) for key, prediction in of_rank.items()
         }
         return [example.origin | of_all[_key_of(example)] for example in examples]
+
+
+def _added_up(parts: Iterable[Mapping[str, float]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return total
 
 
 def _key_of(example: Example) -> RowKey:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass
 
 import torch
@@ -13,16 +12,16 @@ from llmfoundry.checkpoints.records import Records
 from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.duration import Clock
-from llmfoundry.data.layout import MicroBatchLimit, microbatches_of, pad_to_same_count
-from llmfoundry.data.parallel import prefetch_one
+from llmfoundry.data.layout import MicroBatchLimit, pad_to_same_count
 from llmfoundry.data.steps import BatchSize, Step
 from llmfoundry.distributed.watchdog import Watchdog
 from llmfoundry.engines.engine import Engine
 from llmfoundry.optim.averaging import averaged_weights, set_averaged_step
 from llmfoundry.preflight.checks import CheckedRun
 from llmfoundry.preflight.work import microbatch_limit
-from llmfoundry.tasks.task import add_up
+from llmfoundry.tasks.task import start_adding_up
 from llmfoundry.training.annotating import Annotator
+from llmfoundry.training.collating import Collator
 from llmfoundry.training.divergence import how_to_recover
 from llmfoundry.training.evaluator import Evaluator
 from llmfoundry.training.intervals import IntervalTimer
@@ -32,6 +31,7 @@ from llmfoundry.training.progress import ProgressDisplay
 from llmfoundry.training.recovery import check_weights, halve_microbatches, lower_loss_scale
 from llmfoundry.training.samples import answer_samples, sample_loaders
 from llmfoundry.training.signals import StopRequest, resume_command
+from llmfoundry.training.utilization import Utilization
 from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError
 from llmfoundry.utils.plurals import counted
 from llmfoundry.utils.seeds import derive_seed
@@ -61,7 +61,8 @@ class Loop:
         self._engine, self._folder, self._state, self._records = engine, folder, state, records
         self._task, self._annotator = run.plan.task, annotator
         self._saver = BackgroundSaver(folder.checkpoints, records.flush_to_disk)
-        self._display = ProgressDisplay(run.plan, state)
+        self._collator = Collator(self._task.layout, self._microbatch_limit)
+        self._display, self._utilization = ProgressDisplay(run.plan, state), Utilization(run.plan)
         self._validation_labels = [label for label in run.plan.eval_loaders if label != self._config.test_label]
         self._sample_loaders = sample_loaders(run.plan)
         self._hf_checkpointer = self._config.callbacks.hf_checkpointer if self._config.callbacks else None
@@ -70,8 +71,8 @@ class Loop:
         self._timers = [IntervalTimer(each, run.plan.length) for each in intervals]
 
     def run(self, stop: StopRequest, watchdog: Watchdog) -> None:
-        state = self._state
-        with self._display, self._saver, closing(prefetch_one(self._plan.data.loader.steps(state.loaders))) as steps:
+        state, loader = self._state, self._plan.data.loader
+        with self._display, self._saver, self._collator.working_ahead(loader.steps(state.loaders)) as steps:
             if self._config.eval_first and state.clock.steps == 0:
                 self._evaluate(self._validation_labels)
             while not state.is_over(self._config):
@@ -117,6 +118,7 @@ class Loop:
             **self._annotator.figures(),
             "seconds": time.perf_counter() - started,
         }
+        line |= self._utilization.figures(line)
         state.advance(after, line)
         self._records.add_examples(after.steps, step.examples)
         self._records.add_metrics(line)
@@ -141,18 +143,18 @@ class Loop:
         loss_scale = state.loss_scale.value if state.loss_scale else 1.0
         # The loss is divided once, for the whole global batch. The world size undoes the engines' average over ranks.
         scale = loss_scale * world.size / self._task.loss_divisor(size)
-        microbatches = microbatches_of(step, layout, self._microbatch_limit())
-        batches = [layout.collate(each) for each in pad_to_same_count(microbatches, world)]
+        batches = pad_to_same_count(self._collator.batches_of(step), world, lambda: layout.collate([]))
 
         self._engine.set_training(True)
         sums = []
         for number, batch in enumerate(batches):
             torch.manual_seed(derive_seed(config.seed, state.clock.steps + 1, world.rank, number))
             sums.append(self._engine.backward(batch, scale, is_last=batch is batches[-1]))
-        # These are read before the update, so that the device runs the optimizer while the host prepares the next step.
-        own = add_up(sums) | {"computed_tokens": sum(batch.computed_tokens for batch in batches)}
+        # The sums reach the host before the gradient's norm, for which the update makes the step's only wait.
+        read_sums = start_adding_up(sums)
         grad_norm = self._engine.update(loss_scale)
 
+        own = read_sums() | {"computed_tokens": sum(batch.computed_tokens for batch in batches)}
         totals = world.data_parallel.sum_by_name(own)
         computed_tokens = int(totals.pop("computed_tokens"))
         return Update(self._task.metrics(totals, size), grad_norm, computed_tokens)
@@ -162,7 +164,7 @@ class Loop:
         return how_to_recover(self._plan, self._folder)
 
     def _microbatch_limit(self) -> MicroBatchLimit:
-        return microbatch_limit(self._config, self._state.microbatch_tokens)
+        return microbatch_limit(self._config, self._state.microbatch_tokens, self._world)
 
     def _evaluate_and_save(self, step: Step, stop: StopRequest) -> None:
         config, state = self._config, self._state

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.training.intervals import IntervalTimer
+from llmfoundry.training.utilization import mean_mfu
 from llmfoundry.utils.notebook import NotebookBar
 from llmfoundry.utils.object_store import Location
 from llmfoundry.utils.plurals import counted
@@ -51,7 +52,8 @@ class ProgressDisplay:
             self._total = max(line["step"], math.ceil(line["step"] / share - 1e-6) if share > 0 else self._total)
         left = (self._total - line["step"]) * seconds / len(self._recent)
         margin = f"reward margin {line['reward_margin']:.4f}  " if "reward_margin" in line else ""
-        figures = f"loss {line['loss']:.4f}  {margin}{tokens / seconds:,.0f} tokens/s  {_as_time(left)} left"
+        mfu = f"MFU {mean_mfu(self._recent):.0%}  " if "mfu" in line else ""
+        figures = f"loss {line['loss']:.4f}  {margin}{tokens / seconds:,.0f} tokens/s  {mfu}{_as_time(left)} left"
         self._bar.update(self._task, completed=line["step"], total=self._total, description=figures)
         if self._notebook_bar:
             self._notebook_bar.update(line["step"], self._total, f"step {line['step']}/{self._total}  {figures}")

@@ -21,7 +21,7 @@ def halve_microbatches(engine: Engine, state: TrainState, step: Step) -> None:
     """Halve the token budget after the device ran out of memory. Raises if the step cannot be tried again."""
     config, layout, examples = engine.setup.config, engine.setup.task.layout, step.examples
     failure = f"Rank {engine.world.rank} ran out of memory at step {state.clock.steps + 1}."
-    limit = microbatch_limit(config, state.microbatch_tokens)
+    limit = microbatch_limit(config, state.microbatch_tokens, engine.world)
     batches = collate_microbatches(examples, layout, limit)
     most_microbatches = len(examples if limit.examples else separable_parts(examples, layout))
     if step.microbatches or len(batches) >= most_microbatches:

@@ -6,7 +6,7 @@ from llmfoundry.engines.engine import Engine
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models.compiling import configure_compiler, why_not_compile
 from llmfoundry.models.loading import fetch_hub_kernels
-from llmfoundry.utils.allocator import keep_freed_memory
+from llmfoundry.utils.allocator import keep_freed_memory, limit_cached_kernels
 from llmfoundry.utils.terminal import log
 
 
@@ -21,6 +21,7 @@ def can_compile(device: torch.device) -> bool:
 
 def choose_kernels(engine: Engine, compiles: bool) -> None:
     config, device = engine.setup.config, engine.world.device
+    limit_cached_kernels()
     if device.type == "cpu" and not engine.is_sharded:
         keep_freed_memory()
     if config.ort:
@@ -30,6 +31,8 @@ def choose_kernels(engine: Engine, compiles: bool) -> None:
     if config.model.use_kernels:
         fetch_hub_kernels(engine.module.model)
     if not engine.gathers_for_each_module:
-        engine.module.fuse()
+        engine.module.fuse(compiles)
+        if not (compiles or config.model.use_kernels):
+            engine.module.fuse_layers()
     engine.module.split_tokens_among(engine.world.context)
     engine.module.choose_attention(device, COMPUTE_DTYPES[engine.setup.precision], compiles)

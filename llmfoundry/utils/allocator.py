@@ -1,6 +1,7 @@
-"""Tells glibc's allocator what to do with freed tensors on a CPU. Each setting applies to the whole process."""
+"""Tells glibc and oneDNN what memory to keep on a CPU. Each setting applies to the whole process."""
 
 import ctypes
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -14,6 +15,12 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     """For sharding, whose short-lived buffers would leave holes in the heap that are larger than the shards."""
     _set_thresholds(trim=2**25, mmap=2**19)
+
+
+def limit_cached_kernels() -> None:
+    """oneDNN keeps a megabyte for each of its last 1,024 shapes, and the shapes of a micro-batch seldom come back."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
 
 
 def _set_thresholds(trim: int, mmap: int) -> None:

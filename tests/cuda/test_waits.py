@@ -7,7 +7,7 @@ from cuda_support import TUNINGS, need_precision, need_tuning, train
 from support import ROOT
 from task_configs import MODELS
 
-WAITS_IN_A_STEP = 2
+WAITS_IN_A_STEP = 1
 
 ONLY_STEPS = {"eval_loader": None, "test_loader": None, "max_duration": "3ba", "save_interval": "1dur"}
 

@@ -3,8 +3,8 @@
 import re
 import string
 from collections.abc import Callable
-from functools import partial
-from itertools import chain
+from functools import partial, reduce
+from operator import iadd
 from typing import Any
 
 Encode = Callable[[list[str]], list[list[int]]]
@@ -12,7 +12,8 @@ Encode = Callable[[list[str]], list[list[int]]]
 # This much preceding text is enough for the tokenizer not to treat what follows as the start of a text.
 _SEAM_CHARACTERS = 32
 _CACHED_CHARACTERS = 2**20
-_BETWEEN_WORDS = re.compile("(?= [A-Za-z])(?<=[!-~])")
+# The space comes first, because a pattern that starts with a lookaround is tried at every character.
+_SPACE_BEFORE_A_WORD = re.compile(" (?=[A-Za-z])(?<=[!-~] )")
 _EVERY_WORD_BOUNDARY = " ".join(
     f"{before}{last} {after}"
     for last in string.ascii_letters + string.digits + string.punctuation
@@ -32,24 +33,34 @@ def encode_texts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
 
 
 class _PieceCache:
-    """Splits texts where no token can span the split, and tokenizes only the pieces that are not cached yet."""
+    """Tokenizes pieces of text that no token can span, each only if it is not cached yet."""
 
-    def __init__(self, cuts: re.Pattern[str], encode: Encode) -> None:
-        self._cuts, self._encode = cuts, encode
+    def __init__(self, encode: Encode) -> None:
+        self._encode = encode
         self._known: dict[str, list[int]] = {}
         self._characters = 0
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, pieces: list[str]) -> list[int]:
         if self._characters > _CACHED_CHARACTERS:
             self._known, self._characters = {}, 0
-        pieces, known = self._cuts.split(text), self._known
-        if new := [piece for piece in pieces if piece not in known]:
+        known = self._known
+        if new := list(set(pieces).difference(known)):
             known.update(zip(new, self._encode(new), strict=True))
             self._characters += sum(map(len, new))
-        return list(chain.from_iterable(map(known.__getitem__, pieces)))
+        return reduce(iadd, map(known.__getitem__, pieces), [])
 
-    def encode_each(self, texts: list[str]) -> list[list[int]]:
-        return [*map(self.encode, texts)]
+
+class _WordCache:
+    def __init__(self, encode: Encode) -> None:
+        self._encode = encode
+        self._openings, self._words = _PieceCache(encode), _PieceCache(self._after_a_space)
+
+    def __call__(self, texts: list[str]) -> list[list[int]]:
+        split = map(_SPACE_BEFORE_A_WORD.split, texts)
+        return [self._openings.encode([opening]) + self._words.encode(words) for opening, *words in split]
+
+    def _after_a_space(self, words: list[str]) -> list[list[int]]:
+        return self._encode([f" {word}" for word in words])
 
 
 class ChatTokenizer:
@@ -59,9 +70,10 @@ class ChatTokenizer:
         markers = "|".join(map(re.escape, _boundaries(tokenizer, template))) or "(?!)"
         self._before_markers = re.compile(f"(?=(?:{markers}))")
         encode: Encode = partial(encode_texts, tokenizer)
-        if _cuts_between_words(tokenizer):
-            encode = _PieceCache(_BETWEEN_WORDS, encode).encode_each
-        self.encode = _PieceCache(self._before_markers, encode).encode
+        self._turns = _PieceCache(_WordCache(encode) if _cuts_between_words(tokenizer) else encode)
+
+    def encode(self, text: str) -> list[int]:
+        return self._turns.encode(self._before_markers.split(text))
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """Returns the tokens that `text` has after `before`, or its tokens alone if one token would span the two."""
@@ -97,4 +109,5 @@ def _cuts_between_words(tokenizer: Any) -> bool:
     def pieces(*texts: str) -> list[str]:
         return [piece for text in texts for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
 
-    return pieces(_EVERY_WORD_BOUNDARY) == pieces(*_BETWEEN_WORDS.split(_EVERY_WORD_BOUNDARY))
+    opening, *words = _SPACE_BEFORE_A_WORD.split(_EVERY_WORD_BOUNDARY)
+    return pieces(_EVERY_WORD_BOUNDARY) == pieces(opening, *(f" {word}" for word in words))

@@ -154,6 +154,8 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   // What a collective returns is the device's own memory, seen from the host.
   if (to.numel() == 0 || (from.is_cuda() != to.is_cuda() && from.data_ptr() == to.data_ptr())) return to;
   if (from.is_cuda() != to.is_cuda() && !non_blocking) wait_for_device();
+  // A cast is such a copy.
+  if (from.is_cuda() && to.is_cuda() && !kernel_depth) kernels++;
   on_host(to).copy_(on_host(from));
   return to;
 }
@@ -252,6 +254,28 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal, bias, scale));
 }
 
+// Fused, as on a GPU: one kernel that computes in fp32, and keeps only the factor of each row.
+std::tuple<Tensor, Tensor> rms_norm(const Tensor& input, IntArrayRef shape, const optional<Tensor>& weight,
+                                    optional<double> eps) {
+  TORCH_CHECK(shape.size() == 1 && weight && weight->dtype() == input.dtype() && eps, "This RMSNorm is not simulated.");
+  kernels++;
+  InsideKernel inside;
+  const Tensor values = on_host(input).to(at::kFloat), factors = (values.square().mean(-1, true) + *eps).rsqrt();
+  return {(values * factors * on_host(*weight)).to(input.options()), factors.to(DEVICE)};
+}
+
+std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& gradient, const Tensor& input, IntArrayRef shape,
+                                             const Tensor& factors, const optional<Tensor>& weight,
+                                             std::array<bool, 2> is_needed) {
+  kernels += is_needed[0] + is_needed[1];
+  InsideKernel inside;
+  const Tensor incoming = on_host(gradient).to(at::kFloat), normed = on_host(input) * on_host(factors);
+  const Tensor weighted = incoming * on_host(*weight);
+  const Tensor of_input = (weighted - normed * (weighted * normed).mean(-1, true)) * on_host(factors);
+  const Tensor of_weight = (incoming * normed).reshape({-1, shape[0]}).sum(0);
+  return {is_needed[0] ? of_input.to(input.options()) : Tensor(), is_needed[1] ? of_weight.to(input.options()) : Tensor()};
+}
+
 // Only CUDA's kernel takes integers.
 Tensor histogram(const Tensor& tensor, int64_t bins, const at::Scalar& least, const at::Scalar& most) {
   kernels++;
@@ -267,7 +291,8 @@ Tensor as_strided(const Tensor& tensor, IntArrayRef size, IntArrayRef stride, op
 bool needs_replacing(const c10::OperatorName& name) {
   static const std::set<std::string> left_alone = {
       "aten::_copy_from", "aten::_copy_from_and_resize", "aten::_local_scalar_dense", "aten::copy_", "aten::empty",
-      "aten::empty_strided", "aten::histc", "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_"};
+      "aten::empty_strided", "aten::histc", "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_",
+      "aten::_fused_rms_norm", "aten::_fused_rms_norm_backward"};
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op || !name.name.starts_with("aten::") || left_alone.contains(name.name)) return false;
   // These would choose one of CUDA's own operators, such as the depthwise convolution.
@@ -373,6 +398,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("_local_scalar_dense", item);
   library.impl("histc", histogram);
+  library.impl("_fused_rms_norm", rms_norm);
+  library.impl("_fused_rms_norm_backward", rms_norm_backward);
   library.impl("as_strided", as_strided);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);

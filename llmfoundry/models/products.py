@@ -1,0 +1,45 @@
+"""Matrix products, in the library that is fastest on this processor."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of two matrices, for code that computes its own gradients."""
+    if _suits_onednn(rows):
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return F.linear(rows, weight, bias)
+
+
+def add_linear(total: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
+    """Returns `total` plus the product, without another pass over it. `total` may be overwritten."""
+    if total is None:
+        return linear(rows, weight)
+    if _suits_onednn(rows):
+        return torch.ops.mkldnn._linear_pointwise.binary(rows, total, weight, None, "add")
+    # Compiled by torch 2.11, a result that was written in place gets a gradient of zero, without an error.
+    return total.addmm(rows, weight.T) if torch.compiler.is_compiling() else total.addmm_(rows, weight.T)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """Returns the type in which a product with this tensor is computed."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def _suits_onednn(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.dtype == torch.float32 and not torch.compiler.is_compiling() and prefers_onednn()
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """torch multiplies fp32 matrices in MKL, which leaves AMD's AVX-512 unused and so takes twice as long.
+
+    The choice is not made by timing, because a resumed run must round as it did before.
+    """
+    processor = torch.cpu.get_capabilities()
+    is_held_back = "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
+    return is_held_back and torch.backends.mkldnn.is_available()

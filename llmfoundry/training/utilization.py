@@ -1,0 +1,76 @@
+"""Model FLOP/s utilization (MFU): the share of the GPUs' peak speed that goes into the model's matrix products.
+
+Only the tokens that were computed count, so skipping work does not raise it. Attention's scores, the adapters and
+whatever is computed twice do not count either.
+"""
+
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from llmfoundry.preflight.plan import Plan
+
+# The makers' figures for dense 16-bit products that add up in fp32. The first name that matches applies.
+PEAK_TFLOPS = {
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "A40": 150,
+    "A10": 125,
+    "V100": 125,
+    "T4": 65,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+class Utilization:
+    def __init__(self, plan: Plan) -> None:
+        is_known = plan.config.task.is_causal and plan.precision != "fp32"
+        self._peak = plan.world.size * peak_flops(plan.world.device) if is_known else 0
+        self._per_token, self._per_label = _operations(plan) if self._peak else (0, 0)
+
+    def figures(self, line: Mapping[str, Any]) -> dict[str, float]:
+        """Returns what a step's line of metrics gains, which is nothing if the peak speed is not known."""
+        operations = self._per_token * line["computed_tokens"] + self._per_label * line["labelled_tokens"]
+        return {"mfu": operations / line["seconds"] / self._peak} if self._peak else {}
+
+
+def mean_mfu(lines: Iterable[Mapping[str, Any]]) -> float:
+    """Returns the mean over the time of those steps that have an MFU."""
+    known = [line for line in lines if "mfu" in line]
+    return fmean([line["mfu"] for line in known], [line["seconds"] for line in known])
+
+
+def peak_flops(device: torch.device) -> float:
+    """Returns 0 for a device that is not listed, and for a slice of a GPU."""
+    name = f" {torch.cuda.get_device_name(device).replace('-', ' ')} " if device.type == "cuda" else ""
+    return 0 if " MIG " in name else next((peak * 1e12 for kind, peak in PEAK_TFLOPS.items() if f" {kind} " in name), 0)
+
+
+def _operations(plan: Plan) -> tuple[float, float]:
+    """Returns the operations for each computed token, and for each label. A frozen weight gets no gradient."""
+    model, shape = plan.skeleton.model, plan.task.architecture.get_text_config()
+    tables = {
+        each for module in model.modules() if isinstance(module, torch.nn.Embedding) for each in module.parameters()
+    }
+    head, routed = model.get_output_embeddings().weight, getattr(shape, "num_experts_per_tok", None)
+
+    def of(weight: torch.Tensor) -> float:
+        return (6 if weight.requires_grad else 4) * weight.numel()
+
+    per_token = sum(
+        of(weight) * (routed / len(weight) if routed and "experts" in name and weight.dim() == 3 else 1)
+        for name, weight in model.named_parameters()
+        if weight.dim() > 1 and weight is not head and weight not in tables and "lora_" not in name
+    )
+    return (per_token, of(head)) if plan.task.capabilities.slices_head else (per_token + of(head), 0)
