@@ -22,6 +22,8 @@ test: install
 # given is made up. With OPTIONS, only the supervised benchmark runs.
 bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
+	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.kernels)
+	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.commands $(DATA))
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
 
 NO_TIME_LIMIT := --override-ini faulthandler_timeout=0

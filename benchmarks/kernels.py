@@ -34,10 +34,10 @@ def main() -> None:
         )
         transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(scratch)
         transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(scratch)
-        job = Job(made_up.workload("orders", None, Path(scratch)), steps=2, model=scratch, on_gpu=True)
+        job = Job(made_up.workload("orders", None, Path(scratch)), steps=2, batch_size=2, model=scratch, on_gpu=True)
         rows = []
         for name, tuning in _TUNINGS.items():
-            (stock, _), (fused, waits) = (_count(job, tuning, off) for off in (["fused layers"], []))
+            (fused, waits), (stock, _) = (_count(job, tuning, off) for off in ([], ["fused layers"]))
             rows.append([name, f"{stock:,}", f"{fused:,}", f"{1 - fused / stock:.0%}", waits])
     header = "tuning", "kernels with the stock layers", "with fused layers", "fewer", "waits"
     print_table("A step of one micro-batch through 30 layers, in bf16 and without compile", header, rows)

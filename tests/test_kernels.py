@@ -243,8 +243,16 @@ def test_a_layer_that_fails_to_compile_runs_as_it_is(config, tmp_path):
     assert failures
 
 
-@pytest.mark.parametrize("lora", [{"lora_dropout": 0.3}, {"bias": "lora_only"}])
-def test_the_lean_lora_forward_has_pefts_curve(config, lora, tmp_path):
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"lora_dropout": 0.3},
+        {"bias": "lora_only"},
+        {"target_modules": ["q_proj", "v_proj"]},
+        {"alpha_pattern": {"k_proj": 3}},
+    ],
+)
+def test_fused_lora_has_pefts_curve(config, lora, tmp_path):
     model = make_model(tmp_path / "model", attention_bias=True)
     config = changed(config, {"model": {"pretrained_model_name_or_path": model, "peft_config": {**LORA, **lora}}})
     with mock.patch("llmfoundry.tasks.causal_modules.fuse_adapters"):
@@ -262,7 +270,7 @@ def test_fused_lora_follows_pefts_switches(llama, dropout):
     of_base = logits()
     model = peft.get_peft_model(model, peft.LoraConfig(**LORA, lora_dropout=dropout)).eval()
     adapted = logits()
-    fuse_adapters(model)
+    fuse_adapters(model, for_compiling=True)
     with model.disable_adapter():
         torch.testing.assert_close(logits(), of_base)
     torch.testing.assert_close(logits(), adapted)

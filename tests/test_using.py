@@ -22,6 +22,7 @@ from support import (
 from task_support import make_pretrained, make_task_rows
 
 import llmfoundry
+from llmfoundry.runs.writing import TextGenerator
 from llmfoundry.tasks.overlap import rouge
 
 ANSWERS = {"red": "the cat sat", "blue": "a dog ran under the log", "world": "Hello \u00e9"}
@@ -48,14 +49,14 @@ def chatty(llama, tmp_path_factory):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The ids that each call of `generate` was given."""
-    calls, generate = [], transformers.GenerationMixin.generate
+    """The ids of the first prompt of each batch."""
+    calls, generate = [], TextGenerator._generate
 
-    def noting(self, **arguments):
-        calls.append(arguments["input_ids"][0].tolist())
-        return generate(self, **arguments)
+    def noting(self, prompts, *others):
+        calls.append(prompts[0])
+        return generate(self, prompts, *others)
 
-    monkeypatch.setattr(transformers.GenerationMixin, "generate", noting)
+    monkeypatch.setattr(TextGenerator, "_generate", noting)
     return calls
 
 

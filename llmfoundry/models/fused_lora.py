@@ -14,7 +14,7 @@ from peft.tuners import lora
 from torch import Tensor
 
 from llmfoundry.models.forwards import replace_forward
-from llmfoundry.models.products import add_linear, compute_dtype, linear
+from llmfoundry.models.products import add_linear, compute_dtype, linear, scaled_linear
 from llmfoundry.models.quantized import dequantized_weight, is_in_4_bits
 
 ADAPTER = "default"
@@ -75,7 +75,7 @@ def _together(inputs: Tensor, bases: Sequence[Any], adapted: Sequence[Any]) -> l
     dtype = compute_dtype(inputs)
     weights = [each.weight.to(dtype) if type(each) is torch.nn.Linear else None for each in bases]
     biases = [None if each.bias is None else each.bias.to(dtype) for each in bases]
-    ups = [each.lora_B[ADAPTER].weight.to(dtype) for each in adapted]
+    ups = [each.lora_B[ADAPTER].weight for each in adapted]
     down, scale, dropout = None, 1.0, 0.0
     if adapted:
         downs = [each.lora_A[ADAPTER].weight for each in adapted]
@@ -100,13 +100,14 @@ class _Projections(torch.autograd.Function):
             for layer, weight, bias in zip(in_4_bits, weights, biases, strict=True)
         ]
         narrow = mask = None
+        ctx.up_dtypes, ups = [each.dtype for each in ups], [each.to(rows.dtype) for each in ups]
         if ups:
             dropped, mask = torch.native_dropout(rows, dropout, True) if dropout else (rows, None)
-            narrow = linear(dropped, down).mul_(scale)  # [tokens, layers * rank]
+            narrow = scaled_linear(dropped, down, scale)  # [tokens, layers * rank]
             outputs = [*map(add_linear, outputs, narrow.chunk(len(ups), 1), ups)]
         needs_rows = bool(ups) or any(ctx.needs_input_grad[5 : 5 + len(weights)])
         ctx.save_for_backward(rows if needs_rows else None, down, narrow, mask, *weights, *ups)
-        ctx.in_4_bits, ctx.scale, ctx.dropout = in_4_bits, scale, dropout
+        ctx.in_4_bits, ctx.scale = in_4_bits, scale / (1 - dropout)
         return tuple(outputs)
 
     @staticmethod
@@ -116,12 +117,13 @@ class _Projections(torch.autograd.Function):
         needs_weights, needs_biases, _ = _in_thirds(ctx.needs_input_grad[5:], len(gradients))
         rows_grad, down_grad, up_grads = None, None, []
         if ups:
-            parts = [linear(gradient, up.T) for gradient, up in zip(gradients, ups, strict=True)]
-            narrow_grad = (torch.cat(parts, 1) if parts[1:] else parts[0]).mul_(ctx.scale)
-            own = zip(narrow.chunk(len(ups), 1), gradients, strict=True)
-            up_grads = [linear(part.T, gradient.T).T for part, gradient in own]
-            if mask is not None:
-                narrow_grad /= 1 - ctx.dropout
+            parts = [scaled_linear(gradient, up.T, ctx.scale) for gradient, up in zip(gradients, ups, strict=True)]
+            narrow_grad = torch.cat(parts, 1) if parts[1:] else parts[0]
+            # This order of the product is the faster one. The cast also transposes it.
+            up_grads = [
+                linear(part.T, gradient.T).T.to(dtype, memory_format=torch.contiguous_format)
+                for part, gradient, dtype in zip(narrow.chunk(len(ups), 1), gradients, ctx.up_dtypes, strict=True)
+            ]
             down_grad = linear(narrow_grad.T, (rows if mask is None else rows * mask).T)
         if ctx.needs_input_grad[3]:
             if mask is not None:

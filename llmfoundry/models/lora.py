@@ -171,3 +171,12 @@ def _linear_names(model: Any) -> str:
     return ", ".join(
         sorted({name.removesuffix(".base_layer").rpartition(".")[2] for name in linear if "lora_" not in name})
     )
+
+
+def share_configs_with_copies(model: torch.nn.Module) -> None:
+    """peft copies a module that is trained whole with its config, so the copy would miss a change of attention."""
+    for wrapper in (each for each in model.modules() if isinstance(each, peft.utils.ModulesToSaveWrapper)):
+        for copy in wrapper.modules_to_save.values():
+            for name, module in copy.named_modules():
+                if "config" in vars(module):
+                    module.config = wrapper.original_module.get_submodule(name).config

@@ -14,6 +14,12 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(rows, weight, bias)
 
 
+def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
+    if _suits_onednn(rows) or torch.compiler.is_compiling():
+        return linear(rows, weight).mul_(scale)
+    return torch.addmm(rows.new_empty(()), rows, weight.T, beta=0, alpha=scale)
+
+
 def add_linear(total: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
     """Returns `total` plus the product, without another pass over it. `total` may be overwritten."""
     if total is None:

@@ -27,6 +27,7 @@ from llmfoundry.models.fused_lora import fuse_adapters
 from llmfoundry.models.head import SlicedHead
 from llmfoundry.models.head_inputs import intercepting, logit_cap, logit_scale
 from llmfoundry.models.hub import context_length
+from llmfoundry.models.lora import share_configs_with_copies
 from llmfoundry.models.mixers import Mixers
 from llmfoundry.models.tiling import run_in_tiles
 from llmfoundry.models.towers import text_decoder
@@ -166,6 +167,7 @@ class ForestCausalLM(_WithSlicedHead):
         assert family, "only tested types are given a forest"
         # In a tuple, so that the decoder does not become a child of this module a second time.
         self._decoder = (decoder,)
+        share_configs_with_copies(decoder)
         self._stock_attention = decoder.config._attn_implementation
         self._forest_attention = CHUNKED_FOREST_ATTENTION if family.has_chunked_attention else FOREST_ATTENTION
         decoder.set_attn_implementation(self._forest_attention)
