@@ -27,7 +27,10 @@ def main(data: Annotated[Path | None, typer.Argument(help="Has math.jsonl and in
         header = "command", "workload", "new tokens", "ours (s)", "fast_path: false (s)", "ratio", "same replies"
         print_table(f"{_ROWS} rows on {processor()}", header, rows)
         config = _write_config(Job(made_up.workload("math", data, scratch).resolve()), scratch / "unused")
-        commands = {"validate": ["-m", "llmfoundry", "validate", config], "its imports alone": ["-c", _IMPORTS]}
+        commands: dict[str, list[object]] = {
+            "validate": ["-m", "llmfoundry", "validate", config],
+            "its imports alone": ["-c", _IMPORTS],
+        }
         fastest = [[name, min(_run(*each)[0] for _ in range(_REPEATS))] for name, each in commands.items()]
         print_table(f"The fastest of {_REPEATS} starts", ["", "seconds"], fastest)
 

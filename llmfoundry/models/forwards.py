@@ -4,10 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 
-
-def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """`forward` is called with the module and its arguments. The module's own forward stays, as `stock_forward`.
 
     This changes the class. A function that was stored in the module would make a cycle, which delays freeing it.

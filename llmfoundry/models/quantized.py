@@ -81,7 +81,7 @@ def import_without_hub_kernel() -> None:
     # It would warn that it has to do without that kernel, which is only for inference on a CPU.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
-    compile, torch.compile = torch.compile, partial(_compiled_at_first_call, torch.compile)  # type: ignore[assignment]
+    compile, torch.compile = torch.compile, partial(_compiled_at_first_call, torch.compile)
     try:
         importlib.import_module("bitsandbytes")
     finally:

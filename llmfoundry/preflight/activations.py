@@ -10,6 +10,7 @@ from llmfoundry.models.activation_savings import ActivationSavings
 from llmfoundry.models.attention_blocks import BLOCK_TOKENS
 from llmfoundry.models.attention_choice import can_use_flash, suits_flash
 from llmfoundry.models.attention_flash import KEYS_PER_CALL
+from llmfoundry.models.families import family_of
 from llmfoundry.models.head_inputs import logit_cap
 from llmfoundry.models.tiling import FEWEST_TOKENS_PER_TILE, TILES
 from llmfoundry.preflight.buffers import Buffers
@@ -150,13 +151,25 @@ def _layer_bytes(plan: Plan, load: Load) -> tuple[float, float]:
     if plan.compiles:
         # Norms and the activation function are computed again in backward.
         return width * (2 * hidden + attention + 3 * inner) + 2 * _residual_bytes(plan), 2 * width * inner
+    of_heads = (queries + keys) * shape.model_type.startswith(("qwen3", "gemma3"))
+    masks = 5 * hidden + inner + queries if lora and lora.lora_dropout else 0
+    if _has_fused_layers(plan):
+        # A norm keeps its input as it is, and SwiGLU does not keep its activation.
+        kept = 2 * _residual_bytes(plan) + width * (2 * hidden + of_heads + attention + 3 * inner)
+        return kept + masks, 2 * width * inner
     # A norm keeps its input in fp32, and if it is trained the normalized values too.
-    normed = 2 * hidden + (queries + keys) * shape.model_type.startswith(("qwen3", "gemma3"))
-    # Each linear layer keeps a copy of its input if it has to cast it, or applies dropout to it.
-    has_copies = lora.lora_dropout if lora else width < 4
+    of_norms = (4 if lora else 8) * (2 * hidden + of_heads)
+    # Each linear layer keeps a copy of its input if it has to cast it, or if peft applies dropout to it.
+    has_copies = lora.lora_dropout and plan.engine.gathers_for_each_module if lora else width < 4
     inputs = (5 if has_copies else 2) * hidden + inner
-    masks = inputs + queries if lora and lora.lora_dropout else 0
-    return (4 if lora else 8) * normed + width * (inputs + attention + 3 * inner) + masks, 2 * width * inner
+    return of_norms + width * (inputs + attention + 3 * inner) + masks, 2 * width * inner
+
+
+def _has_fused_layers(plan: Plan) -> bool:
+    """Experts are not fused, so a mixture of experts counts as having stock layers."""
+    family = family_of(plan.task.architecture)
+    is_stock = plan.engine.gathers_for_each_module or plan.config.model.use_kernels or not plan.task.capabilities.packs
+    return bool(family and family.has_llama_layers and family.is_dense and not is_stock)
 
 
 def _mlp_width(shape: Any) -> int:

@@ -178,8 +178,9 @@ class ForestCausalLM(_WithSlicedHead):
     def _scores(self, forest: Forest) -> LabelScores:
         own, labels = self._own, self._own.labels(forest.labels)
         plan = own.attention(self.make_attention_plan(forest), forest)
-        inputs = own.take(forest.input_ids), own.position_ids(forest), plan, labels.sources
-        return self._sliced_scores(self._states(*inputs, **self._mixers.arguments(forest)), labels)
+        ids, positions = own.take(forest.input_ids), own.position_ids(forest)
+        states = self._states(ids, positions, plan, labels.sources, **self._mixers.arguments(forest))
+        return self._sliced_scores(states, labels)
 
     def _states(
         self, ids: torch.Tensor, positions: torch.Tensor, plan: AttentionPlan, kept: torch.Tensor, **others: Any

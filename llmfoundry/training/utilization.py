@@ -37,7 +37,7 @@ class Utilization:
     def __init__(self, plan: Plan) -> None:
         is_known = plan.config.task.is_causal and plan.precision != "fp32"
         self._peak = plan.world.size * peak_flops(plan.world.device) if is_known else 0
-        self._per_token, self._per_label = _operations(plan) if self._peak else (0, 0)
+        self._per_token, self._per_label = _operations(plan) if self._peak else (0.0, 0.0)
 
     def figures(self, line: Mapping[str, Any]) -> dict[str, float]:
         """Returns what a step's line of metrics gains, which is nothing if the peak speed is not known."""

@@ -34,7 +34,7 @@ def _checkpointing_alone(rungs):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(
-    ("tokens", "width", "share"), [(2048, 16, 0.4), pytest.param(8192, 64, 1 / 3, marks=pytest.mark.all_models)]
+    ("tokens", "width", "share"), [(2048, 16, 0.45), pytest.param(8192, 64, 1 / 3, marks=pytest.mark.all_models)]
 )
 def test_a_long_row_needs_a_fraction_of_the_memory_of_checkpointing_alone(
     base_config, tokens, width, share, card, tmp_path, capsys

@@ -1,6 +1,7 @@
 """Fused layers launch fewer kernels, generation on the device agrees with the CPU's, and a known GPU shows its MFU."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -53,8 +54,7 @@ def test_the_mfu_is_in_the_metrics_the_progress_line_and_the_report(card, causal
     need_precision("amp_bf16")
     with mock.patch.object(torch.cuda, "get_device_name", return_value="NVIDIA A100-SXM4-80GB"):
         train(causal, tmp_path / "run", {**ONLY_STEPS, **TUNINGS["lora"]})
-    with open(f"{causal['model']['pretrained_model_name_or_path']}/config.json") as file:
-        shape = json.load(file)
+    shape = json.loads(Path(causal["model"]["pretrained_model_name_or_path"], "config.json").read_text())
     heads = 2 * shape["head_dim"] * (shape["num_attention_heads"] + shape["num_key_value_heads"])
     per_token = shape["num_hidden_layers"] * (heads + 3 * shape["intermediate_size"])
     for line in steps_of(tmp_path / "run"):
