@@ -111,3 +111,14 @@ def test_a_torch_that_cannot_shard_them_is_named(config, monkeypatch):
 def test_what_cannot_go_with_it_is_refused(config, settings):
     with pytest.raises(ConfigError, match="load_in_4bit"):
         llmfoundry.train(changed(config, settings))
+
+
+@pytest.mark.parametrize("is_fast", [True, False], ids=["fast", "stock"])
+def test_a_trained_bias_of_a_4_bit_layer_stays_in_fp32(config, is_fast, tmp_path):
+    model = make_model(tmp_path / "biased", "qwen2", hidden_size=64, intermediate_size=128)
+    changes = {MODEL: model, "model.peft_config.bias": "all", "precision": "amp_bf16", "max_duration": "2ba"}
+    run = llmfoundry.train(changed(config, {**changes, "fast_path": is_fast})).folder
+    saved = load_file(run / "final/adapter_model.safetensors")
+    biases = [values for name, values in saved.items() if name.endswith(".bias")]
+    assert len(biases) == 6
+    assert all((each.float() != each.bfloat16().float()).any() for each in biases)

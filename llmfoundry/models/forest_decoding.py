@@ -40,9 +40,13 @@ class ForestDecoder:
     device: torch.device
 
     def steps(
-        self, prompts: Sequence[Tokens], most: int, ends: Collection[int], goes_on: Callable[[bool], bool] = bool
+        self,
+        prompts: Sequence[Tokens],
+        most: Sequence[int],
+        ends: Collection[int],
+        goes_on: Callable[[bool], bool] = bool,
     ) -> Iterator[dict[int, int]]:
-        """Yields each step's new tokens, by the number of their prompt, until each row has an end or `most` tokens.
+        """Yields each step's new tokens, by the number of their prompt, until each row has an end or its `most`.
 
         `goes_on` is told whether rows are left. If it still returns true, the model is called for nothing.
         """
@@ -51,7 +55,7 @@ class ForestDecoder:
         for count in itertools.count(1):
             written = dict(zip(rows, tokens.tolist(), strict=False))
             yield written
-            kept = [place for place, token in enumerate(written.values()) if token not in ends and count < most]
+            kept = [place for place, row in enumerate(rows) if written[row] not in ends and count < most[row]]
             if not goes_on(bool(kept)):
                 return
             if 0 < len(kept) < len(rows):

@@ -13,6 +13,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.model import ModelConfig
+from llmfoundry.models.forwards import replace_forward
 from llmfoundry.utils.compat import forget_quantized_layout
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.extras import is_installed, require
@@ -111,10 +112,23 @@ def loading_arguments(
 
 
 def keep_trainable(model: torch.nn.Module) -> None:
-    """Stop bitsandbytes from repacking weights in an evaluation on a CPU, into a form that has no backward."""
+    """Stop bitsandbytes from changing the parameters of its layers as they run."""
     for layer in model.modules():
+        # An evaluation on a CPU would repack the weight, into a form that has no backward.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        if is_in_4_bits(layer) and layer.bias is not None:
+            replace_forward(layer, _keeping_a_trained_bias)
+
+
+def _keeping_a_trained_bias(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """The layer's own forward would store the bias in 16 bits, which round small updates away."""
+    if not layer.bias.requires_grad:
+        return layer.stock_forward(inputs)
+    from bitsandbytes import matmul_4bit
+
+    dtype, weight = layer.compute_dtype or inputs.dtype, layer.weight
+    return matmul_4bit(inputs.to(dtype), weight, weight.quant_state, bias=layer.bias.to(dtype)).to(inputs.dtype)
 
 
 def is_in_4_bits(layer: torch.nn.Module) -> bool:

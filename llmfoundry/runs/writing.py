@@ -140,14 +140,14 @@ class TextGenerator:
 
     def _generate(self, prompts: Sequence[list[int]], streamer: "_Streamer | None" = None) -> list[str]:
         rows, settings = [*map(np.array, prompts)], dict(self._settings)
-        start = max(map(len, rows)) if self._is_causal else 1
-        if self._context:
-            settings["max_new_tokens"] = min(settings["max_new_tokens"], self._context - start)
+        starts, wanted = [len(each) if self._is_causal else 1 for each in rows], settings["max_new_tokens"]
+        most = [min(wanted, self._context - start) if self._context else wanted for start in starts]
         if self._forest:
             with without_cudnn_attention(), torch.no_grad(), self._autocast():
-                steps = self._forest.steps(rows, settings["max_new_tokens"], settings["eos_token_id"])
+                steps = self._forest.steps(rows, most, settings["eos_token_id"])
                 return [*map(self.task.text_of, replies_of(map(streamer.put_step, steps) if streamer else steps))]
         ids, mask = (each.to(self._device) for each in pad_prompts(rows, self._is_causal))
+        start, settings["max_new_tokens"] = max(starts), min(most)
         with without_cudnn_attention(), without_published_settings(self._model):
             written = self._model.generate(input_ids=ids, attention_mask=mask, streamer=streamer, **settings)
         return [self.task.text_of(each) for each in written[:, start:].tolist()]

@@ -206,8 +206,10 @@ class ForestCausalLM(_WithSlicedHead):
     def _write(self, prompts: Sequence[Tokens], decoding: Decoding, device: torch.device) -> list[list[int]]:
         if decoding.is_greedy and can_decode(self.model.config):
             # A rank that has finished goes on calling the model, for the others' collectives.
-            limits = decoding.max_new_tokens, decoding.options["eos_token_id"], partial(on_any_rank, device=device)
-            return replies_of(self.forest_decoder(device).steps(prompts, *limits))
+            goes_on, most = partial(on_any_rank, device=device), [decoding.max_new_tokens] * len(prompts)
+            return replies_of(
+                self.forest_decoder(device).steps(prompts, most, decoding.options["eos_token_id"], goes_on)
+            )
         self._decoder[0].set_attn_implementation(self._stock_attention)
         try:
             return super()._write(prompts, decoding, device)
