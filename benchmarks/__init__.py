@@ -1,1 +1,1 @@
-"""Benchmarks. Each runs as `python -m benchmarks.NAME FOLDER`, and docs/benchmarks.md has their figures."""
+"""Benchmarks. Each runs as `python -m benchmarks.NAME FOLDER`, and the manual has their figures."""

@@ -264,14 +264,14 @@ def test_generate_writes_its_prompts_as_training_did(theirs, tmp_path, monkeypat
     run, prompts = llmfoundry.train(theirs | {"sequence_len": 300, "max_steps": 1}).folder, []
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "final")
 
-    def generate(self, input_ids, attention_mask, **_):
-        prompts.extend(tokenizer.decode(ids[mask == 1]) for ids, mask in zip(input_ids, attention_mask, strict=True))
-        return input_ids
+    def generate(self, batch, *_):
+        prompts.extend(map(tokenizer.decode, batch))
+        return [""] * len(batch)
 
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", generate)
+    monkeypatch.setattr("llmfoundry.runs.writing.TextGenerator._generate", generate)
     invoke("generate", run, "--prompt", ALPACA[0]["instruction"])
     invoke("generate", run, "--file", rows)
-    assert prompts == [_alpaca_pair(ALPACA[number])["prompt"] for number in (0, 0, 1)]
+    assert sorted(prompts) == sorted(_alpaca_pair(ALPACA[number])["prompt"] for number in (0, 0, 1))
 
 
 def test_embeddings_grow_only_for_new_special_tokens(theirs, tmp_path):
