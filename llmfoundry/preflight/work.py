@@ -10,7 +10,7 @@ from llmfoundry.preflight.data import TrainingData
 
 # Larger micro-batches than these are no faster per token.
 AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
-# A causal model reaches its full speed with fewer. On the other devices that has not been measured.
+# A causal model is nearly as fast with fewer. On the other devices that has not been measured.
 ENOUGH_TOKENS = {"cpu": 512}
 
 Run = tuple[list[Example], int]
