@@ -60,7 +60,7 @@ class MicroBatchLimit:
     tokens: int | None = None
     examples: int | None = None
     enough_tokens: int | None = None
-    """Beyond this size a micro-batch takes more memory and is hardly faster, unless that keeps a shared prefix whole."""
+    """Beyond this size a micro-batch takes more memory and is hardly faster, unless it keeps a prefix shared."""
 
 
 def assign_to_ranks(examples: Sequence[Example], layout: Layout, ranks: int) -> list[list[Example]]:
