@@ -42,20 +42,21 @@ class ForestDecoder:
     def steps(
         self,
         prompts: Sequence[Tokens],
-        most: Sequence[int],
+        limits: Sequence[int],
         ends: Collection[int],
         goes_on: Callable[[bool], bool] = bool,
     ) -> Iterator[dict[int, int]]:
-        """Yields each step's new tokens, by the number of their prompt, until each row has an end or its `most`.
+        """Yields each step's new tokens, by the number of their prompt, until each row has finished.
 
-        `goes_on` is told whether rows are left. If it still returns true, the model is called for nothing.
+        A row finishes with one of `ends`, or once it has as many new tokens as its entry in `limits`. `goes_on` is told
+        whether rows are left. While it returns true the model is called, even with none left, to keep ranks in step.
         """
         tokens, cache = self._read(prompts)
         rows = list(range(len(prompts)))
         for count in itertools.count(1):
             written = dict(zip(rows, tokens.tolist(), strict=False))
             yield written
-            kept = [place for place, row in enumerate(rows) if written[row] not in ends and count < most[row]]
+            kept = [place for place, row in enumerate(rows) if written[row] not in ends and count < limits[row]]
             if not goes_on(bool(kept)):
                 return
             if 0 < len(kept) < len(rows):

@@ -66,7 +66,7 @@ def _attend(
         cos, sin = (each[:, :, None].to(value.dtype) for each in position_embeddings)
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
     config = attention.config
-    has_window = attention if not FAMILIES[config.model_type].has_window_in_config else config
+    holder_of_window = config if FAMILIES[config.model_type].has_window_in_config else attention
     attended, _ = forest_attention(
         attention,
         query.transpose(1, 2),
@@ -74,7 +74,7 @@ def _attend(
         value.transpose(1, 2),
         attention_mask,
         scaling=attention.scaling,
-        sliding_window=getattr(has_window, "sliding_window", None),
+        sliding_window=getattr(holder_of_window, "sliding_window", None),
         dropout=attention.attention_dropout if attention.training else 0.0,
         **others,
     )

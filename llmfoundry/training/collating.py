@@ -29,8 +29,9 @@ class Collator:
     def batches_of(self, step: Step) -> list[MicroBatch]:
         """They are collated again if an objective has annotated the examples, or if memory has run out."""
         ahead = self._ahead
-        is_ready = ahead and ahead.step.examples is step.examples and ahead.limit == self._current_limit()
-        return (ahead if ahead and is_ready else self._collate(step)).batches
+        if ahead and ahead.step.examples is step.examples and ahead.limit == self._current_limit():
+            return ahead.batches
+        return self._collate(step).batches
 
     def _collate(self, step: Step) -> _Collated:
         limit = self._current_limit()
