@@ -1,7 +1,7 @@
 """Everything that a run needs in order to resume, apart from its tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +36,8 @@ class TrainState:
     """Evaluations before this step were made on another validation set."""
 
     unevaluated: list[str] | None = None
-    """While a step is evaluated, the labels of the sets that are left. A checkpoint has them only after an error."""
+    """The labels of the sets that this step has yet to evaluate, or None once it has got as far as saving. A checkpoint
+    has a list only after an error."""
 
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The state of each callback that has one, as of the last save."""
@@ -50,6 +51,12 @@ class TrainState:
 
     def note_evaluation(self, label: str, figures: Mapping[str, float]) -> None:
         self.metrics.update({f"{label}/{name}": value for name, value in figures.items()})
+        if self.unevaluated:
+            self.unevaluated.remove(label)
+
+    def sets_left(self, labels: Collection[str]) -> list[str]:
+        """Returns those of `labels` that this step has yet to evaluate. A resumed run may no longer have a set."""
+        return [label for label in self.unevaluated or () if label in labels]
 
     def judge(self, figures: Mapping[str, float], config: Config) -> None:
         """Takes the figures of the first evaluation set. A scorer may have given none, which is no improvement."""
@@ -65,6 +72,11 @@ class TrainState:
     def is_over(self, config: Config) -> bool:
         patience = config.early_stopping_patience or math.inf
         return self.clock.has_reached(config.max_duration) or self.evaluations_since_best >= patience
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether an error came between this step's update and the end of its evaluations."""
+        return self.unevaluated is not None
 
     @property
     def is_best(self) -> bool:

@@ -83,8 +83,8 @@ class Loop:
                 if self._config.eval_first and state.clock.steps == 0:
                     for label in self._validation_labels:
                         self._evaluate(label)
-                elif state.unevaluated is not None:
-                    self._conclude_step(due=[self._save_timer])
+                elif state.was_cut_short:
+                    self._conclude_step(state.sets_left(self._validation_labels), due=[self._save_timer])
                 while not self._callbacks.run.is_over:
                     with watchdog.timing(state.clock.steps + 1):
                         self._train_step(steps)
@@ -181,23 +181,34 @@ class Loop:
         if has_save_failed:
             self._saver.wait()
 
-        state.unevaluated = [*self._validation_labels] if self._eval_timer in due or run.is_over else []
+        labels = self._validation_labels if self._eval_timer in due or run.is_over else []
         if has_error:
+            state.unevaluated = [*labels]
             self._raise_held_error()
-        self._conclude_step(due, int(signal_number))
+        self._conclude_step(labels, due, int(signal_number))
 
-    def _conclude_step(self, due: Collection[IntervalTimer], signal_number: int = 0) -> None:
-        """Evaluates the sets that are left to evaluate, and saves what is due."""
-        state, run = self._state, self._callbacks.run
-        is_evaluated = bool(state.unevaluated) or state.eval_loss is not None
-        if state.unevaluated:
-            # A resumed run may no longer have a set.
-            state.unevaluated = [label for label in state.unevaluated if label in self._validation_labels]
-            for label in state.unevaluated:
-                self._evaluate(label)
+    def _conclude_step(self, labels: list[str], due: Collection[IntervalTimer], signal_number: int = 0) -> None:
+        """Evaluates the sets of these labels, and saves what is due."""
+        run = self._callbacks.run
+        self._validate(labels)
+        was_last = run.is_over
+        self._save_what_is_due(due, signal_number)
+        if run.is_over and not was_last:
+            # A callback's `on_save` has made this step the last, which is always evaluated and saved.
+            if not labels and self._state.eval_loss is None:
+                self._validate(self._validation_labels)
+            self._save_what_is_due(due=[])
+
+    def _validate(self, labels: list[str]) -> None:
+        """If this fails, the state says which sets are left, and the resumed run starts with those."""
+        self._state.unevaluated = [*labels]
+        for label in labels:
+            self._evaluate(label)
             self._eval_timer.restart()
-        state.unevaluated = None
+        self._state.unevaluated = None
 
+    def _save_what_is_due(self, due: Collection[IntervalTimer], signal_number: int = 0) -> None:
+        state, run = self._state, self._callbacks.run
         is_interrupted = bool(signal_number) and not run.is_over
         is_best = state.is_best and self._folder.checkpoints.keeps_best
         has_checkpoint = False
@@ -213,10 +224,6 @@ class Loop:
             self._raise_held_error()
         elif has_checkpoint or due:
             self._hear_callbacks()
-            if run.is_over:
-                # A callback's `on_save` has made this step the last, which is always evaluated and saved.
-                state.unevaluated = [] if is_evaluated else [*self._validation_labels]
-                self._conclude_step(due=[])
 
     def _evaluate(self, label: str) -> None:
         state, evaluator = self._state, Evaluator(self._engine, self._state.microbatch_tokens, self._policy)
@@ -230,7 +237,6 @@ class Loop:
             state.note_evaluation(label, figures)
             if label in self._validation_labels[:1]:
                 state.judge(figures, self._config)
-            state.unevaluated = state.unevaluated and state.unevaluated[1:]
             self._callbacks.on_evaluation(label, figures)
         self._hear_callbacks()
 
@@ -290,7 +296,7 @@ class Loop:
         except UserCodeError as error:
             step = self._state.clock.steps
             if step and self._world.for_saving().have_all_come(is_patient=False):
-                if step != self._saved_step or self._state.unevaluated is not None:
+                if step != self._saved_step or self._state.was_cut_short:
                     self._save(is_interrupted=True)
                 self._folder.wait_for_uploads()
                 keeping = " and save_num_checkpoints_to_keep: 1" * (self._config.save_num_checkpoints_to_keep == 0)
