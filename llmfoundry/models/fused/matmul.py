@@ -14,6 +14,11 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(rows, weight, bias)
 
 
+def batched_linear(rows: Tensor, weights: Tensor) -> Tensor:
+    """`linear` of each of some matrices with its own weight."""
+    return torch.stack([*map(linear, rows, weights)]) if _suits_onednn(rows) else rows @ weights.mT
+
+
 def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
     if _suits_onednn(rows) or torch.compiler.is_compiling():
         return linear(rows, weight).mul_(scale)
