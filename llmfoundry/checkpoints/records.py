@@ -63,6 +63,14 @@ class Records:
                 folders.flush_to_disk(file)
 
 
+def strict_json(value: Any) -> str:
+    """Writes null for a number that is not finite, since most readers of JSON refuse Python's `NaN`."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
 def read_records(file: Path) -> list[dict[str, Any]]:
     """Returns the intact lines of a file that a run may still be writing."""
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
@@ -106,7 +114,7 @@ def _sources(lines: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _as_text(lines: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(line) + "\n" for line in lines)
+    return "".join(strict_json(line) + "\n" for line in lines)
 
 
 @contextmanager

@@ -60,6 +60,7 @@ def evaluate(
 ) -> None:
     """Compare a run with its base, or several models, on rows that they have not trained."""
     with _using_libraries():
+        from llmfoundry.checkpoints.records import strict_json
         from llmfoundry.runs.evaluate import tables
         from llmfoundry.runs.evaluate.compare import compare
         from llmfoundry.runs.evaluate.models import Options
@@ -69,7 +70,7 @@ def evaluate(
         options = Options(rows, max_new_tokens, metric or (), columns, trust_code)
         found = compare(paths, user_file(data, encoding, sheet), options)
         if as_json:
-            print(*(json.dumps(each.as_json()) for each in found), sep="\n")
+            print(*(strict_json(each.as_json()) for each in found), sep="\n")
         else:
             tables.print_blocks(tables.blocks_of(found, examples))
 

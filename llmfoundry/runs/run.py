@@ -108,7 +108,9 @@ class Run:
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        return read_records(self.folder / METRICS)
+        """The lines of metrics.jsonl, without the figures that were no finite number."""
+        lines = read_records(self.folder / METRICS)
+        return [{name: value for name, value in line.items() if value is not None} for line in lines]
 
     def config(self) -> Config:
         """Returns the run's config, adjusted for one process on this machine."""

@@ -23,7 +23,9 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 log = logging.getLogger("llmfoundry")
 
 _REDRAW_SECONDS = 0.2
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# These would reorder the rest of a line. Scripts that run from right to left do so without them.
+_DIRECTION_CONTROLS = r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"
+_CONTROL_CHARACTERS = re.compile(rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff{_DIRECTION_CONTROLS}]")
 _CELL_STYLE = "text-align: left; vertical-align: top; white-space: pre-wrap"
 _WAIT_FOR_PRINT_SECONDS = 2
 _WAIT_FOR_LAUNCHER_SECONDS = 12

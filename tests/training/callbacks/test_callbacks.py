@@ -48,6 +48,16 @@ def _evaluated(config, chats):
     return changed(config, {"eval_loader.dataset.path": chats, "eval_interval": "3ba", "save_interval": "3ba"})
 
 
+def test_a_logged_figure_that_is_no_number_is_written_as_null(config, chats):
+    logging = Hooks(
+        on_step_end=lambda run: run.log(ratio=float("nan")), on_evaluation=lambda run, _: run.log(ratio=float("inf"))
+    )
+    result = _train(_evaluated(config, chats) | {"max_duration": "1ba"}, logging)
+
+    assert [line["ratio"] for line in (*steps_of(result), *evaluations_of(result))] == [None, None]
+    assert llmfoundry.report(result).exists()
+
+
 def test_hooks_come_in_order_and_what_they_log_is_written(config, chats):
     calls, lines = [], []
     logging = Hooks(
