@@ -20,6 +20,7 @@ from torch.nn.attention.bias import causal_lower_right
 from llmfoundry.data.batch.forest import Forest
 from llmfoundry.data.batch.labels import to_device
 from llmfoundry.models.activations import recomputed
+from llmfoundry.models.attention.products import attend_by_products, suits_products
 
 # Short segments share a call up to this many tokens. That computes some masked scores, and saves calls and gathers.
 BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
@@ -198,8 +199,10 @@ def _with_sink(
     return query, torch.cat([sink, key], dim=2), F.pad(value, (0, 0, 1, 0)), mask
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, drop: float) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, drop: float) -> Tensor:
     """A block without a mask is one unbranched chain. Nothing that is made for it grows with queries times keys."""
+    if not drop and suits_products(query, key):
+        return attend_by_products(query, key, value, mask, scale)
     queries, keys, is_grouped = query.shape[2], key.shape[2], query.shape[1] != key.shape[1]
     attend = partial(F.scaled_dot_product_attention, dropout_p=drop, scale=scale, enable_gqa=is_grouped)
     if mask is not None or queries == keys:
@@ -215,12 +218,12 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
 
 
 def _capped(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, cap: float, drop: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float, drop: float
 ) -> Tensor:
     """SDPA has no soft-cap, so the scores are written out."""
     if mask is None:
         mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
-    scores = (query @ key.mT * ((scale or query.shape[-1] ** -0.5) / cap)).tanh() * cap
+    scores = (query @ key.mT * (scale / cap)).tanh() * cap
     shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
     return F.dropout(shares, drop) @ value
 

@@ -18,6 +18,8 @@ from llmfoundry.models.lora.token_rows import frozen_part, logits_of_rows
 
 # Larger slices than these are no faster.
 LABELS_PER_SLICE = {"cuda": 2048, "cpu": 256, "mps": 256}
+# On a CPU, this many logits go through all the steps of a loss while they are in the cache.
+LOGITS_PER_PIECE = 2**19
 # Autograd holds about this many tensors of the logits' size, where `loss_and_gradient` holds one.
 _COPIES_UNDER_AUTOGRAD = 3
 # The names that configs have for what a model does to its head's logits.
@@ -31,7 +33,14 @@ TokenLoss = Callable[[Tensor], Tensor]
 def loss_and_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor, cap: float | None, smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Return each label's weighted loss, and the gradient of their sum. Logits in fp32 are overwritten."""
+    """Return each label's weighted loss, and the gradient of their sum. The logits may be overwritten."""
+    if (count := _piece_count(logits)) > 1:
+        losses = []
+        for piece, wanted, shares in _pieces(count, logits, targets, weights):
+            own_losses, gradient = loss_and_gradient(piece, wanted, shares, cap, smoothing)
+            losses.append(own_losses)
+            piece.copy_(gradient)
+        return torch.cat(losses), logits
     values, targets, weights = logits.float(), targets[:, None], weights[:, None]
     if cap:
         slope = 1 - values.div_(cap).tanh_().square()
@@ -83,7 +92,7 @@ class SlicedHead:
         if _is_training_a_linear(frozen_part(head)):
             return self._fused(head, hidden, targets, weights), weights.new_zeros(())
         count = self._slice_count(head, hidden)
-        slices = zip(*(each.tensor_split(count) for each in (hidden, targets, weights)), strict=True)
+        slices = _pieces(count, hidden, targets, weights)
         sums = sum(checkpoint(self._sums_of_slice, head, *each, use_reentrant=False) for each in slices)
         return sums[0], sums[1].detach()  # type: ignore[index]
 
@@ -100,18 +109,28 @@ class SlicedHead:
         if _is_training_a_linear(base := frozen_part(head)) and not _is_trained(base):
             return -self._fused(head, hidden, targets, None)
         # The gradient of a trained head mixes the labels, so backward has to compute each slice's logits again.
-        count = min(len(hidden), _COPIES_UNDER_AUTOGRAD * self._slice_count(head, hidden))
-        slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+        copies = _COPIES_UNDER_AUTOGRAD if torch.is_grad_enabled() or not hidden.is_cpu else 1
+        count = min(len(hidden), copies * self._slice_count(head, hidden))
+        slices = _pieces(count, hidden, targets)
         return -torch.cat([checkpoint(self._losses_of_slice, head, *each, use_reentrant=False) for each in slices])
 
     def losses_and_hits(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
         """For evaluation. Returns each label's loss, and whether it is the likeliest token, as [2, labels]."""
-        slices = zip(*(each.tensor_split(self._slice_count(head, hidden)) for each in (hidden, targets)), strict=True)
+        slices = _pieces(self._slice_count(head, hidden), hidden, targets)
         return torch.cat([self._losses_and_hits_of_slice(head, *each) for each in slices], 1)
 
     def logits(self, head: torch.nn.Module, hidden: Tensor) -> Tensor:
-        logits = head(hidden).float()
-        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+        return self._capped(head(hidden))
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return (logits.float() / self.cap).tanh() * self.cap if self.cap else logits.float()
+
+    def _logits_in_pieces(
+        self, head: torch.nn.Module, hidden: Tensor, targets: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        logits = head(hidden)
+        for piece, wanted in _pieces(1 if logits.requires_grad else _piece_count(logits), logits, targets):
+            yield self._capped(piece), wanted
 
     def _fused(
         self,
@@ -132,12 +151,25 @@ class SlicedHead:
         return (self._losses_and_hits_of_slice(head, hidden, targets) * weights).sum(1)
 
     def _losses_and_hits_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = self.logits(head, hidden)
-        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
-        return torch.stack([losses, logits.argmax(-1) == targets])
+        pieces = []
+        for logits, wanted in self._logits_in_pieces(head, hidden, targets):
+            losses = F.cross_entropy(logits, wanted, reduction="none", label_smoothing=self.smoothing)
+            pieces.append(torch.stack([losses, logits.argmax(-1) == wanted]))
+        return torch.cat(pieces, 1)
 
     def _losses_of_slice(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(head, hidden), targets, reduction="none")
+        pieces = self._logits_in_pieces(head, hidden, targets)
+        return torch.cat([F.cross_entropy(logits, wanted, reduction="none") for logits, wanted in pieces])
+
+
+def _pieces(count: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(each.tensor_split(count) for each in tensors), strict=True) if count > 1 else iter([tensors])
+
+
+def _piece_count(logits: Tensor) -> int:
+    if not logits.is_cpu or torch.compiler.is_compiling():
+        return 1
+    return math.ceil(len(logits) / max(1, LOGITS_PER_PIECE // logits.shape[1]))
 
 
 def _is_training_a_linear(head: torch.nn.Module) -> bool:
@@ -201,8 +233,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         own_grad = torch.empty_like(own, dtype=torch.float32)
         # Small slopes are scaled up, since fp16 would round them to zero.
         least_shrink = 1e-30 if token_loss else 1
-        slices = (each.tensor_split(count) for each in (hidden.to(dtype), hidden_grad, targets, weights, own, own_grad))
-        for inputs, inputs_grad, wanted, label_weights, rows, rows_grad in zip(*slices, strict=True):
+        slices = _pieces(count, hidden.to(dtype), hidden_grad, targets, weights, own, own_grad)
+        for inputs, inputs_grad, wanted, label_weights, rows, rows_grad in slices:
             shares = torch.ones_like(label_weights) if token_loss else label_weights
             labels = wanted, shares, head.cap, head.smoothing
             losses, logits_grad = _score_with_rows(head, linear(inputs, matrix, bias), tokens, rows, rows_grad, *labels)
