@@ -6,15 +6,16 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 from unittest import mock
 
-from benchmarks.measuring import MODEL, Figures
+from benchmarks.measuring import MODEL, Figures, Table
 
 OPTIMIZATIONS = (
     "no padding", "head on labels only", "shared prefixes", "fused LoRA", "fused layers", "allocator",
@@ -41,10 +42,20 @@ class Job:
     on_gpu: bool = False
     is_quantized: bool = False
     warm_up_steps: int = 1
+    precision: str = "fp32"
+    """On a CPU. A GPU computes in bf16."""
 
     @property
     def name(self) -> str:
         return self.file.stem + ", full" * self.is_full + ", QLoRA" * self.is_quantized
+
+    @property
+    def is_bf16(self) -> bool:
+        import torch
+
+        from llmfoundry.engines.precision import choose_precision
+
+        return self.on_gpu or choose_precision(self.precision, torch.device("cpu")) == "amp_bf16"
 
     def per_step(self, values: list[float]) -> float:
         return mean(values[self.warm_up_steps :])
@@ -61,10 +72,22 @@ class Job:
             "max_duration": f"{self.steps}ba",
             "optimizer": {"lr": _RATE},
             "scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"},
-            "precision": "amp_bf16" if self.on_gpu else "fp32",
+            "precision": "amp_bf16" if self.on_gpu else self.precision,
             "seed": _SEED,
             "save_num_checkpoints_to_keep": 0,
         }
+
+
+def race_trl(table: Table, name: str, job: Job, sizes: Collection[int] = (1, 4)) -> tuple[Figures, Figures]:
+    """Times a step beside TRL's, without activation checkpointing and with the best of these micro-batch sizes."""
+    options = {size: {"gradient_checkpointing": False, "per_device_train_batch_size": size} for size in sizes}
+    peers = {f"TRL, {size} at a time": partial(_per_step, trl_trainer, job, options[size]) for size in sizes}
+    return table.race(name, partial(_per_step, ours, job), peers, tolerance=0.02 if job.is_bf16 else 1e-3)
+
+
+def _per_step(train: Callable[..., Figures], job: Job, *arguments: Any) -> Figures:
+    figures = train(job, *arguments)
+    return figures | {"seconds": job.per_step(figures["seconds"])}
 
 
 def ours(job: Job, without: Collection[str] = ()) -> Figures:
@@ -100,7 +123,7 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
     from llmfoundry.models import quantization
     from llmfoundry.models.lora.adapter import add_lora, draw_adapters
 
-    dtype = torch.bfloat16 if job.on_gpu and not job.is_full else torch.float32
+    dtype = torch.bfloat16 if job.is_bf16 and not job.is_full else torch.float32
     loading: dict[str, Any] = {"dtype": dtype}
     if job.is_quantized:
         settings = quantization.bitsandbytes_settings(NF4, dtype)
@@ -127,7 +150,7 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
         same |= {"assistant_only_loss": "messages" in rows.column_names, "max_length": None, "max_steps": job.steps}
-        device = {"use_cpu": not job.on_gpu, "bf16": job.on_gpu}
+        device = {"use_cpu": not job.on_gpu, "bf16": job.is_bf16}
         settings = trl.SFTConfig(folder, logging_steps=1, save_strategy="no", **same, **device, **options)
         settings.gradient_accumulation_steps = job.batch_size // settings.per_device_train_batch_size
         tokenizer = marked_tokenizer(job.model)

@@ -55,6 +55,14 @@ def workload(name: str, data: Path | None, scratch: Path) -> Path:
     return data / f"{name}.jsonl" if data else write_once(scratch / f"{name}.jsonl", WORKLOADS[name], count=512)
 
 
+def last_rows(file: Path, count: int, scratch: Path) -> Path:
+    """Returns a file of the same name with only the last rows."""
+    short = scratch / f"last-{count}" / file.name
+    short.parent.mkdir(exist_ok=True)
+    short.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[-count:]))
+    return short
+
+
 def write_once(file: Path, rows: Callable[[Writer], Iterator[dict[str, Any]]], count: int = 0, size: int = 0) -> Path:
     """Writes at least `count` rows and `size` bytes to `file`, unless the file exists already."""
     if not file.exists():

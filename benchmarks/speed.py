@@ -1,25 +1,26 @@
-"""`make bench`: time per step and peak memory, beside TRL's defaults and its best settings."""
+"""`make bench`: the time of a supervised step and the peak memory, beside TRL at its best settings."""
 
 import tempfile
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import mean
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
 from benchmarks import gpu, made_up
-from benchmarks.contenders import OPTIMIZATIONS, Job, ours, trl_trainer
-from benchmarks.measuring import MODEL, measure, processor
-from benchmarks.tables import measure_flops, print_comparison, print_optimizations
-from llmfoundry.models.fused.matmul import prefers_onednn
+from benchmarks.contenders import OPTIMIZATIONS, Job, ours, race_trl
+from benchmarks.measuring import MODEL, Runs, Table, measure
+from benchmarks.tables import print_optimizations
+
+_STEPS = {"math": 1, "orders": 2, "intents": 1}
 
 
 def main(
     data: Annotated[Path | None, typer.Argument(help="Has math.jsonl, orders.jsonl and intents.jsonl.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="A workload's name, or 'optimizations'.")] = None,
+    runs: Runs = 3,
     shape: Annotated[str, typer.Option(help="The random model on a GPU: 1b, 8b or tiny.")] = "1b",
     tokenizer: Annotated[str, typer.Option(help="A folder with SmolLM2's, for a GPU without a network.")] = MODEL,
 ) -> None:
@@ -28,44 +29,22 @@ def main(
         gpu.compare_all(data, only, shape, tokenizer)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        jobs, flops = _jobs(data, Path(scratch)), measure_flops(torch.randn(1536, 1536))
-        print(f"{processor()}: {flops / 1e9:,.0f} GFLOP/s in matrix products. Data: {data or 'made up'}.")
-        for job in (each for each in jobs if not only or each.name in only):
-            _compare(job, flops)
-        if not only or "optimizations" in only:
-            _add_one_at_a_time(jobs[0])
+        jobs = {name: _job(name, data, Path(scratch)) for name in _STEPS}
+        if only == ["optimizations"]:
+            names = [name for name in OPTIMIZATIONS if name not in ("FlashAttention", "compile")]
+            print_optimizations(jobs["orders"], names, partial(measure, ours, jobs["orders"]))
+            return
+        by_default = [*jobs.values(), replace(jobs["math"], is_full=True)]
+        in_fp32 = [replace(job, precision="fp32") for job in jobs.values() if job.is_bf16]
+        table = Table(f"A supervised step of 16 rows from {data or 'made-up chats'}", runs)
+        for job in (each for each in by_default + in_fp32 if not only or each.name in only):
+            race_trl(table, f"{job.name}, {'bf16' if job.is_bf16 else 'fp32'}", job)
 
 
-def _jobs(data: Path | None, scratch: Path) -> list[Job]:
-    orders, math, intents = (made_up.workload(name, data, scratch) for name in made_up.WORKLOADS)
-    texts = partial(made_up.documents, fewest_characters=200, most=600)
-    documents = made_up.write_once(scratch / "documents.jsonl", texts, count=512)
-    # A step of TRL's takes minutes on intents.
-    return [Job(orders, steps=5), Job(math), Job(intents, steps=2), Job(math, is_full=True), Job(documents)]
-
-
-def _peers(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
-    if job.file.stem in made_up.WORKLOADS and not job.is_full:
-        yield "TRL, defaults", {}
-    for size in (1, 4):
-        yield f"TRL, {size} at a time", {"gradient_checkpointing": False, "per_device_train_batch_size": size}
-
-
-def _compare(job: Job, flops: float) -> None:
-    own, results = [], {}
-    for name, options in _peers(job):
-        own.append(measure(ours, job))
-        results[name] = measure(trl_trainer, job, options)
-    seconds = [mean(of_step) for of_step in zip(*(each["seconds"] for each in own), strict=True)]
-    results["llmfoundry"] = {**max(own, key=lambda each: each["peak_gb"]), "seconds": seconds}
-    if prefers_onednn():
-        results["llmfoundry, without oneDNN"] = measure(ours, job, ["oneDNN"])
-    print_comparison(job, results, "llmfoundry", flops)
-
-
-def _add_one_at_a_time(job: Job) -> None:
-    names = [name for name in OPTIMIZATIONS if name not in ("FlashAttention", "compile")]
-    print_optimizations(job, names, partial(measure, ours, job))
+def _job(name: str, data: Path | None, scratch: Path) -> Job:
+    """The code is profiled on a workload's first rows, and so it is timed on the last."""
+    file = made_up.last_rows(made_up.workload(name, data, scratch), _STEPS[name] * Job.batch_size, scratch)
+    return Job(file, steps=_STEPS[name], warm_up_steps=0, precision="auto")
 
 
 if __name__ == "__main__":

@@ -210,6 +210,9 @@ class Activations:
         """A label in a slice of the head has logits in the compute dtype and in fp32, and their gradient."""
         if not self._chosen.slices_head:
             return 0
+        if self._chosen.device.type == "cpu":
+            # The loss takes a small piece at a time, and puts its gradient in the logits' place.
+            return self._shape.vocab_size * self._width
         slope_of_the_cap = 8 if logit_cap(self._plan.task.architecture) else 0
         return self._shape.vocab_size * (slope_of_the_cap + (4 if self._width == 4 else 2 * self._width + 4))
 

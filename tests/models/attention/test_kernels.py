@@ -24,7 +24,7 @@ import llmfoundry
 from llmfoundry.data.batch.forest import build_forest
 from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.models.activations import replaying_dropout
-from llmfoundry.models.attention import blocks, flash, flex
+from llmfoundry.models.attention import blocks, flash, flex, products
 from llmfoundry.models.attention.choice import BLOCKS, FLEX, why_not
 from llmfoundry.models.fused.head import SlicedHead
 from llmfoundry.models.fused.lora import fuse_adapters
@@ -102,6 +102,39 @@ def test_blocks_that_are_computed_again_in_backward_have_the_same_gradient(seque
             output = attention(*inputs)
         outcomes.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+@given(forests(), WINDOWS, st.sampled_from([1, 9, 128]))
+def test_plain_products_in_bf16_give_sdpas_output_and_gradients(sequences, window, block):
+    forest, outcomes = build_forest(sequences), []
+    inputs = _inputs_and_expected(forest, window, None)[0]
+    for dtype in (torch.float32, torch.bfloat16):
+        tensors = [each.bfloat16().to(dtype).requires_grad_() for each in inputs[:3]]
+        with (
+            mock.patch.object(blocks, "BLOCK_TOKENS", {"cpu": block}),
+            mock.patch.object(products, "FEWEST_MULTIPLICATIONS", 0),
+            mock.patch.object(products.matmul, "prefers_onednn", return_value=True),
+            mock.patch.object(blocks, "attend_by_products", wraps=products.attend_by_products) as by_products,
+        ):
+            output = blocks.BlockAttention(forest, window)(*tensors, *inputs[3:]).float()
+        assert by_products.called == (dtype == torch.bfloat16)
+        outcomes.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
+    for plain, fast in zip(*outcomes, strict=True):
+        assert (fast - plain).norm() <= 0.02 * plain.norm() + 1e-4
+
+
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_the_head_gives_the_same_in_pieces_as_whole(cap):
+    torch.manual_seed(0)
+    layer, hidden, head = torch.nn.Linear(8, 50), torch.randn(11, 8, requires_grad=True), SlicedHead(cap, smoothing=0.1)
+    targets, weights, outcomes = torch.randint(50, (11,)), torch.rand(11), []
+    for logits in (150, 10_000):
+        with mock.patch("llmfoundry.models.fused.head.LOGITS_PER_PIECE", logits):
+            loss = head(layer, hidden, targets, weights)[0]
+            with torch.no_grad():
+                scores = head.losses_and_hits(layer, hidden, targets), head.log_probs(layer, hidden, targets)
+        outcomes.append([loss, *scores, *torch.autograd.grad(loss, [hidden, *layer.parameters()])])
+    torch.testing.assert_close(*outcomes)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
