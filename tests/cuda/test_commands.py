@@ -76,14 +76,15 @@ def test_stock_transformers_gives_the_trained_reply_from_the_export(memorised, t
 
 
 def test_samples_are_those_of_the_cpu_and_add_no_wait(causal, card, tmp_path):
-    """A step waits once, for its tokens."""
+    """The host waits for the tokens once in eight steps, and after the last."""
     run = train(causal, tmp_path, {"max_duration": "1ba"})
-    generate = partial(llmfoundry.generate, run, ["red", "red", "a cat"], max_new_tokens=4, temperature=1, top_p=0.9)
+    options = {"max_new_tokens": 12, "temperature": 1, "top_p": 0.9}
+    generate = partial(llmfoundry.generate, run, ["red", "red", "a cat"], **options)
     with on_the_cpu():
         expected = generate()
     with using_the_device(), card.counting() as counts:
         assert generate() == expected
-    assert len([place for place in counts.places if "models/generation/" in place]) == 4
+    assert len([place for place in counts.places if "models/generation/" in place]) == 2
 
 
 @pytest.mark.parametrize("task", ["text-classification", "summarization"])

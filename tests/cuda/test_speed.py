@@ -10,7 +10,7 @@ from cuda_support import TUNINGS, make_causal_model, need_precision, on_the_cpu,
 from support.runs import steps_of
 
 import llmfoundry
-from llmfoundry.models.generation import forest
+from llmfoundry.models.generation import cache
 from llmfoundry.runs.report import write_page
 from llmfoundry.training.callbacks import utilization
 
@@ -43,11 +43,11 @@ def test_a_prefix_that_is_cached_once_gives_the_cpus_replies(card, causal, tmp_p
     with on_the_cpu():
         expected = llmfoundry.generate(tmp_path / "run", prompts, max_new_tokens=6)
     with (
-        mock.patch.object(forest, "_SHORTEST_STORED_ONCE", 4),
-        mock.patch.object(forest._Prefixes, "attend", autospec=True, side_effect=forest._Prefixes.attend) as attend,
+        mock.patch.object(cache, "_SHORTEST_STORED_ONCE", 4),
+        mock.patch.object(cache._Level, "product", autospec=True, side_effect=cache._Level.product) as product,
     ):
         assert llmfoundry.generate(tmp_path / "run", prompts, max_new_tokens=6) == expected
-    assert attend.call_args.args[1].is_cuda
+    assert product.call_args.args[1].is_cuda
 
 
 def test_the_mfu_is_in_the_metrics_the_progress_line_and_the_report(card, causal, tmp_path, capsys):

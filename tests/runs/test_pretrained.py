@@ -16,7 +16,7 @@ from support.models import make_model
 import llmfoundry
 from llmfoundry.models import capabilities
 from llmfoundry.models.generation.forest import ForestDecoder
-from llmfoundry.models.generation.generator import Sampling, _Sampler
+from llmfoundry.models.generation.sampler import Sampler, Sampling
 from llmfoundry.utils.exceptions import UserError
 
 SHORT = {"max_new_tokens": 6}
@@ -113,4 +113,4 @@ def test_a_nucleus_gives_the_same_samples_on_both_paths_and_in_any_batch(llama, 
 def test_the_nucleus_is_that_of_transformers(temperature, top_p):
     logits = torch.tensor(np.random.default_rng(0).normal(0, 2, (4, 50)), dtype=torch.float32)
     expected = transformers.TopPLogitsWarper(top_p)(None, logits.double() / temperature)
-    assert torch.equal(_Sampler(Sampling(temperature, top_p)).scores(logits, range(4), 0).isinf(), expected.isinf())
+    assert torch.equal(Sampler(Sampling(temperature, top_p)).weights(logits) == 0, expected.isinf())

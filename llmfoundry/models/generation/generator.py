@@ -25,18 +25,12 @@ from llmfoundry.data.batch.steps import Tokens
 from llmfoundry.models.attention.context_parallel import EveryNthToken
 from llmfoundry.models.families import family_of, head_shape, short_context
 from llmfoundry.models.fused.lora import keeping_operands
-from llmfoundry.models.generation.forest import (
-    ForestDecoder,
-    ReadPrompt,
-    cached_tokens,
-    can_decode,
-    paths_in,
-    read_forest,
-)
+from llmfoundry.models.generation.cache import Sharing
+from llmfoundry.models.generation.forest import ForestDecoder, ReadPrompt, can_decode, paths_in, read_forest
+from llmfoundry.models.generation.sampler import Sampler, Sampling
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.runner import ModelRunner
 from llmfoundry.utils.memory import free_bytes
-from llmfoundry.utils.seeds import derive_seed
 
 USUAL_NEW_TOKENS = 256
 # A batch whose prompts are longer than this has fewer rows. On a forest, only the cache is padded.
@@ -44,8 +38,8 @@ _TOKENS_PER_ROW, _TOKENS_PER_ROW_OF_A_FOREST = 512, 1024
 # These may take such shares of the free memory. The rest is for reading the prompts, and for the logits.
 _SHARE_OF_THE_CACHE, _SHARE_OF_THE_COPIES = 1 / 3, 1 / 4
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
-# Scales the size of a 64-bit integer to below 1, even after it was rounded up to fp32.
-_TO_UNIT_INTERVAL = 2.0**-63 * (1 - 2.0**-24)
+# The host waits for a GPU once in so many steps, to learn which rows have finished.
+_STEPS_PER_WAIT = 8
 
 OnToken = Callable[[int], object]
 
@@ -71,14 +65,8 @@ class Reply:
     has_ended: bool
     """Whether the last of `ids` is an end token. Otherwise the reply was cut off."""
 
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    """0 always takes the likeliest token. Any other value samples, with one beam."""
-
-    top_p: float = 1.0
-    """A sample is drawn from the fewest likeliest tokens that have this much probability at the temperature."""
+    log_probs: list[float] | None = None
+    """For each token, if it was sampled outside the process."""
 
 
 @dataclass(frozen=True)
@@ -200,39 +188,36 @@ class Generator:
 
     def _fits(self, batch: Sequence[Request]) -> bool:
         prompts, rows = [each.prompt for each in batch], len(batch) * self._beams
-        of_prompts = cached_tokens(prompts) if self._uses_forest else rows * max(map(len, prompts))
+        of_prompts = Sharing.of(prompts).cached_tokens if self._uses_forest else rows * max(map(len, prompts))
         tokens = of_prompts + rows * max(each.limit for each in batch)
         has_room = tokens <= cache_room(self.runner.model.config, self.device)
         return has_room and len(batch) <= (self.most_rows or len(batch))
 
     def _decode_on_a_forest(self, requests: Sequence[Request], on_token: OnToken | None) -> list[list[int]]:
-        """Each step computes one token for each row that has not finished."""
-        decoder, sampler = ForestDecoder(self.runner, self.device), _Sampler(self.sampling)
-
-        def choose(logits: Tensor, rows: list[int], position: int) -> Tensor:
-            return sampler.scores(logits, [requests[row].seed for row in rows], position).argmax(-1)
-
+        """Each step computes one token for each row in the batch. On a GPU, a reply may go on a little past its end."""
+        decoder, sampler = ForestDecoder(self.runner, self.device), Sampler(self.sampling)
+        steps_per_wait = 1 if on_token or self.device.type == "cpu" else _STEPS_PER_WAIT
         replies: list[list[int]] = [[] for _ in requests]
-        rows = list(range(len(requests)))
-        prompts, longest = [each.prompt for each in requests], max(each.limit for each in requests)
-        tokens = choose(decoder.start(prompts, self._read(requests, decoder), longest), rows, 0)
-        for position in itertools.count(1):
-            kept = []
-            for place, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-                replies[row].append(token)
-                if on_token:
-                    on_token(token)
-                if token not in self._ends and position < requests[row].limit:
-                    kept.append(place)
-            if not kept:
-                break
+        rows, limits = list(range(len(requests))), [each.limit for each in requests]
+        unfinished, unread = set(rows), []
+        logits = decoder.start([each.prompt for each in requests], self._read(requests, decoder), limits)
+        for position in itertools.count():
+            unread.append(tokens := sampler.choose(logits, [requests[row].seed for row in rows], position))
+            if len(unread) == steps_per_wait or position + 1 == max(limits[row] for row in unfinished):
+                for row, written in zip(rows, torch.stack(unread, 1).tolist(), strict=True):
+                    replies[row] += written
+                    if on_token:
+                        on_token(*written)
+                    if position + 1 >= limits[row] or not self._ends.isdisjoint(written):
+                        unfinished.discard(row)
+                if not unfinished:
+                    break
+                unread, kept = [], decoder.keep_rows([place for place, row in enumerate(rows) if row in unfinished])
+                if len(kept) < len(rows):
+                    places = to_device(torch.tensor(kept), self.device)
+                    rows, tokens = [rows[place] for place in kept], tokens.index_select(0, places)
             self._on_any_rank(True)  # Tells the other ranks that this one goes on.
-            if len(kept) < len(rows):
-                kept = decoder.keep_rows(kept)
-                places = to_device(torch.tensor(kept), self.device)
-                rows, tokens = [rows[place] for place in kept], tokens.index_select(0, places)
-            tokens = choose(decoder.extend(tokens), rows, position)
-        # A finished row is not extended to keep in step, because it could pass the end of a table of positions.
+            logits = decoder.extend(tokens)
         while self._on_any_rank(False):
             decoder.read([_NO_REQUEST.prompt])
         return replies
@@ -249,7 +234,12 @@ class Generator:
         is_causal = not self.runner.model.config.is_encoder_decoder
         ids, mask = pad_prompts([each.prompt for each in requests], is_left=is_causal)
         start = ids.shape[1] if is_causal else 1
-        sampler, seeds = _Sampler(self.sampling), [each.seed for each in requests]
+        sampler, seeds = Sampler(self.sampling), [each.seed for each in requests]
+
+        def leave_only_the_sample(so_far: Tensor, logits: Tensor) -> Tensor:
+            tokens = sampler.choose(logits, seeds, so_far.shape[1] - start)
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
         stock_attention = self.runner.forest.stock_attention() if self.runner.forest else nullcontext()
         with stock_attention, _without_published_settings(self.runner.model):
             written = self.runner.model.generate(
@@ -257,7 +247,7 @@ class Generator:
                 attention_mask=mask.to(self.device),
                 max_new_tokens=max(each.limit for each in requests),
                 num_beams=self._beams,
-                logits_processor=[lambda so_far, logits: sampler.scores(logits, seeds, so_far.shape[1] - start)],
+                logits_processor=[leave_only_the_sample] if self.sampling.temperature else [],
                 streamer=_Streamer(on_token) if on_token else None,
                 synced_gpus=self._has_other_ranks,
                 use_cache=True,
@@ -297,9 +287,9 @@ class Generator:
         return self.runner.forest is not None and self.suits_a_forest
 
     @cached_property
-    def _ends(self) -> list[int]:
+    def _ends(self) -> set[int]:
         ends = self.decoding.settings.get("eos_token_id", self.runner.model.generation_config.eos_token_id)
-        return ends if isinstance(ends, list) else [ends]
+        return set(ends) if isinstance(ends, list) else {ends}
 
     @property
     def _has_other_ranks(self) -> bool:
@@ -308,9 +298,10 @@ class Generator:
     def _on_any_rank(self, is_true: bool) -> bool:
         if not self._has_other_ranks:
             return is_true
-        flag = torch.tensor(float(is_true), device=self.device)
+        flag = torch.full((), float(is_true), device=self.device)
         dist.all_reduce(flag)
-        return bool(flag)
+        # A rank that knows the answer does not wait for it.
+        return is_true or bool(flag)
 
 
 def cache_room(architecture: Any, device: torch.device) -> int:
@@ -319,44 +310,6 @@ def cache_room(architecture: Any, device: torch.device) -> int:
     width = math.prod(head_shape(architecture)[1:]) if family_of(architecture) else getattr(text, "hidden_size", 1)
     bytes_per_token = 2 * getattr(text, "num_hidden_layers", 1) * width * torch.float32.itemsize
     return int(_SHARE_OF_THE_CACHE * free_bytes(device) / bytes_per_token)
-
-
-class _Sampler:
-    """Adds Gumbel noise to the logits, after which the likeliest token is a sample.
-
-    The noise is a hash of the row's seed, the position in the reply and the token: the high bits of the product of a
-    key for the first two and a fixed code for the third. So it has no state, and is the same on every device.
-    """
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._temperature, self._top_p = sampling.temperature, sampling.top_p
-        self._codes: Tensor | None = None
-
-    def scores(self, logits: Tensor, seeds: Sequence[int], position: int) -> Tensor:
-        """`logits` is [rows, vocabulary], with a seed for each row."""
-        if not self._temperature:
-            return logits
-        noise = self._uniform(seeds, position, logits).neg_().log1p_().neg_().log_().neg_()
-        # Only the ratio of the two terms matters, and this way neither overflows.
-        scores = noise.mul_(min(self._temperature, 1)).add_(logits / max(self._temperature, 1))
-        return scores if self._top_p == 1 else scores.where(self._in_nucleus(logits), -torch.inf)
-
-    def _in_nucleus(self, logits: Tensor) -> Tensor:
-        """Tokens that tie with the last one are all kept, so that their order in a sort cannot matter."""
-        ranked = logits.sort(descending=True).values
-        # The floor is fp32's smallest number, below which the likeliest token would get 0 / 0.
-        shares = ((ranked.float() - ranked[:, :1]) / max(self._temperature, 2.0**-126)).softmax(-1)
-        last = (shares.cumsum(-1)[:, :-1] < self._top_p).sum(-1, keepdim=True)
-        return logits >= ranked.gather(1, last)
-
-    def _uniform(self, seeds: Sequence[int], position: int, logits: Tensor) -> Tensor:
-        """Values near 0 give the largest noise. They go down to 2**-63: at 2**-24, rare tokens would win too often."""
-        if self._codes is None:
-            codes = np.random.PCG64(0).random_raw(logits.shape[1]).view(np.int64)
-            self._codes = to_device(torch.from_numpy(codes), logits.device)
-        # An odd key loses none of a code's bits, as the product wraps around.
-        keys = torch.tensor([derive_seed(seed, position) | 1 for seed in seeds])
-        return torch.outer(to_device(keys, logits.device), self._codes).float().abs_().mul_(_TO_UNIT_INTERVAL)
 
 
 class _Streamer(BaseStreamer):

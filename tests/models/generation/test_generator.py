@@ -1,4 +1,4 @@
-"""The generator on a forest against transformers' `generate`, and its samples against their distribution."""
+"""The generator on a forest against transformers' `generate`."""
 
 from unittest import mock
 
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from scipy import stats
 from support.causal import causal_module
 from support.configs import LORA, changed
 from support.data import make_chats, write_jsonl
@@ -15,9 +14,10 @@ from support.families import PUBLISHED_TYPES, tiny_config, tiny_model, usually_o
 import llmfoundry
 from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.models.families import family_of
-from llmfoundry.models.generation import forest
+from llmfoundry.models.generation import cache, forest
 from llmfoundry.models.generation.forest import can_decode
-from llmfoundry.models.generation.generator import Decoding, Generator, Reply, Request, Sampling, _Sampler
+from llmfoundry.models.generation.generator import Decoding, Generator, Reply, Request
+from llmfoundry.models.generation.sampler import Sampling
 from llmfoundry.models.runner import ModelRunner
 from llmfoundry.objectives.supervised import Supervised
 
@@ -33,8 +33,8 @@ USUAL = {"gemma3", "gpt2", "granite", "llama", "mistral", "mixtral", "qwen3", "q
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(forest, "_ROOM", 3)
-    monkeypatch.setattr(forest, "_SHORTEST_STORED_ONCE", 4)
+    monkeypatch.setattr(forest, "_ROOM_ON_A_CPU", 3)
+    monkeypatch.setattr(cache, "_SHORTEST_STORED_ONCE", 4)
 
 
 def _generator(runner, ends=(335,), temperature=0.0):
@@ -123,7 +123,21 @@ def test_each_group_of_rows_caches_its_prefix_once(model_type):
     assert len({len(each.ids) for each in expected}) > 3
     assert _generator(causal_module(model), MANY_ENDS, temperature=1).generate(requests) == expected
     # Three prefixes are padded to the longest, and so are the tokens that follow them.
-    assert forest.cached_tokens([each.prompt for each in requests]) == 3 * len(STEM) + 3 * len(prompts)
+    assert cache.Sharing.of([each.prompt for each in requests]).cached_tokens == 3 * len(STEM) + 3 * len(prompts)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3"])
+@pytest.mark.parametrize("is_like_a_gpu", [False, True])
+def test_a_system_prompt_and_each_prompt_of_a_group_are_cached_once(model_type, is_like_a_gpu, monkeypatch):
+    prompts = [[*STEM, *range(start, start + count)] for start, count in ((40, 3), (50, 1), (60, 2)) for _ in range(4)]
+    model, requests = tiny_model(model_type), _requests(prompts)
+    expected = _generator(ModelRunner(model), MANY_ENDS, temperature=1).generate(requests)
+    assert cache.Sharing.of([each.prompt for each in requests]).cached_tokens == len(STEM) + 3 * 3
+    sizes = _tokens_of_each_call(model)
+    monkeypatch.setattr(forest.ForestDecoder, "_is_on_a_cpu", not is_like_a_gpu)
+    assert _generator(causal_module(model), MANY_ENDS, temperature=1).generate(requests) == expected
+    assert len(set(sizes[1:])) > 1
+    assert (set(sizes[1:]) <= {12, 8, 4, 2, 1}) == is_like_a_gpu
 
 
 def test_a_batch_is_halved_until_its_cache_fits(monkeypatch):
@@ -154,30 +168,6 @@ def test_a_rank_whose_context_is_full_calls_the_model_as_often_as_the_others(mon
     monkeypatch.setattr(Generator, "_on_any_rank", lambda _, is_true: is_true or len(sizes) < 6)
     (reply,) = _generator(causal_module(model)).generate(_requests([STEM]))
     assert (len(reply.ids), reply.has_ended, len(sizes)) == (2, False, 6)
-
-
-def _assert_frequencies(tokens, probabilities):
-    counts = torch.bincount(tokens, minlength=len(probabilities))
-    assert stats.chisquare(counts, probabilities.double() / probabilities.double().sum() * len(tokens)).pvalue > 1e-3
-
-
-@pytest.mark.parametrize("temperature", [0.5, 2])
-def test_samples_follow_softmax_and_positions_and_seeds_are_independent(temperature):
-    logits, sampler, count = torch.linspace(-1, 1, 6), _Sampler(Sampling(temperature)), 40_000
-    first, second = (sampler.scores(logits.expand(count, -1), range(count), place).argmax(1) for place in (0, 1))
-    probabilities = (logits / temperature).softmax(0)
-    _assert_frequencies(first, probabilities)
-    for one, other in ((first, second), (first[::2], first[1::2])):
-        _assert_frequencies(one * len(logits) + other, probabilities.outer(probabilities).flatten())
-
-
-def test_the_rare_tokens_of_a_large_vocabulary_get_their_share_and_banned_ones_none():
-    logits, sampler = torch.zeros(150_000), _Sampler(Sampling(1))
-    logits[0], logits[100_000:] = np.log(100_000), -torch.inf
-    tokens = torch.cat([sampler.scores(logits.expand(10, -1), range(10), place).argmax(1) for place in range(30)])
-    assert tokens.max() < 100_000
-    # The likely token, and the two halves of the others.
-    _assert_frequencies((tokens + 49_999) // 50_000, torch.tensor([2, 1, 1]))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
