@@ -15,7 +15,7 @@ from llmfoundry.distributed.world import World, ranks_on_this_node
 from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
-from llmfoundry.models.attention.choice import SDPA, suitable_kernels
+from llmfoundry.models.attention.choice import FLASH_ATTENTION, SDPA, suitable_kernels
 from llmfoundry.models.families import family_of, is_dense
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.optimize import Optimizations, Stage
@@ -63,24 +63,27 @@ def choose_engine(config: Config, world: World) -> EngineChoice:
 def choose_optimizations(
     task: Task, world: World, precision: str, engine: EngineChoice = ONE_PROCESS, may_compile: bool = False
 ) -> Optimizations:
-    """Decides how the task's model runs. Later, only the device's probe and the dry run change that."""
+    """Decides how the task's model runs. Later, only the compiler's probe and the dry run change that."""
     config, architecture, capabilities = task.config, task.architecture, task.capabilities
     dtype, family = COMPUTE_DTYPES[precision], family_of(architecture)
     # ZeRO-3 gathers a weight in its module's hooks, which fused operations skip and a compiled layer would contain.
     has_whole_layers = not engine.gathers_for_each_module
-    has_llama_layers = capabilities.packs and bool(family and family.has_llama_layers)
+    has_llama_layers = capabilities.packs and capabilities.fuses_layers and bool(family and family.has_llama_layers)
+    kernels = suitable_kernels(architecture, dtype, world) if capabilities.packs else (SDPA,)
     return Optimizations(
         device=world.device,
         dtype=dtype,
         disables_dropout=bool(task.objective and not task.objective.allows_dropout),
         noise=EmbeddingNoise(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None,
         slices_head=capabilities.slices_head,
+        fuses_head=capabilities.fuses_head,
         reads_forests=capabilities.packs,
-        attention=suitable_kernels(architecture, dtype, world) if capabilities.packs else (SDPA,),
+        decodes_on_forests=capabilities.decodes_on_forests,
+        attention=tuple(each for each in kernels if each != FLASH_ATTENTION or capabilities.uses_flash),
         context=world.context,
         uses_ort=config.ort,
         uses_hub_kernels=config.model.use_kernels,
-        fuses_lora=capabilities.slices_head and has_whole_layers,
+        fuses_lora=capabilities.fuses_lora and capabilities.slices_head and has_whole_layers,
         may_fuse_layers=has_llama_layers and has_whole_layers and not config.model.use_kernels,
         compiles=capabilities.packs and may_compile,
         may_compile_layers=is_dense(architecture) and has_whole_layers,

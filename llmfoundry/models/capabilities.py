@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +20,17 @@ from llmfoundry.models.fused.head import intercepting, logit_cap, logit_scale
 from llmfoundry.models.load import CAUSAL_LM, build_empty_model, load_model, without_load_report
 from llmfoundry.utils.exceptions import ConfigError
 
-_VOCABULARY, _HEADS, _MOST_PARAMETERS = 256, 2, 100_000_000
+_VOCABULARY, _HEADS, MOST_PARAMETERS = 256, 2, 100_000_000
+MLP_WIDTHS = r".*intermediate_size.*|.*ffn_(hidden_size|dim)|n_inner|d_ff"
+EXPERTS, CHOSEN_EXPERTS = (
+    r"(num|n|moe_num)_(local_|routed_)?experts",
+    r"num_experts_per_tok(en)?|top_k_experts|moe_(k|topk)",
+)
 # The largest value that each key keeps. The layers and the sizes of heads stay, because other keys depend on them.
 _LIMITS = {
-    r".*intermediate_size.*|.*ffn_(hidden_size|dim)|n_inner|d_ff": 32,
-    r"(num|n|moe_num)_(local_|routed_)?experts": 4,
-    r"num_experts_per_tok(en)?|top_k_experts|moe_(k|topk)": 2,
+    MLP_WIDTHS: 32,
+    EXPERTS: 4,
+    CHOSEN_EXPERTS: 2,
     r"n_group|topk_group": 1,
     r"(q|kv|o)_lora_rank|hidden_size_per_layer_input": 32,
     r"linear_num_(key_|value_)?heads|index(er)?_n_heads": _HEADS,
@@ -48,6 +53,25 @@ class Capabilities:
     limited_because: str | None = None
     """Why some of these capabilities are missing. The plan prints it."""
 
+    # Each of these is used wherever it applies, unless the device's check finds fault with it.
+    fuses_head: bool = True
+    uses_flash: bool = True
+    fuses_lora: bool = True
+    fuses_layers: bool = True
+    decodes_on_forests: bool = True
+
+
+PARTS = {
+    "slices_head": "the sliced head",
+    "fuses_head": "the head's fused loss",
+    "packs": "packed sequences",
+    "shares_prefixes": "shared prefixes",
+    "uses_flash": "FlashAttention",
+    "fuses_lora": "fused adapters",
+    "fuses_layers": "fused layers",
+    "decodes_on_forests": "generation on a forest",
+}
+"""The fields that the device's check may turn off, each after those that it builds on, with their names."""
 
 FAST_PATH = Capabilities(packs=True, shares_prefixes=True, slices_head=True)
 
@@ -75,7 +99,7 @@ def why_untested(spec: ModelSpec, architecture: Any) -> str | None:
 
 def has_sliceable_head(spec: ModelSpec, architecture: Any) -> bool:
     """Whether the model's logits are its output layer's, with only the scale and the soft-cap that its config names."""
-    with _quietly(), suppress(Exception), torch.no_grad():
+    with quietly(), suppress(Exception), torch.no_grad():
         model = _small_model(_without_adapter(spec), architecture).eval()
         head, ids = model.get_output_embeddings(), _token_ids()
         scale, cap = logit_scale(architecture), logit_cap(architecture)
@@ -111,29 +135,29 @@ def try_a_step(spec: ModelSpec, architecture: Any) -> str | None:
 
 def error_in_a_step(spec: ModelSpec, architecture: Any) -> str | None:
     try:
-        with _quietly():
+        with quietly():
             _step(_small_model(spec, architecture))
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return None
 
 
-def shrunken(architecture: Any) -> Any:
+def shrunken(architecture: Any, limits: Mapping[str, int] | None = None) -> Any:
     small = copy.deepcopy(architecture)
-    _shrink(small)
+    _shrink(small, {**_LIMITS, **(limits or {})})
     return small
 
 
-def _shrink(config: Any) -> None:
+def _shrink(config: Any, limits: Mapping[str, int]) -> None:
     for name in config.sub_configs:
         if inner := getattr(config, name, None):
-            _shrink(inner)
+            _shrink(inner, limits)
     values = vars(config)
     sizes = "vocab_size", "hidden_size", "num_attention_heads"
     vocabulary, width, heads = (values.get(config.attribute_map.get(name, name)) for name in sizes)
     for name, value in values.items():
         if isinstance(value, int) and not isinstance(value, bool):
-            values[name] = min([value, *(most for key, most in _LIMITS.items() if re.fullmatch(key, name))])
+            values[name] = min([value, *(most for key, most in limits.items() if re.fullmatch(key, name))])
             if _TOKEN.fullmatch(name) and value >= _VOCABULARY // 2:
                 values[name] = _VOCABULARY // 2 + value % 64
             elif vocabulary and "vocab_size" in name and values[name] > _VOCABULARY:
@@ -153,7 +177,7 @@ def _small_model(spec: ModelSpec, architecture: Any) -> Any:
     changes = {"pretrained": False, "pretrained_lora_id_or_path": None}
     spec = dataclasses.replace(spec, model=spec.model.with_quantization(None).with_changes(changes), frozen_patterns=())
     small = shrunken(architecture)
-    if sum(each.numel() for each in build_empty_model(spec, small, CAUSAL_LM).parameters()) > _MOST_PARAMETERS:
+    if sum(each.numel() for each in build_empty_model(spec, small, CAUSAL_LM).parameters()) > MOST_PARAMETERS:
         raise ValueError("its config has sizes that could not be made small")
     return load_model(spec, small, CAUSAL_LM, None, None)
 
@@ -175,7 +199,7 @@ def _token_ids() -> torch.Tensor:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """What the libraries have to say about the copy is of no use to the user."""
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), without_load_report():
         yield

@@ -43,9 +43,11 @@ class Optimizations:
     disables_dropout: bool = False
     noise: EmbeddingNoise | None = None
     slices_head: bool = False
+    fuses_head: bool = True
     reads_forests: bool = False
+    decodes_on_forests: bool = True
     attention: tuple[str, ...] = (SDPA,)
-    """The kernels that may compute forest attention, fastest first. The first is used, and `probed` tests it."""
+    """The kernels that may compute forest attention, fastest first. `probed` leaves the first that can run."""
 
     context: ContextRanks = field(default_factory=ContextRanks)
     uses_ort: bool = False
@@ -101,7 +103,7 @@ def optimize_for_use(runner: ModelRunner, chosen: Optimizations) -> None:
 
 
 def probed(chosen: Optimizations, architecture: Any) -> Optimizations:
-    """Tries the compiler and the attention kernels on this very device. Returns the record without those that fail."""
+    """Tries the compiler and FlexAttention on this very device. Returns the record without those that fail."""
     compiles = chosen.compiles and _start_compiler(chosen.device)
     kernel = first_that_works(chosen.attention, architecture, chosen.dtype, chosen.device, compiles)
     return replace(chosen, compiles=compiles, attention=(kernel,))
@@ -126,10 +128,11 @@ def _fuse_token_rows(runner: ModelRunner, chosen: Optimizations) -> None:
 def _slice_head(runner: ModelRunner, chosen: Optimizations) -> None:
     # A translator brings its own, which smooths the labels.
     runner.head = runner.head or SlicedHead.of(runner.model.config)
+    runner.head.is_fused = chosen.fuses_head
 
 
 def _read_forests(runner: ModelRunner, chosen: Optimizations) -> None:
-    runner.forest = ForestRunner(runner.model)
+    runner.forest, runner.decodes_on_forests = ForestRunner(runner.model), chosen.decodes_on_forests
 
 
 def _tune_allocators(runner: ModelRunner, chosen: Optimizations) -> None:

@@ -29,6 +29,9 @@ class ModelRunner(torch.nn.Module):
         self.forest: ForestRunner | None = None
         """Without it, the model reads padded rows."""
 
+        self.decodes_on_forests = True
+        """Otherwise transformers generates, even if the model reads forests."""
+
         self.own_tokens = AllTokens()
         """The tokens of a micro-batch that this rank computes. Every rank still returns the sums of all of them."""
 

@@ -20,6 +20,7 @@ from llmfoundry.config.schema.section import Section, dotted
 from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.distributed.world import World, planned_world, with_context_ranks, world_of_gpus
 from llmfoundry.engines.choice import check_experts, choose_engine
+from llmfoundry.engines.device_check import check_on_device
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.families import layer_drop_settings
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
@@ -35,7 +36,7 @@ from llmfoundry.preflight.outputs import check_hf_checkpointer, check_room, chec
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.preflight.scorers import check_scorers, with_scored_columns
-from llmfoundry.preflight.task import frozen_model_bytes, reference_digest
+from llmfoundry.preflight.task import frozen_model_bytes, reference_digest, share_layout_with_teacher
 from llmfoundry.preflight.warnings import advice, model_notices
 from llmfoundry.utils.exceptions import ConfigError, LaunchError, NoModelError, UserError
 from llmfoundry.utils.extras import require
@@ -65,6 +66,7 @@ def check_on_all_ranks(config: Config, world: World, folder: RunFolder) -> tuple
     check_ranks_agree(world, run.start.checkpoint)
     if differing := differences(config, world.gather(run.plan.settings)):
         raise LaunchError(f"The ranks do not agree on {differing}. Each node needs the same config, model and data.")
+    run = replace(run, plan=_checked_on_device(run.plan, findings))
     figures = _log_plan(run, findings, with_histogram=False)
     return run, make_report(None, map(asdict, findings.warnings), figures)
 
@@ -137,6 +139,24 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     plan = replace(plan, reference_digest=findings.attempt(reference_digest, task), frozen_bytes=frozen_bytes)
     findings.warnings += model_notices(plan, module.model)
     findings.warnings += advice(plan)
+    return plan
+
+
+def _checked_on_device(plan: Plan, findings: Findings) -> Plan:
+    """Returns the plan without the parts of the fast path that do not work on some rank's device."""
+    task, world = plan.task, plan.world
+    warnings = [check_on_device(task, world, plan.precision, plan.engine, plan.generates)]
+    if task.frozen_task:
+        warnings.append(check_on_device(task.frozen_task, world, plan.precision))
+    if not any(warnings):
+        return plan
+    findings.warnings += [Notice("fast_path", each) for each in dict.fromkeys(warnings) if each]
+    share_layout_with_teacher(task, task.frozen_task)
+    # A copy has none of the cached figures.
+    plan = replace(plan)
+    with world.together():
+        check_context_parallel(plan.config, task)
+        findings.warnings += [each for each in check_memory(plan) or [] if each not in findings.warnings]
     return plan
 
 

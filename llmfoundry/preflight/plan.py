@@ -134,6 +134,11 @@ class Plan:
         needs_replies = config.metrics or config.best_metric in (*BUILT_IN, "exact", "cut_off", "bleu", "chrf")
         return evaluation == config.test_label or self.task.predicts_in_validation or bool(needs_replies)
 
+    @property
+    def generates(self) -> bool:
+        samples = self.task.objective and self.task.objective.replaces_examples
+        return bool(samples or self.config.eval_samples or any(map(self.predicts_for, self.eval_loaders)))
+
     @cached_property
     def work(self) -> "Work":
         return simulate_work(self.data, self.task.layout, self.world.data_parallel)

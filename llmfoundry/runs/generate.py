@@ -13,6 +13,7 @@ from llmfoundry.data.rows.examples import Chat
 from llmfoundry.data.translation.corpus import MOST_POSITIONS
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.choice import choose_optimizations
+from llmfoundry.engines.device_check import fall_back_on_faults
 from llmfoundry.models.capabilities import capabilities_of, why_untested
 from llmfoundry.models.generation.generator import Generator, OnToken, Reply, Request, Sampling
 from llmfoundry.models.hub import context_length
@@ -88,6 +89,7 @@ class TextGenerator:
         self.generator = Generator(module, decoding, world.device, options.sampling, is_alone=True)
         if config.fast_path:
             self._allow_a_forest()
+        fall_back_on_faults(task, world, self._precision, generates=True)
         chosen = choose_optimizations(task, world, self._precision)
         # transformers' cache takes new memory for each token, so keeping what it frees would only grow the process.
         optimize_for_use(module, replace(chosen, keeps_freed_memory=chosen.keeps_freed_memory and chosen.reads_forests))

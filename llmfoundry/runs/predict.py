@@ -21,6 +21,7 @@ from llmfoundry.data.rows.keys import Columns, is_empty, pick_columns
 from llmfoundry.data.rows.preprocessing import find_preprocessor, preprocess, run_code_file
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.choice import choose_optimizations
+from llmfoundry.engines.device_check import fall_back_on_faults
 from llmfoundry.models.optimize import optimize_for_use
 from llmfoundry.runs.pretrained import Model, computing_in, load_for_use
 from llmfoundry.runs.user_files import FILE_FLAGS, UserFile, as_file
@@ -195,6 +196,7 @@ class _Labeller:
     def __init__(self, model: Model, task: HeadTask, batch_size: int) -> None:
         world = planned_world(1)
         self._module, self._precision = load_for_use(model, task, world.device)
+        fall_back_on_faults(task, world, self._precision)
         optimize_for_use(self._module, choose_optimizations(task, world, self._precision))
         self._layout, self._device, self._batch_size = task.layout, world.device, batch_size
 

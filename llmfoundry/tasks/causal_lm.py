@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ from torch import Tensor
 
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
+from llmfoundry.config.schema.objective import SFTConfig
 from llmfoundry.data.batch.forest import ForestLayout
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.padded import PaddedLayout
-from llmfoundry.data.batch.steps import BatchSize, Example
+from llmfoundry.data.batch.steps import BatchSize, Example, Tokens, TokenSequence
 from llmfoundry.data.chat.calls import Tools
 from llmfoundry.data.chat.encoding import Encoder, RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply, ReplyParser
@@ -30,10 +31,11 @@ from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, prompt_of
 from llmfoundry.data.weights import weighing
 from llmfoundry.models import families
-from llmfoundry.models.capabilities import capabilities_of
+from llmfoundry.models.capabilities import Capabilities, capabilities_of
 from llmfoundry.models.families import family_of, is_dense
 from llmfoundry.models.fused.head import intercepting
 from llmfoundry.models.generation.generator import Decoding, Generator, Reply, Request, RequestBatch
+from llmfoundry.models.hub import context_length
 from llmfoundry.models.load import CAUSAL_LM
 from llmfoundry.models.save import save_tokenizer
 from llmfoundry.objectives import build_objective
@@ -42,6 +44,9 @@ from llmfoundry.objectives.scores import FullScores, SlicedScores
 from llmfoundry.scoring.built_in import BUILT_IN
 from llmfoundry.tasks.task import GenerativeTask, Predicted, RowParser, Sums, TaskModule
 from llmfoundry.tasks.turns import WHOLE_LAST_REPLY, Turn, turns_of
+
+# A prefix of this length is cached once in decoding, and spans several chunks of a recurrent layer.
+_LONG_PREFIX = 136
 
 
 class ExampleParser(RowParser):
@@ -101,6 +106,22 @@ class CausalLMTask(GenerativeTask):
                 limited_because=reason,
             )
         self.layout = teacher.layout = self._layout(self.layout.short_context or teacher.layout.short_context)
+
+    def set_capabilities(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.layout = self._layout(self.layout.short_context)
+
+    def stand_in(self, keeps_all_layers: bool) -> Self:
+        task = super().stand_in(keeps_all_layers)
+        task.objective = build_objective(SFTConfig())
+        return task
+
+    def made_up_sequences(self, draw: Callable[[int], Tokens]) -> list[TokenSequence]:
+        """They branch at two depths. The prefix has few labels, so that the branches count."""
+        stem = draw(min(_LONG_PREFIX, (context_length(self.architecture) or 2 * _LONG_PREFIX) // 3))
+        fork = np.append(stem, draw(6))
+        rows = [np.append(start, draw(length)) for start, length in ((stem, 5), (stem, 11), (fork, 7), (fork, 14))]
+        return [TokenSequence(ids, np.arange(len(ids)) > len(stem) - 3) for ids in rows]
 
     def encoder(self, dataset: FormatConfig) -> Encoder:
         return weighing(self.objective.encoder(self._row_encoder(dataset)), dataset)
@@ -206,7 +227,8 @@ class FrozenLMTask(CausalLMTask):
     is_frozen = True
 
     def _module(self, model: Any) -> TaskModule:
-        return super()._module(model).requires_grad_(False)
+        module = super()._module(model)
+        return module.requires_grad_(False) if self.is_frozen else module
 
 
 class CausalLM(TaskModule):

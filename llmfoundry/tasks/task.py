@@ -15,7 +15,7 @@ import torch
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.batch.layout import Layout
-from llmfoundry.data.batch.steps import BatchSize, Example, TokenSequence
+from llmfoundry.data.batch.steps import BatchSize, Example, Tokens, TokenSequence
 from llmfoundry.data.chat.encoding import Encoder
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.chat.template import ChatTemplate
@@ -29,6 +29,7 @@ from llmfoundry.models.load import ModelKind, build_empty_model, load_model
 from llmfoundry.models.lora.stored import ADAPTER_FOLDER
 from llmfoundry.models.runner import ModelRunner
 from llmfoundry.models.save import USAGE_FILE, save_adapter, save_generation_settings, save_side_files, save_whole
+from llmfoundry.models.stand_in import small_architecture, small_model_settings
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.scoring.scorer import Completion
 from llmfoundry.tasks.metrics import mean_scores
@@ -147,6 +148,21 @@ class Task(ABC):
         task = copy.copy(self)
         task.config = config
         return task
+
+    def set_capabilities(self, capabilities: Capabilities) -> None:
+        """Takes fewer capabilities, for the device's check. A layout that depends on them has to follow."""
+        self.capabilities = capabilities
+
+    def stand_in(self, keeps_all_layers: bool) -> Self:
+        """Returns this task for a small model with random weights, on which the device is checked."""
+        changes = {"model": small_model_settings(self.config.model), "optimizer.disable_grad": []}
+        task = self.with_config(self.config.with_changes(changes))
+        task.architecture, task.is_frozen = small_architecture(self.architecture, keeps_all_layers), False
+        return task
+
+    def made_up_sequences(self, draw: Callable[[int], Tokens]) -> list[TokenSequence]:
+        """Returns a few sequences that need all of the task's fast path. `draw(n)` gives n ordinary tokens."""
+        return []
 
     @abstractmethod
     def encoder(self, dataset: FormatConfig) -> Encoder: ...

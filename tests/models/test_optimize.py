@@ -39,9 +39,3 @@ def test_where_the_compiler_fails_the_layers_are_fused_and_flex_attention_is_not
         found = optimize.probed(planned, None)
     assert (planned.fuses_layers, found.fuses_layers, found.compiles) == (False, True, False)
     assert (found.attention, tried.called) == ((choice.SDPA,), False)
-
-
-def test_a_kernel_that_fails_on_the_device_leaves_the_record():
-    """A CPU has no FlashAttention for sequences of several lengths."""
-    planned = replace(FAST, attention=(choice.FLASH_ATTENTION, choice.SDPA))
-    assert optimize.probed(planned, tiny_model("llama").config).attention == (choice.SDPA,)

@@ -1,4 +1,4 @@
-"""Which kernel computes forest attention. One for CUDA is used only if it agrees with SDPA on this very device."""
+"""Which kernel computes forest attention. FlexAttention is used only if it agrees with SDPA on this very device."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -41,14 +41,14 @@ def suitable_kernels(architecture: Any, dtype: torch.dtype, world: World) -> tup
 def first_that_works(
     names: Sequence[str], architecture: Any, dtype: torch.dtype, device: torch.device, compiles: bool
 ) -> str:
-    for name in names:
-        # FlexAttention is worth nothing uncompiled.
-        if name == SDPA or (name == FLEX_ATTENTION and not compiles):
-            continue
-        if not (reason := why_not(KERNELS[name], architecture, dtype, device)):
-            return name
-        log.warning(f"{name} is not used, because it does not work here: {reason}")
-    return SDPA
+    """The other kernels have passed the device's check. FlexAttention is compiled for the run's own heads."""
+    if names[0] != FLEX_ATTENTION:
+        return names[0]
+    # It is worth nothing uncompiled.
+    if compiles and (reason := why_not(FLEX, architecture, dtype, device)):
+        log.warning(f"{FLEX_ATTENTION} is not used, because it does not work here: {reason}")
+        return SDPA
+    return FLEX_ATTENTION if compiles else SDPA
 
 
 def why_not(make_plan: MakePlan, architecture: Any, dtype: torch.dtype, device: torch.device) -> str | None:

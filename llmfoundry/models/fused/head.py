@@ -68,6 +68,9 @@ class SlicedHead:
     scale: float = 1.0
     smoothing: float = 0.0
     score: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
+    is_fused: bool = True
+    """Otherwise autograd takes the gradient of each slice."""
+
     labels_per_slice: int | None = None
     """This is set when there is too little memory for the device's usual slice size."""
 
@@ -89,7 +92,7 @@ class SlicedHead:
         self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the weighted sum of the labels' losses and, in evaluation, the weighted count of correct labels."""
-        if _is_training_a_linear(frozen_part(head)):
+        if self._fuses(frozen_part(head)):
             return self._fused(head, hidden, targets, weights), weights.new_zeros(())
         count = self._slice_count(head, hidden)
         slices = _pieces(count, hidden, targets, weights)
@@ -100,13 +103,13 @@ class SlicedHead:
         self, head: torch.nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor, token_loss: TokenLoss
     ) -> Tensor:
         """Return the weighted sum of `token_loss`. It gets each label once and in order, perhaps a slice at a time."""
-        if _is_training_a_linear(base := frozen_part(head)) and _is_trained(base):
+        if self._fuses(base := frozen_part(head)) and _is_trained(base):
             return self._fused(head, hidden, targets, weights, token_loss)
         return (token_loss(self.log_probs(head, hidden, targets)) * weights).sum()
 
     def log_probs(self, head: torch.nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
         """Return each label's log-probability, for a loss that weights the labels only once it has seen them all."""
-        if _is_training_a_linear(base := frozen_part(head)) and not _is_trained(base):
+        if self._fuses(base := frozen_part(head)) and not _is_trained(base):
             return -self._fused(head, hidden, targets, None)
         # The gradient of a trained head mixes the labels, so backward has to compute each slice's logits again.
         copies = _COPIES_UNDER_AUTOGRAD if torch.is_grad_enabled() or not hidden.is_cpu else 1
@@ -131,6 +134,9 @@ class SlicedHead:
         logits = head(hidden)
         for piece, wanted in _pieces(1 if logits.requires_grad else _piece_count(logits), logits, targets):
             yield self._capped(piece), wanted
+
+    def _fuses(self, head: torch.nn.Module) -> bool:
+        return self.is_fused and head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear
 
     def _fused(
         self,
@@ -170,10 +176,6 @@ def _piece_count(logits: Tensor) -> int:
     if not logits.is_cpu or torch.compiler.is_compiling():
         return 1
     return math.ceil(len(logits) / max(1, LOGITS_PER_PIECE // logits.shape[1]))
-
-
-def _is_training_a_linear(head: torch.nn.Module) -> bool:
-    return head.training and torch.is_grad_enabled() and type(head) is torch.nn.Linear
 
 
 def _is_trained(head: torch.nn.Module) -> bool:

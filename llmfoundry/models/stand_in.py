@@ -1,0 +1,88 @@
+"""A small model that stands in for a run's own while its device is checked.
+
+It has the run's kinds of layer, size of heads, adapters and quantization, and so it calls the same kernels.
+"""
+
+import re
+from typing import Any
+
+import torch
+
+from llmfoundry.config.schema.model import ModelConfig, Quantization
+from llmfoundry.models.capabilities import CHOSEN_EXPERTS, EXPERTS, MLP_WIDTHS, shrunken
+from llmfoundry.models.dropout import disable_dropout
+from llmfoundry.models.quantization import (
+    bitsandbytes_settings,
+    keep_trainable,
+    matrix_of,
+    quantizable_layers,
+    without_quantization,
+)
+
+# The kernels for 4 bits need whole blocks, and a window has to be shorter than the rows to have any effect.
+_LIMITS = {MLP_WIDTHS: 128, "sliding_window|attention_chunk_size": 48}
+_FEWEST_LAYERS = 2
+
+
+def small_architecture(architecture: Any, keeps_all_layers: bool) -> Any:
+    small = shrunken(without_quantization(architecture), _LIMITS)
+    text = small.get_text_config()
+    values = vars(text)
+    # Rounding could send a token to another expert, which would look like a fault. So each goes to all of them.
+    if experts := next((values[name] for name in values if re.fullmatch(EXPERTS, name) and values[name]), None):
+        values.update({name: experts for name in values if re.fullmatch(CHOSEN_EXPERTS, name) and values[name]})
+    if not keeps_all_layers:
+        _keep_a_layer_of_each_kind(text)
+    return small
+
+
+def small_model_settings(model: ModelConfig) -> ModelConfig:
+    """Its adapter names none of the tokens and layers that the small model may lack."""
+    unnamed = dict.fromkeys(("trainable_token_indices", "layers_to_transform", "layers_pattern"))
+    lora = model.peft_config and model.peft_config.with_changes(unnamed)
+    changes = {"pretrained": False, "pretrained_lora_id_or_path": None, "use_kernels": False, "peft_config": lora}
+    return model.with_quantization(None).with_changes(changes)
+
+
+@torch.no_grad()
+def make_faults_show(model: Any) -> None:
+    """Draws weights under which attention is sharp and every adapter, bias and norm matters, and turns noise off."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+        if parameter.dim() < 2:
+            parameter.add_(0.1 * noise)
+        else:
+            parameter.copy_(noise * parameter.shape[-1] ** -0.5 * (0.2 if "lora_B" in name else 1))
+    disable_dropout(model)
+
+
+def quantize(model: Any, quantization: Quantization, dtype: torch.dtype, device: torch.device) -> None:
+    """Replaces the layers that transformers would quantize while it loads them."""
+    from bitsandbytes import nn
+
+    settings = bitsandbytes_settings(quantization, dtype)
+    nf4 = {"quant_type": settings.bnb_4bit_quant_type, "compress_statistics": settings.bnb_4bit_use_double_quant}
+    names = {module: name for name, module in model.named_modules()}
+    for plain in quantizable_layers(model, quantization).values():
+        matrix = matrix_of(plain).cpu().contiguous()
+        if quantization.bits == 4:
+            layer = nn.Linear4bit(*matrix.T.shape, compute_dtype=dtype, **nf4)
+            layer.weight = nn.Params4bit(matrix, requires_grad=False, module=layer, **nf4)
+        else:
+            layer = nn.Linear8bitLt(*matrix.T.shape, has_fp16_weights=False)
+            layer.weight = nn.Int8Params(matrix, requires_grad=False)
+        layer.bias = plain.bias
+        model.set_submodule(names[plain], layer.to(device))
+    model.config.dtype = dtype
+    keep_trainable(model)
+
+
+def _keep_a_layer_of_each_kind(text: Any) -> None:
+    values, layers = vars(text), text.num_hidden_layers
+    lists = {name: each for name, each in values.items() if isinstance(each, list) and len(each) == layers}
+    first_of_kinds = [each.index(kind) for each in lists.values() for kind in each]
+    dense_layers = [values.get(name) or 0 for name in ("first_k_dense_replace", "num_dense_layers")]
+    count = min(layers, 1 + max(_FEWEST_LAYERS - 1, *first_of_kinds, *dense_layers))
+    values.update({name: each[:count] for name, each in lists.items()})
+    text.num_hidden_layers = count

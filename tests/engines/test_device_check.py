@@ -1,0 +1,103 @@
+"""The comparison of the fast path with the stock path before step 1. Each part is broken in turn."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support.configs import LORA, changed
+from support.families import tiny_config
+from support.models import make_tokenizer
+from support.runs import assert_same_curve, steps_of
+
+import llmfoundry
+from llmfoundry.config import load_config
+from llmfoundry.data.batch import forest
+from llmfoundry.distributed.world import World
+from llmfoundry.engines import choice, device_check
+from llmfoundry.models.attention import blocks
+from llmfoundry.models.attention.choice import FLASH_ATTENTION, SDPA
+from llmfoundry.models.capabilities import PARTS
+from llmfoundry.models.fused import head, layers, lora
+from llmfoundry.models.generation.forest import ForestDecoder
+from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
+
+
+@pytest.fixture(autouse=True)
+def _nothing_has_passed(monkeypatch):
+    monkeypatch.setattr(device_check, "_passed", set())
+
+
+def _changing(owner, name, change):
+    """A context in which the results of a function are changed."""
+    function = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *arguments, **named: change(function(*arguments, **named)))
+
+
+def _swapping_gradients(function):
+    backward = function.backward
+    return mock.patch.object(function, "backward", lambda *arguments: backward(*arguments)[::-1])
+
+
+def _broken_attention():
+    return _changing(blocks.BlockAttention, "__call__", lambda output: output.roll(1, 1))
+
+
+FAULTS = {
+    "fuses_head": lambda: _changing(head, "linear", lambda product: 1.3 * product),
+    "packs": _broken_attention,
+    "shares_prefixes": lambda: _changing(forest, "shared_length", lambda length: length and length + 1),
+    # A CPU has no such kernel, so it raises.
+    "uses_flash": lambda: mock.patch.object(choice, "suitable_kernels", return_value=(FLASH_ATTENTION, SDPA)),
+    "fuses_lora": lambda: _changing(lora, "scaled_linear", torch.zeros_like),
+    "fuses_layers": lambda: _swapping_gradients(layers._SwiGLU),
+    "decodes_on_forests": lambda: _changing(ForestDecoder, "extend", lambda logits: logits.roll(1, 0)),
+}
+
+
+def _parts_turned_off(config, model_type, precision):
+    config = load_config(config)
+    task = CausalLMTask(config, tiny_config(model_type), make_tokenizer(), ExampleParser(config))
+    with mock.patch.object(device_check.log, "info", side_effect=AssertionError):
+        warning = device_check.check_on_device(task, World(), precision, generates=True)
+    parts = [part for part in PARTS if not getattr(task.capabilities, part)]
+    assert [part for part in PARTS if PARTS[part] in (warning or "")] == parts
+    return parts
+
+
+@pytest.mark.parametrize("part", FAULTS)
+def test_only_the_broken_part_is_turned_off_even_in_bf16(config, part):
+    with FAULTS[part]():
+        assert _parts_turned_off(changed(config, {"model.peft_config": LORA}), "llama", "amp_bf16") == [part]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("qwen3_moe", {}), ("qwen3_5_text", {}), ("qwen3", {"model.peft_config": LORA, "model.load_in_4bit": True})],
+)
+def test_rounding_is_no_fault(config, model_type, changes):
+    assert _parts_turned_off(changed(config, changes), model_type, "amp_bf16") == []
+
+
+def test_a_run_that_falls_back_has_the_curve_and_the_plan_of_the_stock_path(config, tmp_path):
+    stock = llmfoundry.train({**config, "fast_path": False, "save_folder": str(tmp_path / "stock")}).folder
+    with _broken_attention():
+        run = llmfoundry.train(config).folder
+    assert_same_curve(run, stock)
+    report = json.loads((Path(run) / "run-info/validation.json").read_text())
+    assert (report["plan"]["fast_path"], report["plan"]["skipped_share"]) == (False, 0)
+    assert [each["type"] for each in report["warnings"] if "packed sequences" in each["message"]] == ["fast_path"]
+    with FAULTS["decodes_on_forests"]():
+        prompts = ["Hello world", "the cat", "a red bird flew"]
+        assert llmfoundry.generate(run, prompts, max_new_tokens=5) == llmfoundry.generate(
+            stock, prompts, max_new_tokens=5
+        )
+
+
+def test_the_check_changes_no_curve_and_runs_once_in_a_process(config, tmp_path):
+    config = changed(config, {"model.peft_config": {**LORA, "lora_dropout": 0.3}, "max_duration": "2ba"})
+    checked = llmfoundry.train(config).folder
+    with mock.patch.object(device_check._Comparison, "run_the_stock_path", side_effect=AssertionError):
+        unchecked = llmfoundry.train({**config, "save_folder": str(tmp_path / "again")}).folder
+    assert [each["grad_norm"] for each in steps_of(checked)] == [each["grad_norm"] for each in steps_of(unchecked)]
