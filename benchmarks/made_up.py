@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,36 @@ WORKLOADS = {
     "math": partial(chats, request=400, reply=600, exchanges=1),
     "intents": partial(chats, system=1700, request=100, reply=30, exchanges=1),
 }
+
+
+TASKS = (
+    "text-classification", "multi-label-classification", "token-classification", "question-answering", "translation",
+    "summarization",
+)  # fmt: skip
+
+
+def rows_for(kind: str, chats: Path) -> Iterator[dict[str, Any]]:
+    """Yields endless rows for an objective or a task. Their texts are those of the chats, and their labels arbitrary."""
+    for number, line in enumerate(cycle(chats.read_bytes().splitlines())):
+        *prompt, reply = messages = json.loads(line)["messages"]
+        prompt[0]["content"] += f" ({number})"
+        request, whole = prompt[0]["content"], " ".join(each["content"] for each in messages)
+        words, label = request.split(), "abc"[number % 3]
+        pair = {"prompt": prompt, "chosen": [reply], "rejected": [reply | {"content": prompt[-1]["content"]}]}
+        answers = {"text": [reply["content"]], "answer_start": [whole.rindex(reply["content"])]}
+        yield {
+            **dict.fromkeys(("sft", "distill"), {"messages": messages}),
+            **dict.fromkeys(("dpo", "simpo", "orpo"), pair),
+            "kto": {"prompt": prompt, "completion": [reply], "label": number % 2 == 0},
+            "grpo": {"prompt": prompt},
+            "documents": {"text": whole},
+            "text-classification": {"text": request, "label": label},
+            "multi-label-classification": {"text": request, "labels": [label, "d"][: 1 + number % 2]},
+            "token-classification": {"tokens": words, "tags": ["B-a" if len(word) > 5 else "O" for word in words]},
+            "question-answering": {"question": request, "context": whole, "answers": answers},
+            "translation": {"en": request, "de": reply["content"]},
+            "summarization": {"document": whole, "summary": reply["content"]},
+        }[kind]
 
 
 def workload(name: str, data: Path | None, scratch: Path) -> Path:

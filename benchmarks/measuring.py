@@ -25,7 +25,7 @@ Contender = Callable[[], Figures]
 Runs = Annotated[int, typer.Option(help="How often each contender runs. The median counts.")]
 
 # Every contender starts from one process that has imported these, which saves each some seconds.
-_LIBRARIES = ["torch", "peft", "transformers.models.llama.modeling_llama"]
+LIBRARIES = ["torch", "peft", "transformers.models.llama.modeling_llama"]
 _COLUMNS = "", "ours (s)", "peer (s)", "ratio", "range", "our peak (GB)", "peer's peak", "loss off by", "peer"
 
 
@@ -65,7 +65,7 @@ class Table:
 
 def measure(work: Callable[..., Figures], *arguments: Any) -> Figures:
     """Runs `work` in a new process, and adds `peak_gb`: the most memory that it and its workers held at once."""
-    multiprocessing.set_forkserver_preload(_LIBRARIES)
+    multiprocessing.set_forkserver_preload(LIBRARIES)
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         worker = psutil.Process(pool.submit(os.getpid).result())
         future, peak = pool.submit(_with_own_peak, work, *arguments), 0
