@@ -19,19 +19,26 @@ from llmfoundry.models.fused.lora import project
 
 def fuse_layers(decoder: Any) -> bool:
     """Returns whether it could. If so the decoder takes `kept_tokens`, and returns only their states."""
-    layers = list(decoder.layers)
-    # peft wraps a module that is trained whole.
-    if any(isinstance(each, ModulesToSaveWrapper) for layer in layers for each in (layer, layer.self_attn)):
+    if not can_fuse_layers(decoder):
         return False
     for module in decoder.modules():
-        kind = type(module).__name__
-        if kind.endswith("RMSNorm"):
+        if type(module).__name__.endswith("RMSNorm"):
             replace_forward(module, _norm)
-        elif kind.endswith("MLP") and decoder.config.hidden_act == "silu":
+        elif is_swiglu(module, decoder.config):
             replace_forward(module, _mlp)
-    for layer in layers:
+    for layer in decoder.layers:
         replace_forward(layer, _layer)
     return True
+
+
+def can_fuse_layers(decoder: Any) -> bool:
+    """peft wraps a module that is trained whole."""
+    parts = (each for layer in decoder.layers for each in (layer, layer.self_attn))
+    return not any(isinstance(each, ModulesToSaveWrapper) for each in parts)
+
+
+def is_swiglu(module: Any, architecture: Any) -> bool:
+    return type(module).__name__.endswith("MLP") and architecture.hidden_act == "silu"
 
 
 def _norm(norm: Any, states: Tensor) -> Tensor:

@@ -5,10 +5,7 @@ and each adapter keeps its own copy of the input. Here the input is cast and kep
 one, and all other products are added where they belong.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,8 +18,6 @@ from llmfoundry.models.fused.matmul import add_linear, compute_dtype, linear, sc
 from llmfoundry.models.quantization import bits_of, dequantized_weight
 
 ADAPTER = "default"
-
-_KEPT: ContextVar[dict[tuple[Any, ...], "_FixedProjections"] | None] = ContextVar("kept", default=None)
 
 
 def fuse_adapters(model: torch.nn.Module, for_compiling: bool = False) -> None:
@@ -48,26 +43,12 @@ def applies_its_adapter(layer: Any) -> bool:
 
 def project(inputs: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Returns each layer's output. Layers of one kind are computed together, and any others are called."""
-    if (kept := _KEPT.get()) is not None and layers in kept:
-        return kept[layers](inputs)
-    if not (parts := _bases_and_adapted(layers)):
+    if not (parts := bases_and_adapted(layers)):
         return [project(inputs, each)[0] if type(each) is torch.nn.Linear else each(inputs) for each in layers]
-    if kept is None:
-        return _together(inputs, *parts)
-    return kept.setdefault(layers, _FixedProjections(*parts, compute_dtype(inputs)))(inputs)
+    return _together(inputs, *parts)
 
 
-@contextmanager
-def keeping_operands() -> Iterator[None]:
-    """For decoding, in which the weights do not change. In this block `project` casts and stacks them only once."""
-    token = _KEPT.set({})
-    try:
-        yield
-    finally:
-        _KEPT.reset(token)
-
-
-def _bases_and_adapted(layers: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]] | None:
+def bases_and_adapted(layers: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]] | None:
     """Returns None unless the layers can be computed together."""
     if all(type(each) is torch.nn.Linear for each in layers):
         return layers, ()
@@ -111,29 +92,6 @@ def _together(inputs: Tensor, bases: Sequence[Any], adapted: Sequence[Any]) -> l
     rows = inputs.to(dtype).flatten(0, -2)
     outputs = _Projections.apply(quantized, scale, dropout, rows, down, *weights, *biases, *ups)
     return [each.view(*inputs.shape[:-1], -1) for each in outputs]
-
-
-class _FixedProjections:
-    """The same products, for many calls on a few tokens and without a gradient."""
-
-    def __init__(self, bases: Sequence[Any], adapted: Sequence[Any], dtype: torch.dtype) -> None:
-        def product(base: Any) -> Any:
-            return partial(
-                linear, weight=base.weight.to(dtype), bias=None if base.bias is None else base.bias.to(dtype)
-            )
-
-        self._dtype, self._bases = dtype, [product(each) if type(each) is torch.nn.Linear else each for each in bases]
-        self._ups = [each.lora_B[ADAPTER].weight.to(dtype) for each in adapted]
-        if adapted:
-            down = torch.cat([each.lora_A[ADAPTER].weight for each in adapted]).to(dtype)
-            self._narrow = partial(scaled_linear, weight=down, scale=adapted[0].scaling[ADAPTER])
-
-    def __call__(self, inputs: Tensor) -> list[Tensor]:
-        rows = inputs.to(self._dtype).flatten(0, -2)
-        outputs = [base(rows) for base in self._bases]
-        if self._ups:
-            outputs = [*map(add_linear, outputs, self._narrow(rows).chunk(len(outputs), 1), self._ups)]
-        return [each.view(*inputs.shape[:-1], -1) for each in outputs]
 
 
 class _Projections(torch.autograd.Function):

@@ -101,7 +101,7 @@ class KeyValueCache:
         self._device, self._lengths, self._shared = device, sharing.lengths, sharing.borders[-1]
         self._levels = [
             _Level(groups, start, paths, len(layers[0].keys), device)
-            for groups, start in zip(sharing.levels, sharing.borders, strict=False)
+            for groups, start in zip(sharing.levels if layers else (), sharing.borders, strict=False)
         ]
         # For so few queries, SDPA's kernel for a CPU takes twice as long as the plain products.
         self._writes_scores = bool(self._levels) or device.type == "cpu"

@@ -7,7 +7,7 @@ whether it is decoded on a forest or by transformers' `generate`, which serves t
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -24,9 +24,9 @@ from llmfoundry.data.batch.padded import pad_prompts
 from llmfoundry.data.batch.steps import Tokens
 from llmfoundry.models.attention.context_parallel import EveryNthToken
 from llmfoundry.models.families import family_of, head_shape, short_context
-from llmfoundry.models.fused.lora import keeping_operands
 from llmfoundry.models.generation.cache import Sharing
 from llmfoundry.models.generation.forest import ForestDecoder, ReadPrompt, can_decode, paths_in, read_forest
+from llmfoundry.models.generation.layers import decoding_layers
 from llmfoundry.models.generation.sampler import Sampler, Sampling
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.runner import ModelRunner
@@ -35,8 +35,8 @@ from llmfoundry.utils.memory import free_bytes
 USUAL_NEW_TOKENS = 256
 # A batch whose prompts are longer than this has fewer rows. On a forest, only the cache is padded.
 _TOKENS_PER_ROW, _TOKENS_PER_ROW_OF_A_FOREST = 512, 1024
-# These may take such shares of the free memory. The rest is for reading the prompts, and for the logits.
-_SHARE_OF_THE_CACHE, _SHARE_OF_THE_COPIES = 1 / 3, 1 / 4
+# The cache may take this share of the free memory. The rest is for reading the prompts, and for the logits.
+_SHARE_OF_THE_CACHE = 1 / 3
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
 # The host waits for a GPU once in so many steps, to learn which rows have finished.
 _STEPS_PER_WAIT = 8
@@ -122,7 +122,7 @@ class Generator:
         while self._on_any_rank(bool(batches)):
             numbers = batches.pop() if batches else []
             batch = [self._within_context(requests[number]) for number in numbers]
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), self._keeping_operands():
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 written = decode(batch or [_NO_REQUEST], on_token if self._beams == 1 else None)
             replies.update(zip(numbers, map(self._reply, batch, written), strict=True))
         return [replies[number] for number in range(len(requests))]
@@ -136,7 +136,7 @@ class Generator:
         with has been read. If there is no such prompt, or decoding cannot go on from it, nothing is run.
         """
         changed, forest = [list(each) for each in requests], self.runner.forest
-        if not (forest and self.suits_a_forest and any(requests)) or isinstance(self.runner.own_tokens, EveryNthToken):
+        if not (forest and self._uses_forest and any(requests)) or isinstance(self.runner.own_tokens, EveryNthToken):
             return None, changed
         ids = batch.input_ids.cpu().numpy()
         paths = {
@@ -175,11 +175,6 @@ class Generator:
         """Whether the replies are decoded on a forest, if the runner reads forests."""
         return self._beams == 1 and can_decode(self.runner.model.config)
 
-    def _keeping_operands(self) -> AbstractContextManager[None]:
-        """Weights that are stored in fp32 may each get a copy in 16 bits, for which there has to be room."""
-        copies = sum(2 * each.numel() for each in self.runner.parameters() if each.dtype == torch.float32)
-        return keeping_operands() if copies < _SHARE_OF_THE_COPIES * free_bytes(self.device) else nullcontext()
-
     def _parts_that_fit(self, numbers: list[int], requests: Sequence[Request]) -> list[list[int]]:
         if len(numbers) == 1 or self._fits([self._within_context(requests[number]) for number in numbers]):
             return [numbers]
@@ -194,13 +189,23 @@ class Generator:
         return has_room and len(batch) <= (self.most_rows or len(batch))
 
     def _decode_on_a_forest(self, requests: Sequence[Request], on_token: OnToken | None) -> list[list[int]]:
+        decoder, limits = ForestDecoder(self.runner, self.device), [each.limit for each in requests]
+        logits = decoder.start([each.prompt for each in requests], self._read(requests, decoder), limits)
+        with decoding_layers(self.runner, self.device, len(requests), max(limits)):
+            replies = self._write(requests, decoder, logits, on_token)
+        while self._on_any_rank(False):
+            decoder.read([_NO_REQUEST.prompt])
+        return replies
+
+    def _write(
+        self, requests: Sequence[Request], decoder: ForestDecoder, logits: Tensor, on_token: OnToken | None
+    ) -> list[list[int]]:
         """Each step computes one token for each row in the batch. On a GPU, a reply may go on a little past its end."""
-        decoder, sampler = ForestDecoder(self.runner, self.device), Sampler(self.sampling)
+        sampler, limits = Sampler(self.sampling), [each.limit for each in requests]
         steps_per_wait = 1 if on_token or self.device.type == "cpu" else _STEPS_PER_WAIT
         replies: list[list[int]] = [[] for _ in requests]
-        rows, limits = list(range(len(requests))), [each.limit for each in requests]
+        rows = list(range(len(requests)))
         unfinished, unread = set(rows), []
-        logits = decoder.start([each.prompt for each in requests], self._read(requests, decoder), limits)
         for position in itertools.count():
             unread.append(tokens := sampler.choose(logits, [requests[row].seed for row in rows], position))
             if len(unread) == steps_per_wait or position + 1 == max(limits[row] for row in unfinished):
@@ -218,8 +223,6 @@ class Generator:
                     rows, tokens = [rows[place] for place in kept], tokens.index_select(0, places)
             self._on_any_rank(True)  # Tells the other ranks that this one goes on.
             logits = decoder.extend(tokens)
-        while self._on_any_rank(False):
-            decoder.read([_NO_REQUEST.prompt])
         return replies
 
     def _read(self, requests: Sequence[Request], decoder: ForestDecoder) -> list[ReadPrompt]:
@@ -284,7 +287,7 @@ class Generator:
 
     @property
     def _uses_forest(self) -> bool:
-        return self.runner.forest is not None and self.suits_a_forest
+        return self.runner.forest is not None and self.runner.decodes_on_forests and self.suits_a_forest
 
     @cached_property
     def _ends(self) -> set[int]:
