@@ -58,7 +58,7 @@ TASKS = (
 
 
 def rows_for(kind: str, chats: Path) -> Iterator[dict[str, Any]]:
-    """Yields endless rows for an objective or a task. Their texts are those of the chats, and their labels arbitrary."""
+    """Yields endless rows for an objective or a task. They have the chats' texts, and arbitrary labels."""
     for number, line in enumerate(cycle(chats.read_bytes().splitlines())):
         *prompt, reply = messages = json.loads(line)["messages"]
         prompt[0]["content"] += f" ({number})"
@@ -67,7 +67,8 @@ def rows_for(kind: str, chats: Path) -> Iterator[dict[str, Any]]:
         pair = {"prompt": prompt, "chosen": [reply], "rejected": [reply | {"content": prompt[-1]["content"]}]}
         answers = {"text": [reply["content"]], "answer_start": [whole.rindex(reply["content"])]}
         yield {
-            **dict.fromkeys(("sft", "distill"), {"messages": messages}),
+            "sft": {"messages": messages},
+            "distill": {"messages": messages},
             **dict.fromkeys(("dpo", "simpo", "orpo"), pair),
             "kto": {"prompt": prompt, "completion": [reply], "label": number % 2 == 0},
             "grpo": {"prompt": prompt},
