@@ -1,22 +1,16 @@
-"""LoRA on random hybrids and a random mixture of experts of about 150M parameters, beside TRL.
-
-Each trainer has one thread and is timed by its CPU time, so that a busy machine changes the result little.
-"""
+"""LoRA on random hybrids and a random mixture of experts of about 150M parameters, beside TRL."""
 
 import tempfile
-import time
 from pathlib import Path
 from typing import Annotated, Any
-from unittest import mock
 
 import torch
 import transformers
 import typer
 
 from benchmarks import made_up
-from benchmarks.contenders import Job, ours, trl_trainer
-from benchmarks.measuring import MODEL, Figures, measure, print_table, processor
-from llmfoundry.models.quantization import import_without_hub_kernel
+from benchmarks.contenders import Job, race_trl
+from benchmarks.measuring import MODEL, Runs, Table
 
 _COMMON = {"vocab_size": 49152, "hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -39,30 +33,21 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 def main(
     data: Annotated[Path | None, typer.Argument(help="Has math.jsonl and intents.jsonl.")] = None,
-    only: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(SHAPES)}.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(SHAPES)}. By default, Qwen's.")] = None,
     trl_size: Annotated[list[int] | None, typer.Option(help="TRL's micro-batch sizes. The best one counts.")] = None,
-    steps: Annotated[int, typer.Option(help="If there are several, the first is not counted.")] = 3,
+    precision: str = "auto",
     batch_size: int = 16,
+    runs: Runs = 3,
 ) -> None:
-    print(f"One thread of {processor()}, in seconds of CPU time. Data: {data or 'made up'}.")
-    for model_type in only or SHAPES:
+    table = Table(f"A supervised step of {batch_size} rows from {data or 'made-up chats'}", runs)
+    for model_type in only or ("qwen3_5_text", "qwen3_moe"):
         with tempfile.TemporaryDirectory() as scratch:
             count = _save_random_model(model_type, folder := f"{scratch}/model")
-            files = [made_up.workload(name, data, Path(scratch)) for name in ("math", "intents")]
-            jobs = [Job(each, False, steps, batch_size, folder, warm_up_steps=min(1, steps - 1)) for each in files]
-            results = measure(_train_all, jobs, trl_size or [1, 4])
-        print_table(
-            f"{model_type}, {count / 1e6:.0f}M parameters, {batch_size} examples a step",
-            [
-                "workload",
-                "tokens computed",
-                "ours (s/step)",
-                "TRL by micro-batch size",
-                "speed-up",
-                "loss, norm off by",
-            ],
-            [_row(job, **results[job.name]) for job in jobs],
-        )
+            for name in ("math", "intents"):
+                file = made_up.last_rows(made_up.workload(name, data, Path(scratch)), batch_size, Path(scratch))
+                job = Job(file, steps=1, batch_size=batch_size, model=folder, warm_up_steps=0, precision=precision)
+                title = f"{model_type}, {count / 1e6:.0f}M, {name}, {'bf16' if job.is_bf16 else 'fp32'}"
+                race_trl(table, title, job, trl_size or (1, 4))
 
 
 def _save_random_model(model_type: str, folder: str) -> int:
@@ -72,32 +57,6 @@ def _save_random_model(model_type: str, folder: str) -> int:
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     return model.num_parameters()
-
-
-def _train_all(jobs: list[Job], sizes: list[int]) -> Figures:
-    """TRL goes first, because our runs change how the process allocates memory."""
-    torch.set_num_threads(1)
-    import_without_hub_kernel()
-    with mock.patch.object(time, "perf_counter", time.process_time):
-        options = {size: {"gradient_checkpointing": False, "per_device_train_batch_size": size} for size in sizes}
-        peers = [{size: trl_trainer(job, each) for size, each in options.items()} for job in jobs]
-        return {job.name: {"own": ours(job), "peers": each} for job, each in zip(jobs, peers, strict=True)}
-
-
-def _row(job: Job, own: Figures, peers: dict[int, Figures]) -> list[object]:
-    own_time, times = (
-        job.per_step(own["seconds"]),
-        {size: job.per_step(each["seconds"]) for size, each in peers.items()},
-    )
-    gaps = (max(abs(each[key][0] / own[key][0] - 1) for each in peers.values()) for key in ("loss", "grad_norm"))
-    return [
-        job.name,
-        f"{job.per_step(own['computed_tokens']):,.0f} of {job.per_step(own['tokens']):,.0f}",
-        own_time,
-        ", ".join(f"{size}: {seconds:.2f}" for size, seconds in times.items()),
-        f"{min(times.values()) / own_time:.1f}x",
-        ", ".join(f"{gap:.0e}" for gap in gaps),
-    ]
 
 
 if __name__ == "__main__":

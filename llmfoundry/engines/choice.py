@@ -68,7 +68,7 @@ def choose_optimizations(
     dtype, family = COMPUTE_DTYPES[precision], family_of(architecture)
     # ZeRO-3 gathers a weight in its module's hooks, which fused operations skip and a compiled layer would contain.
     has_whole_layers = not engine.gathers_for_each_module
-    has_llama_layers = capabilities.packs and capabilities.fuses_layers and bool(family and family.has_llama_layers)
+    has_fused_layers = capabilities.packs and capabilities.fuses_layers and bool(family and family.has_fused_layers)
     kernels = suitable_kernels(architecture, dtype, world) if capabilities.packs else (SDPA,)
     return Optimizations(
         device=world.device,
@@ -84,7 +84,7 @@ def choose_optimizations(
         uses_ort=config.ort,
         uses_hub_kernels=config.model.use_kernels,
         fuses_lora=capabilities.fuses_lora and capabilities.slices_head and has_whole_layers,
-        may_fuse_layers=has_llama_layers and has_whole_layers and not config.model.use_kernels,
+        may_fuse_layers=has_fused_layers and has_whole_layers and not config.model.use_kernels,
         compiles=capabilities.packs and may_compile,
         may_compile_layers=is_dense(architecture) and has_whole_layers,
         keeps_freed_memory=world.device.type == "cpu" and not engine.is_sharded,

@@ -25,6 +25,9 @@ class Family:
     has_llama_layers: bool = False
     """Its layers are Llama's, but for a window, norms of queries and keys, layers without rotation, or experts."""
 
+    has_qwen3_next_layers: bool = False
+    """Its layers are Qwen3-Next's, with gated delta nets or gated attention, and with or without experts."""
+
     has_window_in_config: bool = False
     """Such a layer reads its window from the config. The others have it as an attribute, or have none."""
 
@@ -46,6 +49,10 @@ class Family:
 
     unadapted_layers: str | None = None
     """A part of the names of layers whose adapters peft would save and could not load again."""
+
+    @property
+    def has_fused_layers(self) -> bool:
+        return self.has_llama_layers or self.has_qwen3_next_layers
 
 
 _DELTA, _CONVOLUTION = "GatedDeltaNet", "ShortConv"
@@ -103,12 +110,12 @@ FAMILIES = {
     "phi3": Family("Phi-3", is_dense=True),
     "qwen2": Family("Qwen2", is_dense=True, has_llama_layers=True),
     "qwen3": Family("Qwen3", is_dense=True, has_llama_layers=True),
-    "qwen3_5": Family("Qwen3.5", recurrent_layer=_DELTA),
-    "qwen3_5_moe": Family("Qwen3.5 MoE", recurrent_layer=_DELTA),
-    "qwen3_5_moe_text": Family("Qwen3.5 MoE", recurrent_layer=_DELTA),
-    "qwen3_5_text": Family("Qwen3.5", recurrent_layer=_DELTA),
+    "qwen3_5": Family("Qwen3.5", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
+    "qwen3_5_moe": Family("Qwen3.5 MoE", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
+    "qwen3_5_moe_text": Family("Qwen3.5 MoE", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
+    "qwen3_5_text": Family("Qwen3.5", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
     "qwen3_moe": Family("Qwen3 MoE", has_llama_layers=True),
-    "qwen3_next": Family("Qwen3-Next", recurrent_layer=_DELTA),
+    "qwen3_next": Family("Qwen3-Next", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
     "qwen3_vl": Family("Qwen3-VL"),
     "qwen3_vl_text": Family("Qwen3-VL"),
     "qwen4": Family("Qwen4", no_forest_because=_INDEXER),

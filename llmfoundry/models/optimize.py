@@ -19,10 +19,12 @@ from llmfoundry.models.activations import ActivationSavings
 from llmfoundry.models.attention.choice import KERNELS, SDPA, first_that_works
 from llmfoundry.models.attention.context_parallel import EveryNthToken
 from llmfoundry.models.dropout import disable_dropout
+from llmfoundry.models.families import FAMILIES
 from llmfoundry.models.fused.experts import autocast_experts, fuse_expert_adapters
 from llmfoundry.models.fused.head import SlicedHead
 from llmfoundry.models.fused.layers import fuse_layers
 from llmfoundry.models.fused.lora import fuse_adapters
+from llmfoundry.models.hybrid.layers import fuse_hybrid_layers
 from llmfoundry.models.lora.token_rows import fuse_token_rows
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.runner import ForestRunner, ModelRunner
@@ -162,7 +164,8 @@ def _fuse_lora(runner: ModelRunner, chosen: Optimizations) -> None:
 
 def _fuse_layers(runner: ModelRunner, chosen: Optimizations) -> None:
     assert runner.forest
-    runner.forest.has_fused_layers = fuse_layers(runner.forest.decoder)
+    fuse = fuse_hybrid_layers if FAMILIES[runner.forest.decoder.config.model_type].recurrent_layer else fuse_layers
+    runner.forest.has_fused_layers = fuse(runner.forest.decoder)
 
 
 def _use_attention_kernel(runner: ModelRunner, chosen: Optimizations) -> None:

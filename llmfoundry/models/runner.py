@@ -11,9 +11,10 @@ from llmfoundry.data.batch.forest import Forest
 from llmfoundry.models.attention.choice import BLOCKS
 from llmfoundry.models.attention.context_parallel import AllTokens
 from llmfoundry.models.attention.forest import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTION, AttentionPlan
-from llmfoundry.models.attention.mixers import Mixers
 from llmfoundry.models.families import family_of
 from llmfoundry.models.fused.head import SlicedHead
+from llmfoundry.models.hybrid.mixers import use_mixer_plans
+from llmfoundry.models.hybrid.plan import ForestPlan
 from llmfoundry.models.lora.adapter import share_configs_with_copies
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.towers import text_decoder
@@ -68,13 +69,13 @@ class ForestRunner:
         self._forest_attention = CHUNKED_FOREST_ATTENTION if family.has_chunked_attention else FOREST_ATTENTION
         share_configs_with_copies(self.decoder)
         self.decoder.set_attn_implementation(self._forest_attention)
-        self._mixers = Mixers(self.decoder, family)
+        use_mixer_plans(self.decoder)
 
     def __call__(self, forest: Forest, own: AllTokens, kept: Tensor) -> Tensor:
         """Runs this rank's tokens of the forest, and returns the last states of those at the indices `kept`."""
         plan = own.attention(self.make_attention_plan(forest), forest)
         ids, positions = own.take(forest.input_ids), own.position_ids(forest)
-        return self.states(ids, positions, plan, kept, **self._mixers.arguments(forest))
+        return self.states(ids, positions, plan, kept, mixer_plan=ForestPlan(forest))
 
     def states(self, ids: Tensor, positions: Tensor, plan: AttentionPlan, kept: Tensor, **others: Any) -> Tensor:
         """Returns the last states of the tokens at the indices `kept`, under any plan of attention."""

@@ -11,9 +11,9 @@ from support.configs import LORA
 from support.families import PUBLISHED_TYPES, TEXT_MODELS, WITH_TOWERS, tiny_model, usually_only
 
 from llmfoundry.config.schema.model import LoraConfig
-from llmfoundry.data.batch.forest import MOST_ROW_EXPANSION, ForestLayout
+from llmfoundry.data.batch.forest import ForestLayout
 from llmfoundry.data.batch.padded import PaddedLayout
-from llmfoundry.data.batch.steps import Example, TokenSequence
+from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.models import activations
 from llmfoundry.models.families import FAMILIES, family_of
 from llmfoundry.models.lora.adapter import add_lora
@@ -80,7 +80,7 @@ def _compare_with_each_sequence_alone(model_type, tuning):
         objective,
         reads_forests=reads_forests,
         fuses_lora=True,
-        may_fuse_layers=reads_forests and family.has_llama_layers,
+        may_fuse_layers=reads_forests and family.has_fused_layers,
         savings=activations.ActivationSavings(99 if tuning == "lora" else 1, is_tiled=is_tiled),
     )
     with mock.patch.object(activations, "FEWEST_TOKENS_PER_TILE", 20):
@@ -90,13 +90,3 @@ def _compare_with_each_sequence_alone(model_type, tuning):
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     expected_gradient = _gradient(expected, stock)
     assert (gradient - expected_gradient).norm() < 1e-4 * expected_gradient.norm()
-
-
-def test_the_rows_of_recurrent_layers_count_against_a_micro_batch():
-    long = np.arange(400, dtype=np.int32)
-    sequences = [TokenSequence(np.append(long, [last, 1]).astype(np.int32), np.arange(402) > 400) for last in range(40)]
-    examples = [Example("file", line, (each,)) for line, each in enumerate(sequences)]
-    assert ForestLayout().arrange(examples)[1].of_run(0, 40) == 440
-    costs = ForestLayout(expands_to_rows=True).arrange(examples)[1]
-    assert costs.of_run(0, 40) == costs.of(range(40)) == 40 * 401 // MOST_ROW_EXPANSION
-    assert costs.of_run(0, 2) == 402

@@ -14,6 +14,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,10 @@ from llmfoundry.data.batch.steps import Example, Tokens, TokenSequence
 
 # For a shorter prefix, gathering its keys costs more than computing it again.
 MIN_SHARED_TOKENS = 4
-# The padded rows that a recurrent layer reads may have this many times the tokens of a micro-batch's budget.
-MOST_ROW_EXPANSION = 8
+# A recurrent layer reads chunks of this length, and hands its state to a branch at the start of one.
+CHUNK_TOKENS = 32
+# The chunks, with their padding, may have this many times the tokens of a micro-batch's budget.
+MOST_CHUNK_EXPANSION = 2
 
 
 @dataclass(frozen=True)
@@ -63,18 +66,23 @@ class ForestLayout:
     shares_prefixes: bool = True
     """If false, the sequences are packed but share no tokens."""
 
-    expands_to_rows: bool = False
-    """Whether some layers run on a padded row for each sequence, which takes memory however much is shared."""
+    is_recurrent: bool = False
+    """Whether some layers keep a state for each chunk of each branch, however short the branch is."""
 
     def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
         shared = shared_length if self.shares_prefixes else _nothing_shared
         keyed = [(sorted(map(_inputs, example.sequences), key=_sort_key), example) for example in examples]
         keyed.sort(key=lambda pair: _sort_key(pair[0][0]))
         trees = [tree for tree, _ in keyed]
-        alone = [len(tree[0]) + sum(len(new) - shared(old, new) for old, new in pairwise(tree)) for tree in trees]
-        saved = [0, *(shared(old[-1], new[0]) for old, new in pairwise(trees))]
-        costs = _ForestCosts(alone, saved)
-        return [example for _, example in keyed], _CostsWithRows(costs, trees) if self.expands_to_rows else costs
+
+        def costs_in(unit: int) -> Costs:
+            whole = (sum(-(-len(each) // unit) for each in tree) for tree in trees)
+            within = (sum(shared(old, new) // unit for old, new in pairwise(tree)) for tree in trees)
+            saved = [0, *(shared(old[-1], new[0]) // unit for old, new in pairwise(trees))]
+            return _ForestCosts([*map(sub, whole, within)], saved)
+
+        costs = _CostsWithChunks(costs_in(1), costs_in(CHUNK_TOKENS)) if self.is_recurrent else costs_in(1)
+        return [example for _, example in keyed], costs
 
     def collate(self, sequences: Sequence[TokenSequence]) -> Forest:
         if not sequences:
@@ -102,19 +110,19 @@ class _ForestCosts:
         return sum(self._alone[item] for item in items) - int(saved)
 
 
-class _CostsWithRows:
-    def __init__(self, of_forest: Costs, trees: list[list[Tokens]]) -> None:
-        self._of_forest = of_forest
-        self._rows, self._widths = np.array([*map(len, trees)]), np.array([max(map(len, tree)) for tree in trees])
+class _CostsWithChunks:
+    def __init__(self, tokens: Costs, chunks: Costs) -> None:
+        self._tokens, self._chunks = tokens, chunks
 
     def of_run(self, start: int, stop: int) -> int:
-        return max(self._of_forest.of_run(start, stop), self._of_rows(slice(start, stop)))
+        return max(self._tokens.of_run(start, stop), self._least(self._chunks.of_run(start, stop)))
 
     def of(self, items: Sequence[int]) -> int:
-        return max(self._of_forest.of(items), self._of_rows(list(items)))
+        return max(self._tokens.of(items), self._least(self._chunks.of(items)))
 
-    def _of_rows(self, items: slice | list[int]) -> int:
-        return int(self._rows[items].sum() * self._widths[items].max(initial=0)) // MOST_ROW_EXPANSION
+    @staticmethod
+    def _least(chunks: int) -> int:
+        return chunks * CHUNK_TOKENS // MOST_CHUNK_EXPANSION
 
 
 def build_forest(sequences: Sequence[TokenSequence], shares_prefixes: bool = True) -> Forest:

@@ -18,7 +18,7 @@ CHUNKED_FOREST_ATTENTION = "llmfoundry_chunked_forest"
 # Models pass these on to every layer. They do not change what attention computes.
 _BOOKKEEPING = frozenset(
     {"cache_position", "output_attentions", "output_hidden_states", "output_router_logits", "position_ids"}
-    | {"mixer_rows", "return_dict", "use_cache"}
+    | {"mixer_plan", "return_dict", "use_cache"}
 )
 
 

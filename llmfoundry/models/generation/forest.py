@@ -18,6 +18,7 @@ from llmfoundry.data.batch.steps import Tokens, TokenSequence
 from llmfoundry.models.attention.choice import BLOCKS, FLEX
 from llmfoundry.models.families import attention_cap, family_of, short_context
 from llmfoundry.models.generation.cache import Indices, KeyValueCache, RecordedLayer, Sharing, on
+from llmfoundry.models.generation.recurrent import MixerCache, MixerRecording
 from llmfoundry.models.runner import ForestRunner, ModelRunner
 
 # The cache grows by this many tokens at a time. A CPU pays for the empty columns, and a GPU for each new shape.
@@ -25,9 +26,9 @@ _ROOM_ON_A_CPU, _ROOM = 32, 128
 
 
 def can_decode(architecture: Any) -> bool:
-    """Whether all that a token leaves behind is plain attention's keys and values, which no later token changes."""
+    """Whether all that a token leaves behind is plain attention's keys and values, or the states of a hybrid."""
     family = family_of(architecture)
-    if not family or family.recurrent_layer or family.convolution_layer or family.special_attention:
+    if not family or family.special_attention:
         return False
     return not (attention_cap(architecture) or short_context(architecture))
 
@@ -37,8 +38,8 @@ class Recording:
 
     last_states: Tensor  # [prompts, width]
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: int, mixers: MixerRecording) -> None:
+        self.tokens, self.mixers = tokens, mixers
         self.layers: list[RecordedLayer] = []
 
 
@@ -61,9 +62,10 @@ def paths_in(forest: Forest) -> list[Indices]:
 
 def read_forest(runner: ForestRunner, forest: Forest, paths: Sequence[Indices]) -> tuple[Tensor, list[ReadPrompt]]:
     """Returns the states that predict the forest's labels, and the prompts at `paths` as they were read on the way."""
-    labels, device = forest.labels, forest.input_ids.device
+    labels, ids, positions, device = forest.labels, forest.input_ids, forest.position_ids, forest.input_ids.device
     tokens = np.unique(np.concatenate(paths))
-    recording, recorded = Recording(len(tokens)), on(device, tokens)
+    ends = [path[-1] for path in paths]
+    recording, recorded = Recording(len(tokens), MixerRecording(forest, ends)), on(device, tokens)
     # FlexAttention is worth nothing uncompiled.
     plan = (BLOCKS if runner.make_attention_plan is FLEX else runner.make_attention_plan)(forest)
 
@@ -72,9 +74,9 @@ def read_forest(runner: ForestRunner, forest: Forest, paths: Sequence[Indices]) 
         recording.layers.append(RecordedLayer(keys, values, window))
         return plan(query, key, value, window, *options)
 
-    kept = on(device, np.append(labels.host_sources, [path[-1] for path in paths]))
+    kept = on(device, np.append(labels.host_sources, ends))
     with torch.compiler.set_stance("force_eager"):
-        states = runner.states(forest.input_ids, forest.position_ids, attend, kept)  # type: ignore[arg-type]
+        states = runner.states(ids, positions, attend, kept, mixer_plan=recording.mixers)  # type: ignore[arg-type]
     recording.last_states = states[-len(paths) :].clone()
     read = [ReadPrompt(recording, number, tokens.searchsorted(path)) for number, path in enumerate(paths)]
     return states[: -len(paths)], read
@@ -101,6 +103,7 @@ class ForestDecoder:
         """Prompts that start alike should be side by side. They may have been read in different forests."""
         sharing = Sharing.of(prompts)
         self._cache = KeyValueCache(*_joined(read), sharing, self._device)
+        self._mixers = MixerCache([(each.recording.mixers, each.number) for each in read], self._device)
         self._steps_left, self._last_position = max(limits) - 1, int((sharing.lengths + limits).max()) - 2
         self._positions = on(self._device, sharing.lengths - 1)
         self._reshaped()
@@ -126,6 +129,7 @@ class ForestDecoder:
         beyond, is_kept = (each for each in kept if each >= count), set(kept)
         order = np.array([place if place in is_kept else next(beyond, place) for place in range(count)])
         self._cache.keep_rows(order)
+        self._mixers.keep_rows(order)
         self._positions = self._positions.index_select(0, on(self._device, order))
         self._reshaped()
         return order.tolist()
@@ -144,7 +148,10 @@ class ForestDecoder:
         self._cache.begin_step()
         # A finished row that is still in the batch could pass the end of a table of positions.
         self._positions.add_(1).clamp_(max=self._last_position)
-        return self._logits_of(self._forest.states(self._tokens, self._positions, self._cache, self._every_row))
+        states = self._forest.states(
+            self._tokens, self._positions, self._cache, self._every_row, mixer_plan=self._mixers
+        )
+        return self._logits_of(states)
 
 
 def _joined(prompts: Sequence[ReadPrompt]) -> tuple[list[RecordedLayer], list[Indices]]:

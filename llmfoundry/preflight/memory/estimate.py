@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from llmfoundry.data.batch.forest import CHUNK_TOKENS, MOST_CHUNK_EXPANSION
 from llmfoundry.data.batch.layout import MicroBatchLimit
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import choose_engine
@@ -16,6 +17,7 @@ from llmfoundry.models.attention.choice import FLASH_ATTENTION
 from llmfoundry.models.attention.flash import KEYS_PER_CALL
 from llmfoundry.models.families import family_of, head_shape, repeated_layers, untied_embeddings
 from llmfoundry.models.fused.head import LABELS_PER_SLICE, logit_cap
+from llmfoundry.models.hybrid.mixers import mixers_in, state_shape
 from llmfoundry.models.lora.targets import fused_experts
 from llmfoundry.models.optimize import Optimizations
 from llmfoundry.models.quantization import saved_bytes
@@ -68,18 +70,18 @@ class Load:
     tokens: int
     labels: int
     unshared_tokens: int
-    is_one_chain: bool
+    sequences: int
 
     @classmethod
     def of(cls, plan: Plan, limit: MicroBatchLimit) -> Self:
         """Returns the largest one that the run's first steps or its longest example have under this limit."""
         examples, tokens = plan.work.largest_microbatch(limit)
         labels, unshared = sum(each.labelled_tokens for each in examples), sum(each.tokens for each in examples)
-        return cls(tokens, labels, unshared, sum(len(each.sequences) for each in examples) == 1)
+        return cls(tokens, labels, unshared, sum(len(each.sequences) for each in examples))
 
     @classmethod
     def of_one_row(cls, tokens: int) -> Self:
-        return cls(tokens, tokens, tokens, is_one_chain=True)
+        return cls(tokens, tokens, tokens, sequences=1)
 
 
 @dataclass(frozen=True)
@@ -244,6 +246,7 @@ class Activations:
         """Returns, for each token, what one layer saves for backward and what its backward allocates temporarily."""
         width, hidden, inner, lora = self._width, self._hidden, _mlp_width(self._shape), self._lora
         kept, passing = width * (2 * hidden + self._attention_values(load) + 3 * inner), 2 * width * inner
+        kept += self._of_recurrences(load) // self._layers
         if self._chosen.compiles:
             # Norms and the activation function are computed again in backward.
             return kept + 2 * self._residual, passing
@@ -261,12 +264,25 @@ class Activations:
         has_copies = lora.lora_dropout and self._plan.engine.gathers_for_each_module if lora else width < 4
         return kept + of_norms + width * (inner + (3 * hidden if has_copies else 0)) + masks, passing
 
+    def _of_recurrences(self, load: Load) -> int:
+        """Returns what a hybrid's recurrences keep for each token, in fp32. Each branch adds about one chunk."""
+        expansion = min(MOST_CHUNK_EXPANSION, 1 + CHUNK_TOKENS * load.sequences / max(1, load.tokens))
+        return int(4 * expansion * self._values_of_recurrences)
+
+    @cached_property
+    def _values_of_recurrences(self) -> int:
+        """A head keeps its inputs and outputs, a few scores for each pair in a chunk, and a state for each chunk."""
+        shapes = (state_shape(mixer) for _, mixer in mixers_in(self._plan.skeleton.model))
+        return sum(
+            heads * (3 * (key + value) + 4 * CHUNK_TOKENS + key * value // CHUNK_TOKENS) for heads, key, value in shapes
+        )
+
     def _attention_values(self, load: Load) -> int:
         device, (queries, keys) = self._chosen.device.type, self._queries_and_keys
         if self._has_flash or not self._chosen.reads_forests:
             return 2 * queries + 2 * keys
         # On a GPU, SDPA's blocks repeat the keys for each head. Several also keep their joined output, and masks.
-        of_blocks = 0 if load.is_one_chain else queries + min(load.tokens, BLOCK_TOKENS[device])
+        of_blocks = 0 if load.sequences == 1 else queries + min(load.tokens, BLOCK_TOKENS[device])
         return 2 * queries + 2 * (keys if device == "cpu" else queries) + of_blocks
 
     @cached_property
