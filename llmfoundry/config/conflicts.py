@@ -6,10 +6,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from llmfoundry.config.duration import Duration
 from llmfoundry.config.errors import always_idle_keys
 from llmfoundry.config.schema.data import HOLDOUT_LABEL
 from llmfoundry.config.schema.objective import SFTConfig
 from llmfoundry.config.schema.run import Config, UserConfig
+from llmfoundry.config.schema.sampling import SamplingKeys
 from llmfoundry.config.schema.task import COLUMNS
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.key_names import user_key
@@ -73,13 +75,30 @@ def objective_conflicts(config: Config) -> Iterator[ConfigError]:
     if config.model.config_overrides.get("output_router_logits"):
         reason = f"the router's auxiliary loss goes only with the supervised objective, not with {name}."
         yield ConfigError("model.config_overrides.output_router_logits", reason)
-    if not config.objective.learns_preferences:
+    if isinstance(config.objective, SamplingKeys):
+        yield from _sampling_conflicts(config, config.objective)
+    if not (config.objective.learns_preferences or config.objective.samples_replies):
         return
     if config.is_chunked:
         yield ConfigError("train_loader.name", f"{name} does not read chunks. Name its files in dataset.path.")
     for key, dataset in config.datasets.items():
         if dataset.target_prompts != "none":
             yield ConfigError(f"{key}.target_prompts", f"{name} scores only the replies. Remove this key.")
+
+
+def _sampling_conflicts(config: Config, keys: SamplingKeys) -> Iterator[ConfigError]:
+    if not config.objective.samples_replies:
+        for key in SamplingKeys.model_fields.keys() - {"temperature"}:
+            if getattr(keys, key) != keys.default_of(key):
+                yield ConfigError(f"objective.{key}", "nothing is sampled. Set on_policy: true, or remove this key.")
+        return
+    unknown = "the tokens of a step are known only once its replies are sampled."
+    if config.global_train_batch_tokens:
+        yield ConfigError("global_train_batch_tokens", f"{unknown} Set global_train_batch_size, which counts prompts.")
+    spans = {"max_duration": config.max_duration, **{f"scheduler.{key}": each for key, each in config.scheduler}}
+    for key, span in spans.items():
+        if isinstance(span, Duration) and span.unit == "tok":
+            yield ConfigError(key, f"{unknown} Count steps (ba), prompts (sp) or epochs (ep).")
 
 
 def with_gaps_filled(written: Mapping[str, Any], config: UserConfig) -> dict[str, Any]:

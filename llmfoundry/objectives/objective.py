@@ -3,18 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import Tensor
 
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import ObjectiveConfig, SFTConfig
 from llmfoundry.data.batch.steps import BatchSize, Example, Step, TokenSequence
+from llmfoundry.data.chat.calls import Tools
 from llmfoundry.data.chat.encoding import Encoder, RowEncoder
+from llmfoundry.data.chat.replies import ParsedReply
+from llmfoundry.data.chat.template import ChatTemplate
 from llmfoundry.data.rows.formats import parse_row
 from llmfoundry.distributed.world import World
 from llmfoundry.models.fused.head import TokenLoss
 from llmfoundry.models.generation.generator import Reply, Request, Sampling
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,9 @@ class LabelScores(Protocol):
     def log_probs(self) -> Tensor:
         """Return each sequence's summed log-probability of its labelled tokens, in fp32 and in collating order."""
 
+    def token_log_probs(self, temperature: float = 1.0) -> Tensor:
+        """Return the log-probability of each labelled token of the first sequence, then of the second, and so on."""
+
     def token_losses(self, token_loss: TokenLoss) -> dict[str, Tensor]:
         """Return the summed `loss` that a function gives the tokens' log-probabilities, and their `cross_entropy`."""
 
@@ -64,7 +72,19 @@ class Batch(Protocol):
 
     @property
     def extras(self) -> Mapping[str, Tensor]:
-        """Each of the sequences' extra numbers, as a tensor of shape [sequences]."""
+        """Each of the sequences' extra numbers, as a tensor of shape [sequences].
+
+        Those that have a value for each labelled token are in the order of `LabelScores.token_log_probs`.
+        """
+
+
+class Language(Protocol):
+    """How the model's chats are written and read."""
+
+    tokenizer: Any
+    template: ChatTemplate
+
+    def parse_reply(self, prompt: Sequence[int], reply: Sequence[int], tools: Tools = None) -> ParsedReply: ...
 
 
 class Policy(Protocol):
@@ -81,6 +101,23 @@ class Policy(Protocol):
 
     seed: int
     """A seed for this step. It is the same on every rank, at any world size, and after a resume."""
+
+    progress: Any
+    """How far the run has come, as transformers' `TrainerState`."""
+
+    @property
+    def language(self) -> Language: ...
+
+    def agreed(self, value: T) -> T:
+        """Returns the main rank's value. Ranks that split a micro-batch need that of a result that may be random."""
+
+    def sampled(self, step: Step, roll_out: Callable[[Step, "Policy"], T]) -> T:
+        """Returns `roll_out` of the step, which may have run ahead of it."""
+
+    def token_log_probs(
+        self, examples: Sequence[Example], temperature: float = 1.0, of_reference: bool = False
+    ) -> list[list[list[float]]]:
+        """Returns the log-probability of each labelled token, for each sequence of each example."""
 
     def log_probs(self, examples: Sequence[Example]) -> list[list[float]]:
         """Returns the summed log-probability of the labelled tokens, for each sequence of each example."""
@@ -155,6 +192,17 @@ class Objective(ABC):
         gives an example's row.
         """
         return step.examples
+
+    def figures(self) -> Mapping[str, float]:
+        """Return what the step that was prepared last adds to its line of metrics. All ranks must have the same."""
+        return {}
+
+    def state(self) -> Any:
+        """Return the JSON that this rank needs to go on after the step that it prepared last, if it needs any."""
+        return None
+
+    def resume(self, states: Sequence[Any]) -> None:  # noqa: B027 - most objectives keep nothing between steps
+        """Take the `state` that each rank had at the checkpoint."""
 
     def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
         """Return the examples that `prepare` will score with the reference, so that this can be done in advance."""

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from llmfoundry.data.batch.labels import Labels, to_device
 from llmfoundry.data.batch.padded import UNLABELLED, PaddedBatch
@@ -50,6 +51,22 @@ class SlicedScores:
     def log_probs(self) -> Tensor:
         of_labels = self.head.log_probs(self.projection, self.hidden, self.labels.targets)
         return self.add_up(self.labels.sum_by_sequence(of_labels))
+
+    def token_log_probs(self, temperature: float = 1.0) -> Tensor:
+        head, projection, hidden, targets = self.head, self.projection, self.hidden, self.labels.targets
+        if temperature != 1 and any(name.endswith("bias") for name, _ in projection.named_parameters()):
+            size = head.slice_size(hidden.device, self.is_training)
+
+            def of_slice(states: Tensor, wanted: Tensor) -> Tensor:
+                return -F.cross_entropy(head.logits(projection, states) / temperature, wanted, reduction="none")
+
+            slices = zip(hidden.split(size), targets.split(size), strict=True)
+            of_labels = torch.cat([checkpoint(of_slice, *each, use_reentrant=False) for each in slices])
+        else:
+            # Without a bias, dividing the head's input and its soft-cap divides the logits.
+            tempered = replace(head, cap=head.cap and head.cap / temperature)
+            of_labels = tempered.log_probs(projection, hidden / temperature, targets)
+        return self.add_up(self.labels.by_token(of_labels))
 
     def token_losses(self, token_loss: TokenLoss) -> dict[str, Tensor]:
         labels, of_slices = self.labels, []
@@ -96,6 +113,11 @@ class FullScores:
 
     def log_probs(self) -> Tensor:
         return -self._losses().view_as(self._targets).sum(1)[: self._sequence_count]
+
+    def token_log_probs(self, temperature: float = 1.0) -> Tensor:
+        targets = self._targets.flatten()
+        places = (targets != UNLABELLED).nonzero()[:, 0]
+        return -F.cross_entropy(self._logits[places].float() / temperature, targets[places], reduction="none")
 
     def token_losses(self, token_loss: TokenLoss) -> dict[str, Tensor]:
         places, weights = self._labels()

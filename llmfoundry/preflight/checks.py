@@ -35,6 +35,7 @@ from llmfoundry.preflight.openers import opener_for
 from llmfoundry.preflight.outputs import check_hf_checkpointer, check_room, check_trackers, disk_needed
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.report import describe_plan, plan_figures
+from llmfoundry.preflight.rl import check_rewards
 from llmfoundry.preflight.scorers import check_scorers, with_scored_columns
 from llmfoundry.preflight.task import frozen_model_bytes, reference_digest, share_layout_with_teacher
 from llmfoundry.preflight.warnings import advice, model_notices
@@ -198,6 +199,7 @@ def _check(
     plan = make_plan(config, world, today, findings, scans_all)
     config = plan.config
     findings.attempt(try_objective, plan.task)
+    check_rewards(plan.task, plan.data, plan.eval_loaders, findings)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
     if config.optimizer.name == "adamw_8bit":
         of_this_machine.attempt(require, "bitsandbytes", "optimizer.name")

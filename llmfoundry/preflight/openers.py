@@ -28,6 +28,7 @@ from llmfoundry.preflight.data.translation import open_translator, prepare_trans
 from llmfoundry.preflight.data.untrained_tokens import with_untrained_tokens
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.model import check_ort
+from llmfoundry.preflight.rl import with_rollouts
 from llmfoundry.preflight.task import (
     prepare_frozen_task,
     prepare_parser,
@@ -124,6 +125,7 @@ class DataSetOpener(Opener):
             if isinstance(data.loader, IndexedLoader):
                 config = resolve.with_examples_per_step(config, data.loader.batch_size)
             task = task.with_config(config)
+            data = with_rollouts(data, task)
         return task, data, eval_loaders
 
     def new_task(self) -> Task:

@@ -131,7 +131,11 @@ class Plan:
 
     def predicts_for(self, evaluation: str) -> bool:
         config = self.config
-        needs_replies = config.metrics or config.best_metric in (*BUILT_IN, "exact", "cut_off", "bleu", "chrf")
+        needs_replies = (
+            config.metrics
+            or config.objective.rewards
+            or config.best_metric in (*BUILT_IN, "exact", "cut_off", "bleu", "chrf")
+        )
         return evaluation == config.test_label or self.task.predicts_in_validation or bool(needs_replies)
 
     @property

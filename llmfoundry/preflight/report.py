@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from llmfoundry.config.schema.sampling import SamplingKeys
 from llmfoundry.models.activations import ActivationSavings
 from llmfoundry.preflight.data.untrained_tokens import named_tokens
 from llmfoundry.preflight.memory.estimate import estimate_memory, fit_of, offloaded_bytes
@@ -61,6 +62,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         head = " with a sliced head" if plan.task.capabilities.slices_head else ""
         path = f"stock path{head} ({plan.task.capabilities.limited_because})"
     epochs = "1 epoch" if f"{end.epochs:.3g}" == "1" else f"{end.epochs:.3g} epochs"
+    at_most = "at most " if config.objective.samples_replies else ""
     about_model = [f"LoRA adapts {', '.join(plan.adapted)}"] if plan.adapted else []
     if tokens := plan.config.model.peft_config and plan.config.model.peft_config.trained_tokens:
         about_model.append(f"it also trains the rows of {named_tokens(plan.task.tokenizer, tokens)}")
@@ -76,7 +78,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         "data": [f"{about}{counted(plan.data.examples, 'example')}{evaluation}", *plan.data.details],
         "lengths": list(_bars(figures["length_histogram"])) if with_histogram else [],
         "steps": [
-            f"{about}{end.steps:,} of {plan.data.step_size}: {epochs}, {end.tokens:,} tokens, "
+            f"{about}{end.steps:,} of {plan.data.step_size}: {epochs}, {at_most}{end.tokens:,} tokens, "
             f"{end.labelled_tokens:,} of them labelled"
         ],
         "engine": [f"{plan.engine.name}{ranks}, {plan.world.device.type}, {plan.precision}, {path}"],
@@ -100,7 +102,13 @@ def _describe_savings(figures: Mapping[str, Any]) -> Iterator[str]:
 
 def _describe_objective(plan: Plan) -> Iterator[str]:
     settings, objective = plan.config.objective, plan.task.objective
-    numbers = settings.model_dump(exclude={"name", "reference", "teacher"}, exclude_none=True)
+    idle = () if settings.samples_replies else SamplingKeys.model_fields.keys() - {"temperature"} | {"on_policy"}
+    dumped = settings.model_dump(exclude={"name", "reference", "teacher", "sampler", *idle}, exclude_none=True)
+    numbers = {
+        key: " + ".join(map(str, each)) if isinstance(each, list) else each
+        for key, each in dumped.items()
+        if each != []
+    }
     if not objective or (settings.is_supervised and not numbers):
         return
     dropout = [] if objective.allows_dropout else ["without dropout"]
@@ -110,6 +118,8 @@ def _describe_objective(plan: Plan) -> Iterator[str]:
         yield role.format(frozen.pretrained_model_name_or_path)
     elif objective.uses_reference:
         how = "with no second copy of the weights" if plan.config.model.peft_config else "scored once before step 1"
+        if settings.samples_replies and not plan.config.model.peft_config:
+            how = "whose weights are kept beside those in training"
         yield f"the reference is the model as the run starts, {how}"
 
 

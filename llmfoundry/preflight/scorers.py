@@ -25,7 +25,7 @@ _OF_OBJECTIVES = {
     "kto": _OF_REWARDS,
     **dict.fromkeys(("dpo", "simpo", "orpo"), (*_OF_REWARDS, "preference_accuracy")),
 }
-_NEEDS = {
+NEEDS = {
     "json_match": "is a JSON object or list",
     "number_match": "ends in a number",
     "tool_call_match": "calls a tool",
@@ -35,7 +35,7 @@ _NEEDS = {
 
 def with_scored_columns(config: Config, findings: Findings) -> Config:
     """Loads the scorers, and returns the config in which the columns that they take by name count as used."""
-    scorers = [findings.attempt(Scorer, code) for code in config.metrics]
+    scorers = [findings.attempt(Scorer, code) for code in (*config.metrics, *config.objective.rewards)]
     if not all(scorers):
         # Without its scorer, each such column would be reported as well.
         findings.raise_errors()
@@ -101,9 +101,9 @@ def _check_built_in(task: Task, name: str, key: str, loaders: Mapping[str, Index
     rows = chain.from_iterable(_as_if_right(task, each) for each in loaders.values())
     references = (turn.completion.reference for row in rows for turn in row if turn.completion)
     # An exact match tells as well as the slower measures whether there is a reference at all.
-    scorer = BUILT_IN[name if name in _NEEDS else "exact_match"]
+    scorer = BUILT_IN[name if name in NEEDS else "exact_match"]
     if all(scorer([[each.message]], [[each.message]]) == [None] for each in references if each):
-        need = _NEEDS.get(name, "could be compared")
+        need = NEEDS.get(name, "could be compared")
         raise ConfigError(
             key, f"{name} would score nothing, for no row of {' or '.join(loaders)} has a reply that {need}."
         )

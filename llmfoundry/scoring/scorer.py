@@ -52,9 +52,16 @@ class Logged:
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         self.columns[column] = list(values)
 
+    def extra_of(self, number: int) -> dict[str, Any]:
+        """Returns what `log_extra` was given for one of the replies, as JSON."""
+        own = {name: values[number] for name, values in self.columns.items() if number < len(values)}
+        return {name: value if isinstance(value, int | float | None) else str(value) for name, value in own.items()}
+
 
 class Scorer:
-    def __init__(self, code: UserCode) -> None:
+    def __init__(self, code: UserCode, is_reward: bool = False) -> None:
+        """A metric's NaN counts as None. A reward's is an error, since it would silently change what is learned."""
+        self._is_reward = is_reward
         self.code, self.name, self.is_built_in = code, code.name, code in BUILT_IN
         self._function: Callable[..., Any] = BUILT_IN.get(code) or code.load_function(known=BUILT_IN)
         parameters = inspect.signature(self._function).parameters.values()
@@ -65,6 +72,11 @@ class Scorer:
         self._names = [each.name for each in named if each.name not in self._fixed]
         self._required = [each.name for each in named if each.default is each.empty]
         self._reads_reasoning = not self.is_built_in and _mentions_thinking(self._function)
+
+    @property
+    def is_async(self) -> bool:
+        inner = getattr(self._function, "func", self._function)
+        return any(map(inspect.iscoroutinefunction, (inner, inspect.unwrap(inner), type(inner).__call__)))
 
     @property
     def columns(self) -> list[str]:
@@ -139,7 +151,8 @@ class Scorer:
             raise self.code.error(f"returned a list of {len(scores)} for {len(completions)} completions. {rule}")
         checked: list[Score] = []
         for score, completion in zip(map(_plain, scores), completions, strict=True):
-            if score is not None and (not isinstance(score, numbers.Real) or math.isinf(score)):
+            is_number = isinstance(score, numbers.Real) and not math.isinf(score)
+            if score is not None and (not is_number or (self._is_reward and math.isnan(score))):
                 raise self.code.error(f"returned {score!r:.60} for this row. {rule}").at(
                     completion.file, completion.line
                 )

@@ -19,7 +19,7 @@ def scorers_of(task: Task, is_validation: bool = False) -> list[Scorer]:
     # A scorer of the user's takes the place of the built-in one that has its name.
     named = (each for each in config.metrics if each.is_users or isinstance(task, GenerativeTask))
     codes = {each.name: each for each in (*map(UserCode, usual), *named)}
-    return [*map(Scorer, codes.values())]
+    return [Scorer(code) for code in codes.values() if code not in config.objective.rewards]
 
 
 def scored(
@@ -31,9 +31,9 @@ def scored(
     for scorer in scorers:
         for turn, score in zip(turns, scorer(completions, trainer_state, logged), strict=True):
             turn.record.setdefault("scores", {})[scorer.name] = score and score * (100 if scorer.is_built_in else 1)
-    for name, values in logged.columns.items():
-        for turn, value in zip(turns, values, strict=False):
-            turn.record.setdefault("extra", {})[name] = value if isinstance(value, int | float | None) else str(value)
+    for number, turn in enumerate(turns):
+        if extra := logged.extra_of(number):
+            turn.record["extra"] = extra
     of_texts = [each.name for each in scorers if each.is_built_in and each.name in OF_TEXTS]
     return [_record_of(row, of_texts) for row in rows]
 

@@ -196,7 +196,10 @@ class Task(ABC):
         """Return all figures of any of the predictions that an evaluation has scored. No scorer runs again."""
         own = self.score(*([each[key] for each in predictions] for key in ("prediction", "reference")))
         turns = [turn for each in predictions for turn in each.get("turns", [each])]
-        asked_for = [self.config.judged_by, *(each.name for each in self.config.metrics)]
+        asked_for = [
+            self.config.judged_by,
+            *(each.name for each in (*self.config.metrics, *self.config.objective.rewards)),
+        ]
         means = mean_scores((each.get("scores", {}) for each in turns), asked_for)
         if "exact_match" in means and ("f1" in means or "exact" in asked_for):
             means = {"exact": means["exact_match"], **means}

@@ -16,6 +16,8 @@ from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.engines.engine import Engine
 from llmfoundry.models.generation.forest import can_decode
 from llmfoundry.models.generation.generator import Reply, Request, Sampling, cache_room
+from llmfoundry.objectives.rl.grpo import GRPO
+from llmfoundry.objectives.rl.rollouts import Rollout, SamplingObjective
 from llmfoundry.preflight.plan import evaluation_limit
 from llmfoundry.scoring.scorer import Logged
 from llmfoundry.tasks.scores import scored, scorers_of
@@ -33,6 +35,9 @@ class _Found(NamedTuple):
     size: BatchSize
     turns: dict[RowKey, list[Predicted]]
     """For each of this rank's rows, if the pass predicted."""
+
+    rollouts: list[Rollout]
+    """One for each of this rank's rows, if the objective samples its replies. They are then its predictions."""
 
 
 class Evaluator:
@@ -56,13 +61,15 @@ class Evaluator:
 
         Scorers get `progress` as their `trainer_state`.
         """
-        sums, size, turns = self._run(loader, predicts)
+        sums, size, turns, rollouts = self._run(loader, predicts)
         figures = {"examples": size.examples, **self._task.metrics(sums, size)}
         if not predicts:
             return figures, []
-        logged = Logged()
+        logged, progress, objective = Logged(), progress or TrainerState(), self._task.objective
         with self._world.together():
-            own = scored([*turns.values()], scorers_of(self._task, is_validation), progress or TrainerState(), logged)
+            if isinstance(objective, GRPO):
+                turns = _as_turns(map(objective.rewards.in_percent, objective.rewards(rollouts, progress, logged)))
+            own = scored([*turns.values()], scorers_of(self._task, is_validation), progress, logged)
         predictions = self._of_all_ranks(loader, dict(zip(turns, own, strict=True)))
         return self._with_means(figures | self._task.figures(predictions), logged), predictions
 
@@ -91,17 +98,20 @@ class Evaluator:
                 loader.examples.parsed()
         count = (self._passes.limit.examples or 1) * self._world.data_parallel.size
         longest = loader.examples.take(loader.examples.column("longest").argsort()[-count:])
-        sums, size, _ = self._run(replace(loader, examples=longest, batch_size=len(longest)), predicts)
+        sums, size, *_ = self._run(replace(loader, examples=longest, batch_size=len(longest)), predicts)
         return self._task.metrics(sums, size)
 
     def _run(self, loader: IndexedLoader, predicts: bool) -> _Found:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
-        turns, self._sums_by_row = {}, {}
+        turns, rollouts, self._sums_by_row = {}, list[Rollout](), {}
         for step in loader.one_epoch():
             prepared = self._policy.prepare(
                 CollatedStep(step, self._task.layout), self._passes.limit, is_training=False
             )
+            if isinstance(objective := self._task.objective, SamplingObjective):
+                rollouts += objective.rollouts
+                predicts = False
             asked = self._asked(loader, prepared.step.examples) if predicts else None
             of_step, by_sequence = self._evaluate_step(prepared, asked)
             sums.update(of_step)
@@ -116,7 +126,7 @@ class Evaluator:
                     self._sums_by_row[example.key] = _added_up(own_sums)
         world = self._world.data_parallel
         size = BatchSize(**{name: int(count) for name, count in world.sum_by_name(counts).items()})
-        return _Found(world.sum_by_name(sums), size, turns)
+        return _Found(world.sum_by_name(sums), size, turns | _as_turns(rollouts), rollouts)
 
     def _asked(self, loader: IndexedLoader, examples: Sequence[Example]) -> dict[int, Any]:
         """Returns what the module is to predict for each sequence, by the sequence's `id`."""
@@ -200,6 +210,10 @@ class _WaitingRequests:
 
     def clear(self) -> None:
         self._waiting = []
+
+
+def _as_turns(rollouts: Iterable[Rollout]) -> dict[RowKey, list[Predicted]]:
+    return {each.example.key: [Predicted(each.record(), each.completion)] for each in rollouts}
 
 
 def _does_not_fit(fewer_examples: int) -> OutOfMemoryError:

@@ -19,6 +19,7 @@ from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
 from llmfoundry.config.callback import CheckedCallback
+from llmfoundry.config.schema.objective import GRPOConfig
 from llmfoundry.distributed.failures import Watchdog, failing_together
 from llmfoundry.distributed.launchers import refuse_unusable_launch
 from llmfoundry.distributed.world import join_world, with_context_ranks
@@ -35,6 +36,7 @@ from llmfoundry.preflight.scorers import unknown_best_metric
 from llmfoundry.storage.location import path_or_text
 from llmfoundry.training.callbacks import Callbacks
 from llmfoundry.training.callbacks.hf_checkpointer import HfCheckpointer
+from llmfoundry.training.callbacks.learning_signal import LearningSignal
 from llmfoundry.training.callbacks.listener import Listener, UsersListener, raising_the_listeners_own_error
 from llmfoundry.training.callbacks.progress import ProgressDisplay, summary
 from llmfoundry.training.callbacks.samples import Samples, sample_loaders
@@ -125,6 +127,7 @@ def _train(
             *([UsersListener(listen)] if listen else []),
             *([HfCheckpointer(hf_checkpointer, engine, state, folder.model_uploads)] if hf_checkpointer else []),
             ProgressDisplay(plan, state),
+            *([LearningSignal(config.objective)] if isinstance(config.objective, GRPOConfig) else []),
             Samples(
                 plan,
                 lambda: Evaluator(engine, state.microbatch_tokens, policy),

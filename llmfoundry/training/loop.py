@@ -149,7 +149,9 @@ class Loop:
 
     def _backward_and_update(self, collated: CollatedStep, size: BatchSize) -> _Update:
         config, state, world, layout = self._config, self._state, self._world, self._task.layout
-        batches = pad_to_same_count(collated.batches(self._microbatch_limit()), world, lambda: layout.collate([]))
+        batches = pad_to_same_count(
+            collated.batches(self._microbatch_limit()), world, lambda: layout.collate([]), least=1
+        )
         loss_scale = state.loss_scale.value if state.loss_scale else 1.0
         # The loss is divided once, for the whole global batch. The world size undoes the engines' average over ranks.
         scale = loss_scale * world.size / self._task.loss_divisor(size)

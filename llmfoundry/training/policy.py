@@ -1,18 +1,20 @@
 """The model in training as an objective sees it while it prepares a step, together with its reference or teacher.
 
-A reference is never a second model in memory. With an adapter, it is the run's own base weights and a copy of the
-adapter as it was at the start. Otherwise its scores are computed before training, while an engine holds its weights.
+With an adapter, the reference is the run's own base weights and a copy of the adapter as it was at the start. Otherwise
+its scores are computed before training, while an engine holds its weights. Sampled replies are not known by then, so
+only they need a copy of all the weights, which is sharded as those are.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 from accelerate.utils.memory import clear_device_cache
+from transformers import TrainerState
 
 from llmfoundry.checkpoints.reference_scores import ReferenceScores
 from llmfoundry.checkpoints.state import TrainState
@@ -22,7 +24,7 @@ from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.engines.choice import build_frozen_engine
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.models.generation.generator import Reply, Request, RequestBatch, Sampling
-from llmfoundry.objectives.objective import Batch, LabelScores
+from llmfoundry.objectives.objective import Batch, LabelScores, Language, Policy
 from llmfoundry.objectives.supervised import Supervised
 from llmfoundry.preflight.memory.remedies import frozen_model_does_not_fit
 from llmfoundry.preflight.plan import Plan
@@ -40,6 +42,8 @@ _Result = TypeVar("_Result")
 _PROGRESS_LINES = 10
 # With more rows than this, a token is hardly cheaper to decode.
 _MOST_ROWS_DECODED = 256
+# More tensors at once would hardly be faster to swap, and take memory meanwhile.
+_TENSORS_SWAPPED = 16
 _DECIDE_THE_SCORES = {"allow_embedding_resizing", "config_overrides", "load_in_4bit", "peft_config"}
 
 
@@ -63,12 +67,19 @@ class EnginePolicy:
         self._most_rows_decoded = _MOST_ROWS_DECODED
 
         self._teacher: _Teacher | None = None
-        self._starting_adapter: list[torch.Tensor] | None = None
+        self._starting_weights: list[torch.Tensor] | None = None
         self._stored_scores: ReferenceScores | None = None
         # The tokens that this rank has run through the reference: for this step, and for later ones.
         self._reference_tokens = 0
         self._tokens_scored_ahead: dict[int, int] = {}
 
+        self.progress = TrainerState()
+        if (
+            self._objective
+            and state
+            and (states := [each["objective"] for each in state.loaders if "objective" in each])
+        ):
+            self._objective.resume(states)
         if plan.config.objective.has_teacher:
             self._teacher = _Teacher(_load_frozen_model(plan))
         elif plan.task.frozen_task:
@@ -89,10 +100,13 @@ class EnginePolicy:
         self._limit = limit
         if self._stored_scores or not (self._objective and self._objective.uses_reference):
             return
+        is_sampled = self._plan.config.objective.samples_replies
+        if is_sampled and not self._state:
+            return
         if checkpoint := starting_checkpoint(self._plan.config):
             checkpoint.restore_weights(self._engine)
-        if self._state and self._plan.config.model.peft_config:
-            self._starting_adapter = [each.clone() for each in _trained_weights(self._engine)]
+        if self._state and (self._plan.config.model.peft_config or is_sampled):
+            self._starting_weights = [each.clone() for each in _trained_weights(self._engine)]
         else:
             self._score_ahead(self._engine)
 
@@ -116,14 +130,37 @@ class EnginePolicy:
         self._reference_tokens = self._tokens_scored_ahead.pop(step.done, 0) if is_training else 0
         if self._teacher:
             self._teacher.tokens = 0
-        return collated.with_examples(self._objective.prepare(step, self))
+        if is_training:
+            self.progress = TrainerState((step.done - 1) / step.per_epoch, step.done - 1, self._plan.end.steps)
+        prepared = collated.with_examples(self._objective.prepare(step, self))
+        if is_training and (state := self._objective.state()) is not None:
+            prepared.step = replace(prepared.step, state={**step.state, "objective": state})
+        return prepared
 
-    def figures(self) -> dict[str, int]:
+    def figures(self) -> dict[str, float]:
         """Returns what the step that was prepared last adds to its line of metrics."""
-        if self._plan.config.objective.is_supervised:
+        if self._plan.config.objective.is_supervised or not self._objective:
             return {}
         tokens = self._teacher.tokens if self._teacher else self._reference_tokens
-        return {"reference_tokens": int(self.world.sum([tokens])[0])}
+        return {**self._objective.figures(), "reference_tokens": int(self.world.sum([tokens])[0])}
+
+    @property
+    def language(self) -> Language:
+        return cast(Language, self._engine.setup.task)
+
+    def agreed(self, value: _Result) -> _Result:
+        return self._plan.world.from_main(value) if self._plan.world.context.size > 1 else value
+
+    def sampled(self, step: Step, roll_out: Callable[[Step, Policy], _Result]) -> _Result:
+        return roll_out(step, self)
+
+    def token_log_probs(
+        self, examples: Sequence[Example], temperature: float = 1.0, of_reference: bool = False
+    ) -> list[list[list[float]]]:
+        with self._as_reference() if of_reference else nullcontext():
+            log_probs, tokens = self._score(self._engine, examples, self._collated.collate, temperature)
+        self._reference_tokens += tokens * of_reference
+        return log_probs
 
     def log_probs(self, examples: Sequence[Example]) -> list[list[float]]:
         return self._score(self._engine, examples, self._collated.collate)[0]
@@ -131,8 +168,7 @@ class EnginePolicy:
     def reference_log_probs(self, examples: Sequence[Example]) -> list[list[float]]:
         if self._stored_scores:
             return self._stored_scores.get(examples)
-        assert self._starting_adapter is not None, "the objective must declare uses_reference"
-        with _with_weights(self._engine, self._starting_adapter):
+        with self._as_reference():
             log_probs, tokens = self._score(self._engine, examples, self._collated.collate)
         self._reference_tokens += tokens
         return log_probs
@@ -159,20 +195,40 @@ class EnginePolicy:
         self._engine.set_training(False)
         return until_it_fits(self._engine, attempt, halve, failure)
 
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        assert self._starting_weights is not None, "the objective must declare uses_reference"
+        _swap_weights(self._engine, self._starting_weights)
+        yield
+        _swap_weights(self._engine, self._starting_weights)
+
     def _score(
-        self, engine: Engine, examples: Sequence[Example], collate: Callable[[list[TokenSequence]], MicroBatch]
-    ) -> tuple[list[list[float]], int]:
-        """Returns the log-probability of each sequence of each example, and how many tokens were computed."""
+        self,
+        engine: Engine,
+        examples: Sequence[Example],
+        collate: Callable[[list[TokenSequence]], MicroBatch],
+        temperature: float | None = None,
+    ) -> tuple[list[list[Any]], int]:
+        """Returns the log-probability of each sequence of each example, and how many tokens were computed.
+
+        With a temperature, a sequence has a list of one for each of its labelled tokens.
+        """
+
+        def read(scores: LabelScores) -> torch.Tensor:
+            return scores.log_probs() if temperature is None else scores.token_log_probs(temperature)
 
         def score(sequences: list[TokenSequence]) -> tuple[torch.Tensor, int]:
             batch = collate(sequences)
-            return _read_scores(engine, batch, lambda scores: scores.log_probs()), batch.computed_tokens
+            return _read_scores(engine, batch, read), batch.computed_tokens
 
         passes = ForwardPasses(engine, self._limit, _scoring_does_not_fit, lowered_limits=self.lowered_limits)
-        by_sequence: dict[int, float] = {}
+        by_sequence: dict[int, Any] = {}
         computed_tokens = 0
         for sequences, (log_probs, tokens) in passes.run(examples, engine.setup.task.layout, score):
-            by_sequence.update(zip(map(id, sequences), log_probs.tolist(), strict=True))
+            values = iter(log_probs.tolist())
+            for each in sequences:
+                count = int(each.labelled.sum())
+                by_sequence[id(each)] = next(values) if temperature is None else [*itertools.islice(values, count)]
             computed_tokens += tokens
         return [[by_sequence[id(each)] for each in example.sequences] for example in examples], computed_tokens
 
@@ -266,22 +322,18 @@ def _read_scores(engine: Engine, batch: Any, read: Callable[[LabelScores], _Resu
         module.objective = own
 
 
-@contextmanager
-def _with_weights(engine: Engine, weights: list[torch.Tensor]) -> Iterator[None]:
-    own = [each.clone() for each in _trained_weights(engine)]
-    _write_weights(engine, weights)
-    yield
-    _write_weights(engine, own)
-
-
 def _trained_weights(engine: Engine) -> list[torch.Tensor]:
     return [shard.values for shard in engine.tensor_shards() if shard.kind == WEIGHT]
 
 
-def _write_weights(engine: Engine, weights: list[torch.Tensor]) -> None:
+def _swap_weights(engine: Engine, weights: list[torch.Tensor]) -> None:
     if (device := engine.world.device).type == "cuda" and any(each.is_cpu for each in weights):
         # Offloaded weights may still be on their way to the GPU.
         torch.cuda.synchronize(device)
-    if weights:
-        torch._foreach_copy_(_trained_weights(engine), weights)
+    live = _trained_weights(engine)
+    for start in range(0, len(weights), _TENSORS_SWAPPED):
+        part = slice(start, start + _TENSORS_SWAPPED)
+        kept = [each.clone() for each in live[part]]
+        torch._foreach_copy_(live[part], weights[part])
+        weights[part] = kept
     engine.use_written_weights()

@@ -166,6 +166,10 @@ class UserCodeError(ConfigError):
     """The user's own function or class has raised, or has returned something of the wrong shape."""
 
 
+class NoLearningSignalError(UserError):
+    """The rewards of a run's first steps have not told any reply from another."""
+
+
 class NoModelError(ConfigError):
     """The job names no model, and all other checks have passed. `figures` holds the part of the plan that is known."""
 

@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from llmfoundry.config.resume import BendsCurve, Digested, Fixed
 from llmfoundry.config.schema.model import ModelConfig
-from llmfoundry.config.schema.section import AnyCase, Name, NonNegative, Positive, Section
+from llmfoundry.config.schema.sampling import Functions, SamplingKeys, Temperature
+from llmfoundry.config.schema.section import AnyCase, Count, Name, NonNegative, Positive, Section
 from llmfoundry.config.user_code import UserCode
 
 OBJECTIVE_FOR_ROWS = {"supervised": "sft", "pair": "dpo", "rated": "kto"}
@@ -20,6 +21,11 @@ OBJECTIVE_FOR_ROWS = {"supervised": "sft", "pair": "dpo", "rated": "kto"}
 # Beyond these bounds, a loss overflows in fp32 at the first step.
 _Scale = Annotated[Positive, Field(ge=1e-6, le=1e6)]
 _Weight = Annotated[NonNegative, Field(le=1e6)]
+
+
+def _as_scaling(written: Any) -> Any:
+    """TRL also takes true and false."""
+    return ("group" if written else "none") if isinstance(written, bool) else written
 
 
 class FrozenModelConfig(Section):
@@ -76,6 +82,15 @@ class ObjectiveConfig(Section):
     def frozen_models(self) -> dict[str, FrozenModelConfig]:
         """The teacher or the named reference, if there is one, by its key in the file."""
         return {f"objective.{key}": value for key, value in self if isinstance(value, FrozenModelConfig)}
+
+    @property
+    def samples_replies(self) -> bool:
+        """Whether it trains on the model's own replies. It then has the `SamplingKeys`."""
+        return False
+
+    @property
+    def rewards(self) -> list[UserCode]:
+        return []
 
     def default_lr(self, has_adapter: bool) -> float:
         if self.learns_preferences:
@@ -173,7 +188,7 @@ class KTOConfig(_PreferenceConfig):
     """Another model to use as the reference. By default it is the run's own model, as it was before step 1."""
 
 
-class DistillConfig(ObjectiveConfig):
+class DistillConfig(SamplingKeys, ObjectiveConfig):
     """Knowledge distillation, which learns a teacher's distribution at each labelled token."""
 
     CODE = "llmfoundry.objectives.distillation:Distillation"
@@ -186,8 +201,87 @@ class DistillConfig(ObjectiveConfig):
     alpha: BendsCurve[Annotated[NonNegative, Field(le=1)]] = 0.5
     """The weight of the divergence from the teacher. The rest of the weight is on the supervised loss."""
 
-    temperature: BendsCurve[Annotated[Positive, Field(ge=1e-3, le=1e3)]] = 1.0
+    temperature: BendsCurve[Temperature] = 1.0
     """Divides both models' logits before their distributions are compared."""
+
+    on_policy: Fixed[bool] = False
+    """Whether the student samples the replies, which the teacher then scores. The keys for sampling need this."""
+
+    @property
+    def samples_replies(self) -> bool:
+        return self.on_policy
+
+
+class GRPOConfig(SamplingKeys, ObjectiveConfig):
+    """Group relative policy optimization, which samples replies to each prompt and raises those with higher rewards."""
+
+    CODE = "llmfoundry.objectives.rl.grpo:GRPO"
+    # A row's `label` is one more column for the rewards.
+    reads_ratings = True
+
+    name: Fixed[Literal["grpo"]]
+    reward_funcs: BendsCurve[Annotated[Functions, Field(min_length=1)]]
+    """The scorers that give each reply its reward: built-in ones, or functions as `path/to/file.py:name` or
+    `module:name`."""
+
+    reward_weights: BendsCurve[list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None] = None
+    """What each scorer is multiplied by in the reward. By default that is 1."""
+
+    num_generations: BendsCurve[Annotated[Count, Field(ge=2)]] = 8
+    """How many replies are sampled for each prompt, and compared with each other."""
+
+    loss_type: BendsCurve[Annotated[Literal["dapo", "grpo", "dr_grpo", "cispo"], AnyCase]] = "dapo"
+    """How the tokens' losses are clipped and averaged."""
+
+    importance_sampling_level: BendsCurve[Annotated[Literal["token", "sequence"], AnyCase]] = "token"
+    """Whether each token has its own ratio to the model that was sampled, or each reply has one, as in GSPO."""
+
+    scale_rewards: BendsCurve[Annotated[Literal["group", "batch", "none"], AnyCase, BeforeValidator(_as_scaling)]] = (
+        "group"
+    )
+    """Whose standard deviation an advantage is divided by."""
+
+    beta: BendsCurve[_Weight] = 0.0
+    """The weight of the divergence from the model as it was before step 1."""
+
+    epsilon: BendsCurve[Annotated[Positive, Field(le=1)]] = 0.2
+    """A ratio is clipped this far below 1."""
+
+    epsilon_high: BendsCurve[_Scale | None] = None
+    """A ratio is clipped this far above 1, by default as far as `epsilon`. For `cispo` it is the highest ratio itself,
+    by default 5."""
+
+    num_iterations: Fixed[Count] = 1
+    """How many steps train on each batch of sampled replies."""
+
+    mask_truncated_completions: BendsCurve[bool] = False
+    """Whether the replies that were cut off are left out of the loss."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
+            counts = f"{len(self.reward_weights)} for {len(self.reward_funcs)}"
+            raise ValueError(f"reward_weights needs a weight for each of reward_funcs, and has {counts}")
+        if self.highest_ratio < 1:
+            raise ValueError("for cispo, epsilon_high is the highest ratio, and must be 1 or more. Remove it to get 5")
+        return self
+
+    @property
+    def samples_replies(self) -> bool:
+        return True
+
+    @property
+    def rewards(self) -> list[UserCode]:
+        return self.reward_funcs
+
+    @property
+    def highest_ratio(self) -> float:
+        if self.loss_type == "cispo":
+            return self.epsilon_high or 5.0
+        return 1 + (self.epsilon_high or self.epsilon)
+
+    def default_lr(self, has_adapter: bool) -> float:
+        return 5e-5 if has_adapter else 1e-6
 
 
 class CustomConfig(ObjectiveConfig):
@@ -216,7 +310,7 @@ class LoadedPreferenceConfig(LoadedConfig):
     learns_preferences = True
 
 
-_Listed = SFTConfig | DPOConfig | SimPOConfig | ORPOConfig | KTOConfig | DistillConfig
+_Listed = SFTConfig | DPOConfig | SimPOConfig | ORPOConfig | KTOConfig | DistillConfig | GRPOConfig
 
 OBJECTIVES: dict[str, type[ObjectiveConfig]] = {
     typing.get_args(each.model_fields["name"].annotation)[0]: each for each in typing.get_args(_Listed)

@@ -293,7 +293,7 @@ class UserConfig(Section):
 
     @property
     def judged_by(self) -> str:
-        return self.best_metric or "loss"
+        return self.best_metric or ("reward" if self.objective.rewards else "loss")
 
     def is_greater_better(self, figure: str) -> bool:
         if figure == self.judged_by and self.greater_is_better is not None:

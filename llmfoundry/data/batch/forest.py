@@ -164,8 +164,9 @@ def _with_lone_token(forest: Forest, position: int) -> Forest:
 
 
 def _inputs(sequence: TokenSequence) -> Tokens:
-    """Returns the tokens that the model must compute, which are those before the last labelled token."""
-    return sequence.ids[: np.flatnonzero(sequence.labelled)[-1]]
+    """Returns the tokens that the model must compute, which are those before the last labelled token, or a prompt."""
+    labels = np.flatnonzero(sequence.labelled)
+    return sequence.ids[: labels[-1]] if len(labels) else sequence.ids
 
 
 def _sort_key(tokens: Tokens) -> bytes:

@@ -32,6 +32,9 @@ class Labels:
     host_sources: NDArray[np.int64]
     """`sources` again, where they can be read without waiting for the device."""
 
+    is_member: NDArray[np.bool_] | None = None
+    """Which of all the sequences' labelled tokens `members` has, if other ranks have the rest."""
+
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], token_indices: Sequence[NDArray[np.int64]]) -> Labels:
         """Collects the labels. `token_indices` gives the micro-batch index of each token of each sequence."""
@@ -60,18 +63,31 @@ class Labels:
         is_own, device = self.host_sources % step == first, self.sources.device
         if not is_own.any():
             counts = np.zeros_like(self.counts)
-            return replace(Labels.none().to(device), counts=counts, sequence_weights=self.sequence_weights)
+            return replace(
+                Labels.none().to(device),
+                counts=counts,
+                sequence_weights=self.sequence_weights,
+                is_member=is_own[self.members],
+            )
         own, is_kept = to_device(torch.from_numpy(np.flatnonzero(is_own)), device), is_own[self.members]
         sources, targets, weights = (each.index_select(0, own) for each in (self.sources, self.targets, self.weights))
         members = (np.cumsum(is_own) - 1)[self.members[is_kept]]
         counts = np.bincount(self._owners[is_kept], minlength=len(self.counts))
         host_sources = self.host_sources[is_own] // step
-        return Labels(sources // step, targets, weights, members, counts, self.sequence_weights, host_sources)
+        return Labels(sources // step, targets, weights, members, counts, self.sequence_weights, host_sources, is_kept)
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Add up a value for each label into a value for each sequence."""
         members, owners = to_device(torch.from_numpy(np.stack([self.members, self._owners])), values.device)
         return values.new_zeros(len(self.counts)).index_add(0, owners, values.index_select(0, members))
+
+    def by_token(self, values: Tensor) -> Tensor:
+        """Spreads a value for each label over the sequences' labelled tokens. Those of other ranks get 0."""
+        own = values.index_select(0, to_device(torch.from_numpy(self.members), values.device))
+        if self.is_member is None:
+            return own
+        places = to_device(torch.from_numpy(np.flatnonzero(self.is_member)), values.device)
+        return values.new_zeros(len(self.is_member)).index_copy(0, places, own)
 
     @property
     def _owners(self) -> NDArray[np.int64]:
@@ -80,9 +96,11 @@ class Labels:
 
 
 def stack_extras(sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
-    """Returns one tensor of shape [sequences] for each name in the sequences' `extras`."""
+    """Returns one flat tensor for each name in the sequences' `extras`."""
     names = sequences[0].extras if sequences else ()
-    return {name: torch.tensor([each.extras[name] for each in sequences], dtype=torch.float32) for name in names}
+    return {
+        name: torch.tensor(np.hstack([each.extras[name] for each in sequences]), dtype=torch.float32) for name in names
+    }
 
 
 def stack_weights(sequences: Sequence[TokenSequence]) -> Tensor:

@@ -108,7 +108,7 @@ class CollatedStep:
         if key not in self._by_arrays:
             self._by_arrays[key] = sequences, self._layout.collate(sequences)
         first, batch = self._by_arrays[key]
-        if all(new.extras == old.extras for new, old in zip(sequences, first, strict=True)):
+        if all(new.extras is old.extras for new, old in zip(sequences, first, strict=True)):
             return batch
         return replace(batch, extras=stack_extras(sequences))
 
@@ -145,15 +145,17 @@ def split_into_microbatches(
     return microbatches
 
 
-def pad_to_same_count(microbatches: list[Any], world: World, empty: Callable[[], Any] = list) -> list[Any]:
+def pad_to_same_count(
+    microbatches: list[Any], world: World, empty: Callable[[], Any] = list, least: int = 0
+) -> list[Any]:
     """Add empty micro-batches until every rank has the same number, which the engines' collectives need."""
-    (count,) = world.max([len(microbatches)])
+    (count,) = world.max([max(len(microbatches), least)])
     return microbatches + [empty() for _ in range(int(count) - len(microbatches))]
 
 
 def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLimit) -> list[tuple[list[Example], int]]:
     """Returns the examples and cost of each micro-batch within `limit`. A sequence over the limit gets its own."""
-    if not examples:
+    if not (examples := [each for each in examples if not each.is_skipped]):
         return []
     ordered, costs = layout.arrange(examples if limit.examples else separable_parts(examples, layout))
     count, most = len(ordered), limit.examples or len(ordered)

@@ -33,8 +33,9 @@ class TokenSequence:
     """What a task's own head should predict, such as class numbers. Empty where the tokens are the targets."""
 
     token_types: Tokens = field(default_factory=lambda: _NONE)
-    extras: Mapping[str, float] = field(default_factory=dict, kw_only=True)
-    """Numbers that an objective needs for this sequence, such as a reference model's log-probability or a reward."""
+    extras: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Numbers that an objective needs for this sequence, such as a reference model's log-probability or a reward.
+    Each is one number, or a list with one for each labelled token."""
 
     weight: float = field(default=1.0, kw_only=True)
     """How many copies of this sequence it stands for in the loss. All sequences of an example have the same."""
@@ -59,6 +60,9 @@ class Example:
 
     item: int = 0
     """The index among the rows that `preprocessing_fn` has made of the line."""
+
+    is_skipped: bool = False
+    """Whether it has no gradient, and so is counted without being computed."""
 
     @property
     def tokens(self) -> int:
@@ -135,6 +139,12 @@ class Step:
 
     row_of: Callable[[Example], Any] | None = None
     """Returns an example's row as it was parsed, before tokenizing. A loader that streams cannot look rows up."""
+
+    source_of: Callable[[Example], Any] | None = None
+    """The same as a `SourceRow`, with the row's columns."""
+
+    iteration: int = 0
+    """How many steps before this one have had the same batch."""
 
 
 class Loader(Protocol):

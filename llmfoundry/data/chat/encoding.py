@@ -41,6 +41,7 @@ class Shortfall(StrEnum):
 
     CUT = "cut to fit {}"
     TOO_LONG = "dropped as longer than {}"
+    NO_ROOM = "dropped because the prompt and max_completion_length together are longer than {}"
     TOO_SHORT = "dropped as shorter than {}"
     EMPTY = "dropped for an empty prompt, reply or text"
     UNLABELLED = "dropped because no reply is trained"
@@ -72,6 +73,7 @@ class Shortfall(StrEnum):
 _SETTING_OF = {
     Shortfall.CUT: "max_seq_len",
     Shortfall.TOO_LONG: "max_seq_len",
+    Shortfall.NO_ROOM: "max_seq_len",
     Shortfall.TOO_SHORT: "dataset.min_seq_len",
     Shortfall.LOW_SCORE: "translator.corpora.lowest_score",
     Shortfall.FILTERED: "translator.corpora.length_limits",

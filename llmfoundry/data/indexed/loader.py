@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -196,9 +196,8 @@ class IndexedLoader:
         first = states[0]["steps"] if states else 0
         for done, batch in enumerate(self.global_batches(first), start=first + 1):
             share = assign_to_ranks(batch, self.layout, self.world.size)[self.world.rank]
-            yield Step(
-                share, {"steps": done}, done, self.steps_per_epoch, global_batch=batch, row_of=self.examples.row_of
-            )
+            step = Step(share, {"steps": done}, done, self.steps_per_epoch, global_batch=batch)
+            yield replace(step, row_of=self.examples.row_of, source_of=self.examples.source_of)
 
     def global_batches(self, first_step: int = 0) -> Iterator[list[Example]]:
         first_epoch, skipped = divmod(first_step, self.steps_per_epoch)

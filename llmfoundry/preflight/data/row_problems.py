@@ -62,7 +62,11 @@ def lost_rows_error(config: Config, key: str, census: Census, files: Sequence[st
     dataset = config.datasets[key]
     if dataset.on_too_long:
         return None
-    too_long = [Shortfall.TOO_LONG, *([Shortfall.CUT] if config.task.name in _CUTTING_LOSES_LABELS else [])]
+    too_long = [
+        Shortfall.TOO_LONG,
+        Shortfall.NO_ROOM,
+        *([Shortfall.CUT] if config.task.name in _CUTTING_LOSES_LABELS else []),
+    ]
     long_count, unusable_count = (census.count(kinds) for kinds in (too_long, _UNUSABLE))
     unusable_count -= census.blank_documents
     # The warning names each of so few rows.
@@ -74,6 +78,8 @@ def lost_rows_error(config: Config, key: str, census: Census, files: Sequence[st
     if long_count >= unusable_count:
         kinds, limit = too_long, user_key("max_seq_len")
         cause = f"{long_count:,} longer than {limit} ({dataset.max_seq_len:,} tokens)"
+        if config.objective.samples_replies:
+            cause += f" with a reply of {user_key('objective.max_completion_length')}, which can be lowered"
         advice = (
             f"Raise {limit} if the model's context has room. To go on without what does not fit, set "
             f"{user_key(f'{key}.on_too_long')} to drop or truncate."

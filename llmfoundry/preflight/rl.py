@@ -1,0 +1,91 @@
+"""Plans a run that samples its replies, and tries its rewards on made-up replies before the weights load."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from itertools import chain, cycle, islice
+
+from transformers import TrainerState
+
+from llmfoundry.config.user_code import UserCode
+from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
+from llmfoundry.data.indexed.prompts import PromptLoader
+from llmfoundry.data.rows.examples import as_chat
+from llmfoundry.models.generation.generator import Reply
+from llmfoundry.objectives.rl.grpo import GRPO
+from llmfoundry.objectives.rl.rollouts import SamplingObjective, reference_of, rollout_of
+from llmfoundry.preflight.data import TrainingData
+from llmfoundry.preflight.findings import Findings
+from llmfoundry.preflight.scorers import NEEDS
+from llmfoundry.scoring.built_in import BUILT_IN
+from llmfoundry.scoring.scorer import Completion, Logged, Scorer
+from llmfoundry.tasks.causal_lm import CausalLMTask
+from llmfoundry.tasks.task import Task
+from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.words import counted
+
+_ROWS_TRIED = 2
+_BATCHES_PLANNED = 2
+# An untrained model often writes nothing that a reward function looks for.
+_MADE_UP_REPLIES = "The answer is 42.", "I do not know", ""
+
+
+def with_rollouts(data: TrainingData, task: Task) -> TrainingData:
+    """Returns the data as the plan must count it, in which each prompt stands for its longest possible replies."""
+    objective, loader = task.objective, data.loader
+    if not (isinstance(objective, SamplingObjective) and isinstance(loader, IndexedLoader)):
+        return data
+    settings = objective.settings
+    updates, replies = getattr(settings, "num_iterations", 1), settings.num_generations
+    own = {each.name: getattr(loader, each.name) for each in fields(loader)}
+    return replace(
+        data,
+        loader=PromptLoader(**own, updates=updates, replies=replies, reply_tokens=settings.max_completion_length),
+        step_size=f"{counted(loader.batch_size, 'prompt')} x {replies:,} sampled",
+        longest=objective.planned(data.longest)[0],
+        first_batches=[[*chain(*map(objective.planned, each))] for each in data.first_batches[:_BATCHES_PLANNED]],
+        figures={name: value for name, value in data.figures.items() if name != "labelled_tokens_per_epoch"},
+    )
+
+
+def check_rewards(task: Task, data: TrainingData, evaluated: Mapping[str, IndexedLoader], findings: Findings) -> None:
+    if not (
+        isinstance(task, CausalLMTask) and isinstance(task.objective, GRPO) and isinstance(data.loader, IndexedLoader)
+    ):
+        return
+    sets = [each.examples for each in (data.loader, *evaluated.values())]
+    for scorer in task.objective.rewards.scorers.values():
+        if scorer.is_built_in:
+            findings.attempt(_check_references, task, scorer.code, sets[0])
+        elif scorer.code.is_users:
+            findings.attempt(_try, task, scorer, sets)
+
+
+def _try(task: CausalLMTask, scorer: Scorer, sets: list[ExampleSet]) -> None:
+    for rows in sets:
+        scorer.check_columns(
+            [*dict.fromkeys(chain.from_iterable(rows.source_of(each).columns for each in rows.examples()))]
+        )
+        scorer([*_made_up(task, rows)], TrainerState(max_steps=1, epoch=0), Logged())
+
+
+def _made_up(task: CausalLMTask, rows: ExampleSet) -> Iterator[Completion]:
+    """Yields a whole group for each of the first rows, since a function may compare the replies of a group."""
+    assert isinstance(task.objective, GRPO)
+    tokenizer, count = task.tokenizer, task.objective.settings.num_generations
+    for example in rows.take(slice(_ROWS_TRIED)).examples():
+        for text in islice(cycle(_MADE_UP_REPLIES), count):
+            reply = Reply([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], has_ended=True)
+            yield rollout_of(example, rows.source_of(example), reply, task).completion
+
+
+def _check_references(task: CausalLMTask, code: UserCode, rows: ExampleSet) -> None:
+    references = (reference_of(as_chat(row), task) for row in rows.parsed())
+    if any(BUILT_IN[code]([[each.message]], [[each.message]]) != [None] for each in references if each):
+        return
+    raise ConfigError(
+        code.key,
+        f"{code} would score nothing, for no training row has a reply that {NEEDS.get(code, 'could be compared')}. Name "
+        f"the column of the right reply in {user_key('train_loader.dataset.columns')}, as in "
+        "{prompt: question, response: answer}.",
+    )

@@ -1,0 +1,33 @@
+"""A tiny run of reinforcement learning, and rewards that a random model's replies differ in."""
+
+from pathlib import Path
+
+from support.configs import changed
+from support.data import write_jsonl
+
+PROMPTS = 5
+
+
+def even_ids(completion_ids):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def even_ids_of_some(completion_ids, number):
+    """The groups of every other row have equal rewards."""
+    return [score if each % 2 else 1.0 for score, each in zip(even_ids(completion_ids), number, strict=True)]
+
+
+def make_prompts(count=PROMPTS):
+    return [{"prompt": f"What is {number} + {'1' * number}?", "number": number} for number in range(1, count + 1)]
+
+
+def grpo_config(base_config, folder, **objective):
+    """Two epochs of three steps, the last of which has one prompt."""
+    settings = {"reward_funcs": ["support.rl:even_ids_of_some"], "num_generations": 3, "max_completion_length": 5}
+    changes = {
+        "objective": {"name": "grpo", **settings, **objective},
+        "train_loader.dataset.path": write_jsonl(Path(folder) / "prompts.jsonl", make_prompts()),
+        "global_train_batch_size": 2,
+        "scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"},
+    }
+    return changed(base_config, changes)
