@@ -85,7 +85,7 @@ def _check_references(task: CausalLMTask, code: UserCode, rows: ExampleSet) -> N
         return
     raise ConfigError(
         code.key,
-        f"{code} would score nothing, for no training row has a reply that {NEEDS.get(code, 'could be compared')}. Name "
-        f"the column of the right reply in {user_key('train_loader.dataset.columns')}, as in "
+        f"{code} would score nothing, for no training row has a reply that {NEEDS.get(code, 'could be compared')}. "
+        f"Name the column of the right reply in {user_key('train_loader.dataset.columns')}, as in "
         "{prompt: question, response: answer}.",
     )
