@@ -42,6 +42,7 @@ class Job:
     on_gpu: bool = False
     is_quantized: bool = False
     warm_up_steps: int = 1
+    objective: str = "sft"
     precision: str = "fp32"
     """On a CPU. A GPU computes in bf16."""
 
@@ -67,6 +68,7 @@ class Job:
                 "peft_config": None if self.is_full else {},
                 "load_in_4bit": self.is_quantized,
             },
+            "objective": self.objective,
             "train_loader": {"dataset": {"path": str(self.file), "shuffle": False}},
             "global_train_batch_size": self.batch_size,
             "max_duration": f"{self.steps}ba",
@@ -149,12 +151,18 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
 
     with tempfile.TemporaryDirectory() as folder:
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
-        same |= {"assistant_only_loss": "messages" in rows.column_names, "max_length": None, "max_steps": job.steps}
+        same |= {"max_length": None, "max_steps": job.steps}
+        if job.objective == "sft":
+            same["assistant_only_loss"], tokenizer = "messages" in rows.column_names, marked_tokenizer(job.model)
+        else:
+            tokenizer = _tokenizer_for_pairs(job.model)
+        config_type, trainer_type = (getattr(trl, job.objective.upper() + kind) for kind in ("Config", "Trainer"))
         device = {"use_cpu": not job.on_gpu, "bf16": job.is_bf16}
-        settings = trl.SFTConfig(folder, logging_steps=1, save_strategy="no", **same, **device, **options)
+        settings = config_type(folder, logging_steps=1, save_strategy="no", **same, **device, **options)
         settings.gradient_accumulation_steps = job.batch_size // settings.per_device_train_batch_size
-        tokenizer = marked_tokenizer(job.model)
-        trainer = trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Stopwatch])
+        trainer = trainer_type(
+            model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Stopwatch]
+        )
         trainer.remove_callback(transformers.ProgressCallback)
         trainer.train()
     return figures
@@ -183,6 +191,16 @@ def marked_tokenizer(name: str = MODEL) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     assert _MESSAGE in tokenizer.chat_template
     tokenizer.chat_template = tokenizer.chat_template.replace(_MESSAGE, _MARKED_MESSAGE)
+    return tokenizer
+
+
+def _tokenizer_for_pairs(name: str) -> Any:
+    """TRL would also score the line break after the token that ends the reply."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    without_last_break = "'<|im_end|>'}}{{ '' if loop.last and message['role'] == 'assistant' else '\n' }}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("'<|im_end|>' + '\n'}}", without_last_break)
     return tokenizer
 
 
