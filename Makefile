@@ -33,6 +33,7 @@ test-quick: install
 bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.kernels)
+	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.rl $(DATA))
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.evaluating $(DATA))
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.wide $(DATA))
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
@@ -65,7 +66,7 @@ gpu-check:
 gpu-wheels: .venv/.base
 	$(BIN)/python scripts/gpu_wheels.py $(GPU_PYTHON)
 
-# PARTS are some of checks, 1b, 8b and optimizations. DEVICE=cpu or DEVICE=simulated rehearses them.
+# PARTS are some of checks, 1b, 8b, rl and optimizations. DEVICE=cpu or DEVICE=simulated rehearses them.
 gpu-report:
 	$(or $(filter-out python3,$(PYTHON)),$(wildcard $(BIN)/python),python3) scripts/gpu_report.py $(PARTS) \
 		$(addprefix --device=,$(DEVICE)) $(addprefix --data=,$(DATA)) $(addprefix --out=,$(REPORT))

@@ -113,13 +113,24 @@ def ours(job: Job, without: Collection[str] = ()) -> Figures:
 
 
 def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
+    model = trl_model(job, is_packed=bool(options.get("padding_free")))
+    # 8 is TRL's default.
+    steps = job.batch_size // options.get("per_device_train_batch_size", 8)
+    options = {**options, "max_length": None, "gradient_accumulation_steps": steps}
+    if job.objective != "sft":
+        return train_in_trl(job, model, _tokenizer_for_pairs(job.model), options)
+    with job.file.open("rb") as rows:
+        options["assistant_only_loss"] = "messages" in json.loads(next(rows))
+    return train_in_trl(job, model, marked_tokenizer(job.model), options)
+
+
+def trl_model(job: Job, is_packed: bool = False) -> Any:
+    """Returns the model with the adapter that we start from."""
     # transformers imports DeepSpeed, which would otherwise print its choice among the tables.
     os.environ["DS_ACCELERATOR"] = "cuda" if job.on_gpu else "cpu"
-    import datasets
     import peft
     import torch
     import transformers
-    import trl
 
     from llmfoundry.config.schema.model import NF4, LoraConfig
     from llmfoundry.models import quantization
@@ -130,14 +141,22 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
     if job.is_quantized:
         settings = quantization.bitsandbytes_settings(NF4, dtype)
         loading |= {"quantization_config": settings, "device_map": {"": "cuda" if job.on_gpu else "cpu"}}
-    if options.get("padding_free"):
+    if is_packed:
         loading["attn_implementation"] = _register_packed_attention()
     model: peft.PeftModel = transformers.AutoModelForCausalLM.from_pretrained(job.model, use_kernels=False, **loading)
     if not job.is_full:
         model = add_lora(model, LoraConfig(task_type="CAUSAL_LM"), None)
         draw_adapters(model, LoraConfig(), _SEED)
-    rows = datasets.Dataset.from_json(str(job.file)).take(job.steps * job.batch_size)
-    figures: Figures = {"seconds": [], "loss": [], "grad_norm": []}
+    return model
+
+
+def train_in_trl(job: Job, model: Any, tokenizer: Any, options: dict[str, Any], **arguments: Any) -> Figures:
+    """Returns a list for each figure that TRL logs at each step, and for `seconds`. `arguments` go to the trainer."""
+    import datasets
+    import transformers
+    import trl
+
+    figures: Figures = {}
 
     class Stopwatch(transformers.TrainerCallback):
         def on_step_begin(self, *arguments: Any, **others: Any) -> None:
@@ -145,23 +164,19 @@ def trl_trainer(job: Job, options: dict[str, Any]) -> Figures:
 
         def on_log(self, *arguments: Any, logs: dict[str, float], **others: Any) -> None:
             if "loss" in logs:
-                figures["seconds"].append(time.perf_counter() - self.started)
-                for name in ("loss", "grad_norm"):
-                    figures[name].append(logs[name])
+                for name, value in {**logs, "seconds": time.perf_counter() - self.started}.items():
+                    figures.setdefault(name, []).append(value)
 
     with tempfile.TemporaryDirectory() as folder:
         same = {"learning_rate": _RATE, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
-        same |= {"max_length": None, "max_steps": job.steps}
-        if job.objective == "sft":
-            same["assistant_only_loss"], tokenizer = "messages" in rows.column_names, marked_tokenizer(job.model)
-        else:
-            tokenizer = _tokenizer_for_pairs(job.model)
         config_type, trainer_type = (getattr(trl, job.objective.upper() + kind) for kind in ("Config", "Trainer"))
         device = {"use_cpu": not job.on_gpu, "bf16": job.is_bf16}
-        settings = config_type(folder, logging_steps=1, save_strategy="no", **same, **device, **options)
-        settings.gradient_accumulation_steps = job.batch_size // settings.per_device_train_batch_size
+        settings = config_type(
+            folder, max_steps=job.steps, logging_steps=1, save_strategy="no", **same, **device, **options
+        )
+        rows = datasets.Dataset.from_json(str(job.file)).take(job.steps * job.batch_size)
         trainer = trainer_type(
-            model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Stopwatch]
+            model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Stopwatch], **arguments
         )
         trainer.remove_callback(transformers.ProgressCallback)
         trainer.train()

@@ -43,7 +43,7 @@ _BYTES_OF_A_SMALL_CARD = 23e9
 def compare_all(data: Path | None, only: list[str] | None, shape: str, tokenizer: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         # Liger patches transformers permanently, so each trainer gets a process of its own.
-        own, plain, patched = (_start_process(stack, each) for each in ("llmfoundry.training.job", *["trl"] * 2))
+        own, plain, patched = (start_process(stack, each) for each in ("llmfoundry.training.job", *["trl"] * 2))
         jobs = _jobs(data, Path(scratch), shape, tokenizer)
         on_gpu, size = torch.cuda.is_available(), 256 if shape == "tiny" else 8192
         flops = measure_flops(torch.randn(size, size, dtype=torch.bfloat16, device="cuda" if on_gpu else "cpu"))
@@ -81,7 +81,7 @@ def _jobs(data: Path | None, scratch: Path, shape: str, tokenizer: str) -> list[
         steps=steps,
         warm_up_steps=warm_up_steps,
         batch_size=_BATCH_SIZES[shape],
-        model=_random_model(scratch / shape, shape, tokenizer),
+        model=random_model(scratch / shape, shape, tokenizer),
         on_gpu=torch.cuda.is_available(),
     )
     if shape == "1b":
@@ -92,7 +92,7 @@ def _jobs(data: Path | None, scratch: Path, shape: str, tokenizer: str) -> list[
     return quantized if shape == "8b" else [job(math), job(math, is_full=True), quantized[1]]
 
 
-def _random_model(folder: Path, shape: str, tokenizer: str) -> str:
+def random_model(folder: Path, shape: str, tokenizer: str) -> str:
     config = transformers.AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=8192)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -141,7 +141,7 @@ def _qlora_recipe(model: str, scratch: Path) -> Figures:
     return {"reserved_gb": torch.cuda.max_memory_reserved() / 1e9, "speed": last["tokens"] / last["seconds"]}
 
 
-def _start_process(stack: ExitStack, library: str) -> Callable[..., Figures]:
+def start_process(stack: ExitStack, library: str) -> Callable[..., Figures]:
     """Starts a process that imports `library`, and returns a function that runs and measures a call in it."""
     pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
     pool.submit(_import, library)

@@ -22,7 +22,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = "checks", "1b", "8b", "optimizations"
+PARTS = "checks", "1b", "8b", "rl", "optimizations"
 
 _SECONDS_PER_PART = 520
 _SIMULATED_CARD_BYTES = 8 * 10**9
@@ -123,7 +123,8 @@ def _benchmark(part: str, options: argparse.Namespace, tokenizer: Path | None) -
         chosen |= {"1b": ["math", "math, full"], "8b": ["intents, QLoRA"]}
     data = [str(options.data.resolve())] if options.data else []
     only = (f"--only={each}" for each in chosen.get(part, ()))
-    return ["-m", "benchmarks.speed", *data, f"--shape={shape}", f"--tokenizer={tokenizer}", *only]
+    module = "benchmarks.rl" if part == "rl" else "benchmarks.speed"
+    return ["-m", module, *data, f"--shape={shape}", f"--tokenizer={tokenizer}", *only]
 
 
 def _run(arguments: Sequence[str], variables: dict[str, str], write: Write) -> bool:
