@@ -50,7 +50,10 @@ def make_faults_show(model: Any) -> None:
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
-        if parameter.dim() < 2:
+        if name.endswith("A_log"):
+            # At its usual rates, a random recurrence forgets its state within a token or two.
+            parameter.copy_(noise - 4)
+        elif parameter.dim() < 2:
             parameter.add_(0.1 * noise)
         else:
             parameter.copy_(noise * parameter.shape[-1] ** -0.5 * (0.2 if "lora_B" in name else 1))

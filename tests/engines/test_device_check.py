@@ -21,6 +21,7 @@ from llmfoundry.models.attention.choice import FLASH_ATTENTION, SDPA
 from llmfoundry.models.capabilities import PARTS
 from llmfoundry.models.fused import head, layers, lora
 from llmfoundry.models.generation.forest import ForestDecoder
+from llmfoundry.models.hybrid.recurrences import DeltaRule, SelectiveScan
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
 
 
@@ -78,6 +79,13 @@ def test_only_the_broken_part_is_turned_off_even_in_bf16(config, part):
 )
 def test_rounding_is_no_fault(config, model_type, changes):
     assert _parts_turned_off(changed(config, changes), model_type, "amp_bf16") == []
+
+
+@pytest.mark.parametrize(("model_type", "rule"), [("qwen3_next", DeltaRule), ("granitemoehybrid", SelectiveScan)])
+def test_a_recurrence_that_ignores_its_initial_state_is_noticed(config, model_type, rule):
+    scan = rule.scan
+    with mock.patch.object(rule, "scan", lambda self, state, *inputs: scan(self, None, *inputs)):
+        assert _parts_turned_off(config, model_type, "amp_bf16") == ["packs"]
 
 
 def test_a_run_that_falls_back_has_the_curve_and_the_plan_of_the_stock_path(config, tmp_path):

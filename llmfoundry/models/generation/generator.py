@@ -27,6 +27,7 @@ from llmfoundry.models.families import family_of, head_shape, short_context
 from llmfoundry.models.generation.cache import Sharing
 from llmfoundry.models.generation.forest import ForestDecoder, ReadPrompt, can_decode, paths_in, read_forest
 from llmfoundry.models.generation.layers import decoding_layers
+from llmfoundry.models.generation.recurrent import state_bytes
 from llmfoundry.models.generation.sampler import Sampler, Sampling
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.runner import ModelRunner
@@ -185,7 +186,7 @@ class Generator:
         prompts, rows = [each.prompt for each in batch], len(batch) * self._beams
         of_prompts = Sharing.of(prompts).cached_tokens if self._uses_forest else rows * max(map(len, prompts))
         tokens = of_prompts + rows * max(each.limit for each in batch)
-        has_room = tokens <= cache_room(self.runner.model.config, self.device)
+        has_room = tokens <= cache_room(self.runner.model.config, self.device, rows * state_bytes(self.runner.model))
         return has_room and len(batch) <= (self.most_rows or len(batch))
 
     def _decode_on_a_forest(self, requests: Sequence[Request], on_token: OnToken | None) -> list[list[int]]:
@@ -307,12 +308,15 @@ class Generator:
         return is_true or bool(flag)
 
 
-def cache_room(architecture: Any, device: torch.device) -> int:
-    """Returns for how many tokens the device has room to keep keys and values. They are counted in fp32."""
+def cache_room(architecture: Any, device: torch.device, of_states: int = 0) -> int:
+    """Returns for how many tokens the device has room to keep keys and values. They are counted in fp32.
+
+    A hybrid's rows also have states of `of_states` bytes, which are held twice: as they were read, and in the cache.
+    """
     text = architecture.get_text_config()
     width = math.prod(head_shape(architecture)[1:]) if family_of(architecture) else getattr(text, "hidden_size", 1)
     bytes_per_token = 2 * getattr(text, "num_hidden_layers", 1) * width * torch.float32.itemsize
-    return int(_SHARE_OF_THE_CACHE * free_bytes(device) / bytes_per_token)
+    return int((_SHARE_OF_THE_CACHE * free_bytes(device) - 2 * of_states) / bytes_per_token)
 
 
 class _Streamer(BaseStreamer):

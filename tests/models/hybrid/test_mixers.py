@@ -91,6 +91,15 @@ def test_replies_are_the_stock_decoders_also_from_prompts_that_other_forests_hav
             assert generator.generate(given) == [Reply(ids, has_ended=ids[-1] in ends) for ids in expected]
 
 
+def test_a_batch_is_halved_until_its_rows_states_fit():
+    model, sizes = tiny_model("qwen3_next", linear_key_head_dim=64, linear_value_head_dim=64), []
+    generator = Generator(causal_module(model).eval(), Decoding({"eos_token_id": []}), torch.device("cpu"))
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    with mock.patch("llmfoundry.models.generation.generator.free_bytes", return_value=3 * 2 * 3 * state_bytes(model)):
+        generator.generate([Request(np.array([7]), 2)] * 8)
+    assert sizes == [1, 2] * 4
+
+
 def _rows_of_each_level(forest):
     shapes = []
 
