@@ -105,3 +105,16 @@ def test_calls_match_by_their_values_in_any_order(reply, expected):
 def test_the_built_in_scorers_go_from_0_to_1():
     assert tuple(BUILT_IN) == BUILT_IN_SCORERS
     assert [score(name) for name in BUILT_IN] == [[each, None] for each in (1, 1, 1, None, 1, None, None)]
+
+
+def _is_closed(text):
+    return "</think>" in text
+
+
+def test_a_reward_gets_the_reasoning_and_so_does_a_metric_whose_helper_looks_for_it():
+    def length(completions):
+        return [len(each[0]["content"]) for each in completions]
+
+    assert score(length) == [1, 1]
+    assert Scorer(UserCode.of(length), is_reward=True)(COMPLETIONS) == [len(THOUGHT.text), 1]
+    assert score(lambda completions: [_is_closed(each[0]["content"]) for each in completions]) == [1, 0]

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
 from support.configs import changed
-from support.data import write_jsonl
+from support.data import read_jsonl, write_jsonl
+from support.models import make_model
 
 PROMPTS = 5
 
@@ -31,3 +34,18 @@ def grpo_config(base_config, folder, **objective):
         "scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"},
     }
     return changed(base_config, changes)
+
+
+def make_terse_model(folder):
+    """A quarter of its tokens end a reply, so its replies differ in length."""
+    return make_model(folder, eos_token_id=list(range(0, 300, 4)))
+
+
+def assert_same_rl_curve(run, reference, rel=2e-3):
+    """The same rewards and lengths stand for the same replies."""
+    lines = [read_jsonl(Path(each) / "metrics.jsonl") for each in (run, reference)]
+    for ours, theirs in zip(*lines, strict=True):
+        for key in {"step", "examples", "tokens", "labelled_tokens", "lr", "reward", "reward_std"} & theirs.keys():
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-9), (key, ours, theirs)
+        for key in {"loss", "grad_norm", "kl"} & theirs.keys():
+            assert ours[key] == pytest.approx(theirs[key], rel=rel, abs=1e-5), (key, ours, theirs)
