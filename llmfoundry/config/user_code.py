@@ -8,6 +8,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import re
 import sys
 import sysconfig
 import traceback
@@ -229,6 +230,11 @@ def defined_at(defined: Any) -> str:
     return f" at {code.co_filename}:{code.co_firstlineno}" if code else ""
 
 
+def mentions(code: Any, pattern: re.Pattern[str]) -> bool:
+    """Whether the pattern is in a text that the code reads, also through the other functions of its module."""
+    return any(map(pattern.search, _outline_of(code)))
+
+
 def describe_error(error: BaseException) -> str:
     """Returns an exception with the last line of the user's own that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
@@ -277,8 +283,11 @@ def _code_in(value: Any, key: str) -> Iterator[tuple[str, UserCode]]:
 
 
 def _digest(code: Any) -> str:
-    parts = _outline(code, getattr(getattr(code, "func", code), "__module__", None), {})
-    return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:8]
+    return hashlib.sha256("\n".join(_outline_of(code)).encode(errors="replace")).hexdigest()[:8]
+
+
+def _outline_of(code: Any) -> Iterator[str]:
+    return _outline(code, getattr(getattr(code, "func", code), "__module__", None), {})
 
 
 def _outline(value: Any, module: str | None, seen: dict[int, Any]) -> Iterator[str]:

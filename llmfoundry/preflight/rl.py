@@ -1,6 +1,6 @@
 """Plans a run that samples its replies, and tries its rewards on made-up replies before the weights load."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import chain, cycle, islice
 
@@ -12,22 +12,23 @@ from llmfoundry.data.indexed.prompts import PromptLoader
 from llmfoundry.data.rows.examples import as_chat
 from llmfoundry.models.generation.generator import Reply
 from llmfoundry.objectives.rl.grpo import GRPO
+from llmfoundry.objectives.rl.rewards import REWARD
 from llmfoundry.objectives.rl.rollouts import SamplingObjective, reference_of, rollout_of
 from llmfoundry.preflight.data import TrainingData
-from llmfoundry.preflight.findings import Findings
-from llmfoundry.preflight.scorers import NEEDS
+from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.preflight.scorers import NEEDS, unknown_best_metric
 from llmfoundry.scoring.built_in import BUILT_IN
 from llmfoundry.scoring.scorer import Completion, Logged, Scorer
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.task import Task
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.exceptions import ConfigError, UserCodeError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.words import counted
 
 _ROWS_TRIED = 2
 _BATCHES_PLANNED = 2
 # An untrained model often writes nothing that a reward function looks for.
-_MADE_UP_REPLIES = "The answer is 42.", "I do not know", ""
+_MADE_UP_REPLIES = "The answer is 42.", "I do not know"
 
 
 def with_rollouts(data: TrainingData, task: Task) -> TrainingData:
@@ -49,43 +50,56 @@ def with_rollouts(data: TrainingData, task: Task) -> TrainingData:
 
 
 def check_rewards(task: Task, data: TrainingData, evaluated: Mapping[str, IndexedLoader], findings: Findings) -> None:
-    if not (
-        isinstance(task, CausalLMTask) and isinstance(task.objective, GRPO) and isinstance(data.loader, IndexedLoader)
-    ):
+    """Also tries the user's `metrics`, for which rows without a reply have no right answer to be tried on."""
+    if not (isinstance(task, CausalLMTask) and isinstance(task.objective, GRPO)):
         return
-    sets = [each.examples for each in (data.loader, *evaluated.values())]
-    for scorer in task.objective.rewards.scorers.values():
+    assert isinstance(data.loader, IndexedLoader)
+    config, rewards, logged, errors_before = task.config, task.objective.rewards.scorers, Logged(), len(findings.errors)
+    sets = {"the training data": data.loader.examples} | {label: each.examples for label, each in evaluated.items()}
+    for scorer in rewards.values():
         if scorer.is_built_in:
-            findings.attempt(_check_references, task, scorer.code, sets[0])
+            findings.attempt(_check_references, task, scorer.code, sets)
         elif scorer.code.is_users:
-            findings.attempt(_try, task, scorer, sets)
+            findings.attempt(_try, task, scorer, [*sets.values()], logged, findings)
+    for code in (each for each in config.metrics if each.is_users and not errors_before):
+        findings.attempt(_try, task, Scorer(code), [*sets.values()][1:], logged, findings)
+    known = [REWARD, *rewards, *(each.name for each in config.metrics), *logged.metrics, "cut_off"]
+    if config.judged_by not in known and len(findings.errors) == errors_before:
+        findings.errors.append(unknown_best_metric(config.judged_by, known))
 
 
-def _try(task: CausalLMTask, scorer: Scorer, sets: list[ExampleSet]) -> None:
+def _try(task: CausalLMTask, scorer: Scorer, sets: list[ExampleSet], logged: Logged, findings: Findings) -> None:
+    state = TrainerState(max_steps=1, epoch=0)
     for rows in sets:
-        scorer.check_columns(
-            [*dict.fromkeys(chain.from_iterable(rows.source_of(each).columns for each in rows.examples()))]
-        )
-        scorer([*_made_up(task, rows)], TrainerState(max_steps=1, epoch=0), Logged())
+        columns = chain.from_iterable(rows.source_of(each).columns for each in rows.examples())
+        scorer.check_columns([*dict.fromkeys(columns)])
+        try:
+            scorer([*_made_up(task, rows, _MADE_UP_REPLIES)], state, logged)
+        except UserCodeError as error:
+            error.error += f" It was tried on made-up replies, such as {_MADE_UP_REPLIES[-1]!r}."
+            raise
+    for rows in sets[:1]:
+        try:
+            scorer([*_made_up(task, rows, [""])], state, Logged())
+        except UserCodeError as error:
+            findings.warnings.append(Notice("empty_reply", f"An empty reply would stop the run: {error.error}"))
 
 
-def _made_up(task: CausalLMTask, rows: ExampleSet) -> Iterator[Completion]:
+def _made_up(task: CausalLMTask, rows: ExampleSet, texts: Sequence[str]) -> Iterator[Completion]:
     """Yields a whole group for each of the first rows, since a function may compare the replies of a group."""
     assert isinstance(task.objective, GRPO)
     tokenizer, count = task.tokenizer, task.objective.settings.num_generations
     for example in rows.take(slice(_ROWS_TRIED)).examples():
-        for text in islice(cycle(_MADE_UP_REPLIES), count):
+        for text in islice(cycle(texts), count):
             reply = Reply([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], has_ended=True)
             yield rollout_of(example, rows.source_of(example), reply, task).completion
 
 
-def _check_references(task: CausalLMTask, code: UserCode, rows: ExampleSet) -> None:
-    references = (reference_of(as_chat(row), task) for row in rows.parsed())
-    if any(BUILT_IN[code]([[each.message]], [[each.message]]) != [None] for each in references if each):
-        return
-    raise ConfigError(
-        code.key,
-        f"{code} would score nothing, for no training row has a reply that {NEEDS.get(code, 'could be compared')}. "
-        f"Name the column of the right reply in {user_key('train_loader.dataset.columns')}, as in "
-        "{prompt: question, response: answer}.",
-    )
+def _check_references(task: CausalLMTask, code: UserCode, sets: Mapping[str, ExampleSet]) -> None:
+    for label, rows in sets.items():
+        references = (reference_of(as_chat(row), task) for row in rows.parsed())
+        if all(BUILT_IN[code]([[each.message]], [[each.message]]) == [None] for each in references if each):
+            reason = f"no row of {label} has a reply that {NEEDS.get(code, 'could be compared')}"
+            advice = f"Name the column of the right reply in {user_key('dataset.columns')}"
+            example = "{prompt: question, response: answer}"
+            raise ConfigError(code.key, f"{code} would score nothing, for {reason}. {advice}, as in {example}.")

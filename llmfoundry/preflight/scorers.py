@@ -61,7 +61,7 @@ def check_scorers(task: Task, loaders: Mapping[str, IndexedLoader], findings: Fi
         else:
             findings.attempt(_try, scorer, loaders, first_rows, logged)
         taken.append(code.name)
-    if config.best_metric and len(findings.errors) == errors_before:
+    if config.best_metric and not config.objective.rewards and len(findings.errors) == errors_before:
         names = [*own, *(each.name for each in config.metrics), *logged.metrics]
         findings.attempt(_check_best_metric, task, dict(islice(loaders.items(), 1)), names)
 

@@ -10,11 +10,10 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmfoundry.config.user_code import UserCode, defined_at
+from llmfoundry.config.user_code import UserCode, defined_at, mentions
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.rows.examples import Message
 from llmfoundry.scoring.built_in import BUILT_IN, Score
@@ -71,7 +70,8 @@ class Scorer:
         self._fixed = getattr(self._function, "keywords", {})
         self._names = [each.name for each in named if each.name not in self._fixed]
         self._required = [each.name for each in named if each.default is each.empty]
-        self._reads_reasoning = not self.is_built_in and _mentions_thinking(self._function)
+        # A metric that looks for the tags must get them. So must any reward, or reasoning would escape a penalty.
+        self._reads_reasoning = not self.is_built_in and (is_reward or mentions(self._function, _THINKING_TAG))
 
     @property
     def is_async(self) -> bool:
@@ -163,19 +163,6 @@ class Scorer:
 def _plain(value: Any) -> Any:
     """Returns an array or a tensor as Python's own values."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _mentions_thinking(function: Any) -> bool:
-    """Whether a function looks for the tags of reasoning itself, as TRL's format rewards do, and so must get them."""
-    inner, seen = inspect.unwrap(getattr(function, "func", function)), [repr(function)]
-    if not inspect.isroutine(inner):
-        inner, seen = type(inner).__call__, [repr(getattr(inner, "__dict__", ""))]
-    with suppress(TypeError, ValueError):
-        variables = inspect.getclosurevars(inner)
-        seen += map(repr, (inner.__code__.co_consts, inner.__defaults__, variables.nonlocals, variables.globals))
-    with suppress(TypeError, OSError):
-        seen.append(inspect.getsource(inner))
-    return any(map(_THINKING_TAG.search, seen))
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

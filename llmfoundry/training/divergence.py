@@ -62,7 +62,11 @@ def how_to_recover(plan: Plan, folder: RunFolder) -> str:
     wider = "bf16" if choose_precision("amp", plan.world.device) == "amp_bf16" else "fp32"
     if any(line["lr"] for line in steps):
         remedy, settings = f"Lower {user_key('optimizer.lr')}", _lower_rates(config)
-        for code in (each for each in code_in(config.objective).values() if each.is_users):
+        for code in (
+            each
+            for each in code_in(config.objective).values()
+            if each.is_users and not config.objective.samples_replies
+        ):
             remedy = f"Check that {code.name} always has a finite value and gradient. If so, l{remedy[1:]}"
         if plan.precision == "amp_fp16":
             remedy += f", and if that is not enough set {user_key('precision')}: {wider}"

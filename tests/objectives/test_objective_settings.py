@@ -15,7 +15,8 @@ def _settings(objective):
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_the_settings_lead_to_their_objective(name):
-    settings = _settings({"name": name.upper(), "teacher": "c" if OBJECTIVES[name].has_teacher else None})
+    required = {key: "c" for key, field in OBJECTIVES[name].model_fields.items() if field.is_required()}
+    settings = _settings({**required, "name": name.upper()})
     assert settings.name == name
     assert build_objective(settings).settings is settings
 
@@ -23,7 +24,7 @@ def test_the_settings_lead_to_their_objective(name):
 @pytest.mark.parametrize(
     ("written", "message"),
     [
-        ("ppo", "objective: expected 'sft', 'dpo', 'simpo', 'orpo', 'kto' or 'distill'; found 'ppo'."),
+        ("ppo", "objective: expected 'sft', 'dpo', 'simpo', 'orpo', 'kto', 'distill' or 'grpo'; found 'ppo'."),
         ({"name": "ppo"}, "objective.name: expected 'sft', 'dpo',"),
         (["dpo"], "objective: expected a mapping of keys"),
         ({"beta": 1}, "objective: sft takes token_loss, not beta."),

@@ -188,7 +188,7 @@ class KTOConfig(_PreferenceConfig):
     """Another model to use as the reference. By default it is the run's own model, as it was before step 1."""
 
 
-class DistillConfig(SamplingKeys, ObjectiveConfig):
+class DistillConfig(ObjectiveConfig, SamplingKeys):
     """Knowledge distillation, which learns a teacher's distribution at each labelled token."""
 
     CODE = "llmfoundry.objectives.distillation:Distillation"
@@ -212,7 +212,7 @@ class DistillConfig(SamplingKeys, ObjectiveConfig):
         return self.on_policy
 
 
-class GRPOConfig(SamplingKeys, ObjectiveConfig):
+class GRPOConfig(ObjectiveConfig, SamplingKeys):
     """Group relative policy optimization, which samples replies to each prompt and raises those with higher rewards."""
 
     CODE = "llmfoundry.objectives.rl.grpo:GRPO"

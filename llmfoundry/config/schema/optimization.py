@@ -57,7 +57,7 @@ class OptimizerConfig(NamedSection):
 
     lr: BendsCurve[_Rate | None] = None
     """The peak learning rate. Unless `name` gives a default, it is 2e-5, or 2e-4 with LoRA. For preferences it is 1e-6,
-    or 1e-5 with LoRA."""
+    or 1e-5 with LoRA. For `grpo` it is 1e-6, or 5e-5 with LoRA."""
 
     betas: BendsCurve[tuple[Share, Share] | None] = None
     """The decay rates of the moving averages."""

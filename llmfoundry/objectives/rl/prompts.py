@@ -104,5 +104,5 @@ def _with_stand_in(prompt: Prompt) -> Prompt:
 
 
 def _hash_of(row: Mapping[str, Any], config: FormatConfig) -> np.ndarray:
-    cells = json.dumps(sorted(without_keys(row, config.keys_outside_the_example).items()), default=str)
+    cells = json.dumps(sorted(map(repr, without_keys(row, config.keys_outside_the_example).items())))
     return np.array([derive_seed(0, cells) % 2**31], np.int32)

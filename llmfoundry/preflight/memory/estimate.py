@@ -114,9 +114,13 @@ def memory_of_model(plan: Plan) -> Memory:
     width = plan.optimizations.dtype.itemsize
     weights = 4 * trained + (width if config.model.peft_config else 4) * (plan.parameter_count - trained)
     weights -= saved_bytes(plan.quantized_count, config.model.quantization, width)
+    # A named reference is unloaded before the model loads, but a teacher stays in memory.
+    frozen = plan.frozen_bytes if config.objective.has_teacher else 0
+    if config.objective.samples_replies and plan.task.objective and plan.task.objective.uses_reference:
+        # The copy of the starting weights is sharded and offloaded as the moments are.
+        frozen += int(fractions.moments * 4 * trained)
     return Memory(
-        # A named reference is unloaded before the model loads, but a teacher stays in memory.
-        weights=int(fractions.weights * weights) + (plan.frozen_bytes if config.objective.has_teacher else 0),
+        weights=int(fractions.weights * weights) + frozen,
         gradients=int(fractions.gradients * 4 * trained),
         optimizer=int(fractions.moments * plan.optimizer_bytes + fractions.master_weights * 4 * trained),
         buffers=_engine_buffers(plan).gathered,

@@ -162,7 +162,9 @@ def test_five_updates_agree_with_trl_given_the_same_replies(terse, keys, tmp_pat
 def test_the_reward_rises_and_the_best_weights_are_those_of_the_highest(terse, tmp_path):
     changes = {"objective.reward_funcs": [even_ids], "objective.num_generations": 8, "optimizer.lr": 1e-2}
     changes |= {"eval_loader.dataset.path": terse["train_loader"]["dataset"]["path"], "eval_interval": "2ba"}
-    result = llmfoundry.train(changed(terse, {**changes, "keep_best": True, "max_duration": "10ba", "save_folder": str(tmp_path)}))
+    result = llmfoundry.train(
+        changed(terse, {**changes, "keep_best": True, "max_duration": "10ba", "save_folder": str(tmp_path)})
+    )
     rewards = [line["reward"] for line in steps_of(result)]
     assert min(rewards[-3:]) > max(rewards[:2])
     assert result.metrics["eval/reward"] == max(line["reward"] for line in evaluations_of(result))

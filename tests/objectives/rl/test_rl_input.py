@@ -63,9 +63,14 @@ def test_a_row_that_would_be_trained_wrongly_is_refused(row, message):
 
 
 def test_a_prompt_ends_where_the_reply_starts_and_its_reference_needs_no_room(grpo, tmp_path):
-    rows = write_jsonl(tmp_path / "rows.jsonl", [{"messages": [ASKED, ANSWERED, ASKED, {**ANSWERED, "content": "B" * 600}]}])
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"messages": [ASKED, ANSWERED, ASKED, {**ANSWERED, "content": "B" * 600}]}]
+    )
     (line,) = previewed(changed(grpo, {PATH: rows}), tmp_path)
-    assert line["input_ids"] == make_tokenizer().apply_chat_template([ASKED, ANSWERED, ASKED], add_generation_prompt=True)["input_ids"]
+    assert (
+        line["input_ids"]
+        == make_tokenizer().apply_chat_template([ASKED, ANSWERED, ASKED], add_generation_prompt=True)["input_ids"]
+    )
     assert set(line["labels"]) == {-100}
 
 
@@ -77,13 +82,18 @@ def test_a_prompt_needs_room_for_its_replies(grpo):
 
 
 def test_the_plan_counts_updates_and_the_references_weights(grpo):
-    plans = [llmfoundry.validate(changed(grpo, {"objective.num_iterations": 2, "objective.beta": beta}))["plan"] for beta in (0, 1)]
+    plans = [
+        llmfoundry.validate(changed(grpo, {"objective.num_iterations": 2, "objective.beta": beta}))["plan"]
+        for beta in (0, 1)
+    ]
     assert (plans[0]["steps"], plans[0]["epochs"], plans[0]["labelled_tokens"]) == (12, 2, 10 * 2 * 3 * 5)
     assert plans[1]["memory_parts"]["weights"] == 2 * plans[0]["memory_parts"]["weights"]
 
 
 def test_lora_has_a_higher_learning_rate(grpo):
-    rates = [load_config(changed(grpo, {"optimizer": {}, "model.peft_config": each})).optimizer.lr for each in (None, LORA)]
+    rates = [
+        load_config(changed(grpo, {"optimizer": {}, "model.peft_config": each})).optimizer.lr for each in (None, LORA)
+    ]
     assert rates == [1e-6, 5e-5]
 
 

@@ -74,7 +74,9 @@ def test_the_sliced_head_gives_each_reply_its_tempered_log_probs(has_bias, cap, 
     rows = [0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 3, 4, 5, 7]
     labels = build_forest([TokenSequence(np.array(ids, np.int32), np.arange(7) > 4) for ids in rows]).labels
     layer, hidden = torch.nn.Linear(4, 9, has_bias).requires_grad_(is_trained), torch.randn(3, 4, requires_grad=True)
-    ours = SlicedScores(SlicedHead(cap, labels_per_slice=2), layer, hidden, labels, lambda each: each).token_log_probs(0.6)
+    ours = SlicedScores(SlicedHead(cap, labels_per_slice=2), layer, hidden, labels, lambda each: each).token_log_probs(
+        0.6
+    )
     logits = (layer(hidden) / cap).tanh() * cap if cap else layer(hidden)
     plain = (logits / 0.6).log_softmax(1)[[0, 1, 0, 2], [5, 6, 5, 7]]
     torch.testing.assert_close(ours, plain)
