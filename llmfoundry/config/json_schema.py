@@ -45,7 +45,8 @@ def meanings(section: type[Section]) -> dict[str, str]:
     """Returns the docstring under each field. pydantic could read them, but would at every import."""
     module = ast.parse(inspect.getsource(sys.modules[section.__module__]))
     (definition,) = (each for each in module.body if isinstance(each, ast.ClassDef) and each.name == section.__name__)
-    found = dict(meanings(section.__base__)) if section.__base__ is not Section else {}
+    bases = (each for each in section.__bases__ if issubclass(each, Section) and each is not Section)
+    found = {key: meaning for base in bases for key, meaning in meanings(base).items()}
     for pair in pairwise(definition.body):
         match pair:
             case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(docstring))):
