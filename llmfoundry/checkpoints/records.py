@@ -1,4 +1,4 @@
-"""Writes a run's metrics, samples and predictions, and its ledger, which lists the rows that each step trained on.
+"""Writes a run's metrics, samples, rollouts and predictions, and its ledger of the rows that each step trained on.
 
 A line is flushed when its step ends, and a resume drops the lines that are later than its checkpoint.
 """
@@ -20,6 +20,7 @@ from llmfoundry.utils.secrets import with_variables
 METRICS = "metrics.jsonl"
 PREDICTIONS = "predictions.jsonl"
 SAMPLES = "samples.jsonl"
+ROLLOUTS = "rollouts.jsonl"
 LEDGER = "ledger"
 LEDGER_FILE = r"rank\d+\.jsonl"
 
@@ -42,20 +43,26 @@ class Records:
         _append(self._folder / METRICS, [line])
 
     def add_samples(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        file = self._folder / SAMPLES
-        with _writing(file):
-            file.touch()
-            folders.restrict_like(file, _sources(lines))
-        _append(file, lines)
+        _append_rows(self._folder / SAMPLES, lines)
+
+    def add_rollouts(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        _append_rows(self._folder / ROLLOUTS, lines)
+
+    def set_rollouts(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        _replace_rows(self._folder / ROLLOUTS, lines)
+
+    def rollouts(self) -> list[dict[str, Any]]:
+        return read_records(self._folder / ROLLOUTS)
+
+    def size_of_rollouts(self) -> int:
+        return file.stat().st_size if (file := self._folder / ROLLOUTS).exists() else 0
 
     def add_examples(self, step: int, examples: Sequence[Example]) -> None:
         if self._ledger:
             _append(self._ledger, ({"step": step, **each.origin} for each in examples if not each.is_continuation))
 
     def set_predictions(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        file = self._folder / PREDICTIONS
-        with _writing(file):
-            folders.write_whole(file, _as_text(lines).encode(), _sources(lines))
+        _replace_rows(self._folder / PREDICTIONS, lines)
 
     def flush_to_disk(self) -> None:
         for file in self._files:
@@ -88,7 +95,7 @@ def rewind_records(run_folder: Path, step: int, repeated_evaluation: str | None 
         return record["step"] <= step and (record["step"], record.get("eval", "")) != (step, repeated_evaluation)
 
     ledgers = (file for file in run_folder.glob(f"{LEDGER}/*") if re.fullmatch(LEDGER_FILE, file.name))
-    for file in (*run_folder.glob(METRICS), *run_folder.glob(SAMPLES), *ledgers):
+    for file in (*run_folder.glob(METRICS), *run_folder.glob(SAMPLES), *run_folder.glob(ROLLOUTS), *ledgers):
         kept = 0
         with file.open("rb") as stream:
             for line in stream:
@@ -107,6 +114,19 @@ def _parse_if_intact(line: bytes) -> dict[str, Any] | None:
 def _append(file: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     with _writing(file), file.open("a") as stream:
         stream.write(_as_text(lines))
+
+
+def _append_rows(file: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    """The lines quote the user's rows, so the file is no more readable than those."""
+    with _writing(file):
+        file.touch()
+        folders.restrict_like(file, _sources(lines))
+    _append(file, lines)
+
+
+def _replace_rows(file: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    with _writing(file):
+        folders.write_whole(file, _as_text(lines).encode(), _sources(lines))
 
 
 def _sources(lines: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -28,6 +28,7 @@ from llmfoundry.config.resume import OnResume, defaults_of_newer_keys, effect_of
 from llmfoundry.config.user_code import code_in
 from llmfoundry.data.indexed.loader import ExampleSet
 from llmfoundry.models.identity import ARCHITECTURE, WEIGHTS
+from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.storage.location import Location, locate
 from llmfoundry.utils.exceptions import CheckpointError, ConfigError
 from llmfoundry.utils.key_names import user_key
@@ -155,6 +156,7 @@ def settings_of(config: Config, precision: str, device: str, digests: Mapping[st
         # The checks of its key report code that cannot be loaded. A built-in name is none.
         with suppress(ConfigError):
             of_code[_CODE + key] = code.digest()
+    of_code |= {_CODE + code.key: classifier_named(code).digest for code in config.classifiers}
     return {**dict(flatten(settings)), **digests, **of_code}
 
 
@@ -219,7 +221,8 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
         if (key in then and key in now) or key.startswith(f"{_CODE}objective"):
             setting = key.removeprefix(_CODE)
             named = f", {code.name}," if (code := code_in(config).get(setting)) else ""
-            warnings.append(f"The code of {user_key(setting)}{named} has changed since the checkpoint.")
+            kind = "model" if code and code.model else "code"
+            warnings.append(f"The {kind} of {user_key(setting)}{named} has changed since the checkpoint.")
     return warnings
 
 

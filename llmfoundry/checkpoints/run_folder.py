@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from llmfoundry.checkpoints.format import STATE, own_files
-from llmfoundry.checkpoints.records import LEDGER, LEDGER_FILE, METRICS, PREDICTIONS, SAMPLES, rewind_records
+from llmfoundry.checkpoints.records import LEDGER, LEDGER_FILE, METRICS, PREDICTIONS, ROLLOUTS, SAMPLES, rewind_records
 from llmfoundry.checkpoints.reference_scores import REFERENCE_SCORES
 from llmfoundry.checkpoints.store import CHECKPOINTS, DAMAGED_CHECKPOINTS, Checkpoint, Checkpoints
 from llmfoundry.checkpoints.stored_config import (
@@ -50,7 +50,7 @@ _FINAL_RECORD = f"{RUN_INFO}/final.json"
 _CHECKED_FILE = re.compile(rf".*\.safetensors|{VOCABULARY_FILE}")
 # The files that a fresh start removes, apart from the checkpoints.
 RECORD = re.compile(
-    "|".join(map(re.escape, (METRICS, PREDICTIONS, SAMPLES)))
+    "|".join(map(re.escape, (METRICS, PREDICTIONS, SAMPLES, ROLLOUTS)))
     + rf"|{LEDGER}/{LEDGER_FILE}|{RUN_INFO}/((validation|final|start|mlflow|tensorboard|wandb)\.json|{VOCABULARY_FILE})"
 )
 # By default, NFS remembers for up to 60 seconds that a file does not exist.

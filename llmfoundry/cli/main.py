@@ -63,8 +63,8 @@ def init(
         Path, typer.Argument(metavar="[DATA | FOLDER]", help="Your data file, or a folder for the example.")
     ] = Path(),
     objective: Annotated[
-        Literal["sft", "dpo", "kto"] | None,
-        typer.Option(case_sensitive=False, help="Replies, preference pairs, or with DATA also rated replies."),
+        Literal["sft", "dpo", "kto", "grpo"] | None,
+        typer.Option(case_sensitive=False, help="Replies, pairs, rewards, or with DATA also rated replies."),
     ] = None,
     task: Annotated[str | None, typer.Option(metavar="NAME", help="With DATA: the task, in place of a guess.")] = None,
     column: Annotated[

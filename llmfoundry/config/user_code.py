@@ -29,6 +29,8 @@ from llmfoundry.utils.words import nearest_name
 S = TypeVar("S", bound=Section)
 T = TypeVar("T")
 
+BUILT_IN_SCORERS = "exact_match", "rougeL", "f1", "json_match", "number_match", "tool_call_match", "tool_call_parsed"
+
 _FORMS = "path/to/file.py:name or module:name"
 _LIBRARIES = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
 
@@ -67,11 +69,21 @@ class UserCode(str):
 
     @property
     def is_users(self) -> bool:
-        return ":" in self
+        return ":" in self and not self.model
+
+    @property
+    def model(self) -> str:
+        """The folder or the name on the hub that a scorer may be in place of a function, without its `#label`."""
+        place = self.partition("#")[0]
+        is_model = ":" not in place and not place.endswith(".py") and ("/" in place or Path(place).is_dir())
+        return place if is_model and self not in BUILT_IN_SCORERS else ""
 
     @property
     def name(self) -> str:
-        """The bare name of the function or class."""
+        """The bare name of the function, the class or the model."""
+        if self.model:
+            parts = [part for part in Path(self.model).parts if part != "final"]
+            return "_".join(filter(None, (*parts[-1:], self.partition("#")[2])))
         return self.rpartition(":")[2].partition("#")[0].rpartition(".")[2].strip("<>")
 
     @property

@@ -26,6 +26,7 @@ from llmfoundry.models.towers import detached_parameter_count
 from llmfoundry.optim.optimizers import state_bytes
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.scoring.built_in import BUILT_IN
+from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.tasks.task import Task, TaskModule
 from llmfoundry.utils.secrets import redact_settings
 
@@ -81,6 +82,11 @@ class Plan:
     @cached_property
     def optimizer_bytes(self) -> int:
         return state_bytes(self.config, self.skeleton)
+
+    @cached_property
+    def classifier_bytes(self) -> int:
+        """The memory of the classifiers among the scorers, which each device holds whole."""
+        return sum(classifier_named(code).bytes_on(self.world.device) for code in self.config.classifiers)
 
     @cached_property
     def quantized_count(self) -> int:

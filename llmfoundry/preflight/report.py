@@ -103,7 +103,9 @@ def _describe_savings(figures: Mapping[str, Any]) -> Iterator[str]:
 def _describe_objective(plan: Plan) -> Iterator[str]:
     settings, objective = plan.config.objective, plan.task.objective
     idle = () if settings.samples_replies else SamplingKeys.model_fields.keys() - {"temperature"} | {"on_policy"}
-    dumped = settings.model_dump(exclude={"name", "reference", "teacher", "sampler", *idle}, exclude_none=True)
+    dumped = settings.model_dump(
+        exclude={"name", "reference", "teacher", "sampler", "max_rollouts_mb", *idle}, exclude_none=True
+    )
     numbers = {
         key: " + ".join(map(str, each)) if isinstance(each, list) else each
         for key, each in dumped.items()

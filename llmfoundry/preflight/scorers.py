@@ -58,7 +58,9 @@ def check_scorers(task: Task, loaders: Mapping[str, IndexedLoader], findings: Fi
             findings.attempt(_check_built_in, task, code, code.key, loaders, own)
         elif code.name in taken:
             findings.errors.append(ConfigError(code.key, f"another figure is named {code.name}. Rename this one."))
-        else:
+        elif code.model and not isinstance(task, GenerativeTask):
+            findings.errors.append(ConfigError(code.key, "a classifier scores generated text, and this task has none."))
+        elif not code.model:
             findings.attempt(_try, scorer, loaders, first_rows, logged)
         taken.append(code.name)
     if config.best_metric and not config.objective.rewards and len(findings.errors) == errors_before:

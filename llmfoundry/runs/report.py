@@ -22,7 +22,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
-from llmfoundry.checkpoints.records import LEDGER, SAMPLES, read_records
+from llmfoundry.checkpoints.records import LEDGER, ROLLOUTS, SAMPLES, read_records
 from llmfoundry.config import Config
 from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.data.readers.reader import parsed
@@ -37,6 +37,7 @@ from llmfoundry.runs.evaluate.models import Options
 from llmfoundry.runs.run import Run, opened_run
 from llmfoundry.storage.folders import write_whole
 from llmfoundry.storage.location import Location, Url
+from llmfoundry.training.callbacks.progress import trends
 from llmfoundry.training.callbacks.utilization import mean_mfu
 from llmfoundry.utils.exceptions import InputFileError, UserError
 from llmfoundry.utils.secrets import redact, with_variables
@@ -64,7 +65,16 @@ _OF_OBJECTIVES = {
     "Reward margin": ("reward_margin",),
     "Reward accuracy": ("reward_accuracy",),
     "Parts of the distillation loss": ("kl_divergence", "cross_entropy"),
+    "Divergence from the reference": ("kl",),
+    "Share of clipped tokens": ("clip_ratio",),
+    "Seconds of sampling and of rewards": ("sampling_seconds", "reward_seconds"),
 }
+_OF_SAMPLED_REPLIES = {
+    "Reward": ("reward",),
+    "Cut-off replies, and groups with equal rewards (%)": ("cut_off_share", "equal_rewards_share"),
+    "Reply length (tokens)": ("completion_length",),
+}
+_GROUPS_AT_EACH_END = 3
 _SAMPLES_SHOWN = 8
 _ROWS_COMPARED = 500
 _DASHES = "solid", "dash", "dot", "dashdot"
@@ -97,6 +107,9 @@ class _Shown:
     samples: list[list[Line]]
     """For each row of `eval_samples`, its lines at some of the evaluations."""
 
+    groups: list[Line]
+    """The first and the last lines of rollouts.jsonl."""
+
     quoted_files: list[str]
 
 
@@ -123,12 +136,14 @@ def write_page(
     assert file
     charts = [_as_html(title, traces) for title, traces in _charts(runs) if traces]
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True).from_string(source)
+    environment = jinja2.Environment(autoescape=True)
+    environment.filters |= {"cut": partial(tables.cut, most=MOST_CHARACTERS), "said": _said}
+    template = environment.from_string(source)
     comparison = ""
     if len(runs) > 1:
         differences = tables.settings_table(found) if (found := differing(settings)) else "The settings are the same."
         comparison = tables.as_html([*_ranking(runs, scores, trust_code), differences])
-    facts = [name for name in runs[0].facts if any(run.facts[name] for run in runs)]
+    facts = dict.fromkeys(name for run in runs for name, fact in run.facts.items() if fact)
     page = template.render(
         runs=runs, facts=facts, comparison=comparison, charts=charts, library=get_plotlyjs(), with_text=with_text
     )
@@ -173,8 +188,10 @@ def _read(run: Run, name: str, colour: str, with_text: bool) -> _Shown:
     evaluations: list[Line] = [line for line in run.metrics if "eval" in line]
     totals = {key: sum(line[key] for line in steps) for key in ("examples", "tokens", "computed_tokens", "seconds")}
     planned, config, best = run.report["plan"].get("steps"), run.config(), best_validation(run)
+    has_loss = not config.objective.rewards
     facts = {
         "model": redact(config.model.pretrained_model_name_or_path),
+        **trends(steps),
         "state": _FINISHED if run.is_finished else "not finished",
         "steps": f"{steps[-1]['step'] if steps else 0:,}" + (f" of {planned:,}" if planned else ""),
         "examples": f"{totals['examples']:,}",
@@ -182,14 +199,15 @@ def _read(run: Run, name: str, colour: str, with_text: bool) -> _Shown:
         "work skipped": f"{max(0, 1 - totals['computed_tokens'] / totals['tokens']):.0%}" if steps else "",
         "minutes": f"{totals['seconds'] / 60:,.1f}",
         "MFU": f"{mean_mfu(steps):.0%}" if any("mfu" in line for line in steps) else "",
-        "last loss": f"{steps[-1]['loss']:.4f}" if steps else "",
+        "last loss": f"{steps[-1]['loss']:.4f}" if steps and has_loss else "",
         "best validation figure": tables.describe_best(best, config.task.name) if best else "",
     }
-    spikes, samples = find_spikes(run, steps, with_text), _samples(run)
-    sources = [*(file for each in spikes for file in each.files), *([str(run.folder / SAMPLES)] if samples else [])]
+    spikes, samples, groups = find_spikes(run, steps, with_text) if has_loss else [], _samples(run), _groups(run)
+    records = (str(run.folder / name) for name, shown in ((SAMPLES, samples), (ROLLOUTS, groups)) if shown)
+    sources = [*(file for each in spikes for file in each.files), *records]
     quoted = [str(Path(each).absolute()) for each in sources]
     return _Shown(
-        name, colour, config, best, steps, evaluations, facts, run.report["warnings"], spikes, samples, quoted
+        name, colour, config, best, steps, evaluations, facts, run.report["warnings"], spikes, samples, groups, quoted
     )
 
 
@@ -204,7 +222,22 @@ def _samples(run: Run) -> list[list[Line]]:
     return list(by_row.values())
 
 
+def _groups(run: Run) -> list[Line]:
+    lines: list[Line] = [*read_records(run.folder / ROLLOUTS)]
+    return lines[:_GROUPS_AT_EACH_END] + lines[_GROUPS_AT_EACH_END:][-_GROUPS_AT_EACH_END:]
+
+
+def _said(reply: Line) -> str:
+    return "\n\n".join(filter(None, (reply.get("reasoning"), reply["prediction"])))
+
+
 def _charts(runs: Sequence[_Shown]) -> Iterator[tuple[str, list[go.Scatter]]]:
+    sampling = [run for run in runs if run.config.objective.samples_replies]
+    for title, figures in _OF_SAMPLED_REPLIES.items():
+        yield title, [trace for run in sampling for trace in _of_objective(run, figures)]
+    scorers = dict.fromkeys(each.name for run in sampling for each in run.config.objective.rewards)
+    for name in scorers if len(scorers) > 1 else ():
+        yield f"Reward: {name.replace('_', ' ')}", [trace for run in sampling for trace in _of_objective(run, [name])]
     losses = [_trace(run, run.name, run.steps, lambda line: line["loss"]) for run in runs]
     for run in (each for each in runs if each.spikes):
         marks = _trace(run, "spike", [vars(each) for each in run.spikes], lambda line: line["loss"])

@@ -10,13 +10,14 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmfoundry.config.user_code import UserCode, defined_at, mentions
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.rows.examples import Message
 from llmfoundry.scoring.built_in import BUILT_IN, Score
+from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.utils.exceptions import UserCodeError
 
 _KEYWORDS = "prompts", "completions", "completion_ids", "references", "trainer_state", "log_metric", "log_extra"
@@ -36,6 +37,8 @@ class Completion:
     columns: Mapping[str, Any] = field(default_factory=dict)
     file: str | None = None
     line: int | None = None
+    chat: list[Message] | None = None
+    """A text prompt as a chat, if the model has read it as one. A classifier then does so too."""
 
 
 @dataclass
@@ -62,7 +65,8 @@ class Scorer:
         """A metric's NaN counts as None. A reward's is an error, since it would silently change what is learned."""
         self._is_reward = is_reward
         self.code, self.name, self.is_built_in = code, code.name, code in BUILT_IN
-        self._function: Callable[..., Any] = BUILT_IN.get(code) or code.load_function(known=BUILT_IN)
+        known = classifier_named(code) if code.model else BUILT_IN.get(code)
+        self._function: Callable[..., Any] = known or code.load_function(known=BUILT_IN)
         parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
@@ -97,6 +101,8 @@ class Scorer:
         """Returns a number or None for each completion. An error names a row on which the scorer fails alone."""
         if not completions:
             return []
+        if self.code.model:
+            completions = [replace(each, prompt=each.chat or each.prompt) for each in completions]
         try:
             return self._score(completions, trainer_state, logged or Logged())
         except UserCodeError as error:

@@ -35,7 +35,7 @@ from llmfoundry.starter.reading import (
     Wishes,
 )
 from llmfoundry.starter.table import Column, Table, mostly
-from llmfoundry.utils.exceptions import InputFileError, UserError, listed
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, UserError, listed
 
 _NO_NAME = re.compile(r"column \d+")
 _IGNORING: dict[str, Any] = {"ignore_extra_keys": True, "ignore_keys": [ALL_OTHERS]}
@@ -71,6 +71,8 @@ def guess(table: Table, wishes: Wishes) -> list[Reading]:
 
 def the_reading(table: Table, wishes: Wishes) -> Reading:
     """Returns the only likely reading, or raises an error that gives the flags for each."""
+    if wishes.objective == "grpo":
+        return _with_references(table, wishes)
     first, *others = readings = guess(table, wishes)
     if unnamed := sorted(name for name in first.names - Reading("", wishes.columns).names if _NO_NAME.fullmatch(name)):
         raise InputFileError(f"Its {unnamed[0]} has no name. Give the table one row of names at its top.").at(
@@ -81,6 +83,20 @@ def the_reading(table: Table, wishes: Wishes) -> Reading:
     lines = (f"  {_choosing(each, readings, table, wishes).flags_beyond(wishes)}\n    {each}" for each in readings)
     reason = f"It can be read in {len(readings)} ways, so nothing is written. Choose one by adding its flags:"
     raise InputFileError("\n".join([reason, *lines])).at(table.path)
+
+
+def _with_references(table: Table, wishes: Wishes) -> Reading:
+    """Reinforcement learning reads a table as supervised training does, and rewards the replies that match its own."""
+    if wishes.task not in (None, TEXT_GENERATION):
+        raise ConfigError("--task", f"grpo is for {TEXT_GENERATION}. Leave this flag out.")
+    supervised, found = replace(wishes, objective="sft"), list[Reading]()
+    with suppress(InputFileError):
+        found = guess(table, supervised)
+    if all(each.is_of_documents for each in found):
+        reason = "It has no column of answers beside its prompts, so no built-in reward fits."
+        advice = "Name both with --column prompt=NAME --column response=NAME, or write a reward function like the one"
+        raise InputFileError(f"{reason} {advice} in `llmfoundry init --objective grpo`.").at(table.path)
+    return replace(the_reading(table, supervised), objective="grpo")
 
 
 def _choosing(reading: Reading, readings: Sequence[Reading], table: Table, wishes: Wishes) -> Wishes:

@@ -29,11 +29,16 @@ def is_data(path: Path) -> bool:
 
 
 def write_starter(folder: Path, objective: str) -> Path:
-    """Write an example for `sft` or `dpo`, and return its YAML file."""
+    """Write an example for `sft`, `dpo` or `grpo`, and return its YAML file."""
     tickets = _packaged("tickets.jsonl")
     contents = {"run.yaml": _packaged("run.yaml"), "tickets.jsonl": tickets}
     if objective == "dpo":
         contents = {"run.yaml": _packaged("dpo.yaml"), "pairs.jsonl": _as_pairs(tickets)}
+    elif objective == "grpo":
+        from llmfoundry.starter.rl import sums
+
+        contents = {"run.yaml": _packaged("grpo.yaml"), "rewards.py": _packaged("rewards.py.txt")}
+        contents |= zip(("sums.jsonl", "held-out-sums.jsonl"), sums(), strict=True)
     return _write(folder, contents)
 
 

@@ -55,7 +55,10 @@ def preset_for(task: str, objective: str, is_english: bool, model: str | None) -
         preset = _MULTILINGUAL_CHAT
     elif not is_english and preset is not _T5:
         preset = replace(_ENCODER if task == ANSWERING else preset, model=_MULTILINGUAL_ENCODER)
-    if objective != "sft":
+    if objective == "grpo":
+        # Each prompt stands for a whole group of replies.
+        preset = replace(preset, lr=2e-4, largest_batch=4, epochs=1)
+    elif objective != "sft":
         preset = replace(preset, lr=1e-4)
     if model in (None, preset.model):
         return preset

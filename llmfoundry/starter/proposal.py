@@ -14,12 +14,13 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION
 from llmfoundry.data.readers.files import ROW_SUFFIXES, TEST, TRAIN, VALIDATION, list_folder, split_named_in
 from llmfoundry.data.readers.reader import format_suffix, parsed
-from llmfoundry.data.rows.examples import Chat
+from llmfoundry.data.rows.examples import Chat, Message, as_chat
 from llmfoundry.data.rows.preferences import Pair, Rated
 from llmfoundry.data.rows.unused_keys import is_guarded, unpicked_keys
 from llmfoundry.starter.names import LANGUAGES, Role, is_english
 from llmfoundry.starter.presets import T5_LANGUAGES, preset_for, writes_with_t5
 from llmfoundry.starter.reading import ENTITIES, READERS, SINGLE_LABEL, SUMMARIZATION, TRANSLATION, Reading, Wishes
+from llmfoundry.starter.rl import objective_lines
 from llmfoundry.starter.table import Column, Table
 from llmfoundry.utils.exceptions import ConfigError, InvalidDatasetError, UserError
 from llmfoundry.utils.terminal import log
@@ -65,7 +66,9 @@ def config_text(table: Table, reading: Reading, wishes: Wishes) -> str:
     lines += ["model:", f"  pretrained_model_name_or_path: {_as_yaml(preset.model)}  # a hub name, or a folder"]
     if reading.task == TEXT_GENERATION:
         lines.append("  peft_config: {r: 16, lora_alpha: 32}  # LoRA; leave it out to train every weight")
-    if reading.objective != "sft":
+    if reading.objective == "grpo":
+        lines += objective_lines(trial.last_replies(table))
+    elif reading.objective != "sft":
         lines.append(f"objective: {reading.objective}")
     lines += ["", "train_loader:", "  dataset:"]
     lines += (f"    {key}: {_as_yaml(value)}{f'  # {note}' if note else ''}" for key, (value, note) in dataset.items())
@@ -177,6 +180,10 @@ class _Trial:
             )
 
         return read
+
+    def last_replies(self, table: Table) -> list[Message]:
+        read = table.readable(self._read, self._format, only_sample=True)
+        return [as_chat(example).messages[-1] for example, _ in read if not _teaches_nothing(example)]
 
     def refusal_of(self, table: Table, config: FormatConfig | None = None) -> UserError | None:
         """Returns the first error if most of the rows have one. Otherwise their errors are added to `errors`."""

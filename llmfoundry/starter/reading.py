@@ -12,10 +12,20 @@ from llmfoundry.data.rows.preferences import read_pair, read_rated
 from llmfoundry.starter.table import Column, Table
 
 SINGLE_LABEL, MULTI_LABEL, ENTITIES, ANSWERING, SUMMARIZATION, TRANSLATION = COLUMNS
+
+
+def _read_prompt(row: object, config: FormatConfig) -> tuple[Any, list[str]]:
+    # This imports torch, which the other readers do without.
+    from llmfoundry.objectives.rl.prompts import read_prompt
+
+    return read_prompt(row, config)
+
+
 READERS: dict[str, Callable[[object, FormatConfig], tuple[Any, list[str]]]] = {
     "sft": read_row,
     "dpo": read_pair,
     "kto": read_rated,
+    "grpo": _read_prompt,
 }
 """For each objective, what returns a row's example and the keys that it leaves out."""
 

@@ -15,7 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from llmfoundry.checkpoints.background import wait_for_abandoned_saves
 from llmfoundry.checkpoints.records import Records
 from llmfoundry.checkpoints.resume import Start
-from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
+from llmfoundry.checkpoints.run_folder import RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config import Config
 from llmfoundry.config.callback import CheckedCallback
@@ -26,6 +26,7 @@ from llmfoundry.distributed.world import join_world, with_context_ranks
 from llmfoundry.engines.engine import Engine, Parameters
 from llmfoundry.engines.precision import LossScale
 from llmfoundry.models.attention.forest import without_cudnn_attention
+from llmfoundry.objectives.rl.rollouts import SamplingObjective
 from llmfoundry.optim.averaging import keep_average
 from llmfoundry.optim.optimizers import build_optimizer, covered_names
 from llmfoundry.preflight.checks import CheckedRun, check_on_all_ranks
@@ -33,12 +34,14 @@ from llmfoundry.preflight.memory.remedies import model_does_not_fit
 from llmfoundry.preflight.plan import Plan, microbatch_limit
 from llmfoundry.preflight.resolve import with_run_name
 from llmfoundry.preflight.scorers import unknown_best_metric
+from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.storage.location import path_or_text
 from llmfoundry.training.callbacks import Callbacks
 from llmfoundry.training.callbacks.hf_checkpointer import HfCheckpointer
 from llmfoundry.training.callbacks.learning_signal import LearningSignal
 from llmfoundry.training.callbacks.listener import Listener, UsersListener, raising_the_listeners_own_error
 from llmfoundry.training.callbacks.progress import ProgressDisplay, summary
+from llmfoundry.training.callbacks.rollouts import KeptRollouts
 from llmfoundry.training.callbacks.samples import Samples, sample_loaders
 from llmfoundry.training.callbacks.trackers import trackers_for
 from llmfoundry.training.callbacks.users import UsersCallback
@@ -95,8 +98,10 @@ def run_job(
                     state = _train(run, report, folder, watchdog, listen, callbacks)
                     break
                 clear_device_cache(garbage_collection=True)
+            # For a run in an object store, finishing removes the metrics from the disk.
+            closing_words = summary(run.plan, state, folder)
             folder.finish()
-        log.info(summary(run.plan, state, folder.location / FINAL))
+        log.info(closing_words)
     return TrainResult(path_or_text(folder.location), state.metrics)
 
 
@@ -112,17 +117,22 @@ def _train(
     policy = EnginePolicy(plan, start.state, plan.eval_loaders, folder.reference_scores)
     setup = plan.setup(partial(_make_optimizer, plan))
     with if_out_of_memory(lambda: model_does_not_fit(plan)):
+        # They come first, so that the dry run measures the memory that they leave.
+        with world.together():
+            for code in config.classifiers:
+                classifier_named(code).load()
         engine = plan.engine.build(setup)
     with closing(engine):
         state = _prepare_state(engine, policy, plan, start)
         folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
         records, trackers = Records(folder.path, world, config.ledger), trackers_for(config, folder.info)
-        hf_checkpointer = config.callbacks and config.callbacks.hf_checkpointer
+        hf_checkpointer, objective = config.callbacks and config.callbacks.hf_checkpointer, plan.task.objective
         # Those that add to a line of the metrics come before those that write or show it.
         ordered = [
             Utilization(plan),
             *(UsersCallback(each, world, engine.module) for each in (*run.callbacks, *given_callbacks)),
             Listener(records.add_metrics),
+            *([KeptRollouts(objective, records, world)] if isinstance(objective, SamplingObjective) else []),
             *trackers,
             *([UsersListener(listen)] if listen else []),
             *([HfCheckpointer(hf_checkpointer, engine, state, folder.model_uploads)] if hf_checkpointer else []),

@@ -7,8 +7,7 @@ import math
 import numpy as np
 import pytest
 
-from llmfoundry.config.schema.run import BUILT_IN_SCORERS
-from llmfoundry.config.user_code import UserCode
+from llmfoundry.config.user_code import BUILT_IN_SCORERS, UserCode
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.scoring.built_in import BUILT_IN
 from llmfoundry.scoring.scorer import Completion, Logged, Scorer

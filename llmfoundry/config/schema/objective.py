@@ -221,8 +221,8 @@ class GRPOConfig(ObjectiveConfig, SamplingKeys):
 
     name: Fixed[Literal["grpo"]]
     reward_funcs: BendsCurve[Annotated[Functions, Field(min_length=1)]]
-    """The scorers that give each reply its reward: built-in ones, or functions as `path/to/file.py:name` or
-    `module:name`."""
+    """The scorers that give each reply its reward: built-in ones, functions as `path/to/file.py:name` or
+    `module:name`, or sequence classifiers on the hub or in a folder, with `#label` if they have several."""
 
     reward_weights: BendsCurve[list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None] = None
     """What each scorer is multiplied by in the reward. By default that is 1."""

@@ -41,7 +41,6 @@ from llmfoundry.config.schema.task import TEXT_TO_TEXT, TaskConfig
 from llmfoundry.config.schema.translator import TranslatorSettings
 from llmfoundry.config.user_code import UserCode
 
-BUILT_IN_SCORERS = "exact_match", "rougeL", "f1", "json_match", "number_match", "tool_call_match", "tool_call_parsed"
 _OneOrMore = BeforeValidator(lambda written: [written] if isinstance(written, str) else written)
 _BETTER_IF_LOWER = "loss", "perplexity", "cross_entropy", "kl_divergence", "reward_rejected", "cut_off"
 
@@ -182,7 +181,7 @@ class UserConfig(Section):
 
     metrics: Free[Annotated[list[UserCode], _OneOrMore]] = Field(default_factory=list)
     """Scorers whose means are logged at each evaluation, for which replies are then generated: `exact_match`,
-    `number_match`, `json_match`, `tool_call_match`, `rougeL`, `f1`, or your own as `file.py:name`."""
+    `number_match`, `json_match`, `tool_call_match`, `rougeL`, `f1`, your own as `file.py:name`, or a classifier."""
 
     best_metric: Free[Name | None] = None
     """The figure of the first evaluation set that `keep_best` and early stopping follow, such as `accuracy`, `bleu` or
@@ -316,6 +315,11 @@ class UserConfig(Section):
         return {"model": self.model} | {key: each.as_model for key, each in self.objective.frozen_models.items()}
 
     @property
+    def classifiers(self) -> list[UserCode]:
+        """The rewards and metrics that are models."""
+        return [each for each in dict.fromkeys((*self.objective.rewards, *self.metrics)) if each.model]
+
+    @property
     def eval_loaders(self) -> dict[str, EvalLoaderConfig]:
         """The evaluation loaders and the test loader, by their key in the file."""
         test = {"test_loader": self.test_loader} if self.test_loader else {}
@@ -418,4 +422,5 @@ class Config(UserConfig):
         """The files and folders that the run reads, and so must not replace."""
         models = self.model.pretrained_model_name_or_path, self.model.pretrained_lora_id_or_path, self.start_path
         frozen = (each.pretrained_model_name_or_path for each in self.objective.frozen_models.values())
-        return [*filter(None, models), *frozen, *(path for each in self.datasets.values() for path in each.paths)]
+        data = (path for each in self.datasets.values() for path in each.paths)
+        return [*filter(None, models), *frozen, *(each.model for each in self.classifiers), *data]

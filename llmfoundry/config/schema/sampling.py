@@ -54,5 +54,8 @@ class SamplingKeys(Section):
     max_turns: BendsCurve[Count] = 8
     """With `tools`, how many times the model may speak in one rollout."""
 
+    max_rollouts_mb: Free[Annotated[float, Field(ge=0, le=1e6)]] = 10.0
+    """The most megabytes of sampled replies that `rollouts.jsonl` keeps, from all parts of the run. 0 keeps none."""
+
     sampler: Free[SamplerConfig | None] = None
     """A vLLM server that samples the replies. By default the training process does."""

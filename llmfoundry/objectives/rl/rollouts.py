@@ -171,6 +171,7 @@ def rollout_of(example: Example, row: SourceRow, reply: Reply, language: Languag
         row.columns,
         example.file,
         example.line,
+        chat=history if row.dataset.apply_chat_template else None,
     )
     log_probs = None if reply.log_probs is None else np.array(reply.log_probs, np.float32)
     return Rollout(example, continued(prompt, reply.ids), reply.has_ended, completion, log_probs)

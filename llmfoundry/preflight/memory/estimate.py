@@ -120,7 +120,7 @@ def memory_of_model(plan: Plan) -> Memory:
         # The copy of the starting weights is sharded and offloaded as the moments are.
         frozen += int(fractions.moments * 4 * trained)
     return Memory(
-        weights=int(fractions.weights * weights) + frozen,
+        weights=int(fractions.weights * weights) + plan.classifier_bytes + frozen,
         gradients=int(fractions.gradients * 4 * trained),
         optimizer=int(fractions.moments * plan.optimizer_bytes + fractions.master_weights * 4 * trained),
         buffers=_engine_buffers(plan).gathered,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS
+from llmfoundry.objectives.rl.rewards import REWARD
 from llmfoundry.preflight.data.row_problems import count_rows
 from llmfoundry.runs.evaluate import models, rows
 from llmfoundry.runs.evaluate.comparison import BASE, TUNED, Comparison
@@ -84,7 +85,7 @@ def _with_its_base(candidate: Candidate, data: UserFile | None, options: Options
         )
         log.info("Evaluating the base model.")
         policy = EnginePolicy(trial.plan, None, loaders, None)
-        start = models.start_of_preferences(candidate.config)
+        start = models.start_to_improve_on(candidate.config)
         base = models.score(trial, trial.plan.task, start, policy, loaders, blocks)
         log.info("Evaluating the tuned model.")
         tuned = models.score(trial, task, candidate.run, policy, loaders, blocks)
@@ -100,7 +101,7 @@ def _asked_for(candidates: Sequence[Candidate], options: Options) -> str | None:
     if options.metrics:
         return candidates[0].config.metrics[0].name
     followed = {each.run.config().best_metric for each in candidates if each.run}
-    return followed.pop() if len(followed) == 1 else None
+    return (followed.pop() if len(followed) == 1 else None) or (REWARD if candidates[0].rewarding else None)
 
 
 def _falling(candidates: Sequence[Candidate], result: Result) -> set[str]:
@@ -148,7 +149,8 @@ def _with_room_to_reason(
     """A test file often has only the answers, and a limit that followed those would cut off every model's reasoning."""
     limit = 0
     for candidate, trial, own in zip(candidates, whole.trials, trained, strict=True):
-        if own and isinstance(task := trial.plan.task, CausalLMTask):
+        are_prompts = candidate.rewarding or candidate.config.objective.samples_replies
+        if own and not are_prompts and isinstance(task := trial.plan.task, CausalLMTask):
             longest = own.take(own.column("labelled_tokens").argsort()[-1:])
             with chdir(candidate.home):
                 (example,) = longest.examples()
@@ -159,7 +161,9 @@ def _with_room_to_reason(
             limit = max([limit, *(each.limit for each in reasoned)])
     if limit < max(USUAL_NEW_TOKENS + 1, 1.5 * whole.examples.column("labelled_tokens").max()):
         return whole
-    return replace(whole, trials=[each.with_reply_limit(limit) for each in whole.trials])
+    return replace(
+        whole, trials=[each.with_reply_limit(each.config.task.max_new_tokens or limit) for each in whole.trials]
+    )
 
 
 def _on_held_out(candidates: Sequence[Candidate], options: Options) -> list[_Round]:
@@ -223,7 +227,7 @@ def _with_each_other(
     runs = {each.name: each.run for each in candidates if each.run}
     asked_for = _asked_for(candidates, options) or ("loss" if is_brief else None)
     is_generative, label = isinstance(tasks[0], GenerativeTask), chosen.row_set.label
-    have_same_tokens = _have_same_targets(chosen.loaders, tasks)
+    have_same_tokens = bool(candidates[0].rewarding) or _have_same_targets(chosen.loaders, tasks)
     predicts = not (is_brief and is_generative and have_same_tokens and asked_for == "loss")
     blocks, results = {label: models.blocks_of(chosen.examples)}, {}
     for candidate, trial, task, loader in zip(candidates, chosen.trials, tasks, chosen.loaders, strict=True):
@@ -254,12 +258,22 @@ def _doubts(
         yield "A run has trained each of these rows, so the scores show only what was memorized."
     if unknown := [each.name for each in candidates if not each.run or each.config.is_chunked]:
         yield f"Whether {' or '.join(unknown)} has trained these rows is not known."
+    rewarded = [each for each in candidates if each.config.objective.rewards]
+    if len({_definition_of_reward(each) for each in rewarded}) > 1 or 0 < len(rewarded) < len(candidates):
+        yield f"The reward is that of {rewarded[0].name}, which not all the models were trained for."
     if not have_same_tokens:
         yield "The loss is left out, because the models do not predict the same tokens."
     # A row of several turns shows the reference of each model's own first error.
     references = ([row["reference"] for row in each.predictions if "turns" not in row] for each in results.values())
     if other := sum(any(each != row[0] for each in row) for row in zip(*references, strict=False)):
         yield f"The runs read {counted(other, 'row')} as asking for different replies. --column can settle that."
+
+
+def _definition_of_reward(candidate: Candidate) -> tuple[object, ...]:
+    objective = candidate.config.objective
+    with chdir(candidate.home):
+        functions = [code.digest() if code.is_users else code for code in objective.rewards]
+    return *functions, *(dict(objective)["reward_weights"] or [1] * len(functions))
 
 
 def _have_same_targets(loaders: Sequence[IndexedLoader], tasks: Sequence[Task]) -> bool:
@@ -276,7 +290,8 @@ def _have_same_targets(loaders: Sequence[IndexedLoader], tasks: Sequence[Task]) 
 
 
 def _warn_of_rows_without_reply(task: Task, results: Mapping[str, Result]) -> None:
-    if isinstance(task, GenerativeTask) and not task.config.objective.learns_preferences:
+    objective = task.config.objective
+    if isinstance(task, GenerativeTask) and not (objective.learns_preferences or objective.samples_replies):
         for result in results.values():
             if blank := sum(not each["reference"] for each in result.predictions):
                 log.warning(f"Nothing is generated for {counted(blank, 'row')} without a prompt and a reply.")

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from llmfoundry.objectives.rl.rewards import REWARD
 from llmfoundry.runs.evaluate.history import Best
 from llmfoundry.runs.evaluate.models import Result
 from llmfoundry.tasks.entities import entities_in
@@ -83,6 +84,10 @@ class Comparison:
         *_, last = all_figures = [each.figures for each in self.results.values()]
         return [name for name in last if name != "examples" and all(name in each for each in all_figures)]
 
+    @cached_property
+    def is_of_rewards(self) -> bool:
+        return any(REWARD in row.get("scores", ()) for each in self.results.values() for row in each.predictions)
+
     @property
     def row_count(self) -> int:
         return int(next(iter(self.results.values())).figures["examples"])
@@ -92,6 +97,8 @@ class Comparison:
         """The figure by which a model wins: the one asked for, or the most telling one that is no tie."""
         if self.asked_for in self.figures:
             return self.asked_for
+        if self.is_of_rewards:
+            return REWARD if REWARD in self.figures else None
         best_match = max(each.figures.get("exact_match", 0) for each in self.results.values())
         of_text = "exact_match" if best_match >= _LEAST_EXACT_MATCH else None
         of_replies = _DECIDING.get(self.task) or next(filter(self._scores_most_rows, _OF_VALUES), of_text)
@@ -172,7 +179,8 @@ class Comparison:
         if self.is_against_base:
             figures = {name: each.figures for name, each in self.results.items()}
             differences = {name: asdict(self.difference(name, BASE, TUNED)) for name in self.figures}
-            return {"label": self.label, **figures, "rows": self.rows, "difference": differences, **by_class}
+            verdict = {"winner": self.winner and asdict(self.winner)} if self.is_of_rewards else {}
+            return {"label": self.label, **figures, "rows": self.rows, "difference": differences, **verdict, **by_class}
         first = next(iter(self.results))
         models = {
             name: {
@@ -195,10 +203,12 @@ class Comparison:
         rows = (row for each in self.results.values() for row in each.predictions)
         return {row.get("scores", {}).get(self.asked_for) for row in rows} <= {None, 0, 1, 100}
 
-    def _is_right(self, row: Prediction) -> bool:
+    def _is_right(self, row: Prediction) -> bool | None:
         ours, theirs, scores = row["prediction"], row["reference"], row.get("scores", {})
         if self._is_asked_pass_or_fail and (score := scores.get(self.asked_for)) is not None:
             return bool(score) != (self.asked_for in self.falling)
+        if self.is_of_rewards and not theirs:
+            return None
         if self.task == "question-answering":
             return exact_and_f1([ours], [theirs])["exact"] > 0
         # Right calls do not make up for a wrong value after them. Free text after them has no one right form.

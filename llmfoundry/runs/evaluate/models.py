@@ -15,17 +15,18 @@ from numpy.typing import NDArray
 
 from llmfoundry.checkpoints.store import Checkpoint, find_checkpoint
 from llmfoundry.config import Config
-from llmfoundry.config.schema.objective import CustomConfig
-from llmfoundry.config.schema.run import BUILT_IN_SCORERS
+from llmfoundry.config.schema.objective import CustomConfig, ObjectiveConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION, TEXT_TO_TEXT
-from llmfoundry.config.user_code import UserCode
+from llmfoundry.config.user_code import BUILT_IN_SCORERS, UserCode, with_each_code
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.choice import ONE_PROCESS, build_for_evaluation
+from llmfoundry.engines.device_check import fall_back_on_faults
 from llmfoundry.engines.precision import precision_for_use
 from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.engines.spread import SpreadEngine, is_too_large
 from llmfoundry.models.attention.forest import without_cudnn_attention
+from llmfoundry.objectives import build_objective
 from llmfoundry.objectives.custom import loaded
 from llmfoundry.preflight.checks import make_plan
 from llmfoundry.preflight.findings import Findings, Notice
@@ -36,6 +37,7 @@ from llmfoundry.preflight.scorers import with_scored_columns
 from llmfoundry.preflight.task import share_layout_with_teacher
 from llmfoundry.runs.pretrained import Model, Pretrained, opened_model
 from llmfoundry.runs.run import Run
+from llmfoundry.scoring.scorer import Scorer
 from llmfoundry.storage.location import locate
 from llmfoundry.tasks import TASKS
 from llmfoundry.tasks.task import Prediction, Task
@@ -74,6 +76,12 @@ class Candidate:
     home: Path
     """The directory in which its relative paths start."""
 
+    reply_limit: int | None = None
+    """The limit that the user has asked for."""
+
+    rewarding: ObjectiveConfig | None = None
+    """The objective that gives it a reward, if any of the compared runs has learned from rewards."""
+
     @property
     def run(self) -> Run | None:
         return self.model if isinstance(self.model, Run) else None
@@ -91,10 +99,13 @@ class Trial:
     engine_type: type[SingleEngine]
 
     def with_reply_limit(self, limit: int) -> "Trial":
-        """A limit that the user has set stays."""
-        change, task = {"task.max_new_tokens": self.config.task.max_new_tokens or limit}, self.plan.task
-        plan = replace(self.plan, task=task.with_config(task.config.with_changes(change)))
-        return replace(self, config=self.config.with_changes(change), plan=plan)
+        """The rows stay as they were planned."""
+        is_sampled = self.config.objective.samples_replies
+        change = {"objective.max_completion_length" if is_sampled else "task.max_new_tokens": limit}
+        task = self.plan.task.with_config(self.plan.task.config.with_changes(change))
+        if is_sampled and task.objective:
+            task.objective = build_objective(task.config.objective, task.objective.max_seq_len)
+        return replace(self, config=self.config.with_changes(change), plan=replace(self.plan, task=task))
 
 
 @dataclass(frozen=True)
@@ -115,13 +126,33 @@ def opened_candidates(paths: Sequence[str], options: Options) -> Iterator[list[C
     with ExitStack() as stack:
         for path in paths:
             model = stack.enter_context(opened_model(path, options.trust_code))
-            candidates.append(Candidate(path, model, model.config(), Path.cwd()))
+            candidates.append(Candidate(path, model, model.config(), Path.cwd(), options.max_new_tokens))
             stack.enter_context(chdir(here))
         shared: dict[str, Any] = {"metrics": _metrics_of_all(candidates, [*map(_added_scorer, options.metrics)])}
         # Otherwise rounding would set an export apart from its run.
         if any(map(_computes_in_fp32, candidates)):
             shared["precision"] = "fp32"
-        yield [_for_evaluation(each, shared, options, len(paths) == 1) for each in _of_one_task(candidates)]
+        yield _with_rewards(
+            [_for_evaluation(each, shared, options, len(paths) == 1) for each in _of_one_task(candidates)]
+        )
+
+
+def _with_rewards(candidates: list[Candidate]) -> list[Candidate]:
+    """All models get the rewards of the first run that has any, and the most room. A run keeps its own tools."""
+    if not (rewarded := [each for each in candidates if each.config.objective.rewards]):
+        return candidates
+    with chdir(rewarded[0].home):
+        first = with_each_code(rewarded[0].config.objective, lambda _, code: _anchored(code))
+    room = max(dict(each.config.objective)["max_completion_length"] for each in rewarded)
+
+    def rewarding(candidate: Candidate) -> ObjectiveConfig:
+        if not candidate.config.task.is_causal:
+            reason = f"{rewarded[0].name} is scored by its rewards, which need a causal model, and {candidate.name}"
+            raise ConfigError("", f"{reason} is none.")
+        own = dict(candidate.config.objective if candidate.config.objective.samples_replies else first)
+        return first.with_changes({"max_completion_length": room, **{key: own[key] for key in ("tools", "max_turns")}})
+
+    return [replace(each, rewarding=rewarding(each)) for each in candidates]
 
 
 def _computes_in_fp32(candidate: Candidate) -> bool:
@@ -146,19 +177,30 @@ def _of_one_task(candidates: list[Candidate]) -> Iterator[Candidate]:
 def _added_scorer(named: Any) -> UserCode:
     """Loads a scorer of the user's here, since its name is relative to this directory and not to a run's."""
     scorer = UserCode.of(named, _METRIC_FLAG)
-    if scorer not in BUILT_IN_SCORERS:
-        scorer.load_function(known=BUILT_IN_SCORERS)
-    return UserCode.of(str(Path(scorer).absolute()), scorer.key) if scorer.path else scorer
+    Scorer(scorer)
+    return _anchored(scorer)
+
+
+def _anchored(code: UserCode) -> UserCode:
+    """Returns a name that means the same in any directory."""
+    is_local = code.path or (code.model and Path(code.model).is_dir())
+    return UserCode.of(str(Path(code).absolute()), code.key, code.is_trusted) if is_local else code
 
 
 def _metrics_of_all(candidates: Sequence[Candidate], added: Sequence[UserCode]) -> list[UserCode]:
     """Returns the scorers that the user adds and those of all runs, one of each name."""
     by_name = {each.name: each for each in added}
-    for scorer in (scorer for each in candidates for scorer in each.config.metrics):
-        if scorer in BUILT_IN_SCORERS or scorer.is_trusted:
-            by_name.setdefault(scorer.name, UserCode.of(scorer, f"metrics.{len(by_name)}"))
-        elif scorer.name not in by_name:
-            log.warning(f"{scorer.name} is left out, because it is code that a run names. Add --trust-code to run it.")
+    rewards = {code.name for code in next(filter(None, (each.config.objective.rewards for each in candidates)), [])}
+    for candidate in candidates:
+        with chdir(candidate.home):
+            for scorer in (*candidate.config.metrics, *candidate.config.objective.rewards):
+                if scorer.name in (*by_name, *rewards):
+                    continue
+                if scorer in BUILT_IN_SCORERS or scorer.model or scorer.is_trusted:
+                    by_name[scorer.name] = UserCode.of(_anchored(scorer), f"metrics.{len(by_name)}")
+                else:
+                    reason = "because it is code that a run names. Add --trust-code to run it."
+                    log.warning(f"{scorer.name} is left out, {reason}")
     return list(by_name.values())
 
 
@@ -168,6 +210,11 @@ def _for_evaluation(candidate: Candidate, shared: Mapping[str, Any], options: Op
         raise ConfigError("", f"{candidate.name} was trained from nothing. Score it with `llmfoundry translate --ref`.")
     if config.task.num_beams and options.max_new_tokens:
         config = config.with_changes({"task.max_new_tokens": options.max_new_tokens})
+    if config.objective.samples_replies:
+        config = config.with_changes({"objective.sampler": None})
+    if config.objective.rewards:
+        # No loss is computed, so no reference is needed.
+        config = config.with_changes({"objective.beta": 0.0})
     with chdir(candidate.home):
         # Beside other models, a run is not scored by its own objective.
         if isinstance(config.objective, CustomConfig) and (is_alone or config.objective.name.is_trusted):
@@ -205,8 +252,8 @@ def _with_fitting_scorers(config: Config) -> Config:
 def trial_of(candidate: Candidate, config: Config) -> Trial:
     """Plans in the precision that the model needs, and on as many GPUs."""
     is_new_adapter = config.model.peft_config and not config.model.pretrained_lora_id_or_path
-    # With this initialization a new adapter changes nothing. For preferences the base is exactly what the run began as.
-    keeps_start = candidate.config.objective.learns_preferences or not is_new_adapter
+    # With this initialization a new adapter changes nothing. Some bases are exactly what the run began as.
+    keeps_start = _improves_on_its_start(candidate.config) or not is_new_adapter
     as_base = {} if keeps_start else {"model.peft_config.init_lora_weights": True}
     # The loss is that of the replies. With `carve`, this change could also change which rows are held out.
     if not config.train_loader.dataset.carve:
@@ -219,12 +266,16 @@ def trial_of(candidate: Candidate, config: Config) -> Trial:
     if not config.model.quantization and is_too_large(memory_of_model(plan).weights, plan.world.device):
         config, engine_type = config.with_changes({"fast_path": False}), SpreadEngine
         plan, warnings = plan_of(config.with_changes(as_base))
-    return Trial(config, plan, warnings, engine_type)
+    trial, limit = Trial(config, plan, warnings, engine_type), candidate.reply_limit
+    return trial.with_reply_limit(limit) if limit and config.objective.samples_replies else trial
 
 
 def tuned_task(candidate: Candidate, trial: Trial) -> Task:
     task = candidate.model.tuned_task(trial.config)
     share_layout_with_teacher(task, trial.plan.task.frozen_task)
+    if trial.config.objective.samples_replies:
+        # The policy has the plan's objective sample, and the evaluator asks this task's for the rollouts.
+        task.objective = trial.plan.task.objective
     return task
 
 
@@ -239,9 +290,13 @@ def check_base(run: Run, trial: Trial) -> None:
     raise RunFolderError(f"{reason} another model's. Put those back.").at(str(run.location))
 
 
-def start_of_preferences(config: Config) -> Checkpoint | None:
-    """Returns the checkpoint that a run on preferences went on from, which is what it has to improve on."""
-    if not (config.objective.learns_preferences and (path := config.starting_checkpoint)):
+def _improves_on_its_start(config: Config) -> bool:
+    return config.objective.learns_preferences or config.objective.samples_replies
+
+
+def start_to_improve_on(config: Config) -> Checkpoint | None:
+    """Returns the checkpoint that a run on preferences or on its own samples went on from, if it did."""
+    if not (_improves_on_its_start(config) and (path := config.starting_checkpoint)):
         return None
     if not (checkpoint := find_checkpoint(locate(path))):
         log.warning(f"The run started from {path}, which is gone, so the base is the model before that.")
@@ -260,6 +315,8 @@ def score(
     """Loads the task's model with these weights, and scores it on each set. `blocks` has the block of each row."""
     clear_device_cache(garbage_collection=True)
     plan = trial.plan
+    fall_back_on_faults(task, plan.world, plan.precision, generates=predicts)
+    share_layout_with_teacher(task, plan.task.frozen_task)
     engine = build_for_evaluation(task, plan.world, plan.precision, replace(ONE_PROCESS, build=trial.engine_type))
     if isinstance(weights, Checkpoint):
         weights.restore_weights(engine)
@@ -280,10 +337,12 @@ def _result(
 ) -> Result:
     rows, numbers = loader.examples, range(blocks.max() + 1)
     figures, predictions = evaluator.evaluate(loader, predicts=True) if predicts else ({}, [])
-    sums = [evaluator.sums_of(replace(loader, examples=rows.take(blocks == each))) for each in numbers]
+    # A run on rewards has no loss to evaluate, and its replies would only be generated again.
+    summed = () if task.config.objective.rewards else numbers
+    sums = [evaluator.sums_of(replace(loader, examples=rows.take(blocks == each))) for each in summed]
 
     def without(block: int | None) -> Figures:
-        total = {name: sum(sums[each][name] for each in numbers if each != block) for name in sums[0]}
+        total = {name: sum(sums[each][name] for each in numbers if each != block) for name in next(iter(sums), ())}
         kept = [each for each, own in zip(predictions, blocks.tolist(), strict=False) if own != block]
         return task.metrics(total, rows.take(blocks != block).size) | (task.figures(kept) if kept else {})
 

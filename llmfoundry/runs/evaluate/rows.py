@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import Any
 
@@ -28,6 +28,7 @@ from llmfoundry.preflight.plan import Plan
 from llmfoundry.runs.evaluate.models import Candidate, plan_of
 from llmfoundry.runs.evaluate.replies import PAIRS, WANTED_REPLIES
 from llmfoundry.runs.user_files import UserFile, like_training
+from llmfoundry.scoring.built_in import BUILT_IN
 from llmfoundry.tasks import TASKS
 from llmfoundry.utils.exceptions import ConfigError, UserError
 from llmfoundry.utils.secrets import redact
@@ -137,7 +138,8 @@ def configs_for(rows: RowSet, candidates: Sequence[Candidate], columns: Mapping[
         training = loader.with_changes({"dataset.on_overlap": "keep"})
         config = candidate.config.with_changes({"train_loader": training, "eval_loader": loader, "test_loader": None})
         with chdir(candidate.home):
-            configs.append(_with_fitting_objective(config, is_alone=len(candidates) == 1 and bool(candidate.run)))
+            objective = candidate.rewarding or _fitting_objective(config, len(candidates) == 1 and bool(candidate.run))
+        configs.append(config.with_changes({"objective": objective}))
     return configs
 
 
@@ -154,11 +156,11 @@ def _datasets_for(
     for each in candidates:
         config, dataset = each.config, own[each.name]
         # The command has no option for rows that are too long. A warning counts those that are cut.
-        cutting = dataset.on_too_long or ("split" if config.task.is_causal else "truncate")
+        cutting = dataset.on_too_long or ("split" if config.task.is_causal and not each.rewarding else "truncate")
         dataset = dataset.with_changes({"on_too_long": cutting}).as_evaluated()
         choices = [_named(config, columns)] if columns else [{}, *shapes, *_plain_shapes(config)]
         with chdir(each.home):
-            datasets.append(max(map(dataset.with_changes, choices), key=lambda one: _fit(config, one)))
+            datasets.append(max(map(dataset.with_changes, choices), key=partial(_fit_of_shape, each)))
     return datasets
 
 
@@ -179,7 +181,15 @@ def _named(config: Config, columns: Mapping[str, str]) -> dict[str, Any]:
     return dict.fromkeys(_SHAPE) | settings
 
 
-def _fit(config: Config, dataset: SourceConfig, objective: ObjectiveConfig = WANTED_REPLIES) -> tuple[int, int]:
+def _fit_of_shape(candidate: Candidate, dataset: SourceConfig) -> list[tuple[int, int]]:
+    """Only the built-in rewards need a row to have a reply."""
+    rewarding = candidate.rewarding
+    needs_replies = not rewarding or any(each in BUILT_IN for each in rewarding.rewards)
+    objectives = [WANTED_REPLIES if needs_replies else None, rewarding]
+    return [_fit(candidate.config, dataset, each) for each in objectives if each]
+
+
+def _fit(config: Config, dataset: SourceConfig, objective: ObjectiveConfig) -> tuple[int, int]:
     """Returns how many of the first rows are examples with a prompt, and how many are examples at all."""
     parser = TASKS[config.task.name].PARSER(config.with_changes({"objective": objective}))
     try:
@@ -189,14 +199,14 @@ def _fit(config: Config, dataset: SourceConfig, objective: ObjectiveConfig = WAN
     return sum(not isinstance(each, Text) for each in found), len(found)
 
 
-def _with_fitting_objective(config: Config, is_alone: bool) -> Config:
+def _fitting_objective(config: Config, is_alone: bool) -> ObjectiveConfig:
     """A run that is compared with its base keeps its objective, if that can read the rows. Others share one."""
     if not config.task.is_causal:
-        return config
+        return config.objective
     choices = [config.objective, PAIRS, WANTED_REPLIES] if is_alone else [PAIRS, WANTED_REPLIES]
     parts = config.train_loader.sources("").values()
     counts = [sum(_fit(config, part, each)[1] for part in parts) for each in choices]
-    return config.with_changes({"objective": choices[np.argmax(counts)] if any(counts) else WANTED_REPLIES})
+    return choices[np.argmax(counts)] if any(counts) else WANTED_REPLIES
 
 
 def shared_rows(sets: Sequence[ExampleSet], label: str) -> list[ExampleSet]:

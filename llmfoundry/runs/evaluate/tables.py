@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.table import Column
 from rich.table import Table as RichTable
 
+from llmfoundry.objectives.rl.rewards import REWARD
 from llmfoundry.runs.evaluate.comparison import BASE, TUNED, Comparison, Difference
 from llmfoundry.runs.evaluate.history import Best
 from llmfoundry.runs.evaluate.models import MOST_BLOCKS
@@ -18,7 +20,7 @@ from llmfoundry.utils.terminal import html_table, printable
 from llmfoundry.utils.words import counted
 
 # These figures are stored as shares. They are shown from 0 to 100, as the built-in scorers are.
-_SHARES = {"token_accuracy", "reward_accuracy", "preference_accuracy"}
+_SHARES = {"token_accuracy", "reward_accuracy", "preference_accuracy", "cut_off_share", "equal_rewards_share"}
 _SHARES_OF_CLASSES = {
     "accuracy",
     "precision",
@@ -72,7 +74,7 @@ def describe_best(best: Best | None, task: str) -> str:
 
 def settings_table(settings: Mapping[str, Mapping[str, Any]]) -> Table:
     def cell(value: Any) -> str:
-        return "not set" if value is None else _cut(value if isinstance(value, str) else json.dumps(value))
+        return "not set" if value is None else cut(value if isinstance(value, str) else json.dumps(value))
 
     rows = [[key, *map(cell, values.values())] for key, values in settings.items()]
     return Table(["setting", *next(iter(settings.values()))], rows)
@@ -89,7 +91,7 @@ def blocks_of(comparisons: Sequence[Comparison], examples: int) -> Iterator[Bloc
     for each in comparisons:
         yield from scores(each)
         yield from _classes(each)
-        yield from _errors(each, examples)
+        yield from (_lowest_rewards if each.is_of_rewards else _errors)(each, examples)
 
 
 def scores(found: Comparison) -> Iterator[Block]:
@@ -101,7 +103,9 @@ def scores(found: Comparison) -> Iterator[Block]:
     is_cut_off = any(each.figures.get("cut_off") for each in found.results.values())
     figures = [name for name in shown_once(found.figures) if name != "cut_off" or is_cut_off]
     yield Table(header, [_figure_row(found, name) for name in figures])
-    if found.is_against_base:
+    if found.is_of_rewards:
+        notes.append("Each model gave its likeliest reply, and not a sampled one as in training.")
+    elif found.is_against_base:
         notes.append("A difference whose interval includes 0 may be noise.")
     if len(names) > 1 and found.row_count < MOST_BLOCKS:
         notes.append("With so few rows, the intervals are rough.")
@@ -125,16 +129,20 @@ def _difference(found: Difference, figure: str, task: str) -> tuple[str, str]:
 
 
 def _verdict(found: Comparison) -> Iterator[str]:
-    if found.is_against_base or len(found.results) == 1:
+    if (found.is_against_base and not found.is_of_rewards) or len(found.results) == 1:
+        return
+    if found.is_of_rewards and not found.winner:
+        yield "There is no winner, since the reward functions have scored none of these rows."
         return
     if not (lead := found.winner):
         yield "There is no winner, since the models have no figure in common."
         return
+    name, runner_up = _model(lead.name, found), _model(lead.runner_up, found)
     if not lead.gap.value:
-        yield f"There is no winner: {lead.name} and {lead.runner_up} have the same {_words(lead.figure)}."
+        yield f"There is no winner: {name} and {runner_up} have the same {_words(lead.figure)}."
         return
     gap = number(abs(lead.gap.value), lead.figure, found.task)
-    yield f"The winner by {_words(lead.figure)} is {lead.name}, {gap} ahead of {lead.runner_up}."
+    yield f"The winner by {_words(lead.figure)} is {name}, {gap} ahead of {runner_up}."
     yield "That gap may be noise." if lead.may_be_noise else "That gap is larger than the noise of these rows."
 
 
@@ -143,8 +151,8 @@ def _cut_off(found: Comparison) -> Iterator[str]:
         name: sum(bool(turn.get("is_cut_off")) for row in own.predictions for turn in row.get("turns", [row]))
         for name, own in found.results.items()
     }
-    if cut := [f"{count:,} of {_model(name, found)}" for name, count in counts.items() if count]:
-        yield f"The length limit has cut off replies: {' and '.join(cut)}. --max-new-tokens raises it."
+    if of_each := [f"{count:,} of {_model(name, found)}" for name, count in counts.items() if count]:
+        yield f"The length limit has cut off replies: {' and '.join(of_each)}. --max-new-tokens raises it."
 
 
 def _classes(found: Comparison) -> Iterator[Block]:
@@ -170,7 +178,7 @@ def _classes(found: Comparison) -> Iterator[Block]:
         yield f"These are the worst {_MOST_CLASSES} of {len(first):,} classes. --json has all."
     for name, confusions in found.confusions.items():
         if rows := [
-            [_cut(each["reference"]), _cut(each["prediction"]) or "(nothing)", f"{each['count']:,}"]
+            [cut(each["reference"]), cut(each["prediction"]) or "(nothing)", f"{each['count']:,}"]
             for each in confusions
         ]:
             yield Table(
@@ -185,14 +193,32 @@ def _errors(found: Comparison, count: int) -> Iterator[Block]:
     shown = found.errors[:count]
     more = f" Here {'is 1' if len(shown) == 1 else f'are {len(shown)}'}." if len(shown) < len(found.errors) else ""
     yield f"{who.capitalize()} is wrong in {len(found.errors):,} of {counted(len(found.rows), 'row')}.{more}"
-    for row in shown:
-        replies, details = row.get("replies") or {name: row[name] for name in (BASE, TUNED)}, row["details"]
-        yield f"{row['file']}:{row['line']}\n{_cut(row['prompt'])}"
-        header = ["reference", *(name + _mark(details[name]) for name in replies)]
-        yield Table(header, [[_cut(each) for each in (row["reference"], *replies.values())]], has_texts=True)
+    yield from _replies(shown)
+
+
+def _lowest_rewards(found: Comparison, count: int) -> Iterator[Block]:
+    def lowest(row: Mapping[str, Any]) -> float:
+        rewards = (row["details"][name]["scores"][REWARD] for name in found.judged)
+        return min((each for each in rewards if each is not None), default=math.inf)
+
+    if shown := sorted(found.rows, key=lowest)[:count]:
+        who = _model(TUNED, found) if found.is_against_base else "a model"
+        yield f"{who.capitalize()} gets the lowest rewards in {'this row' if len(shown) == 1 else 'these rows'}."
+    yield from _replies(shown)
+
+
+def _replies(rows: Iterable[Mapping[str, Any]]) -> Iterator[Block]:
+    for row in rows:
+        replies = row.get("replies") or {name: row[name] for name in (BASE, TUNED)}
+        columns = [("reference", row["reference"])] if row["reference"] else []
+        columns += [(name + _mark(row["details"][name]), reply) for name, reply in replies.items()]
+        yield f"{row['file']}:{row['line']}\n{cut(row['prompt'])}"
+        yield Table([name for name, _ in columns], [[cut(text) for _, text in columns]], has_texts=True)
 
 
 def _mark(details: Mapping[str, Any]) -> str:
+    if (reward := details.get("scores", {}).get(REWARD)) is not None:
+        return f" (reward {reward:.4g}{', cut off' if details.get('is_cut_off') else ''})"
     return " (right)" if details["is_right"] else " (cut off)" if details.get("is_cut_off") else ""
 
 
@@ -204,11 +230,11 @@ def _words(figure: str) -> str:
     return figure.replace("_", " ")
 
 
-def _cut(value: object) -> str:
+def cut(value: object, most: int = _MOST_CHARACTERS) -> str:
     """A long text keeps both its ends, since that is where a question and an answer usually are."""
     text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    half = _MOST_CHARACTERS // 2
-    return f"{text[:half]} ... {text[-half:]}" if len(text) > _MOST_CHARACTERS else text
+    half = most // 2
+    return f"{text[:half]} ... {text[-half:]}" if len(text) > most else text
 
 
 def as_html(blocks: Iterable[Block]) -> str:

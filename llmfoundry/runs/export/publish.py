@@ -13,7 +13,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from llmfoundry.config import Config
-from llmfoundry.config.user_code import code_in
+from llmfoundry.config.schema.sampling import SamplingKeys
+from llmfoundry.config.user_code import UserCode, code_in, with_each_code
 from llmfoundry.runs.run import Run
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.terminal import log, printable
@@ -118,9 +119,11 @@ def _settings(config: Config) -> dict[str, Any]:
         return config.origin.redacted(dict(stored.shareable))
     settings = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
     # The place of the user's code is of no use to others, and may be private.
-    names = {key: code.name for key, code in code_in(config.objective).items()}
-    if names or not config.objective.is_supervised:
-        settings["objective"] = config.objective.model_dump(mode="json", exclude_none=True) | names
+    if code_in(config.objective) or not config.objective.is_supervised:
+        named = with_each_code(config.objective, lambda _, code: UserCode(code.name))
+        idle = () if named.samples_replies else SamplingKeys.model_fields.keys() - {"temperature"}
+        private = {"sampler", "max_rollouts_mb"}
+        settings["objective"] = named.model_dump(mode="json", exclude={*idle, *private}, exclude_none=True)
     # A value from the environment is known by its whole key.
     dataset = next(iter(config.datasets))
     prompts = config.first_dataset.model_dump(include={"system_prompt", "prompt_template"}, exclude_none=True)
@@ -142,7 +145,10 @@ def _figures(run: Run, config: Config) -> dict[str, float]:
     if not steps:
         return {}
     figures = {name: sum(line[name] for line in steps) for name in ("examples", "tokens", "labelled_tokens")}
-    figures = {"steps": steps[-1]["step"], **figures, "loss of the last step": steps[-1]["loss"]}
+    # The loss of reinforcement learning is near 0 by design.
+    shown = "reward" if config.objective.rewards else "loss"
+    last = {f"{shown} of the last step": steps[-1][shown]} if shown in steps[-1] else {}
+    figures = {"steps": steps[-1]["step"], **figures, **last}
     for line in (each for each in run.metrics if "eval" in each):
         # The test comes at the last step, but scores the weights of `final/`.
         is_test = line["eval"] == config.test_label

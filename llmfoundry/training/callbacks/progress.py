@@ -3,21 +3,30 @@
 import datetime
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from llmfoundry.checkpoints.records import METRICS, read_records
+from llmfoundry.checkpoints.run_folder import FINAL, RunFolder
 from llmfoundry.checkpoints.state import TrainState
 from llmfoundry.config.callback import Callback, RunView
 from llmfoundry.config.duration import IntervalTimer
 from llmfoundry.preflight.plan import Plan
-from llmfoundry.storage.location import Location
 from llmfoundry.training.callbacks.utilization import mean_mfu
 from llmfoundry.utils.terminal import NotebookBar, console, log
 from llmfoundry.utils.words import counted
 
 _STEPS_AVERAGED = 20
+OF_SAMPLED_REPLIES = {
+    "reward": ("reward", ".3f"),
+    "cut_off_share": ("cut off", ".0%"),
+    "equal_rewards_share": ("equal rewards", ".0%"),
+    "completion_length": ("reply length", ",.0f"),
+}
+"""What shows how a run on its own samples goes, with the words and the format for each."""
 
 
 class ProgressDisplay(Callback):
@@ -66,9 +75,14 @@ class ProgressDisplay(Callback):
     def _figures(self, line: Mapping[str, Any]) -> str:
         seconds, tokens = (sum(each[key] for each in self._recent) for key in ("seconds", "tokens"))
         left = (self._total - line["step"]) * seconds / len(self._recent)
-        margin = f"reward margin {line['reward_margin']:.4f}  " if "reward_margin" in line else ""
+        # The loss of reinforcement learning is near 0 by design.
+        shown = [] if "equal_rewards_share" in line else [f"loss {line['loss']:.4f}"]
+        if "reward_margin" in line:
+            shown.append(f"reward margin {line['reward_margin']:.4f}")
+        if "cut_off_share" in line:
+            shown += (f"{words} {line[key]:{form}}" for key, (words, form) in OF_SAMPLED_REPLIES.items() if key in line)
         mfu = f"MFU {mean_mfu(self._recent):.0%}  " if "mfu" in line else ""
-        return f"loss {line['loss']:.4f}  {margin}{tokens / seconds:,.0f} tokens/s  {mfu}{_as_time(left)} left"
+        return f"{'  '.join(shown)}  {tokens / seconds:,.0f} tokens/s  {mfu}{_as_time(left)} left"
 
 
 class _TerminalBar:
@@ -85,8 +99,21 @@ class _TerminalBar:
         self._progress.stop()
 
 
-def summary(plan: Plan, state: TrainState, final: Location) -> str:
-    clock = state.clock
+def trends(steps: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Returns how each figure of the sampled replies has gone, from the first fifth of the steps to the last."""
+    found = {}
+    for key, (words, form) in OF_SAMPLED_REPLIES.items():
+        if values := [line[key] for line in steps if "cut_off_share" in line and line.get(key) is not None]:
+            count = max(1, len(values) // 5)
+            found[words] = f"{fmean(values[:count]):{form}} to {fmean(values[-count:]):{form}}"
+    return found
+
+
+def summary(plan: Plan, state: TrainState, folder: RunFolder) -> str:
+    clock, learned = state.clock, []
+    if plan.config.objective.samples_replies and (found := trends(read_records(folder.path / METRICS))):
+        changes = ", ".join(f"{words} {trend}" for words, trend in found.items())
+        learned = [f"{changes.capitalize()}, from the first fifth of the steps to the last."]
     work = f"Computed {state.computed_tokens:,} positions for {clock.tokens:,} tokens"
     if not plan.task.capabilities.packs:
         work += ", padding included"
@@ -97,7 +124,8 @@ def summary(plan: Plan, state: TrainState, final: Location) -> str:
     model = "adapter" if plan.config.saves_adapter else "model"
     steps, examples = counted(clock.steps, "step"), counted(clock.examples, "example")
     trained = f"Trained {steps} on {examples} in {_as_time(state.seconds)}."
-    return "\n".join([trained, *plan.data.loader.summary(state.loaders), work, f"The {model} is in {final}"])
+    where = f"The {model} is in {folder.location / FINAL}"
+    return "\n".join([*learned, trained, *plan.data.loader.summary(state.loaders), work, where])
 
 
 def _as_time(seconds: float) -> str:
