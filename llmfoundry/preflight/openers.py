@@ -36,6 +36,7 @@ from llmfoundry.preflight.task import (
     with_objective,
     with_pinned_frozen_model,
 )
+from llmfoundry.preflight.tools import check_tools
 from llmfoundry.preflight.warnings import idle_settings
 from llmfoundry.tasks import TASKS
 from llmfoundry.tasks.class_labels import LabelParser
@@ -112,6 +113,7 @@ class DataSetOpener(Opener):
             counts = {label: len(rows) for label, rows in evaluated.items()}
             known = {"examples": data.examples if data else 0, "eval_examples": counts}
             raise NoModelError(known | ({"labels": parser.labels} if parser.labels else {}))
+        check_tools(task, findings)
         # A teacher can change the layout, so it comes before the loaders.
         if pinned:
             task.frozen_task = findings.attempt(prepare_frozen_task, task)

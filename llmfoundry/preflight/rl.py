@@ -10,10 +10,11 @@ from llmfoundry.config.user_code import UserCode
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.indexed.prompts import PromptLoader
 from llmfoundry.data.rows.examples import as_chat
-from llmfoundry.models.generation.generator import Reply
+from llmfoundry.models.generation.generator import Reply, Request
 from llmfoundry.objectives.rl.grpo import GRPO
 from llmfoundry.objectives.rl.rewards import REWARD
 from llmfoundry.objectives.rl.rollouts import SamplingObjective, reference_of, rollout_of
+from llmfoundry.objectives.rl.turns import Conversation
 from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.scorers import NEEDS, unknown_best_metric
@@ -92,7 +93,10 @@ def _made_up(task: CausalLMTask, rows: ExampleSet, texts: Sequence[str]) -> Iter
     for example in rows.take(slice(_ROWS_TRIED)).examples():
         for text in islice(cycle(texts), count):
             reply = Reply([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], has_ended=True)
-            yield rollout_of(example, rows.source_of(example), reply, task).completion
+            row = rows.source_of(example)
+            conversation = Conversation(as_chat(row.example), Request(example.sequences[0].ids, len(reply.ids)), task)
+            conversation.add_reply(reply)
+            yield rollout_of(example, row, conversation, task).completion
 
 
 def _check_references(task: CausalLMTask, code: UserCode, sets: Mapping[str, ExampleSet]) -> None:

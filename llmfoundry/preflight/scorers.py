@@ -76,6 +76,8 @@ def _as_if_right(task: Task, loader: IndexedLoader) -> Iterator[list[Predicted]]
 
 def _own_figures(task: Task, rows: list[list[Predicted]]) -> list[str]:
     """Returns the names of the figures that the task and its objective have without scorers."""
+    if task.config.objective.has_teacher and task.config.objective.samples_replies:
+        return ["loss", "kl_divergence", "teacher_agreement"]
     if task.objective:
         has_token_loss = getattr(task.config.objective, "token_loss", None)
         return [*_OF_OBJECTIVES.get(task.config.objective.name, ["loss"]), *["cross_entropy"] * bool(has_token_loss)]

@@ -1,15 +1,12 @@
 """Calls a scorer, built in or the user's, as TRL calls a reward function, and checks what it returns."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
 import numbers
 import re
-import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +16,7 @@ from llmfoundry.data.rows.examples import Message
 from llmfoundry.scoring.built_in import BUILT_IN, Score
 from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.utils.exceptions import UserCodeError
+from llmfoundry.utils.threads import awaited
 
 _KEYWORDS = "prompts", "completions", "completion_ids", "references", "trainer_state", "log_metric", "log_extra"
 _THINKING_TAG = re.compile("</?think>")
@@ -37,6 +35,9 @@ class Completion:
     columns: Mapping[str, Any] = field(default_factory=dict)
     file: str | None = None
     line: int | None = None
+    earlier: Sequence[Message] = ()
+    """What came between the prompt and the reply: the model's calls of tools, and their results."""
+
     chat: list[Message] | None = None
     """A text prompt as a chat, if the model has read it as one. A classifier then does so too."""
 
@@ -120,7 +121,7 @@ class Scorer:
         lists = {
             **{name: [each.columns.get(name) for each in completions] for name in columns},
             "prompts": [each.prompt for each in completions],
-            "completions": [self._as_argument(each.reply, each.prompt) for each in completions],
+            "completions": [*map(self._as_completion, completions)],
             "completion_ids": [list(each.ids) for each in completions],
             "references": [each.reference and self._as_argument(each.reference) for each in completions],
         }
@@ -129,14 +130,20 @@ class Scorer:
             {"trainer_state": trainer_state, "log_metric": logged.log_metric, "log_extra": logged.log_extra}
         )
         with self.code.calling(*((completions[0].file, completions[0].line) if len(completions) == 1 else ())):
-            result = self._function(**keywords)
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
+            result = awaited(self._function(**keywords))
         return self._checked(result, completions)
 
     def _taken(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         names = keywords.keys() - self._fixed.keys() if self._takes_all else self._names
         return {name: value for name, value in keywords.items() if name in names}
+
+    def _as_completion(self, completion: Completion) -> Any:
+        earlier, reference = completion.earlier, completion.reference
+        if earlier and self.is_built_in and reference and reference.calls:
+            # Such a reference says what to call first, and not what to answer.
+            return [earlier[0]]
+        last = self._as_argument(completion.reply, completion.prompt)
+        return [*earlier, *last] if earlier else last
 
     def _as_argument(self, reply: ParsedReply, prompt: object = None) -> Any:
         """Returns a completion in the form of its prompt. A reference has none, and is text unless it calls tools."""
@@ -169,15 +176,3 @@ class Scorer:
 def _plain(value: Any) -> Any:
     """Returns an array or a tensor as Python's own values."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves all calls, since a scorer's client stays bound to it. A notebook's thread has its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="scorers", daemon=True).start()
-    return loop

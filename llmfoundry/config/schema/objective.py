@@ -191,7 +191,7 @@ class KTOConfig(_PreferenceConfig):
 class DistillConfig(ObjectiveConfig, SamplingKeys):
     """Knowledge distillation, which learns a teacher's distribution at each labelled token."""
 
-    CODE = "llmfoundry.objectives.distillation:Distillation"
+    CODE = "llmfoundry.objectives.distillation:build"
     has_teacher = True
 
     name: Fixed[Literal["distill"]]
@@ -199,13 +199,28 @@ class DistillConfig(ObjectiveConfig, SamplingKeys):
     """The model to learn from. It stays in memory, and reads the same micro-batches."""
 
     alpha: BendsCurve[Annotated[NonNegative, Field(le=1)]] = 0.5
-    """The weight of the divergence from the teacher. The rest of the weight is on the supervised loss."""
+    """The weight of the divergence from the teacher. The rest of the weight is on the supervised loss. With
+    `on_policy` it is 1."""
+
+    divergence: BendsCurve[Annotated[Literal["forward_kl", "reverse_kl", "jensen_shannon"], AnyCase]] = "forward_kl"
+    """How the two distributions are compared. With `on_policy` the default is `reverse_kl`, under which the student
+    keeps to what the teacher finds likely, and need not cover all of it."""
 
     temperature: BendsCurve[Temperature] = 1.0
     """Divides both models' logits before their distributions are compared."""
 
     on_policy: Fixed[bool] = False
     """Whether the student samples the replies, which the teacher then scores. The keys for sampling need this."""
+
+    @model_validator(mode="after")
+    def _with_defaults_on_policy(self) -> Self:
+        if not self.on_policy:
+            return self
+        defaults = {"alpha": 1.0, "divergence": "reverse_kl"}
+        settings = self.with_changes({key: defaults[key] for key in defaults.keys() - self.model_fields_set})
+        if settings.alpha != 1:
+            raise ValueError("with on_policy there is no written reply for a supervised loss. Remove alpha")
+        return settings
 
     @property
     def samples_replies(self) -> bool:

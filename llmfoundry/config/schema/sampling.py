@@ -52,7 +52,13 @@ class SamplingKeys(Section):
     """Functions that the model may call, as `path/to/file.py:name` or `module:name`. Their results are not trained."""
 
     max_turns: BendsCurve[Count] = 8
-    """With `tools`, how many times the model may speak in one rollout."""
+    """With `tools`, how many times the model may speak in one rollout. The calls of its last turn are not run."""
+
+    tool_timeout: BendsCurve[Annotated[Positive, Field(le=86400)]] = 30.0
+    """The seconds after which a call is given up on, and gets an error as its result."""
+
+    tool_concurrency: Free[Count] = 64
+    """How many calls a rank runs at the same time. Set it to 1 for tools that are not thread-safe."""
 
     max_rollouts_mb: Free[Annotated[float, Field(ge=0, le=1e6)]] = 10.0
     """The most megabytes of sampled replies that `rollouts.jsonl` keeps, from all parts of the run. 0 keeps none."""

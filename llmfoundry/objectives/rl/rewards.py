@@ -19,6 +19,8 @@ OWN_FIGURES = (
         "reward_seconds",
         "sampler_gap",
         "distinct_replies",
+        "tool_calls",
+        "tool_failure_share",
         "step",
         "eval",
         "loss",

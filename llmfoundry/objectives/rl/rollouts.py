@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -16,10 +17,12 @@ from llmfoundry.data.chat.encoding import Encoder, RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, as_chat
-from llmfoundry.models.generation.generator import Reply, Request
+from llmfoundry.models.generation.generator import Request
 from llmfoundry.models.generation.sampler import Sampling
 from llmfoundry.objectives.objective import Language, Objective, Policy
 from llmfoundry.objectives.rl.prompts import Prompt, PromptEncoder, read_prompt
+from llmfoundry.objectives.rl.tools import Toolbox
+from llmfoundry.objectives.rl.turns import Conversation, converse
 from llmfoundry.scoring.built_in import Score
 from llmfoundry.scoring.scorer import Completion
 from llmfoundry.utils.seeds import derive_seed
@@ -40,6 +43,8 @@ class Rollout:
     sampler_log_probs: NDArray[np.float32] | None = None
     """One for each labelled token, if another copy of the model has sampled them."""
 
+    failed_calls: int = 0
+
     scores: Mapping[str, Score] = field(default_factory=dict)
     """Each reward function's score, and their weighted sum as `reward`."""
 
@@ -51,12 +56,18 @@ class Rollout:
     def length(self) -> int:
         return int(self.sequence.labelled.sum())
 
+    @property
+    def calls(self) -> int:
+        """How many of its calls have got a result."""
+        return sum(each["role"] == "tool" for each in self.completion.earlier)
+
     def record(self) -> dict[str, Any]:
         """Returns the rollout as JSON, with the keys that predictions.jsonl has."""
         prompt, reply, reference = self.completion.prompt, self.completion.reply, self.completion.reference
         return {
             "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"],
             **({"messages": prompt} if isinstance(prompt, list) and len(prompt) > 1 else {}),
+            **({"turns": [*self.completion.earlier]} if self.completion.earlier else {}),
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),
             "prediction": reply.shown,
             "reference": reference.shown if reference else "",
@@ -81,11 +92,16 @@ class SamplingObjective(Objective):
     def allows_dropout(self) -> bool:
         return False
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """This loads the user's code, which exporting a run or generating with it never does."""
+        return Toolbox(self.settings)
+
     def parse(self, row: object, dataset: FormatConfig) -> Prompt:
         return read_prompt(row, dataset)[0]
 
     def encoder(self, supervised: RowEncoder) -> Encoder:
-        return PromptEncoder(supervised, self.settings.max_completion_length)
+        return PromptEncoder(supervised, self.settings.max_completion_length, self.toolbox.schemas or None)
 
     def planned(self, example: Example) -> list[Example]:
         """Each reply is as long as it may get, and has no token in common with another."""
@@ -100,12 +116,15 @@ class SamplingObjective(Objective):
         started = time.perf_counter()
         groups = policy.sampled(step, self.roll_out)
         self.rollouts = [each for group in groups for each in group]
-        own = [(each.length, not each.has_ended) for each in self.rollouts]
-        lengths, are_cut_off = zip(*(each for of_rank in policy.world.gather(own) for each in of_rank), strict=True)
+        own = [(each.length, not each.has_ended, each.calls, each.failed_calls) for each in self.rollouts]
+        of_all = (each for of_rank in policy.world.gather(own) for each in of_rank)
+        lengths, are_cut_off, calls, failures = zip(*of_all, strict=True)
+        of_tools = {"tool_calls": fmean(calls), "tool_failure_share": sum(failures) / (sum(calls) or 1)}
         seconds = time.perf_counter() - started
         self._figures = {
             "completion_length": fmean(lengths),
             "cut_off_share": fmean(are_cut_off),
+            **(of_tools if self.settings.tools else {}),
             "sampling_seconds": seconds,
         }
         return groups
@@ -117,17 +136,20 @@ class SamplingObjective(Objective):
         with policy.world.together():
             rows = [*map(step.source_of, step.examples)]
         count = settings.num_generations if policy.is_training else 1
-        places = places_in(step)
-        requests = [
-            Request(example.sequences[0].ids, self._limit(example, row), derive_seed(policy.seed, place, number))
-            for example, row, place in zip(step.examples, rows, places, strict=True)
-            for number in range(count)
+        limits = map(self._limit, step.examples, rows)
+        groups = [
+            [
+                Conversation(as_chat(row.example), Request(example.sequences[0].ids, limit, seed), policy.language)
+                for seed in (derive_seed(policy.seed, place, number) for number in range(count))
+            ]
+            for example, row, place, limit in zip(step.examples, rows, places_in(step), limits, strict=True)
         ]
         sampling = Sampling(settings.temperature, settings.top_p, settings.top_k, settings.min_p)
-        replies = iter(policy.generate(requests, sampling if policy.is_training else Sampling()))
+        sampling = sampling if policy.is_training else Sampling()
+        converse([each for group in groups for each in group], policy, sampling, self.toolbox, settings.max_turns)
         return [
-            [rollout_of(example, row, next(replies), policy.language) for _ in range(count)]
-            for example, row in zip(step.examples, rows, strict=True)
+            [rollout_of(example, row, each, policy.language) for each in group]
+            for example, row, group in zip(step.examples, rows, groups, strict=True)
         ]
 
     def figures(self) -> Mapping[str, float]:
@@ -160,21 +182,24 @@ def as_examples(prompt: Example, sequences: Sequence[TokenSequence]) -> list[Exa
     ]
 
 
-def rollout_of(example: Example, row: SourceRow, reply: Reply, language: Language) -> Rollout:
+def rollout_of(example: Example, row: SourceRow, conversation: Conversation, language: Language) -> Rollout:
     (prompt,), chat = example.sequences, as_chat(row.example)
     history = [{key: each[key] for key in each if key != "weight"} for each in chat.messages[:-1]]
     completion = Completion(
         history if isinstance(row.example, Chat) else row.example.prompt,
-        language.parse_reply(prompt.ids.tolist(), reply.ids, chat.tools),
+        conversation.reply,
         reference_of(chat, language),
-        reply.ids,
+        conversation.ids,
         row.columns,
         example.file,
         example.line,
+        conversation.earlier,
         chat=history if row.dataset.apply_chat_template else None,
     )
-    log_probs = None if reply.log_probs is None else np.array(reply.log_probs, np.float32)
-    return Rollout(example, continued(prompt, reply.ids), reply.has_ended, completion, log_probs)
+    sequence = continued(prompt, conversation.ids)
+    sequence.labelled[len(prompt.ids) :] = conversation.is_sampled
+    log_probs = np.array(conversation.sampler_log_probs, np.float32) if conversation.sampler_log_probs else None
+    return Rollout(example, sequence, conversation.has_ended, completion, log_probs, conversation.failed_calls)
 
 
 def reference_of(chat: Chat, language: Language) -> ParsedReply | None:
