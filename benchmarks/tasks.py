@@ -1,170 +1,215 @@
-"""Each task on public data, beside a plain transformers Trainer with the same settings.
+"""Steady steps of the tasks with heads and of translation, beside transformers' Trainer at its best settings.
 
-The Trainer's side makes its batches and loss in the usual way. Its final model is scored by our evaluation.
+The Trainer has fused AdamW, our precision, and batches that its own sampler has grouped by length over the whole data
+set. We get the same rows in random batches. Both then take a few steps on one batch without dropout, for the losses.
 """
 
+import csv
 import json
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from statistics import mean
 from typing import Annotated, Any
 
 import typer
 
-from benchmarks.measuring import Figures, measure, print_table, processor
+from benchmarks.measuring import Figures, Runs, Table
 
-ENCODER, T5 = "distilbert/distilbert-base-uncased", "google-t5/t5-small"
+BATCH_SIZE, LR, WARM_UP, COMPARED_STEPS = 16, 1e-4, 2, 3
+_ENCODER = "distilbert/distilbert-base-uncased"
+_DROPOUTS = "dropout", "attention_dropout", "seq_classif_dropout", "dropout_rate"
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Run:
-    task: Any
-    metric: str
-    suffix: str = "jsonl"
-    columns: dict[str, str] = field(default_factory=dict)
-    model: str = ENCODER
-    epochs: int = 1
-    lr: float = 1e-4
-    batch_size: int = 16
-    max_seq_len: int = 128
+class Workload:
+    task: dict[str, Any]
+    model: str
+    auto_class: str
+    collator: str
+    steps: int
 
 
-RUNS = {
-    "banking77": Run("text-classification", "accuracy", "csv", {"label": "category"}, lr=2e-4),
-    "nlupp": Run("multi-label-classification", "f1_micro", columns={"labels": "intents"}, epochs=4, lr=3e-4),
-    "wnut17": Run("token-classification", "f1", columns={"tags": "ner_tags"}),
-    "xquad": Run("question-answering", "f1", batch_size=8, max_seq_len=384),
-    "multi30k": Run({"name": "translation", "source_lang": "en", "target_lang": "de"}, "bleu", model=T5, lr=3e-4),
+WORKLOADS = {
+    "banking77": Workload({"name": "text-classification"}, _ENCODER, "SequenceClassification", "WithPadding", 16),
+    "wnut17": Workload({"name": "token-classification"}, _ENCODER, "TokenClassification", "ForTokenClassification", 12),
+    "multi30k": Workload(
+        {"name": "translation", "source_lang": "en", "target_lang": "de"},
+        "google-t5/t5-small",
+        "Seq2SeqLM",
+        "ForSeq2Seq",
+        10,
+    ),
 }
-MULTI30K_ROWS = {"train": 1600, "test": 200}
 
 
-def config_of(run: Run, folder: Path, save_folder: str, seed: int = 0) -> dict[str, Any]:
-    return {
-        "seed": seed,
-        "task": run.task,
-        "model": {"pretrained_model_name_or_path": run.model},
-        **{
-            f"{split}_loader": {"dataset": {"path": str(folder / f"{split}.{run.suffix}"), "columns": run.columns}}
-            for split in ("train", "test")
-        },
-        "max_seq_len": run.max_seq_len,
-        "max_duration": f"{run.epochs}ep",
-        "global_train_batch_size": run.batch_size,
-        "optimizer": {"lr": run.lr},
-        "scheduler": {"name": "linear_decay_with_warmup", "t_warmup": "0ba"},
-        "save_folder": save_folder,
-        "save_num_checkpoints_to_keep": 0,
-        "console_log_interval": "0.25dur",
-    }
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    folder: Path
+    """Holds the model with its head, so that all contenders start from the same weights."""
+
+    rows: list[Row]
+    features: list[Row]
+    """The same rows as the Trainer takes them."""
+
+    precision: str
+    no_dropout: dict[str, float]
 
 
-def ours(config: dict[str, Any]) -> Figures:
+def ours(job: Job, **settings: Any) -> Figures:
     import llmfoundry
 
-    result = llmfoundry.train(config)
-    lines = map(json.loads, Path(result.folder, "metrics.jsonl").read_text().splitlines())
-    seconds = [line["seconds"] for line in lines if "seconds" in line]
-    return {**result.metrics, "seconds": sum(seconds), "step_seconds": seconds}
+    def train(rows: list[Row], steps: int, overrides: dict[str, float]) -> list[Row]:
+        lines: list[Row] = []
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "rows.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
+            config = {
+                "task": job.workload.task,
+                "model": {"pretrained_model_name_or_path": str(job.folder), "config_overrides": overrides},
+                "train_loader": {"dataset": {"path": str(file)}},
+                "max_duration": f"{steps}ba",
+                "global_train_batch_size": BATCH_SIZE,
+                "precision": job.precision,
+                "optimizer": {"lr": LR},
+                "scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"},
+                "save_folder": f"{scratch}/run",
+                "save_num_checkpoints_to_keep": 0,
+            }
+            llmfoundry.train(config | settings, callback=lines.append)
+        return lines
+
+    timed = train(job.rows, WARM_UP + job.workload.steps, {})[WARM_UP:]
+    compared = train(job.rows[-BATCH_SIZE:], COMPARED_STEPS, job.no_dropout)
+    return {"seconds": sum(line["seconds"] for line in timed), "loss": [line["loss"] for line in compared]}
 
 
-def trainer(run: Run, config: dict[str, Any]) -> Figures:
-    import datetime
-
+def trainer(job: Job) -> Figures:
     import transformers
 
-    from llmfoundry.config import load_config
-    from llmfoundry.distributed.world import World
-    from llmfoundry.preflight.checks import make_plan
-    from llmfoundry.preflight.findings import Findings
+    ends: list[float] = []
 
-    plan = make_plan(load_config(config), World(), datetime.date.today(), Findings())
-    task, name, folder = plan.task, plan.config.task.name, config["save_folder"]
-    examples = plan.data.loader.examples.examples()  # type: ignore[attr-defined]
-    rows = [_features(name, each, task.architecture.num_labels) for example in examples for each in example.sequences]
-    transformers.set_seed(config["seed"])
-    problem = {"problem_type": "multi_label_classification"} if name.startswith("multi") else {}
-    task.architecture.update(problem)
-    model = task.KIND.auto_class.from_pretrained(run.model, config=task.architecture)
-    collators = {"token-classification": "ForTokenClassification", "translation": "ForSeq2Seq"}
-    collator = getattr(transformers, f"DataCollator{collators.get(name, 'WithPadding')}")(task.tokenizer)
-    same = {"learning_rate": run.lr, "num_train_epochs": run.epochs, "per_device_train_batch_size": run.batch_size}
-    same |= {"bf16": plan.precision == "amp_bf16", "seed": config["seed"]}
-    settings = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **same)
-    started = time.perf_counter()
-    transformers.Trainer(model, settings, collator, train_dataset=rows).train()
-    seconds = time.perf_counter() - started
-    for part in (model, task.tokenizer):
-        part.save_pretrained(f"{folder}/model")
-    # To score the model, train one step at a learning rate so small that nothing changes.
-    still = {"max_duration": "1ba", "optimizer": {"lr": 1e-30}, "save_folder": f"{folder}/scored"}
-    return {
-        **ours({**config, **still, "model": {"pretrained_model_name_or_path": f"{folder}/model"}}),
-        "seconds": seconds,
-    }
+    class Timer(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
 
+    def train(features: list[Row], overrides: dict[str, float], **settings: Any) -> list[Row]:
+        model = _auto_class(job.workload).from_pretrained(job.folder, **overrides)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.folder)
+        collator = getattr(transformers, f"DataCollator{job.workload.collator}")(tokenizer)
+        arguments = transformers.TrainingArguments(
+            str(job.folder / "trainer"),
+            num_train_epochs=1,
+            per_device_train_batch_size=BATCH_SIZE,
+            train_sampling_strategy="sequential",
+            optim="adamw_torch_fused",
+            learning_rate=LR,
+            lr_scheduler_type="constant",
+            bf16=job.precision == "amp_bf16",
+            use_cpu=True,
+            save_strategy="no",
+            disable_tqdm=True,
+            **settings,
+        )
+        (peer := transformers.Trainer(model, arguments, collator, features, callbacks=[Timer()])).train()
+        return peer.state.log_history
 
-def _features(task: str, sequence: Any, label_count: int) -> dict[str, Any]:
-    ids, targets = sequence.ids, sequence.targets.tolist()
-    if task == "translation":
-        return {"input_ids": ids[~sequence.labelled].tolist(), "labels": ids[sequence.labelled].tolist()}
-    if task == "question-answering":
-        return {"input_ids": ids.tolist(), "start_positions": targets[0], "end_positions": targets[1]}
-    if task == "multi-label-classification":
-        targets = [float(label in targets) for label in range(label_count)]
-    return {"input_ids": ids.tolist(), "labels": targets[0] if task == "text-classification" else targets}
+    train(job.features[: WARM_UP * BATCH_SIZE] + job.features, {})
+    seconds = ends[-1] - ends[WARM_UP - 1]
+    compared = train(job.features[-BATCH_SIZE:] * COMPARED_STEPS, job.no_dropout, logging_steps=1)
+    return {"seconds": seconds, "loss": [line["loss"] for line in compared if "loss" in line]}
 
 
-def _slice_of_multi30k(source: Path, target: Path) -> Path:
-    for split, count in MULTI30K_ROWS.items():
-        sides = ((source / f"{split}.{language}").read_text().splitlines()[:count] for language in ("en", "de"))
-        rows = (json.dumps({"en": english, "de": german}) + "\n" for english, german in zip(*sides, strict=True))
-        (target / f"{split}.jsonl").write_text("".join(rows))
-    return target
+def prepare(data: Path, name: str, folder: Path, precision: str) -> Job:
+    import torch
+    import transformers
+    from transformers.trainer_pt_utils import get_length_grouped_indices
 
+    from llmfoundry.engines.precision import choose_precision
 
-def _compare_runtimes(data: Path) -> None:
-    """Compares PyTorch with ONNX Runtime over fourteen steps on banking77, of which the first two warm up."""
-    rows = []
-    for name, is_on in (("PyTorch", False), ("ONNX Runtime", True)):
-        with tempfile.TemporaryDirectory() as scratch:
-            config = config_of(RUNS["banking77"], data / "banking77", scratch)
-            result = measure(
-                ours, config | {"test_loader": None, "max_duration": "14ba", "precision": "fp32", "ort": is_on}
-            )
-        rows.append([name, mean(result["step_seconds"][2:]), result["peak_gb"]])
-    print_table(f"banking77, on {processor()}", ["runtime", "s/step", "peak (GB)"], rows)
+    workload, rows = WORKLOADS[name], _rows(data / name)
+    labels = sorted({label for row in rows for label in row.get("tags", [row.get("label")]) if label})
+    head = {"id2label": dict(enumerate(labels))} if labels else {}
+    transformers.set_seed(0)
+    model = _auto_class(workload).from_pretrained(workload.model, **head)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
 
-
-def _compare_trainers(data: Path, name: str, seed: int) -> None:
-    run = RUNS[name]
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = _slice_of_multi30k(data / name, Path(scratch)) if name == "multi30k" else data / name
-        results = {
-            "llmfoundry": measure(ours, config_of(run, folder, f"{scratch}/ours", seed)),
-            "Trainer": measure(trainer, run, config_of(run, folder, f"{scratch}/theirs", seed)),
-        }
-    rows = (
-        [who, f"{each[f'test/{run.metric}']:.3f}", each["test/loss"], each["seconds"]] for who, each in results.items()
+    lengths = [*map(len, _tokenized(tokenizer, rows)["input_ids"])]
+    order = get_length_grouped_indices(lengths, BATCH_SIZE)
+    batches = [order[start:stop] for start, stop in pairwise(range(0, len(order), BATCH_SIZE))]
+    # The batches are taken evenly from all lengths, and the longest comes first, as it does in the Trainer.
+    batches.sort(key=lambda batch: -max(lengths[each] for each in batch))
+    middles = ((2 * step + 1) * len(batches) // (2 * workload.steps) for step in range(workload.steps))
+    rows = [rows[each] for middle in middles for each in batches[middle]]
+    return Job(
+        replace(workload, task=workload.task | {"labels": labels}) if labels else workload,
+        folder,
+        rows,
+        [_features(tokenizer, row, labels) for row in rows],
+        choose_precision(precision, torch.device("cpu")),
+        {key: 0.0 for key in _DROPOUTS if hasattr(model.config, key)},
     )
-    print_table(
-        f"{name} with seed {seed}, on {processor()}", ["trainer", run.metric, "test loss", "training (s)"], rows
-    )
+
+
+def _auto_class(workload: Workload) -> Any:
+    import transformers
+
+    return getattr(transformers, f"AutoModelFor{workload.auto_class}")
+
+
+def _rows(folder: Path) -> list[Row]:
+    if folder.name == "banking77":
+        with (folder / "train.csv").open(newline="") as file:
+            return [{"text": row["text"], "label": row["category"].lower()} for row in csv.DictReader(file)]
+    if folder.name == "wnut17":
+        rows = map(json.loads, (folder / "train.jsonl").read_text().splitlines())
+        return [{"tokens": row["tokens"], "tags": row["ner_tags"]} for row in rows]
+    sides = ((folder / f"train.{language}").read_text().splitlines() for language in ("en", "de"))
+    return [{"en": english, "de": german} for english, german in zip(*sides, strict=True)]
+
+
+def _tokenized(tokenizer: Any, rows: list[Row]) -> Any:
+    if "en" in rows[0]:
+        return tokenizer([f"translate English to German: {row['en']}" for row in rows])
+    return tokenizer([row.get("tokens") or row["text"] for row in rows], is_split_into_words="tokens" in rows[0])
+
+
+def _features(tokenizer: Any, row: Row, labels: list[str]) -> Row:
+    encoded = _tokenized(tokenizer, [row])
+    if "de" in row:
+        wanted = tokenizer(text_target=row["de"])["input_ids"]
+    elif "tags" in row:
+        words = pairwise([None, *encoded.word_ids()])
+        wanted = [-100 if word in (None, before) else labels.index(row["tags"][word]) for before, word in words]
+    else:
+        wanted = labels.index(row["label"])
+    return {"input_ids": encoded["input_ids"][0], "labels": wanted}
 
 
 def main(
     data: Path,
     only: Annotated[list[str] | None, typer.Option(help="A data set's name, or ort.")] = None,
-    seeds: Annotated[int, typer.Option(help="Train this many times, with the seeds 1, 2 and so on.")] = 1,
+    precision: str = "auto",
+    runs: Runs = 3,
 ) -> None:
-    """DATA has a folder for each data set."""
-    if not only or "ort" in only:
-        _compare_runtimes(data)
-    for seed in range(1, seeds + 1):
-        for name in (each for each in only or RUNS if each != "ort"):
-            _compare_trainers(data, name, seed)
+    """DATA has a folder for each data set. `--only ort` times ONNX Runtime as the peer, on Banking77 in fp32."""
+    table = Table(f"Steps of {BATCH_SIZE} rows", runs)
+    for name in only or WORKLOADS:
+        with tempfile.TemporaryDirectory() as scratch:
+            if name == "ort":
+                job = prepare(data, "banking77", Path(scratch), "fp32")
+                peers = {"ONNX Runtime": partial(ours, job, ort=True)}
+            else:
+                job = prepare(data, name, Path(scratch), precision)
+                peers = {"Trainer": partial(trainer, job)}
+            title = f"{name}, {job.workload.steps} steps in {job.precision}"
+            table.race(title, partial(ours, job), peers, tolerance=1e-3 if job.precision == "fp32" else 2e-2)
 
 
 if __name__ == "__main__":

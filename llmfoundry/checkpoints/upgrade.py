@@ -99,6 +99,7 @@ def of_checkpoint(checkpoint: Checkpoint, config: Config) -> Checkpoint:
 
 def with_defaults_of(checkpoint: Checkpoint, config: Config) -> Config:
     """Returns the config of a run that continues `checkpoint`, with the defaults under which that run began."""
+    config = config.with_changes({"keeps_padding": checkpoint.settings.get("keeps_padding", True)})
     if checkpoint.settings["model.pretrained_lora_id_or_path"] and not checkpoint.settings["tokenizer.name"]:
         config = _with_tokenizer_of_base(config)
     if checkpoint.settings["defaults_version"] != _OLD_DEFAULTS:

@@ -51,13 +51,13 @@ def check_on_device(
     """Leaves the task with the capabilities that work on every rank's device. Returns a warning if it has lost any."""
     own: dict[str, str] = {}
     with world.together(), quietly(), without_cudnn_attention(), torch.inference_mode(False), torch.enable_grad():
-        if task.capabilities.packs or task.capabilities.slices_head:
+        if task.capabilities.skips_padding or task.capabilities.slices_head:
             own = _faults(_Comparison(task, World(device=world.device), precision, engine, generates))
     by_rank = world.gather(own)
     if not (faults := {part: reason for each in by_rank for part, reason in each.items()}):
         return None
     capabilities = _without(task.capabilities, faults)
-    if task.capabilities.packs and not capabilities.packs:
+    if task.capabilities.skips_padding and not capabilities.skips_padding:
         capabilities = replace(capabilities, limited_because="the fast path does not work on this device")
     task.set_capabilities(capabilities)
     ranks = ", ".join(str(rank) for rank, each in enumerate(by_rank) if each)

@@ -50,6 +50,9 @@ class Capabilities:
     slices_head: bool = False
     """The output head runs only on labelled tokens, a slice at a time, so the full logits never exist."""
 
+    unpads: bool = False
+    """The layers of a model with a task's head, or of an encoder-decoder, run on no padding."""
+
     limited_because: str | None = None
     """Why some of these capabilities are missing. The plan prints it."""
 
@@ -60,11 +63,16 @@ class Capabilities:
     fuses_layers: bool = True
     decodes_on_forests: bool = True
 
+    @property
+    def skips_padding(self) -> bool:
+        return self.packs or self.unpads
+
 
 PARTS = {
     "slices_head": "the sliced head",
     "fuses_head": "the head's fused loss",
     "packs": "packed sequences",
+    "unpads": "layers without padding",
     "shares_prefixes": "shared prefixes",
     "uses_flash": "FlashAttention",
     "fuses_lora": "fused adapters",

@@ -24,9 +24,11 @@ from llmfoundry.models.fused.experts import autocast_experts, fuse_expert_adapte
 from llmfoundry.models.fused.head import SlicedHead
 from llmfoundry.models.fused.layers import fuse_layers
 from llmfoundry.models.fused.lora import fuse_adapters
+from llmfoundry.models.fused.matmul import multiply_in_onednn
 from llmfoundry.models.hybrid.layers import fuse_hybrid_layers
 from llmfoundry.models.lora.token_rows import fuse_token_rows
 from llmfoundry.models.neftune import EmbeddingNoise
+from llmfoundry.models.packing import unpad_layers
 from llmfoundry.models.runner import ForestRunner, ModelRunner
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.memory import keep_freed_memory, limit_cached_kernels
@@ -48,6 +50,7 @@ class Optimizations:
     fuses_head: bool = True
     reads_forests: bool = False
     decodes_on_forests: bool = True
+    unpads: bool = False
     attention: tuple[str, ...] = (SDPA,)
     """The kernels that may compute forest attention, fastest first. `probed` leaves the first that can run."""
 
@@ -55,6 +58,7 @@ class Optimizations:
     uses_ort: bool = False
     uses_hub_kernels: bool = False
     fuses_lora: bool = False
+    fuses_linears: bool = False
     may_fuse_layers: bool = False
     compiles: bool = False
     may_compile_layers: bool = False
@@ -137,6 +141,10 @@ def _read_forests(runner: ModelRunner, chosen: Optimizations) -> None:
     runner.forest, runner.decodes_on_forests = ForestRunner(runner.model), chosen.decodes_on_forests
 
 
+def _unpad_layers(runner: ModelRunner, chosen: Optimizations) -> None:
+    unpad_layers(runner.model)
+
+
 def _tune_allocators(runner: ModelRunner, chosen: Optimizations) -> None:
     limit_cached_kernels()
     if chosen.keeps_freed_memory:
@@ -160,6 +168,11 @@ def _fetch_hub_kernels(runner: ModelRunner, chosen: Optimizations) -> None:
 def _fuse_lora(runner: ModelRunner, chosen: Optimizations) -> None:
     fuse_adapters(runner.model, for_compiling=chosen.compiles)
     fuse_expert_adapters(runner.model)
+
+
+def _fuse_linears(runner: ModelRunner, chosen: Optimizations) -> None:
+    if chosen.device.type == "cpu" and chosen.dtype == torch.float32:
+        multiply_in_onednn(activations.checkpointable_layers(runner.model))
 
 
 def _fuse_layers(runner: ModelRunner, chosen: Optimizations) -> None:
@@ -229,6 +242,7 @@ CONVERTERS = (
     Converter(_slice_head, lambda chosen: chosen.slices_head, _BEFORE_SHARDING),
     # The layers that mix tokens outside attention get their hooks here, before the engine adds its own.
     Converter(_read_forests, lambda chosen: chosen.reads_forests, _BEFORE_SHARDING),
+    Converter(_unpad_layers, lambda chosen: chosen.unpads, _BEFORE_SHARDING),
     # Memory that loading has freed should go back to the system, so this waits until the weights are in place.
     Converter(_tune_allocators, lambda chosen: True, _AFTER_SHARDING),
     Converter(_run_in_ort, lambda chosen: chosen.uses_ort, _AFTER_SHARDING),
@@ -236,6 +250,7 @@ CONVERTERS = (
     Converter(_fetch_hub_kernels, lambda chosen: chosen.uses_hub_kernels, _AFTER_SHARDING),
     # Fusing looks at each linear layer's class, so whatever replaces such layers has to come before it.
     Converter(_fuse_lora, lambda chosen: chosen.fuses_lora, _AFTER_SHARDING),
+    Converter(_fuse_linears, lambda chosen: chosen.fuses_linears, _AFTER_SHARDING),
     Converter(_fuse_layers, lambda chosen: chosen.fuses_layers, _AFTER_SHARDING),
     Converter(_use_attention_kernel, lambda chosen: chosen.reads_forests and chosen.attention, _AFTER_SHARDING),
     Converter(_split_tokens, lambda chosen: chosen.context.size > 1, _AFTER_SHARDING),

@@ -59,8 +59,7 @@ def sinusoids(start: int, stop: int, width: int, device: torch.device | None = N
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
-def _dropout(values: Tensor, module: Any) -> Tensor:
-    probability = module.config.dropout * module.training
+def dropout(values: Tensor, probability: float) -> Tensor:
     if not probability or values.device.type != "cpu":
         return F.dropout(values, probability)
     # On a CPU, torch spends a seventh of a step on drawing 64 bits for each value. 16 are enough.
@@ -68,6 +67,10 @@ def _dropout(values: Tensor, module: Any) -> Tensor:
     dropped = min(round(probability * 2**16), 2**16 - 1)
     kept = torch.ge(bits[: values.numel()].view(values.shape), dropped - 2**15, out=torch.empty_like(values))
     return values * kept.mul_(1 / (1 - dropped / 2**16))
+
+
+def _dropout(values: Tensor, module: Any) -> Tensor:
+    return dropout(values, module.config.dropout * module.training)
 
 
 class Attention(nn.Module):
@@ -79,8 +82,11 @@ class Attention(nn.Module):
         self.linear_values = nn.Linear(width, width, config.add_qkvbias)
         self.final_linear = nn.Linear(width, width, config.add_final_linear_bias)
 
-    def forward(self, hidden: Tensor, visible: Tensor, context: Tensor | None = None, cache: Any = None) -> Tensor:
-        """Attends over `context`, or over `hidden` itself. `visible` broadcasts to [batch, heads, queries, keys]."""
+    def forward(self, hidden: Tensor, visible: Any, context: Tensor | None = None, cache: Any = None) -> Tensor:
+        """Attends over `context`, or over `hidden` itself.
+
+        `visible` broadcasts to [batch, heads, queries, keys]. For packed rows, it is the function that attends.
+        """
         if cache is None:
             keys, values = self._keys_and_values(hidden if context is None else context)
         elif context is None:
@@ -91,10 +97,10 @@ class Attention(nn.Module):
                 cache.is_updated[self.layer] = True
             stored = cache.cross_attention_cache.layers[self.layer]
             keys, values = stored.keys, stored.values
-        probability = self.config.attention_dropout * self.training
-        mixed = F.scaled_dot_product_attention(
-            self._by_head(self.linear_query(hidden)), keys, values, visible, probability
-        )
+        queries, probability = self._by_head(self.linear_query(hidden)), self.config.attention_dropout * self.training
+        if callable(visible):
+            return self.final_linear(visible(queries, keys, values, probability).flatten(2))
+        mixed = F.scaled_dot_product_attention(queries, keys, values, visible, probability)
         return self.final_linear(mixed.transpose(1, 2).flatten(2))
 
     def _keys_and_values(self, seen: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,7 +133,7 @@ class Layer(GradientCheckpointingLayer):
         self.post_attention_layernorm = nn.LayerNorm(config.hidden_size, config.norm_eps)
         self.mlp = FeedForward(config, getattr(config, f"{stack}_ffn_dim"))
 
-    def forward(self, hidden: Tensor, visible: Tensor, context: Tensor | None, in_context: Any, memory: Any) -> Tensor:
+    def forward(self, hidden: Tensor, visible: Any, context: Tensor | None, in_context: Any, memory: Any) -> Tensor:
         hidden = hidden + _dropout(self.self_attn(self.input_layernorm(hidden), visible, None, memory), self)
         if context is not None:
             attended = self.context_attn(self.precontext_layernorm(hidden), in_context, context, memory)
@@ -144,10 +150,13 @@ class Stack(nn.Module):
         self.transformer_layers = nn.ModuleList(Layer(config, name, number) for number in layers)
         self.layer_norm = nn.LayerNorm(config.hidden_size, config.norm_eps)
 
-    def _run(self, ids: Tensor, start: int, *arguments: Any) -> Tensor:
+    def embed(self, ids: Tensor, start: int = 0) -> Tensor:
         width = self.config.hidden_size
         hidden = self.embeddings(ids) * width**0.5
-        hidden = _dropout(hidden + sinusoids(start, start + ids.shape[1], width, ids.device).to(hidden.dtype), self)
+        return hidden + sinusoids(start, start + ids.shape[1], width, ids.device).to(hidden.dtype)
+
+    def run(self, embedded: Tensor, *arguments: Any) -> Tensor:
+        hidden = _dropout(embedded, self)
         for layer in self.transformer_layers:
             hidden = layer(hidden, *arguments)
         return self.layer_norm(hidden)
@@ -161,14 +170,14 @@ class Encoder(Stack):
     main_input_name = "input_ids"
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> BaseModelOutput:
-        return BaseModelOutput(self._run(input_ids, 0, _keys_in(attention_mask), None, None, None))
+        return BaseModelOutput(self.run(self.embed(input_ids), _keys_in(attention_mask), None, None, None))
 
 
 class Decoder(Stack):
     def forward(self, ids: Tensor, context: Tensor, attention_mask: Tensor | None, cache: Any = None) -> Tensor:
         start = 0 if cache is None else cache.get_seq_length()
         earlier = torch.ones(ids.shape[1], start + ids.shape[1], dtype=torch.bool, device=ids.device).tril(start)
-        return self._run(ids, start, earlier, context, _keys_in(attention_mask), cache)
+        return self.run(self.embed(ids, start), earlier, context, _keys_in(attention_mask), cache)
 
 
 class Translator(PreTrainedModel, GenerationMixin):

@@ -41,7 +41,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "context_parallel_size": plan.world.context.size,
         "device": plan.world.device.type,
         "precision": plan.precision,
-        "fast_path": plan.task.capabilities.packs,
+        "fast_path": plan.task.capabilities.skips_padding,
         "skipped_share": max(0.0, plan.work.skipped_share(plan.ample_limit)),
         "memory_bytes": memory.total,
         "memory_parts": asdict(memory),
@@ -58,7 +58,9 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     ranks += f" in groups of {plan.world.context.size} that split the tokens" if plan.world.context.size > 1 else ""
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
     parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items() if size)
-    if not plan.task.capabilities.packs:
+    if plan.task.capabilities.unpads:
+        path = "fast path, without padding"
+    elif not plan.task.capabilities.packs:
         head = " with a sliced head" if plan.task.capabilities.slices_head else ""
         path = f"stock path{head} ({plan.task.capabilities.limited_because})"
     epochs = "1 epoch" if f"{end.epochs:.3g}" == "1" else f"{end.epochs:.3g} epochs"

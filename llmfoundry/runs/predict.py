@@ -216,7 +216,7 @@ class _Labeller:
     def _forward(self, sequences: Sequence[TokenSequence]) -> Tensor:
         batch: Any = self._layout.collate(sequences).to(self._device)
         with torch.no_grad(), computing_in(self._precision, self._device):
-            return self._module.logits(**batch.inputs).cpu()
+            return self._module.logits_of(batch).cpu()
 
 
 def _task_of(config: Config) -> type[HeadTask]:

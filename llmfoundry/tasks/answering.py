@@ -16,7 +16,7 @@ from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.rows.keys import pick_columns, text_in
 from llmfoundry.models.load import ModelKind
-from llmfoundry.tasks.heads import HeadBatch, HeadTask, Inputs, Query, Window, sequence_of, windows_over
+from llmfoundry.tasks.heads import HeadBatch, HeadModule, HeadTask, Inputs, Query, Window, sequence_of, windows_over
 from llmfoundry.tasks.metrics import exact_and_f1
 from llmfoundry.tasks.task import Prediction, RowParser, Sums, TaskModule
 from llmfoundry.utils.exceptions import InvalidCellError
@@ -60,14 +60,14 @@ def _spans_in(answers: Any, keys: Sequence[Any], context: str, column: str) -> l
     return [answers.get(key) if isinstance(answers, Mapping) else None for key in keys]
 
 
-class AnsweringModule(TaskModule):
+class AnsweringModule(HeadModule):
     def stock_logits(self, **inputs: torch.Tensor) -> torch.Tensor:
         output = self.model(**inputs)
         return torch.stack([output.start_logits, output.end_logits], dim=-1)
 
     def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
         # Otherwise padding would take a share of the probability, and the loss would depend on the micro-batch.
-        logits = self.logits(**batch.inputs).masked_fill(batch.inputs["attention_mask"][..., None] == 0, -torch.inf)
+        logits = self.logits_of(batch).masked_fill(batch.inputs["attention_mask"][..., None] == 0, -torch.inf)
         loss = batch.total(F.cross_entropy(logits, batch.targets[:, :2], ignore_index=UNLABELLED, reduction="none")) / 2
         if sequences_to_predict is None:
             return {"loss": loss}
@@ -82,6 +82,7 @@ class AnsweringTask(HeadTask):
     PARSER = QuestionParser
     INPUTS = "question", "context"
     PREDICTED = (*HeadTask.PREDICTED, "start", "end")
+    READS_EVERY_TOKEN = True
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         # The head has two outputs, a start and an end, whatever the model was trained for before.

@@ -23,7 +23,7 @@ from llmfoundry.tasks.class_labels import (
     label_text,
     may_mark_no_label,
 )
-from llmfoundry.tasks.heads import HeadBatch, HeadTask, Inputs, Query, sequence_of
+from llmfoundry.tasks.heads import HeadBatch, HeadModule, HeadTask, Inputs, Query, sequence_of
 from llmfoundry.tasks.task import Prediction, Sums, TaskModule
 from llmfoundry.utils.exceptions import InvalidCellError
 
@@ -81,18 +81,18 @@ class TextParser(LabelParser):
         return tuple(sorted({self._label_in(each, column) for each in written}))
 
 
-class SingleLabelModule(TaskModule):
+class SingleLabelModule(HeadModule):
     def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
-        logits = self.logits(**batch.inputs)
+        logits = self.logits_of(batch)
         loss = batch.total(F.cross_entropy(logits, batch.targets[:, 0], ignore_index=UNLABELLED, reduction="none"))
         return (
             {"loss": loss} if sequences_to_predict is None else {"loss": loss, "outputs": logits.softmax(-1).tolist()}
         )
 
 
-class MultiLabelModule(TaskModule):
+class MultiLabelModule(HeadModule):
     def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
-        logits = self.logits(**batch.inputs)
+        logits = self.logits_of(batch)
         wanted = (batch.targets[:, :, None] == torch.arange(logits.shape[1], device=logits.device)).any(1)
         losses = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(1)
         loss = batch.total(losses * batch.labelled[:, 0])

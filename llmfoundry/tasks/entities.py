@@ -19,7 +19,7 @@ from llmfoundry.data.readers.cells import ClassNumber
 from llmfoundry.data.rows.keys import list_in, pick_columns
 from llmfoundry.models.load import ModelKind
 from llmfoundry.tasks.class_labels import LabelParser, label_text
-from llmfoundry.tasks.heads import HeadBatch, HeadTask, Inputs, Query, Window, sequence_of, windows_over
+from llmfoundry.tasks.heads import HeadBatch, HeadModule, HeadTask, Inputs, Query, Window, sequence_of, windows_over
 from llmfoundry.tasks.task import Prediction, Sums, TaskModule
 from llmfoundry.utils.exceptions import InvalidCellError
 
@@ -60,9 +60,9 @@ class TagParser(LabelParser):
         return self._numbered(text) or text
 
 
-class EntityModule(TaskModule):
+class EntityModule(HeadModule):
     def forward(self, batch: HeadBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
-        logits = self.logits(**batch.inputs)
+        logits = self.logits_of(batch)
         targets = batch.targets.flatten()
         loss = batch.total(F.cross_entropy(logits.flatten(0, 1), targets, ignore_index=UNLABELLED, reduction="none"))
         if sequences_to_predict is None:

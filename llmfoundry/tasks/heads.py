@@ -4,30 +4,35 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.batch.labels import stack_weights, to_device
-from llmfoundry.data.batch.padded import UNLABELLED, PaddedLayout, pad
-from llmfoundry.data.batch.steps import TokenSequence
+from llmfoundry.data.batch.padded import UNLABELLED, UnpaddingLayout, pad
+from llmfoundry.data.batch.steps import Tokens, TokenSequence
 from llmfoundry.data.chat.encoding import EncodedRow, Encoder, Shortfall, UnknownTokens
 from llmfoundry.data.digests import content_hash
 from llmfoundry.data.rows.formats import read_row
 from llmfoundry.data.rows.unused_keys import unpicked_keys
 from llmfoundry.data.weights import weighing
+from llmfoundry.models.attention.packed import PackedRows
+from llmfoundry.models.capabilities import Capabilities
+from llmfoundry.models.packing import TYPES_WITH_HEADS, Packing, packing_capabilities
 from llmfoundry.models.save import save_tokenizer
 from llmfoundry.tasks.class_labels import LabelParser, Unlabelled
 from llmfoundry.tasks.task import Prediction, RowParser, Task, TaskModule
 from llmfoundry.utils.exceptions import ExampleTooLongError
 
+MADE_UP_LENGTHS = 4, 7, 9, 16, 55
 _FEWEST_TOKENS_IN_A_WINDOW = 4
 
 Inputs = Mapping[str, Any]
@@ -66,14 +71,20 @@ class HeadBatch:
     labelled: Tensor  # [sequences, width]
     targets: Tensor  # [sequences, at least the width], padded with UNLABELLED
     weights: Tensor  # [sequences]
+    tokens: NDArray[np.bool_] | None = None
+    """Which positions are no padding, if the layers run on those alone."""
+
+    kept: NDArray[np.bool_] | None = None
+    """Those of them whose logits are read, unless all are."""
 
     @property
     def computed_tokens(self) -> int:
-        return self.labelled.numel()
+        return self.labelled.numel() if self.tokens is None else int(self.tokens.sum())
 
     def to(self, device: torch.device) -> HeadBatch:
         inputs = {name: to_device(tensor, device) for name, tensor in self.inputs.items()}
-        return HeadBatch(inputs, *(to_device(each, device) for each in (self.labelled, self.targets, self.weights)))
+        labelled, targets, weights = (to_device(each, device) for each in (self.labelled, self.targets, self.weights))
+        return HeadBatch(inputs, labelled, targets, weights, self.tokens, self.kept)
 
     def total(self, losses: Tensor) -> Tensor:
         """Adds up one or more losses for each sequence, by the weights of the sequences."""
@@ -81,9 +92,10 @@ class HeadBatch:
 
 
 @dataclass(frozen=True)
-class HeadLayout(PaddedLayout):
+class HeadLayout(UnpaddingLayout):
     pad_id: int = 0
     has_token_types: bool = False
+    reads_every_token: bool = False
 
     def collate(self, sequences: Sequence[TokenSequence]) -> HeadBatch:  # type: ignore[override]
         sequences = sequences or [TokenSequence(np.full(2, self.pad_id, np.int32), np.zeros(2, bool))]
@@ -92,9 +104,23 @@ class HeadLayout(PaddedLayout):
         if self.has_token_types:
             inputs["token_type_ids"] = pad([each.token_types for each in sequences], 0, ids.shape[1])
         targets = pad([each.targets for each in sequences], UNLABELLED, ids.shape[1])
-        return HeadBatch(
-            inputs, pad([each.labelled for each in sequences], 0).bool(), targets, stack_weights(sequences)
-        )
+        labelled = pad([each.labelled for each in sequences], 0).bool()
+        batch = HeadBatch(inputs, labelled, targets, stack_weights(sequences))
+        if not self.unpads:
+            return batch
+        # A row without labels is one that is to be labelled, at any of its tokens.
+        kept = None if self.reads_every_token or not labelled.any(1).all() else labelled.numpy()
+        return replace(batch, tokens=inputs["attention_mask"].bool().numpy(), kept=kept)
+
+
+class HeadModule(TaskModule):
+    def logits_of(self, batch: HeadBatch) -> Tensor:
+        """Returns them in fp32, for the padded batch. Those of tokens that are not read may be anything."""
+        if batch.tokens is None:
+            return self.logits(**batch.inputs)
+        tokens = PackedRows(batch.tokens, batch.weights.device)
+        kept = None if batch.kept is None else PackedRows(batch.kept, tokens.device)
+        return Packing(tokens, kept=kept).run(self.logits, **batch.inputs)
 
 
 @dataclass(frozen=True)
@@ -150,11 +176,12 @@ class HeadTask(Task):
     PREDICTED: ClassVar[tuple[str, ...]] = "prediction", "probability"
     """The keys that every answer to a query has."""
 
+    READS_EVERY_TOKEN: ClassVar = False
+    """Whether the loss reads the logits of tokens that have no label."""
+
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
-        self.layout = HeadLayout(
-            pad_id=tokenizer.pad_token_id, has_token_types="token_type_ids" in tokenizer.model_input_names
-        )
+        self.set_capabilities(packing_capabilities(config, architecture, TYPES_WITH_HEADS))
         # A decoder-only classifier uses the padding id to find each row's last token.
         architecture.get_text_config().pad_token_id = tokenizer.pad_token_id
         own = [name for _, name in sorted(architecture.id2label.items())]
@@ -171,6 +198,22 @@ class HeadTask(Task):
     @abstractmethod
     def query(self, inputs: Inputs, limit: int) -> Query:
         """Prepares a row that needs no label, in sequences of at most `limit` tokens."""
+
+    def set_capabilities(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.layout = HeadLayout(
+            unpads=capabilities.unpads,
+            pad_id=self.tokenizer.pad_token_id,
+            has_token_types="token_type_ids" in self.tokenizer.model_input_names,
+            reads_every_token=self.READS_EVERY_TOKEN,
+        )
+
+    def made_up_sequences(self, draw: Callable[[int], Tokens]) -> list[TokenSequence]:
+        """Two labels of class 0 suit every head."""
+        return [
+            TokenSequence(draw(length), np.arange(length) < 2, np.zeros(2, np.int32), np.zeros(length, np.int32))
+            for length in MADE_UP_LENGTHS
+        ]
 
     def is_true_when_cut(self, example: Any, limit: int) -> bool:
         """Whether the truncated example still teaches a right answer. If not, it is dropped by default."""

@@ -5,21 +5,22 @@ T5 is told what to write by a prefix, and multilingual models by language codes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.task import TaskConfig
-from llmfoundry.data.batch.labels import stack_weights, to_device
-from llmfoundry.data.batch.padded import UNLABELLED, PaddedLayout, pad
+from llmfoundry.data.batch.labels import all_to_device, stack_weights
+from llmfoundry.data.batch.padded import UNLABELLED, UnpaddingLayout, pad
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
 from llmfoundry.data.chat.encoding import Encoder
 from llmfoundry.data.rows.examples import Chat, PromptResponse
@@ -27,11 +28,14 @@ from llmfoundry.data.rows.formats import parse_row
 from llmfoundry.data.rows.keys import pick_columns, text_in
 from llmfoundry.data.translation.corpus import TextPair
 from llmfoundry.data.weights import weighing
+from llmfoundry.models.attention.packed import PackedRows
+from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS, Decoding, Generator
 from llmfoundry.models.load import ModelKind
+from llmfoundry.models.packing import ENCODER_DECODERS, Packing, packing_capabilities
 from llmfoundry.models.save import save_tokenizer
 from llmfoundry.scoring.built_in import OF_TEXTS
-from llmfoundry.tasks.heads import TaskEncoder
+from llmfoundry.tasks.heads import MADE_UP_LENGTHS, TaskEncoder
 from llmfoundry.tasks.metrics import bleu_and_chrf, rouge
 from llmfoundry.tasks.task import GenerativeTask, RowParser, Sums, TaskModule
 from llmfoundry.utils.exceptions import ConfigError, InvalidConversationError
@@ -64,26 +68,47 @@ class PairBatch:
     weights: Tensor | None
     """That of each sequence, unless all are 1."""
 
+    tokens: tuple[NDArray[np.bool_], NDArray[np.bool_]] | None
+    """Which positions of the sources and of the targets are no padding, if the layers run on those alone."""
+
     @property
     def computed_tokens(self) -> int:
+        if self.tokens:
+            return sum(int(each.sum()) for each in self.tokens)
         return self.input_ids.numel() + self.labels.numel()
 
     def to(self, device: torch.device) -> PairBatch:
-        ids, mask, labels = (to_device(each, device) for each in (self.input_ids, self.attention_mask, self.labels))
-        weights = None if self.weights is None else to_device(self.weights, device)
-        return PairBatch(ids, mask, labels, self.label_count, to_device(self.label_places, device), weights)
+        tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **all_to_device(tensors, device))  # type: ignore[arg-type]
+
+    def packings(self) -> tuple[Packing, Packing]:
+        """Returns the encoder's and the decoder's."""
+        assert self.tokens
+        sources, targets = (PackedRows(each, self.labels.device) for each in self.tokens)
+        return Packing(sources), Packing(targets, context=sources)
+
+    def for_the_head(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each label's state, token and weight, given the decoder's last states, padded or packed."""
+        places, states = self.label_places, states.flatten(0, 1)
+        states = states if len(states) == len(places) else states.index_select(0, places)
+        # A dummy micro-batch, which only keeps this rank in step with the others, adds nothing to the loss.
+        weights = torch.full_like(places, bool(self.label_count), dtype=torch.float32)
+        if self.weights is not None:
+            weights = self.weights.index_select(0, places // self.labels.shape[1])
+        return states, self.labels.flatten().index_select(0, places), weights
 
 
-class PairLayout(PaddedLayout):
+class PairLayout(UnpaddingLayout):
     def collate(self, sequences: Sequence[TokenSequence]) -> PairBatch:  # type: ignore[override]
         count = sum(int(each.labelled.sum()) for each in sequences)
         # The model's own loss is a mean, so an empty micro-batch needs a placeholder label.
         sequences = sequences or [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
         sources, targets = zip(*map(source_and_target, sequences), strict=True)
-        labels = pad(targets, UNLABELLED)
+        mask, labels = pad([*map(np.ones_like, sources)], 0), pad(targets, UNLABELLED)
         places = (labels.flatten() != UNLABELLED).nonzero()[:, 0]
         weights = stack_weights(sequences) if any(each.weight != 1 for each in sequences) else None
-        return PairBatch(pad(sources, 0), pad([*map(np.ones_like, sources)], 0), labels, count, places, weights)
+        tokens = (mask.bool().numpy(), labels.numpy() != UNLABELLED) if self.unpads else None
+        return PairBatch(pad(sources, 0), mask, labels, count, places, weights, tokens)
 
 
 class Seq2SeqModule(TaskModule):
@@ -91,19 +116,37 @@ class Seq2SeqModule(TaskModule):
         super().__init__(model)
         self.decoding = decoding
 
+    def borrowed_modules(self) -> list[torch.nn.Module]:
+        return [self.model.get_output_embeddings()] if self.head else []
+
     def forward(self, batch: PairBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
-        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
-        output = self.model(**inputs, labels=batch.labels, use_cache=False)
-        if batch.weights is None:
-            loss = output.loss.float() * batch.label_count
-        else:
-            losses = F.cross_entropy(output.logits.flatten(0, 1), batch.labels.flatten(), reduction="none")
-            loss = (losses.view_as(batch.labels) * batch.weights[:, None]).sum()
+        loss = self._fast_loss(batch) if batch.tokens else self._stock_loss(batch)
         if sequences_to_predict is None:
             return {"loss": loss}
         requests = [self.decoding.request(*source_and_target(each)) for each in sequences_to_predict]
         replies = Generator(self, self.decoding, batch.input_ids.device).generate(requests)
         return {"loss": loss, "outputs": replies}
+
+    def _stock_loss(self, batch: PairBatch) -> Tensor:
+        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+        output = self.model(**inputs, labels=batch.labels, use_cache=False)
+        if batch.weights is None:
+            return output.loss.float() * batch.label_count
+        losses = F.cross_entropy(output.logits.flatten(0, 1), batch.labels.flatten(), reduction="none")
+        return (losses.view_as(batch.labels) * batch.weights[:, None]).sum()
+
+    def _fast_loss(self, batch: PairBatch) -> Tensor:
+        assert self.head
+        model, head, (sources, targets) = self.model, self.head, batch.packings()
+        # A stack's states are still padded if LayerDrop has skipped all of its layers.
+        context = sources.tokens.pack(sources.run(model.get_encoder(), input_ids=batch.input_ids)[0])
+        earlier = model.prepare_decoder_input_ids_from_labels(batch.labels)
+        states = targets.run(model.get_decoder(), input_ids=earlier, encoder_hidden_states=context)[0]
+        if getattr(model.config, "scale_decoder_outputs", False):
+            states = states * states.shape[-1] ** -0.5
+        if hasattr(model, "final_logits_bias"):
+            head = replace(head, bias=model.final_logits_bias[0])
+        return head(model.get_output_embeddings(), *batch.for_the_head(states))[0]
 
 
 class Seq2SeqTask(GenerativeTask):
@@ -113,7 +156,7 @@ class Seq2SeqTask(GenerativeTask):
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         super().__init__(config, architecture, tokenizer, parser)
-        self.layout = PairLayout()
+        self.set_capabilities(packing_capabilities(config, architecture, ENCODER_DECODERS))
         self._prefix = config.task.prefix or ""
         self._first_tokens = _set_languages(config.task, tokenizer)
 
@@ -124,6 +167,15 @@ class Seq2SeqTask(GenerativeTask):
             reason = f"{architecture.model_type} adds its routers' losses to its own, and those cannot be weighted."
             raise ConfigError(f"{key}.weight_column", f"{reason} Remove this key, and repeat the rows instead.")
         return config.with_changes({"task.prefix": _prefix_for(config.task, architecture)})
+
+    def set_capabilities(self, capabilities: Capabilities) -> None:
+        # The model's own forward is used whole or not at all.
+        is_fast = capabilities.unpads and capabilities.slices_head
+        self.capabilities = replace(capabilities, unpads=is_fast, slices_head=is_fast)
+        self.layout = PairLayout(unpads=is_fast)
+
+    def made_up_sequences(self, draw: Callable[[int], Tokens]) -> list[TokenSequence]:
+        return made_up_pairs(draw)
 
     def identity(self) -> list[Any]:
         return []
@@ -220,6 +272,10 @@ def _id_of(code: str | None, tokenizer: Any, key: str) -> int:
         some = ", ".join([name for name in added if name[0].isalpha()][:5])
         raise ConfigError(f"task.{key}", f"this model needs one of its language codes, such as {some}. Found {code}.")
     return added[code]
+
+
+def made_up_pairs(draw: Callable[[int], Tokens]) -> list[TokenSequence]:
+    return [TokenSequence(draw(length), np.arange(length) >= length // 3) for length in MADE_UP_LENGTHS]
 
 
 def source_and_target(sequence: TokenSequence) -> tuple[Tokens, Tokens]:

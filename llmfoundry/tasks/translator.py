@@ -2,9 +2,11 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,8 @@ from torch import Tensor
 
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
-from llmfoundry.config.schema.translator import ParallelCorpus, TranslatorSettings
-from llmfoundry.data.batch.steps import BatchSize, TokenSequence
+from llmfoundry.config.schema.translator import DropoutSchedule, ParallelCorpus, TranslatorSettings
+from llmfoundry.data.batch.steps import BatchSize, Tokens, TokenSequence
 from llmfoundry.data.rows.examples import Chat
 from llmfoundry.data.translation.corpus import PairEncoder
 from llmfoundry.data.translation.vocabulary import Vocabularies
@@ -21,10 +23,19 @@ from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.fused.head import SlicedHead
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS, Decoding, Generator, Reply, Request
 from llmfoundry.models.identity import WEIGHTS
+from llmfoundry.models.packing import packing_capabilities
 from llmfoundry.models.translator_weights import architecture_of, build_translator, draw_weights, read_weights
 from llmfoundry.objectives.supervised import token_metrics
 from llmfoundry.tasks.metrics import bleu_and_chrf
-from llmfoundry.tasks.seq2seq import PairBatch, PairLayout, PairParser, Seq2SeqTask, as_source, source_and_target
+from llmfoundry.tasks.seq2seq import (
+    PairBatch,
+    PairLayout,
+    PairParser,
+    Seq2SeqTask,
+    as_source,
+    made_up_pairs,
+    source_and_target,
+)
 from llmfoundry.tasks.task import GenerativeTask, Sums, TaskModule, TextSpan
 
 
@@ -43,25 +54,30 @@ class TranslatorModule(TaskModule):
         return [self.model.generator] if self.head else []
 
     def forward(self, batch: PairBatch, sequences_to_predict: Sequence[TokenSequence] | None = None) -> Sums:
-        model = self.model
-        earlier = F.pad(batch.labels[:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
-        context = model.encoder(batch.input_ids, batch.attention_mask).last_hidden_state
-        hidden = model.decoder(earlier, context, batch.attention_mask)
-        loss, correct = self._sums(hidden, batch.labels, batch.label_places)
-        # A dummy micro-batch, which only keeps this rank in step with the others, adds nothing to the loss.
-        weight = 1 if batch.label_count else 0
-        sums: Sums = {"loss": weight * loss} if self.training else {"loss": weight * loss, "correct": weight * correct}
+        loss, correct = self._sums(*batch.for_the_head(self._states(batch)))
+        sums: Sums = {"loss": loss} if self.training else {"loss": loss, "correct": correct}
         if sequences_to_predict is not None:
             sums["outputs"] = self._translations(sequences_to_predict, batch.input_ids.device)
         return sums
 
-    def _sums(self, hidden: Tensor, labels: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    def _states(self, batch: PairBatch) -> Tensor:
+        encoder, decoder = self.model.encoder, self.model.decoder
+        earlier = F.pad(batch.labels[:, :-1].clamp(min=0), (1, 0), value=self.model.config.decoder_start_token_id)
+        if not batch.tokens:
+            context = encoder(batch.input_ids, batch.attention_mask).last_hidden_state
+            return decoder(earlier, context, batch.attention_mask)
+        sources, targets = batch.packings()
+        embedded = sources.tokens.pack(encoder.embed(batch.input_ids))
+        context = encoder.run(embedded, sources.self_attention, None, None, None)
+        embedded, causal = targets.tokens.pack(decoder.embed(earlier)), partial(targets.self_attention, is_causal=True)
+        return decoder.run(embedded, causal, context, targets.cross_attention, None)
+
+    def _sums(self, states: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         if self.head:
-            hidden, targets = (each.flatten(0, 1).index_select(0, places) for each in (hidden, labels))
-            return self.head(self.model.generator, hidden, targets, torch.ones_like(targets, dtype=torch.float32))
-        logits, smoothing = self.model.generator(hidden).float().flatten(0, 1), self._settings.label_smoothing
-        loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=smoothing)
-        return loss, (logits.argmax(-1) == labels.flatten()).sum()
+            return self.head(self.model.generator, states, targets, weights)
+        logits, smoothing = self.model.generator(states).float(), self._settings.label_smoothing
+        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+        return (losses * weights).sum(), ((logits.argmax(-1) == targets) * weights).sum()
 
     def _translations(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[Reply]:
         """Each has its own length limit, so the batch does not decide where one is cut."""
@@ -76,17 +92,29 @@ class TranslatorTask(GenerativeTask):
     uses_every_parameter = True
 
     def __init__(self, config: Config, vocabularies: Vocabularies) -> None:
-        self.settings, self.vocabularies, self.layout = self.settings_in(config), vocabularies, PairLayout()
+        self.settings, self.vocabularies = self.settings_in(config), vocabularies
         self.predicts_in_validation = self.settings.translates_in_validation
         architecture = architecture_of(self.settings.shape, vocabularies)
         super().__init__(config, architecture, None, PairParser(config))
-        reason = "pairs of one length are batched together"
-        self.capabilities = Capabilities(slices_head=config.fast_path, limited_because=reason)
+        capabilities = packing_capabilities(config, architecture, (architecture.model_type,))
+        self.set_capabilities(replace(capabilities, slices_head=config.fast_path))
+
+    def set_capabilities(self, capabilities: Capabilities) -> None:
+        self.capabilities, self.layout = capabilities, PairLayout(unpads=capabilities.unpads)
 
     @staticmethod
     def settings_in(config: Config) -> TranslatorSettings:
         assert config.translator
         return config.translator
+
+    def stand_in(self, keeps_all_layers: bool) -> Self:
+        task = super().stand_in(keeps_all_layers)
+        no_dropout = DropoutSchedule(hidden=[0], attention=[0], after_steps=[0])
+        task.settings = self.settings.with_changes({"weights_folder": None, "dropout": no_dropout})
+        return task
+
+    def made_up_sequences(self, draw: Callable[[int], Tokens]) -> list[TokenSequence]:
+        return made_up_pairs(draw)
 
     def base_digests(self) -> dict[str, str]:
         return {WEIGHTS: "random"}

@@ -23,7 +23,16 @@ _NO_DROPOUT = {
     },
     "t5": {"dropout_rate": 0.0, "d_kv": 16, "d_ff": 64, "decoder_start_token_id": 0, "num_decoder_layers": 1},
 }
-_NO_DROPOUT["roberta"] = _NO_DROPOUT["bert"]
+_LIKE_LLAMA = {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16}
+_LIKE_BART = {"dropout": 0.0, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "decoder_layers": 2, "init_std": 0.1}
+_LIKE_BART |= {"decoder_attention_heads": 2, "decoder_start_token_id": 1, "eos_token_id": 1, "forced_eos_token_id": 1}
+_NO_DROPOUT |= dict.fromkeys(("camembert", "electra", "roberta", "xlm-roberta"), _NO_DROPOUT["bert"])
+_NO_DROPOUT |= dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LIKE_LLAMA)
+_NO_DROPOUT |= dict.fromkeys(("bart", "marian", "mbart", "pegasus"), _LIKE_BART)
+_NO_DROPOUT["mt5"] = _NO_DROPOUT["t5"]
+_NO_DROPOUT["modernbert"] = {"intermediate_size": 64, "local_attention": 4} | dict.fromkeys(
+    ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1
+)
 
 
 def make_word_tokenizer(model_type):
@@ -45,14 +54,15 @@ def make_word_tokenizer(model_type):
 
 def make_pretrained(folder, model_type="bert", auto_class=None, **settings):
     """Without a head, unless `auto_class` has one."""
-    tokenizer = make_word_tokenizer(model_type)
+    is_seq2seq = transformers.AutoConfig.for_model(model_type).is_encoder_decoder
+    tokenizer = make_word_tokenizer("t5" if is_seq2seq else model_type)
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": len(tokenizer) + 2}
-    own = {"eos_token_id": 1} if model_type == "t5" else {"max_position_embeddings": 64, "initializer_range": 0.1}
+    own = {"eos_token_id": 1} if "t5" in model_type else {"max_position_embeddings": 64, "initializer_range": 0.1}
     config = transformers.AutoConfig.for_model(
         model_type, **{**shape, **own, **_NO_DROPOUT[model_type], "pad_token_id": 0, **settings}
     )
     torch.manual_seed(0)
-    usual = transformers.AutoModelForSeq2SeqLM if model_type == "t5" else transformers.AutoModel
+    usual = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModel
     (auto_class or usual).from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

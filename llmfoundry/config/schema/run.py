@@ -373,6 +373,9 @@ class Config(UserConfig):
     is_stock_model: Free[bool] = False
     """Whether the model stays as `AutoModelForCausalLM` and peft build it, since its stored weights were made so."""
 
+    keeps_padding: Free[bool] = False
+    """Whether encoders and encoder-decoders read padded rows, since the run began with the dropout masks of those."""
+
     starting_checkpoint: Free[str | None] = None
     """The checkpoint whose weights step 1 started from. For DPO and KTO, those weights are the reference."""
 

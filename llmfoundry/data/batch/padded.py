@@ -16,6 +16,8 @@ from llmfoundry.data.batch.layout import Costs
 from llmfoundry.data.batch.steps import Example, TokenSequence
 
 UNLABELLED = -100
+# Embeddings and a task's head still see the padding that the layers skip, so there must not be too much of it.
+_MOST_POSITIONS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,17 @@ class PaddedLayout:
         return PaddedBatch(pad(ids, 0), mask, labels, len(sequences), stack_extras(sequences), listed)
 
 
+@dataclass(frozen=True)
+class UnpaddingLayout(PaddedLayout):
+    """For the models whose layers can skip the padding of a padded batch."""
+
+    unpads: bool = False
+
+    def arrange(self, examples: Sequence[Example]) -> tuple[list[Example], Costs]:
+        ordered, padded = super().arrange(examples)
+        return ordered, _UnpaddedCosts(ordered, padded) if self.unpads else padded
+
+
 def pad(rows: Sequence[NDArray[Any]], filler: int, width: int = 0) -> torch.Tensor:
     """Pads the rows on the right, to the longest row or to `width`, whichever is greater."""
     table = np.full((len(rows), max(width, *map(len, rows))), filler, np.int64)
@@ -82,6 +95,19 @@ class _PaddedCosts:
 
     def of(self, items: Sequence[int]) -> int:
         return sum(self._rows[item + 1] - self._rows[item] for item in items) * self._widths[items[-1]]
+
+
+class _UnpaddedCosts:
+    def __init__(self, ordered: Sequence[Example], padded: Costs) -> None:
+        self._tokens = [0, *accumulate(sum(len(each.ids) for each in example.sequences) for example in ordered)]
+        self._padded = padded
+
+    def of_run(self, start: int, stop: int) -> int:
+        tokens = self._tokens[stop] - self._tokens[start]
+        return max(tokens, self._padded.of_run(start, stop) // _MOST_POSITIONS_PER_TOKEN)
+
+    def of(self, items: Sequence[int]) -> int:
+        return sum(self._tokens[item + 1] - self._tokens[item] for item in items)
 
 
 def _width(example: Example) -> int:

@@ -67,6 +67,9 @@ class SlicedHead:
 
     scale: float = 1.0
     smoothing: float = 0.0
+    bias: Tensor | None = None
+    """What the model adds to the logits of a head that has no bias itself, as BART does. It is not trained."""
+
     score: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
     is_fused: bool = True
     """Otherwise autograd takes the gradient of each slice."""
@@ -126,6 +129,7 @@ class SlicedHead:
         return self._capped(head(hidden))
 
     def _capped(self, logits: Tensor) -> Tensor:
+        logits = logits if self.bias is None else logits + self.bias
         return (logits.float() / self.cap).tanh() * self.cap if self.cap else logits.float()
 
     def _logits_in_pieces(
@@ -147,7 +151,7 @@ class SlicedHead:
         token_loss: TokenLoss | None = None,
     ) -> Tensor:
         base, rows, count = frozen_part(head), logits_of_rows(head, hidden), self._slice_count(head, hidden)
-        layer = base.weight, base.bias, *rows
+        layer = base.weight, base.bias if self.bias is None else self.bias, *rows
         return _LinearCrossEntropy.apply(hidden, *layer, targets, weights, count, self, token_loss)
 
     def _slice_count(self, head: torch.nn.Module, hidden: Tensor) -> int:

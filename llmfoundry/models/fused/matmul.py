@@ -1,10 +1,14 @@
 """Matrix products, in the library that is fastest on this processor."""
 
 import functools
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from llmfoundry.models.forwards import replace_forward
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,6 +37,35 @@ def add_linear(total: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.binary(rows, total, weight, None, "add")
     # Compiled by torch 2.11, a result that was written in place gets a gradient of zero, without an error.
     return total.addmm(rows, weight.T) if torch.compiler.is_compiling() else total.addmm_(rows, weight.T)
+
+
+def multiply_in_onednn(layers: Iterable[torch.nn.Module]) -> None:
+    """Changes the forward of the plain linear layers inside these. An adapter's parts are left to the adapter."""
+    for module in layers if prefers_onednn() else ():
+        if type(module) is torch.nn.Linear:
+            replace_forward(module, _linear_forward)
+        elif not hasattr(module, "base_layer"):
+            multiply_in_onednn(module.children())
+
+
+def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
+    return _Linear.apply(inputs.flatten(0, -2), layer.weight, layer.bias).unflatten(0, inputs.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), (of_rows, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            linear(gradient, weight.T) if of_rows else None,
+            linear(gradient.T, rows.T) if of_weight else None,
+            gradient.sum(0) if of_bias else None,
+        )
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
