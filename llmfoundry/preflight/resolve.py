@@ -5,6 +5,7 @@ the loop all read, and which the run's config.yaml holds.
 """
 
 import datetime
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ def with_global_batch_size(config: Config, start: Start, world: World) -> Config
     if start.continued:
         return with_examples_per_step(config, start.continued.settings["global_train_batch_size"])
     key = "global_train_batch_size" if config.batch_size_per_rank else "global_train_batch_tokens"
-    return config.with_changes({key: per_rank * world.data_parallel.size})
+    return config.with_changes({key: math.ceil(round(per_rank * world.data_parallel.size, 6))})
 
 
 def with_engine_defaults(config: Config, world: World) -> Config:

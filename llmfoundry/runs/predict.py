@@ -120,7 +120,7 @@ class _InputReader:
         if dataset.preprocessing_fn and not columns:
             for path in config.code_paths:
                 run_code_file(path)
-            self._function = find_preprocessor(dataset.preprocessing_fn)
+            self._function = find_preprocessor(dataset.preprocessing_fn, dataset.preprocessing_setup)
 
     def check(self, rows: GivenRows) -> int:
         """Returns the number of rows, or raises the errors of the first few that are bad."""

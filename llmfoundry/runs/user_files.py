@@ -74,7 +74,7 @@ def like_training(config: Config, file: UserFile) -> DatasetConfig:
     for path in config.code_paths:
         run_code_file(path)
     trained = config.first_dataset
-    settings = trained.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn"})
+    settings = trained.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn", "preprocessing_setup"})
     if trained.hf_name in dataset_constructor.registered and not trained.columns:
         settings["preprocessing_fn"] = trained.preprocessing_fn or trained.hf_name
     return as_file(config, file, settings)

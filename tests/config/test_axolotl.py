@@ -406,7 +406,7 @@ def test_qlora_in_8_bits_is_refused_with_the_way_out(theirs):
 
 
 def test_what_is_not_offered_is_refused_by_its_own_name_and_line(theirs, tmp_path):
-    refused = {"qat": {"weight_dtype": "int4"}, "rl": "grpo", "tensor_parallel_size": 2, "optimizer": "sgd"}
+    refused = {"qat": {"weight_dtype": "int4"}, "rl": "ebft", "tensor_parallel_size": 2, "optimizer": "sgd"}
     refused |= {"gptq": True, "plugins": ["a.KDPlugin"], "learning_rat": 1, "quite_another_thing": 1}
     (file := tmp_path / "run.yml").write_text(yaml.safe_dump(theirs | refused))
     with pytest.raises(ConfigError) as problem:

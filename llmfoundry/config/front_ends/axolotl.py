@@ -1,5 +1,6 @@
 """The front end for an axolotl YAML. The run that it describes can be written in our own keys alone."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -32,6 +33,7 @@ _KEY_NAMES = {
     "model.pretrained_lora_id_or_path": "lora_model_dir",
     **{f"model.peft_config.{ours}": theirs for ours, theirs in sections.LORA_KEYS.items()},
     **{f"objective.{ours}": theirs for keys in sections.OBJECTIVE_KEYS.values() for ours, theirs in keys.items()},
+    **{f"objective.{key}": f"trl.{key}" for key in sections.GRPO_KEYS},
     "tokenizer.added_tokens": "tokens",
     "tokenizer.chat_template": "chat_template",
     "model.peft_config.trainable_token_indices: null": "fix_untrained_tokens: true",
@@ -92,9 +94,9 @@ class Axolotl(FrontEnd):
         settings = {
             "model": sections.model(file),
             "tokenizer": sections.tokenizer(file),
-            "objective": sections.objective(file),
+            "objective": sections.objective(file, folder),
             "neftune_noise_alpha": file.neftune_noise_alpha or None,
-            "max_seq_len": file.sequence_len,
+            "max_seq_len": None if file.is_grpo else file.sequence_len,
             "seed": file.seed,
             **_with_duration(file, data.loaders()),
             **batch,
@@ -105,6 +107,9 @@ class Axolotl(FrontEnd):
             **sections.logging(file),
         }
         names = {**_KEY_NAMES, **data.key_names, "max_duration": "max_steps" if file.max_steps > 0 else "num_epochs"}
+        names |= {
+            f"objective.reward_funcs.{n}": f"trl.reward_funcs.{n}" for n in range(len(file.trl.reward_funcs or ()))
+        }
         overridden = dict(flatten(ours))
         origin = Origin(
             key_names={key: name for key, name in names.items() if key not in overridden},
@@ -154,6 +159,10 @@ def _batch(file: AxolotlFile) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the global batch for the ranks that a launcher has announced, and what settles it once they have met."""
     batches = max(1, int(os.environ.get("WORLD_SIZE") or 1) // file.context_ranks)
     unit, size = "size", file.batch_size_per_rank
+    if file.is_grpo:
+        # axolotl's batch counts replies, and ours prompts.
+        count = file.trl.num_generations
+        return {"global_train_batch_size": math.ceil(batches * size / count)}, {"batch_size_per_rank": size / count}
     if _packs(file):
         unit, size = "tokens", size * file.sequence_len
     per_rank = {f"batch_{unit}_per_rank": size}
@@ -179,6 +188,11 @@ def _conflicts(file: AxolotlFile) -> Iterator[ConfigError]:
     elif file.adapter and not all(map(_MISSES_PEFTS_NAMES.fullmatch, file.unfrozen_parameters or ())):
         reason = "with an adapter, say what is trained in lora_target_modules and lora_modules_to_save instead."
         yield ConfigError("unfrozen_parameters", reason)
+    if file.is_grpo and not file.trl.reward_funcs:
+        yield ConfigError("trl.reward_funcs", "rl: grpo needs at least one, as in [rewards.accuracy].")
+    for key, beta in {"trl.beta": file.trl.beta, "rl_beta": file.rl_beta}.items():
+        if beta == 0 and file.rl and not file.is_grpo:
+            yield ConfigError(key, f"for {file.rl} it must be greater than 0.")
     if file.load_in_8bit and file.adapter == "qlora":
         yield ConfigError("load_in_8bit", "adapter: qlora means 4 bits. Set this to false, or use adapter: lora.")
     if file.embedding_lr_scale and not file.learning_rate:
@@ -192,7 +206,7 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
         for name in (name for name, value in mapping.items() if value and name in section.NO_EFFECT):
             by_reason.setdefault(section.NO_EFFECT[name], []).append(dotted(prefix, name))
 
-    objective = sections.objective(file)["name"]
+    objective = sections.objective(file, Path())["name"]
     of_objectives = {name: [*keys.values()] for name, keys in sections.OBJECTIVE_KEYS.items()}
     of_other_objectives = [key for name, keys in of_objectives.items() if name != objective for key in keys]
     loggers = sections.logging(file)["loggers"]
@@ -203,6 +217,8 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
         (not file.generate_samples, ["num_generation_samples", "generation_max_new_tokens"], "generate_samples is off"),
         (True, of_other_objectives, f"the objective is {objective}"),
         (not file.rl, ["rl_beta", "dpo_beta", "orpo_alpha", "dpo_loss_type", "trl"], f"the objective is {objective}"),
+        (file.is_grpo, ["dpo_beta", "orpo_alpha", "dpo_loss_type"], f"the objective is {objective}"),
+        (file.is_grpo, ["sequence_len"], "a prompt and its reply may fill the model's context"),
         (bool(file.rl), ["sample_packing", "train_on_inputs"], f"the objective is {objective}"),
         (True, [key for key in of_unused_trackers if key in AxolotlFile.model_fields], "its tracker is not turned on"),
         (bool(file.adapter), ["unfrozen_parameters"], "only the adapter and lora_modules_to_save are trained"),
@@ -218,6 +234,8 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
         (bool(file.gradient_accumulation_steps), ["batch_size"], "gradient_accumulation_steps is set"),
         (has_our_batch, ["micro_batch_size", "gradient_accumulation_steps", "sample_packing"], "a global batch is set"),
     ]
+    if file.rl and not file.is_grpo and (of_grpo := sorted(file.trl.model_fields_set - {"beta"})):
+        by_reason[f"the objective is {objective}"] = [f"trl.{key}" for key in of_grpo]
     listed: set[str] = set()
     for is_idle, keys, reason in cases:
         if idle := [key for key in keys if is_idle and theirs.get(key) and key not in listed]:
@@ -232,6 +250,9 @@ def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[st
         key = "sample_packing" if file.sample_packing else "pretraining_dataset"
         packs = f"{file.batch_size_per_rank:,} x {file.sequence_len:,} tokens on each rank"
         yield f"{key}: axolotl's step has up to {packs}. Here it gets as many examples as hold that many on average."
+    if file.is_grpo and sets_the_batch and file.batch_size_per_rank % file.trl.num_generations:
+        replies = f"{file.batch_size_per_rank:,} replies on each rank"
+        yield f"micro_batch_size: axolotl's step has {replies}. Here a step's replies are rounded up to whole groups."
     if file.optimizer in QUANTIZED_ADAMW and sections.optimizer_name(file) == "adamw":
         yield f"optimizer: under DeepSpeed, AdamW keeps 32-bit moments in place of those of {file.optimizer}."
     elif file.optimizer in QUANTIZED_ADAMW and file.optimizer not in ("adamw_bnb_8bit", "adamw_8bit"):

@@ -10,6 +10,7 @@ from typing import Any
 
 from llmfoundry.config.front_ends import ROWS_AS_WRITTEN
 from llmfoundry.config.front_ends.axolotl_schema import AxolotlFile, CustomType, Dataset
+from llmfoundry.config.front_ends.axolotl_sections import code_named
 from llmfoundry.config.origin import anchored
 from llmfoundry.utils.exceptions import ConfigError
 
@@ -31,6 +32,7 @@ _MESSAGE_KEYS = {
     "chat_template_jinja",
 }  # fmt: skip
 _CHAT_KEYS = _MESSAGE_KEYS | {"roles_to_train", "train_on_eos", "train_on_eot"}
+_SHOWN_TO_A_TRANSFORM = {"base_model", "tokenizer_config", "chat_template", "sequence_len", "rl"}
 # A preference type is written `template.columns`. These are the columns that hold the prompt.
 _PROMPT_COLUMNS = {"intel": "question", "icr": "input", "prompt_pairs": "prompt", "argilla": "instruction"}
 _PREFERENCE_TYPES = (
@@ -77,7 +79,9 @@ class DataConverter:
         for number, dataset in enumerate(datasets):
             key = f"{name}.{number}"
             ours = f"{loader}.dataset.parts.{number}" if len(datasets) > 1 else f"{loader}.dataset"
-            self.key_names |= {ours: key, f"{ours}.prompt_template": f"{key}.type"}
+            self.key_names |= {ours: key} | {
+                f"{ours}.{each}": f"{key}.type" for each in ("prompt_template", "preprocessing_fn")
+            }
             parts.append(self._source(dataset, key) | self._format(dataset, key))
         return parts[0] if len(parts) == 1 else {"parts": parts or None}
 
@@ -107,7 +111,8 @@ class DataConverter:
 
     def _format(self, dataset: Dataset, key: str) -> dict[str, Any]:
         kind = "pretrain" if key.startswith("pretraining_dataset") and not dataset.type else dataset.type
-        settings, used = (self._preference_format if self.file.rl else self._supervised_format)(dataset, kind, key)
+        convert = self._preference_format if self.file.rl else self._supervised_format
+        settings, used = (self._prompt_format if self.file.is_grpo else convert)(dataset, kind, key)
         unused = sorted(dataset.model_fields_set - _SOURCE_KEYS - set(used))
         self.idle_keys += [f"{key}.{name} (its type does not use it)" for name in unused]
         shared: dict[str, Any] = {
@@ -145,6 +150,21 @@ class DataConverter:
         reason = "use chat_template, alpaca, completion, input_output, or a mapping of fields"
         self.problems.append(ConfigError(f"{key}.type", f"{kind!r} is not supported; {reason}."))
         return {}, Dataset.model_fields
+
+    def _prompt_format(self, dataset: Dataset, kind: Any, key: str) -> tuple[dict[str, Any], Collection[str]]:
+        """As in TRL, the column `prompt` has text that is continued as it stands, or messages."""
+        file, settings = self.file, _plain({"prompt": "prompt"}, None)
+        if kind in (None, "passthrough.default"):
+            return settings, ()
+        if isinstance(kind, CustomType) or kind in _PREFERENCE_TYPES or "." not in kind:
+            reason = "with rl: grpo, name a transform as module.function, or leave it out if the rows have a prompt."
+            self.problems.append(ConfigError(f"{key}.type", reason))
+            return settings, Dataset.model_fields
+        setup = {
+            "settings": file.model_dump(include=_SHOWN_TO_A_TRANSFORM, exclude_none=True),
+            "tokenizer": file.tokenizer_config or file.base_model,
+        }
+        return settings | {"preprocessing_fn": code_named(kind, self.folder), "preprocessing_setup": setup}, ()
 
     def _preference_format(self, dataset: Dataset, kind: Any, key: str) -> tuple[dict[str, Any], Collection[str]]:
         is_rated = self.file.rl == "kto"

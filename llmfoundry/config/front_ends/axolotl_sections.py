@@ -32,6 +32,12 @@ OBJECTIVE_KEYS = {
     "orpo": {},
     "simpo": {"gamma": "simpo_gamma", "sft_weight": "cpo_alpha"},
 }
+GRPO_KEYS = (
+    "reward_funcs", "reward_weights", "scale_rewards", "num_generations", "max_completion_length", "temperature",
+    "top_p", "top_k", "min_p", "loss_type", "importance_sampling_level", "epsilon", "epsilon_high", "num_iterations",
+    "mask_truncated_completions",
+)  # fmt: skip
+"""These have the same names under `trl` as under `objective`."""
 
 _SCHEDULES = {"cosine": "cosine_with_warmup", "linear": "linear_decay_with_warmup"}
 _EMBEDDINGS = r"embed_tokens|lm_head|lora_embedding_|modules_to_save\.default\.weight$|trainable_tokens_delta"
@@ -81,18 +87,33 @@ def tokenizer(file: AxolotlFile) -> dict[str, Any]:
         "kwargs": arguments,
         "added_tokens": file.tokens,
         "chat_template": chat_template(file),
-        "chat_template_kwargs": file.chat_template_kwargs,
+        "chat_template_kwargs": (file.is_grpo and file.trl.chat_template_kwargs) or file.chat_template_kwargs,
     }
 
 
-def objective(file: AxolotlFile) -> dict[str, Any]:
+def objective(file: AxolotlFile, folder: Path) -> dict[str, Any]:
     if not file.rl:
         return {"name": "sft"}
+    if file.is_grpo:
+        rewards = [code_named(each, folder) for each in file.trl.reward_funcs or ()]
+        beta = file.rl_beta if file.trl.beta is None else file.trl.beta
+        return {"name": "grpo", **file.trl.model_dump(include={*GRPO_KEYS}), "reward_funcs": rewards, "beta": beta}
     name = "dpo" if file.rl == "ipo" else file.rl
     settings = {ours: getattr(file, theirs) for ours, theirs in OBJECTIVE_KEYS[name].items()}
     if name == "dpo" and (file.rl == "ipo" or file.dpo_loss_type == ["ipo"]):
         settings["loss"] = "ipo"
     return {"name": name, "beta": file.trl.beta or file.rl_beta or file.dpo_beta or file.orpo_alpha or 0.1, **settings}
+
+
+def code_named(name: str, folder: Path) -> str:
+    """Converts `module.function`. Any other name is one of ours, or that of a classifier."""
+    module, _, function = name.rpartition(".")
+    if Path(place := anchored(name, folder)).is_dir() or not (module and all(map(str.isidentifier, name.split(".")))):
+        return place
+    file = anchored(f"{module.replace('.', '/')}.py", folder)
+    # A module of a package is imported, since it may import others of that package.
+    is_in_a_package = "." in module and Path(module.partition(".")[0]).is_dir()
+    return f"{file if Path(file).exists() and not is_in_a_package else module}:{function}"
 
 
 def optimization(file: AxolotlFile) -> dict[str, Any]:

@@ -155,6 +155,14 @@ class FormatConfig(Section):
         return rule == "all" or (rule != "none" and tokens >= int(rule.removeprefix("length>=")))
 
 
+class PreprocessingSetup(Section):
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """What `preprocessing_fn` is called with, as an object. Any other attribute of it is `None`."""
+
+    tokenizer: Name | None = None
+    """The tokenizer that the returned function gets, if it takes `tokenizer`."""
+
+
 class SourceConfig(FormatConfig):
     """These keys say where the rows come from, and how they are read. With `parts`, they go in each part."""
 
@@ -212,6 +220,10 @@ class SourceConfig(FormatConfig):
     """Your function, as `file.py:name` or `module:name`, which returns for each row a row, a list of rows, or `None` to
     drop it. It may be a name that one of `code_paths` registers with `dataset_constructor.register`. A
     mapping is the same as `columns`."""
+
+    preprocessing_setup: Digested[PreprocessingSetup | None] = None
+    """With this, `preprocessing_fn` is called once, and returns a function for `datasets.Dataset.map`, perhaps with a
+    mapping that has `remove_columns`."""
 
     repeat: Fixed[Annotated[Positive, Field(le=MOST_REPEATS)] | None] = None
     """How many times an epoch holds each row. A fraction takes a subset, which changes from epoch to epoch."""

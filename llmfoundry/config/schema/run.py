@@ -361,8 +361,8 @@ class Config(UserConfig):
 
     weight_average: WeightAverage = Field(default_factory=WeightAverage)
     stays_on_cpu: Free[bool] = False
-    batch_size_per_rank: Free[int | None] = None
-    """If it is set, a new run's `global_train_batch_size` is this times the number of data-parallel ranks."""
+    batch_size_per_rank: Free[int | float | None] = None
+    """If it is set, a new run's `global_train_batch_size` is this times the data-parallel ranks, rounded up."""
 
     batch_tokens_per_rank: Free[int | None] = None
     """The same for `global_train_batch_tokens`."""

@@ -1,5 +1,7 @@
 """`preprocessing_fn`: a function of the user's, or a registered one, that turns each row into examples."""
 
+import functools
+import inspect
 import runpy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from llmfoundry.config.schema.data import SourceConfig
+from llmfoundry.config.schema.data import PreprocessingSetup, SourceConfig
 from llmfoundry.config.user_code import UserCode, describe_error
 from llmfoundry.data.readers.files import TRAIN
 from llmfoundry.data.readers.reader import Dropped, Item, RawRow, SourceRows, parsed
@@ -90,7 +92,7 @@ def _as_item(row: object, number: int) -> Item:
 def open_examples(config: SourceConfig, purpose: str = TRAIN, evaluated: Collection[str] = ()) -> Source:
     function = None if config.columns else dataset_constructor.registered.get(config.hf_name or "")
     if config.preprocessing_fn:
-        function = find_preprocessor(config.preprocessing_fn)
+        function = find_preprocessor(config.preprocessing_fn, config.preprocessing_setup)
     source = open_source(config, () if function else EXAMPLE_KEYS, purpose, evaluated)
     return Preprocessed(source, function) if function else source
 
@@ -104,9 +106,46 @@ def run_code_file(path: UserCode) -> None:
         raise ConfigError("code_paths", f"cannot run {path}: {describe_error(error)}") from None
 
 
-def find_preprocessor(code: UserCode) -> Preprocessor:
+def find_preprocessor(code: UserCode, setup: PreprocessingSetup | None = None) -> Preprocessor:
     code = UserCode.of(code, code.key or _KEY, code.is_trusted)
+    if setup:
+        return _set_up(code, setup)
     return dataset_constructor.registered.get(code) or code.load_function("row", known=dataset_constructor.registered)
+
+
+class _Settings(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        return self.get(name)
+
+
+def _set_up(code: UserCode, setup: PreprocessingSetup) -> Preprocessor:
+    """As under `Dataset.map`, a row keeps the columns that the function neither replaces nor asks to have removed."""
+    make = code.load_function("settings")
+    with code.calling():
+        made = make(_Settings(setup.settings))
+    function, options = made if isinstance(made, tuple) and len(made) == 2 else (made, {})
+    if not (callable(function) and isinstance(options, Mapping)):
+        raise code.error("must return a function for the rows, or that function and a dict with remove_columns.")
+    if options.get("batched") or options.get("with_indices"):
+        raise code.error("asks for batches or indices, and its function gets one row at a time. Remove that option.")
+    removed = [names] if isinstance(names := options.get("remove_columns") or (), str) else names
+    keywords = dict(options.get("fn_kwargs") or {})
+    if setup.tokenizer and "tokenizer" in inspect.signature(function).parameters:
+        with code.calling():
+            keywords["tokenizer"] = _tokenizer_named(setup.tokenizer)
+
+    def mapped(row: dict[str, Any]) -> dict[str, Any]:
+        changes = function(row, **keywords) or {}
+        return {key: value for key, value in row.items() if key not in removed} | dict(changes)
+
+    return mapped
+
+
+@functools.lru_cache(1)
+def _tokenizer_named(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 @dataset_constructor.register("tatsu-lab/alpaca")

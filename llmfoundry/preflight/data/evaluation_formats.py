@@ -12,7 +12,7 @@ from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.task import with_objective
 from llmfoundry.tasks import TASKS
 
-_SHAPE = {"columns", "preprocessing_fn", "message_keys", "roles"}
+_SHAPE = {"columns", "preprocessing_fn", "preprocessing_setup", "message_keys", "roles"}
 # Evaluation data may come in another form, such as chats, so each of these groups is taken only where it fits.
 _GROUPS = {"split_on"}, _SHAPE
 _KEYS = {*FormatConfig.model_fields, *itertools.chain(*_GROUPS), "cells"}
@@ -42,7 +42,7 @@ def without_unfitting_columns(config: Config, key: str) -> Config:
 def _inherited(config: Config, loader: EvalLoaderConfig, dataset: SourceConfig) -> dict[str, Any]:
     own = dataset.model_fields_set | loader.dataset.model_fields_set
     if own & {"columns", "preprocessing_fn"}:
-        own |= {"columns", "preprocessing_fn"}
+        own |= {"columns", "preprocessing_fn", "preprocessing_setup"}
     if loader.name == "finetuning":
         own |= _LLM_FOUNDRYS
     values = {name: _of_training(config.train_loader.dataset, name) for name in _KEYS - own}

@@ -40,7 +40,7 @@ UNSEEN_FILE = "name a file of rows that it has not trained on."
 _ROWS_TRIED = 10
 # The same for all runs, so that each is scored on the same sample of a file.
 _SAMPLE_SEED = 0
-_SHAPE = "columns", "preprocessing_fn", "message_keys", "roles"
+_SHAPE = "columns", "preprocessing_fn", "preprocessing_setup", "message_keys", "roles"
 _USUAL_COLUMNS = (
     ("question", "answer"), ("problem", "solution"), ("problem", "answer"), ("input", "output"), ("input", "target"),
     ("query", "response"), ("question", "response"), ("prompt", "answer"), ("prompt", "reference"),
