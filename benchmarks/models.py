@@ -29,6 +29,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "qwen3_moe": {"num_hidden_layers": 8, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
 }
+# A row of intents is long enough by itself, and TRL takes about 40% longer with four at a time.
+_TRL_SIZES = {"math": (1, 4), "intents": (1,)}
 
 
 def main(
@@ -43,11 +45,11 @@ def main(
     for model_type in only or ("qwen3_5_text", "qwen3_moe"):
         with tempfile.TemporaryDirectory() as scratch:
             count = _save_random_model(model_type, folder := f"{scratch}/model")
-            for name in ("math", "intents"):
+            for name, sizes in _TRL_SIZES.items():
                 file = made_up.last_rows(made_up.workload(name, data, Path(scratch)), batch_size, Path(scratch))
                 job = Job(file, steps=1, batch_size=batch_size, model=folder, warm_up_steps=0, precision=precision)
                 title = f"{model_type}, {count / 1e6:.0f}M, {name}, {'bf16' if job.is_bf16 else 'fp32'}"
-                race_trl(table, title, job, trl_size or (1, 4))
+                race_trl(table, title, job, trl_size or sizes)
 
 
 def _save_random_model(model_type: str, folder: str) -> int:
