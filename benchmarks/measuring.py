@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import redirect_stdout, suppress
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -89,7 +90,7 @@ def relative_gap(theirs: Sequence[float], ours: Sequence[float]) -> float:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], end: str = "\n") -> None:
     """Prints a table as Markdown."""
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         _print_row(row)
     print(end=end, flush=True)
 
