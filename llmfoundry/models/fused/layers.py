@@ -24,11 +24,16 @@ def fuse_layers(decoder: Any) -> bool:
     for module in decoder.modules():
         if type(module).__name__.endswith("RMSNorm"):
             replace_forward(module, _norm)
-        elif is_swiglu(module, decoder.config):
-            replace_forward(module, _mlp)
+    fuse_mlps(decoder)
     for layer in decoder.layers:
         replace_forward(layer, _layer)
     return True
+
+
+def fuse_mlps(decoder: Any) -> None:
+    for module in decoder.modules():
+        if is_swiglu(module, decoder.config):
+            replace_forward(module, _mlp)
 
 
 def can_fuse_layers(decoder: Any) -> bool:

@@ -43,6 +43,9 @@ def applies_its_adapter(layer: Any) -> bool:
 
 def project(inputs: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Returns each layer's output. Layers of one kind are computed together, and any others are called."""
+    # Decoding gives a layer a forward of its own, which keeps its weights ready.
+    if "forward" in vars(layers[0]):
+        return [each(inputs) for each in layers]
     if not (parts := bases_and_adapted(layers)):
         return [project(inputs, each)[0] if type(each) is torch.nn.Linear else each(inputs) for each in layers]
     return _together(inputs, *parts)

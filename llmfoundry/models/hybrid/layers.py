@@ -9,7 +9,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
 from llmfoundry.models.forwards import replace_forward
-from llmfoundry.models.fused.layers import _mlp, rms_norm, swiglu
+from llmfoundry.models.fused.layers import fuse_mlps, rms_norm, swiglu
 from llmfoundry.models.fused.lora import project
 
 
@@ -26,8 +26,7 @@ def fuse_hybrid_layers(decoder: Any) -> bool:
             replace_forward(module, _gated_norm)
         elif kind.endswith("GatedDeltaNet"):
             module.project = project
-        elif kind.endswith("MLP") and decoder.config.hidden_act == "silu":
-            replace_forward(module, _mlp)
+    fuse_mlps(decoder)
     for layer in decoder.layers:
         replace_forward(layer, _layer)
     return True
