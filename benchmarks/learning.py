@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
+import yaml
 from scipy import stats
 
 import llmfoundry
@@ -31,10 +32,12 @@ def main(seeds: Annotated[int, typer.Option(help="How many runs, each with a see
     print_learning("Sums that are right and end within 14 tokens", "reward", results)
 
 
-def learn(config: str | Path, seed: int, overrides: Sequence[str] = ()) -> Figures:
+def learn(config: str | Path, seed: int) -> Figures:
     """Trains one run, and returns what `eval` finds on its held-out rows."""
     started = time.process_time()
-    run = llmfoundry.train(config, [f"seed={seed}", f"save_folder=runs/seed-{seed}", *overrides])
+    run = llmfoundry.train(
+        yaml.safe_load(Path(config).read_text()) | {"seed": seed, "save_folder": f"runs/seed-{seed}"}
+    )
     seconds = time.process_time() - started
     return {"seed": seed, "steps": run.metrics["step"], "seconds": seconds, **llmfoundry.evaluate(run)[0]}
 

@@ -228,7 +228,9 @@ def _groups(run: Run) -> list[Line]:
 
 
 def _said(reply: Line) -> str:
-    return "\n\n".join(filter(None, (reply.get("reasoning"), reply["prediction"])))
+    """Returns a whole rollout, with its calls of tools and their results."""
+    earlier = (json.dumps(each, ensure_ascii=False) for each in reply.get("earlier", ()))
+    return "\n".join(filter(None, (*earlier, reply.get("reasoning"), reply["prediction"])))
 
 
 def _charts(runs: Sequence[_Shown]) -> Iterator[tuple[str, list[go.Scatter]]]:

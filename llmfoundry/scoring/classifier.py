@@ -59,7 +59,7 @@ class Classifier:
         # A decoder scores the last token that is no padding.
         self._architecture.get_text_config().update({"pad_token_id": self._tokenizer.pad_token_id, "use_cache": False})
         usage = json.loads((folder / USAGE_FILE).read_bytes()) if (folder / USAGE_FILE).exists() else {}
-        self._reads_pairs = "text_pair" in usage.get("dataset", {}).get("columns", {})
+        self._reads_pairs = usage.get("reads_pairs", False)
 
     def __call__(self, prompts: Sequence[Said], completions: Sequence[Said]) -> list[float]:
         score = functools.cache(self._score)

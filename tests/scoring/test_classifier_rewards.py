@@ -40,7 +40,7 @@ def test_a_reward_model_scores_the_chat_and_is_planned_without_its_weights(confi
         patch.delattr(Classifier, "load")
         plans = [llmfoundry.validate(each)["plan"] for each in (grpo, grpo_config(config, tmp_path))]
     size = sum(each.nbytes for each in load_file(f"{reward_model}/model.safetensors").values())
-    assert plans[0]["memory"]["weights"] - plans[1]["memory"]["weights"] == size
+    assert plans[0]["memory_parts"]["weights"] - plans[1]["memory_parts"]["weights"] == size
 
     result, (tokenizer, logits) = llmfoundry.train(grpo), _stock(reward_model)
     assert result.metrics["helpful-v1.5"] == result.metrics["reward"]

@@ -20,7 +20,14 @@ from llmfoundry.utils.terminal import html_table, printable
 from llmfoundry.utils.words import counted
 
 # These figures are stored as shares. They are shown from 0 to 100, as the built-in scorers are.
-_SHARES = {"token_accuracy", "reward_accuracy", "preference_accuracy", "cut_off_share", "equal_rewards_share"}
+_SHARES = {
+    "token_accuracy",
+    "reward_accuracy",
+    "preference_accuracy",
+    "cut_off_share",
+    "equal_rewards_share",
+    "teacher_agreement",
+}
 _SHARES_OF_CLASSES = {
     "accuracy",
     "precision",

@@ -115,7 +115,9 @@ def summary(plan: Plan, state: TrainState, folder: RunFolder) -> str:
         changes = ", ".join(f"{words} {trend}" for words, trend in found.items())
         learned = [f"{changes.capitalize()}, from the first fifth of the steps to the last."]
     work = f"Computed {state.computed_tokens:,} positions for {clock.tokens:,} tokens"
-    if not plan.task.capabilities.packs:
+    if plan.task.capabilities.unpads:
+        work += ", without padding."
+    elif not plan.task.capabilities.packs:
         work += ", padding included"
         work += "." if plan.task.capabilities.slices_head else "; the stock path skipped nothing."
     else:
