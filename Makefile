@@ -34,6 +34,7 @@ bench: install
 	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.kernels)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.rl $(DATA))
+	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.learning)
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.evaluating $(DATA))
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.wide $(DATA))
 	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))

@@ -81,6 +81,9 @@ class TaskModule(ModelRunner):
 class RowParser(ABC):
     """Parses a task's rows, and checks them as far as that is possible without a model."""
 
+    reads_pairs = False
+    """Whether the training rows of a classifier have two texts, once that is known."""
+
     def __init__(self, config: Config) -> None:
         self.settings = config.task
         self.labels: list[str] | None = None
@@ -283,6 +286,7 @@ class Task(ABC):
             "is_templated": self.is_templated,
             "is_preprocessed": bool(config.first_dataset.preprocessing_fn),
             "chat_template_date": date and date.isoformat(),
+            **({"reads_pairs": True} if self.parser.reads_pairs else {}),
             **of_base,
         }
         (folder / USAGE_FILE).write_text(json.dumps(usage, indent=2) + "\n", encoding="utf-8")
