@@ -27,6 +27,7 @@ from llmfoundry.engines.engine import (
 )
 from llmfoundry.engines.sharded import ShardedEngine
 from llmfoundry.models.families import repeated_layers, untied_embeddings
+from llmfoundry.models.generation.footprint import has_room_to_gather
 from llmfoundry.tasks.task import Sums
 from llmfoundry.utils.compat import reduce_unused_parameters
 from llmfoundry.utils.memory import free_bytes
@@ -68,7 +69,7 @@ class FSDPEngine(ShardedEngine):
     @contextmanager
     def keeping_weights_gathered(self) -> Iterator[None]:
         whole = sum(each.numel() * each.element_size() for each in self._sharded.values())
-        (is_too_large,) = self.world.max([whole > free_bytes(self.world.device) / 2])
+        (is_too_large,) = self.world.max([not has_room_to_gather(whole, free_bytes(self.world.device))])
         units = [] if is_too_large else self._resharded_after_forward
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)

@@ -9,6 +9,7 @@ from llmfoundry.config.schema.sampling import SamplingKeys
 from llmfoundry.models.activations import ActivationSavings
 from llmfoundry.preflight.data.untrained_tokens import named_tokens
 from llmfoundry.preflight.memory.estimate import estimate_memory, fit_of, offloaded_bytes
+from llmfoundry.preflight.memory.sampling import estimate_sampling, with_sampling
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.words import counted
 
@@ -17,7 +18,7 @@ _BAR_WIDTH = 30
 
 def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
     """Returns the report's `plan`. `examples` counts one epoch, and the tokens are the whole run's."""
-    memory, savings = estimate_memory(plan), fit_of(plan).savings
+    memory, savings = with_sampling(estimate_memory(plan), plan), fit_of(plan).savings
     return {
         "examples": plan.data.examples,
         "tokens": plan.end.tokens,
@@ -45,6 +46,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "skipped_share": max(0.0, plan.work.skipped_share(plan.ample_limit)),
         "memory_bytes": memory.total,
         "memory_parts": asdict(memory),
+        **({"sampling": asdict(sampling)} if (sampling := estimate_sampling(plan)) else {}),
         "activation_savings": asdict(savings),
         "offloaded_bytes": offloaded_bytes(plan),
         "disk_bytes": disk_bytes,
@@ -87,12 +89,27 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         "memory": [
             f"about {_in_gigabytes(figures['memory_bytes'])} GB on each device ({parts})",
             *_describe_savings(figures),
+            *_describe_sampling(figures.get("sampling"), plan),
         ],
         "disk": [f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/"],
     }
     return "\n".join(
         f"{'' if index else name:8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
     )
+
+
+def _describe_sampling(sampling: Mapping[str, int] | None, plan: Plan) -> Iterator[str]:
+    if not sampling:
+        return
+    at_a_time, replies = sampling["replies_at_a_time"], sampling["replies"]
+    rows = f"{at_a_time:,} at a time" if at_a_time < replies else "together"
+    cache = f"a key-value cache of up to {_in_gigabytes(sampling['cache'])} GB"
+    gathered = f" and {_in_gigabytes(sampling['gathered'])} GB of gathered weights" if sampling["gathered"] else ""
+    yield f"a device samples its {replies:,} replies {rows}, with {cache}{gathered}"
+    if plan.engine.gathers_for_each_module:
+        yield "ZeRO-3 gathers all weights for each token, which is slow; fsdp_config: {} does so once, if they fit"
+    elif plan.config.fsdp_config and plan.engine.is_sharded and not sampling["gathered"]:
+        yield "the whole model does not fit beside the cache, so each token gathers it again, which is slow"
 
 
 def _describe_savings(figures: Mapping[str, Any]) -> Iterator[str]:

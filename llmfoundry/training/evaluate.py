@@ -195,7 +195,7 @@ class _WaitingRequests:
         read = [request.read for request, _ in self._waiting if request.read]
         # The keys and values of the prompts stay in memory beside the cache that is made of them.
         recorded = sum(each.tokens for each in {prompt.recording for prompt in read})
-        of_states = sum(prompt.recording.mixers.bytes_per_row for prompt in read)
+        of_states = 2 * sum(prompt.recording.mixers.bytes_per_row for prompt in read)
         is_full = 2 * recorded > cache_room(self._architecture, self._world.device, of_states)
         # Prompts that are still to be read do not wait, because the micro-batch's size is what is known to fit.
         if any(self._world.max([is_full, len(read) < len(self._waiting)])):

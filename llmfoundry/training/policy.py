@@ -23,6 +23,7 @@ from llmfoundry.data.batch.steps import Example, Step, TokenSequence
 from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.engines.choice import build_frozen_engine
 from llmfoundry.engines.engine import WEIGHT, Engine
+from llmfoundry.models.generation.footprint import MOST_ROWS
 from llmfoundry.models.generation.generator import Reply, Request, RequestBatch, Sampling
 from llmfoundry.objectives.objective import Batch, LabelScores, Language, Policy
 from llmfoundry.objectives.supervised import Supervised
@@ -40,8 +41,6 @@ _Result = TypeVar("_Result")
 
 # Without a terminal, progress is logged this many times.
 _PROGRESS_LINES = 10
-# With more rows than this, a token is hardly cheaper to decode.
-_MOST_ROWS_DECODED = 256
 # More tensors at once would hardly be faster to swap, and take memory meanwhile.
 _TENSORS_SWAPPED = 16
 _DECIDE_THE_SCORES = {"allow_embedding_resizing", "config_overrides", "load_in_4bit", "peft_config"}
@@ -64,7 +63,7 @@ class EnginePolicy:
         self._limit = plan.ample_limit
         # These are lowered when memory runs out, for the rest of the run.
         self.lowered_limits: dict[MicroBatchLimit, MicroBatchLimit] = {}
-        self._most_rows_decoded = _MOST_ROWS_DECODED
+        self._most_rows_decoded = MOST_ROWS
 
         self._teacher: _Teacher | None = None
         self._starting_weights: list[torch.Tensor] | None = None

@@ -45,9 +45,13 @@ class Sharing(NamedTuple):
     levels: tuple[Groups, ...] = ()
 
     @classmethod
+    def apart(cls, prompts: Sequence[Tokens]) -> "Sharing":
+        return cls(np.array([*map(len, prompts)]))
+
+    @classmethod
     def of(cls, prompts: Sequence[Tokens]) -> "Sharing":
         """Prompts that start alike should be side by side."""
-        best = cls(np.array([*map(len, prompts)]))
+        best = cls.apart(prompts)
         candidates = _groupings(prompts, best.lengths)
         for gain in _LEAST_GAINS:
             levels = (sorted([*best.levels, each], key=lambda level: len(level.first_rows)) for each in candidates)

@@ -5,7 +5,6 @@ whether it is decoded on a forest or by transformers' `generate`, which serves t
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,11 +22,11 @@ from llmfoundry.data.batch.labels import to_device
 from llmfoundry.data.batch.padded import pad_prompts
 from llmfoundry.data.batch.steps import Tokens
 from llmfoundry.models.attention.context_parallel import EveryNthToken
-from llmfoundry.models.families import family_of, head_shape, short_context
+from llmfoundry.models.families import family_of, short_context
 from llmfoundry.models.generation.cache import Sharing
+from llmfoundry.models.generation.footprint import row_bytes, tokens_that_fit
 from llmfoundry.models.generation.forest import ForestDecoder, ReadPrompt, can_decode, paths_in, read_forest
 from llmfoundry.models.generation.layers import decoding_layers
-from llmfoundry.models.generation.recurrent import state_bytes
 from llmfoundry.models.generation.sampler import Sampler, Sampling
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.runner import ModelRunner
@@ -36,8 +35,6 @@ from llmfoundry.utils.memory import free_bytes
 USUAL_NEW_TOKENS = 256
 # A batch whose prompts are longer than this has fewer rows. On a forest, only the cache is padded.
 _TOKENS_PER_ROW, _TOKENS_PER_ROW_OF_A_FOREST = 512, 1024
-# The cache may take this share of the free memory. The rest is for reading the prompts, and for the logits.
-_SHARE_OF_THE_CACHE = 1 / 3
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
 # The host waits for a GPU once in so many steps, to learn which rows have finished.
 _STEPS_PER_WAIT = 8
@@ -186,7 +183,8 @@ class Generator:
         prompts, rows = [each.prompt for each in batch], len(batch) * self._beams
         of_prompts = Sharing.of(prompts).cached_tokens if self._uses_forest else rows * max(map(len, prompts))
         tokens = of_prompts + rows * max(each.limit for each in batch)
-        has_room = tokens <= cache_room(self.runner.model.config, self.device, rows * state_bytes(self.runner.model))
+        of_rows = rows * row_bytes(self.runner.model, self.sampling)
+        has_room = tokens <= cache_room(self.runner.model.config, self.device, of_rows)
         return has_room and len(batch) <= (self.most_rows or len(batch))
 
     def _decode_on_a_forest(self, requests: Sequence[Request], on_token: OnToken | None) -> list[list[int]]:
@@ -308,15 +306,8 @@ class Generator:
         return is_true or bool(flag)
 
 
-def cache_room(architecture: Any, device: torch.device, of_states: int = 0) -> int:
-    """Returns for how many tokens the device has room to keep keys and values. They are counted in fp32.
-
-    A hybrid's rows also have states of `of_states` bytes, which are held twice: as they were read, and in the cache.
-    """
-    text = architecture.get_text_config()
-    width = math.prod(head_shape(architecture)[1:]) if family_of(architecture) else getattr(text, "hidden_size", 1)
-    bytes_per_token = 2 * getattr(text, "num_hidden_layers", 1) * width * torch.float32.itemsize
-    return int((_SHARE_OF_THE_CACHE * free_bytes(device) - 2 * of_states) / bytes_per_token)
+def cache_room(architecture: Any, device: torch.device, of_rows: int = 0) -> int:
+    return tokens_that_fit(architecture, free_bytes(device), of_rows)
 
 
 class _Streamer(BaseStreamer):

@@ -18,14 +18,13 @@ from llmfoundry.models.fused.layers import can_fuse_layers, is_swiglu, rms_norm
 from llmfoundry.models.fused.lora import bases_and_adapted
 from llmfoundry.models.fused.matmul import compute_dtype
 from llmfoundry.models.generation.cache import KeyValueCache
+from llmfoundry.models.generation.footprint import has_room_for_copies
 from llmfoundry.models.generation.projections import Packing, Projection, projection
 from llmfoundry.models.runner import ModelRunner
 from llmfoundry.utils.memory import free_bytes
 
 # Packing the weights and unpacking them takes as long as it saves in about ten steps, and most replies end early.
 _FEWEST_STEPS_PACKED = 32
-# Weights in fp32 get a copy in the compute type, if that takes less than this share of the free memory.
-_SHARE_OF_THE_COPIES = 1 / 4
 
 
 @contextmanager
@@ -58,8 +57,8 @@ def _can_keep_weights(runner: ModelRunner, device: torch.device) -> bool:
     weights = [*runner.parameters()]
     if any(hasattr(each, "ds_id") for each in weights):
         return False
-    copies = sum(2 * each.numel() for each in weights if each.dtype == torch.float32)
-    return not torch.is_autocast_enabled(device.type) or copies <= _SHARE_OF_THE_COPIES * free_bytes(device)
+    in_fp32 = sum(each.numel() for each in weights if each.dtype == torch.float32)
+    return not torch.is_autocast_enabled(device.type) or has_room_for_copies(in_fp32, free_bytes(device))
 
 
 def _linears(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

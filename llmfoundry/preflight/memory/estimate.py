@@ -51,6 +51,9 @@ class Memory:
     """The weights that a sharding engine has gathered."""
 
     activations: int = 0
+    sampling: int = 0
+    """What sampling needs beyond the memory that the activations take after it."""
+
     runtime: int = RUNTIME_BYTES
 
     @property
@@ -248,7 +251,7 @@ class Activations:
 
     def _of_a_layer(self, load: Load) -> tuple[float, float]:
         """Returns, for each token, what one layer saves for backward and what its backward allocates temporarily."""
-        width, hidden, inner, lora = self._width, self._hidden, _mlp_width(self._shape), self._lora
+        width, hidden, inner, lora = self._width, self._hidden, mlp_width(self._shape), self._lora
         kept, passing = width * (2 * hidden + self._attention_values(load) + 3 * inner), 2 * width * inner
         kept += self._of_recurrences(load) // self._layers
         if self._chosen.compiles:
@@ -325,7 +328,7 @@ class Activations:
         return _count(matrices)
 
 
-def _mlp_width(shape: Any) -> int:
+def mlp_width(shape: Any) -> int:
     """Returns the MLP's intermediate size, summed over the experts that a token is routed to."""
     width = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", None)
     width = width or 4 * getattr(shape, "hidden_size", 0)
@@ -357,18 +360,18 @@ def _engine_buffers(plan: Plan) -> _Buffers:
     layer_gradients, outer_gradients = (8 * _trained_count(each) for each in (layer, outer))
     if plan.config.deepspeed_config and not plan.engine.gathers_for_each_module:
         return _Buffers(0, layer_gradients, outer_gradients)
-    outer_weights = _gathered_bytes(plan, outer)
-    layer_weights = _gathered_bytes(plan, layer, plan.quantized_count // max(1, len(layers)))
+    outer_weights = gathered_bytes(plan, outer)
+    layer_weights = gathered_bytes(plan, layer, plan.quantized_count // max(1, len(layers)))
     return _Buffers(
         # The head stays gathered through a micro-batch. While one layer works, the next one is arriving.
         gathered=outer_weights + 2 * layer_weights,
         in_a_layer=layer_gradients,
         # Weights arrive in one buffer, and are copied to another.
-        at_the_ends=max(outer_gradients, outer_weights, 2 * _gathered_bytes(plan, embeddings)),
+        at_the_ends=max(outer_gradients, outer_weights, 2 * gathered_bytes(plan, embeddings)),
     )
 
 
-def _gathered_bytes(plan: Plan, parameters: _Parameters, quantized: int = 0) -> int:
+def gathered_bytes(plan: Plan, parameters: _Parameters, quantized: int = 0) -> int:
     config, width = plan.config, plan.optimizations.dtype.itemsize
     # ZeRO-3 sends trained weights in the compute type, and then widens them again.
     is_widened = config.deepspeed_config or (config.fsdp_config and config.fsdp_config.mixed_precision == "FULL")

@@ -17,6 +17,7 @@ from llmfoundry.models.families import head_shape
 from llmfoundry.models.quantization import can_load_in
 from llmfoundry.preflight.findings import Notice
 from llmfoundry.preflight.memory.estimate import Load, device_capacity, fit_of, memory_of_model, offloaded_bytes
+from llmfoundry.preflight.memory.sampling import estimate_sampling, room_for_sampling
 from llmfoundry.preflight.model import why_no_context_parallel
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.task import frozen_model_bytes
@@ -49,12 +50,15 @@ def check_memory(plan: Plan) -> list[Notice]:
             f"What is offloaded needs {offloaded / 1e9:,.2f} GB on each node, and this one has {host / 1e9:,.2f} GB. "
             "Use more nodes, or offload less."
         )
-    if (fit := fit_of(plan)).is_safe:
+    if (sampling := estimate_sampling(plan)) and sampling.total > (room := room_for_sampling(plan)):
+        cause, needed = "Sampling one reply at a time", capacity - room + sampling.total
+        advice = _one_of(_if_short_rows_fit(plan) or _smaller_model(plan))
+    elif not (fit := fit_of(plan)).is_safe:
+        cause, needed = "Its smallest micro-batch", capacity - fit.room + fit.activations
+        advice = _one_of([*_smaller_model(plan), *_if_short_rows_fit(plan)])
+    else:
         return []
-    needed = capacity - fit.room + fit.activations
-    problem = f"Its smallest micro-batch takes the run to about {needed / 1e9:,.2f} GB on each device, and {has}."
-    shorter_rows = [f"lower {user_key('max_seq_len')}"] if fit_of(plan, _A_SHORT_ROW).is_safe else []
-    advice = _one_of([*_smaller_model(plan), *shorter_rows])
+    problem = f"{cause} takes the run to about {needed / 1e9:,.2f} GB on each device, and {has}."
     if world.is_planned and needed > capacity:
         raise OutOfMemoryError(f"{problem} {advice}")
     return [Notice("memory", f"{problem} It may not fit. {advice}")]
@@ -76,7 +80,7 @@ def example_does_not_fit(plan: Plan, example: Example) -> UserError:
     remedies = [f"set {user_key(key)}: true" for key in keys[:1] if can_checkpoint]
     if not config.fast_path and config.task.is_causal:
         remedies.append("set fast_path: true")
-    remedies += [f"lower {user_key('max_seq_len')}", *_smaller_model(plan)]
+    remedies += [_shorter_rows(plan), *_smaller_model(plan)]
     problem = f"The model, its optimizer and this example of {example.tokens:,} tokens do not fit in memory."
     return OutOfMemoryError(f"{problem} {_one_of(dict.fromkeys(remedies))}").at(example.file, example.line)
 
@@ -86,6 +90,17 @@ def microbatch_does_not_fit(plan: Plan, examples: int, tokens: int) -> UserError
     setting = "auto" if can_be_auto else max(1, examples // 2)
     problem = f"A micro-batch of {examples:,} examples and {tokens:,} tokens does not fit in memory."
     return OutOfMemoryError(f"{problem} Set {user_key('device_train_microbatch_size')}: {setting}.")
+
+
+def _if_short_rows_fit(plan: Plan) -> list[str]:
+    return [_shorter_rows(plan)] if fit_of(plan, _A_SHORT_ROW).is_safe else []
+
+
+def _shorter_rows(plan: Plan) -> str:
+    """Under a lower `max_seq_len` alone, a prompt that leaves no room for its replies would be dropped."""
+    longest = plan.data.longest
+    is_mostly_sampled = plan.config.objective.samples_replies and 2 * longest.labelled_tokens > longest.tokens
+    return f"lower {user_key('objective.max_completion_length' if is_mostly_sampled else 'max_seq_len')}"
 
 
 def _smaller_model(plan: Plan) -> Iterator[str]:
