@@ -133,6 +133,8 @@ def do_without(tree: DictConfig, reference: Reference) -> Reference:
     if _PLACE.fullmatch(key) or key in ("run_name", "tokenizer.name"):
         # If a command opens it after all, its error shows the reference.
         OmegaConf.update(tree, key, as_references(reference.marked).replace("${", "\\${"))
+    elif is_under(key, "objective.sampler"):
+        OmegaConf.update(tree, key := "objective.sampler", None)
     elif not any(is_under(key, needed) for needed in _NEEDED_FOR_USE):
         # Most sections are not valid with a key left out, so they are left out whole.
         key = ".".join(key.split(".")[: 2 if key.startswith(("optimizer.", "training.")) else 1])

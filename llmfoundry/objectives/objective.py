@@ -36,6 +36,9 @@ class LabelLogits:
     add_up: Callable[[Tensor], Tensor] = lambda sums: sums
     """Completes sums over these labels. Under context parallelism, other ranks have the rest of the labels."""
 
+    by_token: Callable[[Tensor], Tensor] = lambda values: values
+    """Spreads a value for each label over the labelled tokens of the sequences, which may share labels."""
+
 
 class LabelScores(Protocol):
     """A model's scores for the labelled tokens of a micro-batch. The fast and the stock path give the same values."""

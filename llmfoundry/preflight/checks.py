@@ -36,6 +36,7 @@ from llmfoundry.preflight.outputs import check_hf_checkpointer, check_room, chec
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.report import describe_plan, plan_figures
 from llmfoundry.preflight.rl import check_rewards
+from llmfoundry.preflight.sampler import check_sampler
 from llmfoundry.preflight.scorers import check_scorers, with_scored_columns
 from llmfoundry.preflight.task import frozen_model_bytes, reference_digest, share_layout_with_teacher
 from llmfoundry.preflight.warnings import advice, model_notices
@@ -200,6 +201,8 @@ def _check(
     config = plan.config
     findings.attempt(try_objective, plan.task)
     check_rewards(plan.task, plan.data, plan.eval_loaders, findings)
+    if not (start.continued and start.state.is_over(config)):
+        check_sampler(plan, folder.path, findings, of_this_machine)
     findings.attempt(parameter_groups, config.optimizer, plan.trained)
     if config.optimizer.name == "adamw_8bit":
         of_this_machine.attempt(require, "bitsandbytes", "optimizer.name")

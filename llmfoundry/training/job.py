@@ -33,6 +33,7 @@ from llmfoundry.preflight.checks import CheckedRun, check_on_all_ranks
 from llmfoundry.preflight.memory.remedies import model_does_not_fit
 from llmfoundry.preflight.plan import Plan, microbatch_limit
 from llmfoundry.preflight.resolve import with_run_name
+from llmfoundry.preflight.sampler import sampler_of
 from llmfoundry.preflight.scorers import unknown_best_metric
 from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.storage.location import path_or_text
@@ -51,6 +52,7 @@ from llmfoundry.training.evaluate import Evaluator
 from llmfoundry.training.loop import Loop
 from llmfoundry.training.out_of_memory import if_out_of_memory
 from llmfoundry.training.policy import EnginePolicy
+from llmfoundry.training.server_policy import ServerPolicy
 from llmfoundry.training.signals import catching_stop_signals
 from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.memory import return_freed_memory
@@ -114,7 +116,7 @@ def _train(
     given_callbacks: Sequence[CheckedCallback],
 ) -> TrainState:
     plan, start, config, world = run.plan, run.start, run.plan.config, run.plan.world
-    policy = EnginePolicy(plan, start.state, plan.eval_loaders, folder.reference_scores)
+    policy = _policy_for(plan, start.state, folder)
     setup = plan.setup(partial(_make_optimizer, plan))
     with if_out_of_memory(lambda: model_does_not_fit(plan)):
         # They come first, so that the dry run measures the memory that they leave.
@@ -122,7 +124,7 @@ def _train(
             for code in config.classifiers:
                 classifier_named(code).load()
         engine = plan.engine.build(setup)
-    with closing(engine):
+    with closing(engine), closing(policy):
         state = _prepare_state(engine, policy, plan, start)
         folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
         records, trackers = Records(folder.path, world, config.ledger), trackers_for(config, folder.info)
@@ -152,6 +154,12 @@ def _train(
         ):
             Loop(run, engine, policy, folder, state, records, callbacks).run(stop, watchdog)
     return state
+
+
+def _policy_for(plan: Plan, state: TrainState, folder: RunFolder) -> EnginePolicy:
+    if sampler_of(plan.config):
+        return ServerPolicy(plan, state, folder)
+    return EnginePolicy(plan, state, plan.eval_loaders, folder.reference_scores)
 
 
 def _make_optimizer(plan: Plan, parameters: Parameters) -> torch.optim.Optimizer:

@@ -36,7 +36,7 @@ from llmfoundry.training.final import write_final
 from llmfoundry.training.out_of_memory import fit_step
 from llmfoundry.training.policy import EnginePolicy
 from llmfoundry.training.signals import StopRequest, resume_command
-from llmfoundry.utils.exceptions import InvalidDatasetError, TrainingInterruptedError, UserCodeError
+from llmfoundry.utils.exceptions import InvalidDatasetError, SamplerError, TrainingInterruptedError, UserCodeError
 from llmfoundry.utils.seeds import derive_seed
 from llmfoundry.utils.terminal import log
 from llmfoundry.utils.words import counted
@@ -292,10 +292,10 @@ class Loop:
 
     @contextmanager
     def _saving_after_users_error(self) -> Iterator[None]:
-        """Saves the last whole step, so that a mistake in the user's code costs no training."""
+        """Saves the last whole step, so that a fault of the user's code or server costs no training."""
         try:
             yield
-        except UserCodeError as error:
+        except (UserCodeError, SamplerError) as error:
             step = self._state.clock.steps
             if step and self._world.for_saving().have_all_come(is_patient=False):
                 if step != self._saved_step or self._state.was_cut_short:
@@ -308,7 +308,7 @@ class Loop:
                     else f" with autoresume: true{keeping}."
                 )
                 error.error += f"\nStep {step} is saved in {self._folder.checkpoints.path(step)}. "
-                error.error += f"Once the code is fixed, continue{how}"
+                error.error += f"Once that is fixed, continue{how}"
             raise
 
     def _how_to_recover(self) -> str:

@@ -7,7 +7,7 @@ only they need a copy of all the weights, which is sharded as those are.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -157,7 +157,9 @@ class EnginePolicy:
         self, examples: Sequence[Example], temperature: float = 1.0, of_reference: bool = False
     ) -> list[list[list[float]]]:
         with self._as_reference() if of_reference else nullcontext():
-            log_probs, tokens = self._score(self._engine, examples, self._collated.collate, temperature)
+            log_probs, tokens = self._score(
+                self._engine, examples, self._collated.collate, lambda scores: scores.token_log_probs(temperature)
+            )
         self._reference_tokens += tokens * of_reference
         return log_probs
 
@@ -194,27 +196,32 @@ class EnginePolicy:
         self._engine.set_training(False)
         return until_it_fits(self._engine, attempt, halve, failure)
 
-    @contextmanager
-    def _as_reference(self) -> Iterator[None]:
+    def close(self) -> None:
+        """Ends whatever the policy has started outside the process."""
+
+    def _as_reference(self) -> AbstractContextManager[None]:
         assert self._starting_weights is not None, "the objective must declare uses_reference"
-        _swap_weights(self._engine, self._starting_weights)
+        return self._with_weights(self._starting_weights)
+
+    @contextmanager
+    def _with_weights(self, shards: list[torch.Tensor]) -> Iterator[None]:
+        """Meanwhile the list holds the model's own shards."""
+        _swap_weights(self._engine, shards)
         yield
-        _swap_weights(self._engine, self._starting_weights)
+        _swap_weights(self._engine, shards)
 
     def _score(
         self,
         engine: Engine,
         examples: Sequence[Example],
         collate: Callable[[list[TokenSequence]], MicroBatch],
-        temperature: float | None = None,
+        by_token: Callable[[LabelScores], torch.Tensor] | None = None,
     ) -> tuple[list[list[Any]], int]:
         """Returns the log-probability of each sequence of each example, and how many tokens were computed.
 
-        With a temperature, a sequence has a list of one for each of its labelled tokens.
+        With `by_token`, a sequence has instead a list of what that reads for each of its labelled tokens.
         """
-
-        def read(scores: LabelScores) -> torch.Tensor:
-            return scores.log_probs() if temperature is None else scores.token_log_probs(temperature)
+        read = by_token or (lambda scores: scores.log_probs())
 
         def score(sequences: list[TokenSequence]) -> tuple[torch.Tensor, int]:
             batch = collate(sequences)
@@ -227,7 +234,7 @@ class EnginePolicy:
             values = iter(log_probs.tolist())
             for each in sequences:
                 count = int(each.labelled.sum())
-                by_sequence[id(each)] = next(values) if temperature is None else [*itertools.islice(values, count)]
+                by_sequence[id(each)] = [*itertools.islice(values, count)] if by_token else next(values)
             computed_tokens += tokens
         return [[by_sequence[id(each)] for each in example.sequences] for example in examples], computed_tokens
 

@@ -170,6 +170,14 @@ class NoLearningSignalError(UserError):
     """The rewards of a run's first steps have not told any reply from another."""
 
 
+class SamplerError(ConfigError):
+    """The server that samples the replies cannot be reached, or does not suit the run."""
+
+    def __init__(self, reason: str, is_unreachable: bool = False) -> None:
+        super().__init__("objective.sampler", reason)
+        self.is_unreachable = is_unreachable
+
+
 class NoModelError(ConfigError):
     """The job names no model, and all other checks have passed. `figures` holds the part of the plan that is known."""
 

@@ -1,12 +1,17 @@
 """The keys that all objectives share which train on the model's own samples."""
 
+import re
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from llmfoundry.config.resume import BendsCurve, Free
-from llmfoundry.config.schema.section import Count, Name, Positive, Section
+from llmfoundry.config.schema.section import Count, Name, NonNegative, Positive, Section
 from llmfoundry.config.user_code import UserCode
+
+API_KEY = "VLLM_API_KEY"
+"""The variable that has the key of a vLLM server, which itself reads the same one."""
 
 
 def _as_list(written: Any) -> Any:
@@ -19,11 +24,43 @@ Functions = Annotated[list[UserCode], BeforeValidator(_as_list)]
 Temperature = Annotated[Positive, Field(ge=1e-3, le=1e3)]
 
 
-class SamplerConfig(Section):
-    """A vLLM server that samples the replies."""
+def _server_address(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in url or parts.query:
+        raise ValueError(f"expected no password or query; put the server's API key in the variable {API_KEY}")
+    if not (re.fullmatch(r"https?://[!-~]+", url) and parts.hostname and parts.port != 0):
+        raise ValueError("expected an address such as http://127.0.0.1:8000")
+    return url
 
-    url: Name
-    """The server's address."""
+
+def _sampler_if_any(written: Any) -> Any:
+    """The section may be written as just its URL, and a null for that takes all of it back."""
+    if isinstance(written, dict):
+        return None if written.get("url", "") is None else written
+    return {"url": written} if isinstance(written, str) else written
+
+
+class SamplerConfig(Section):
+    """A vLLM server that samples the replies of a LoRA run. Its API key, if it has one, is read from `VLLM_API_KEY`."""
+
+    url: Annotated[Name, AfterValidator(_server_address)]
+    """The server's address, such as `http://127.0.0.1:8000`."""
+
+    model: Name | None = None
+    """The server's name for the base model, if that is not the run's name for it."""
+
+    adapter_folder: Name | None = None
+    """Where the adapter is written for the server, which must see it under the same path. By default that is the run
+    folder."""
+
+    sample_ahead: bool = True
+    """Samples the next batch while this one trains, with weights that are one step old by the time it is trained."""
+
+    timeout: Annotated[Positive, Field(le=1e6)] = 600.0
+    """The seconds that one reply may take, with its wait in the server's queue."""
+
+    retry_seconds: Annotated[NonNegative, Field(le=1e6)] = 300.0
+    """How long a server that has gone away is tried again, before the run saves and stops."""
 
     max_importance_weight: Positive = 3.0
     """The most that a token counts for, where the model finds it likelier than the server did."""
@@ -63,5 +100,5 @@ class SamplingKeys(Section):
     max_rollouts_mb: Free[Annotated[float, Field(ge=0, le=1e6)]] = 10.0
     """The most megabytes of sampled replies that `rollouts.jsonl` keeps, from all parts of the run. 0 keeps none."""
 
-    sampler: Free[SamplerConfig | None] = None
+    sampler: Free[Annotated[SamplerConfig | None, BeforeValidator(_sampler_if_any)]] = None
     """A vLLM server that samples the replies. By default the training process does."""

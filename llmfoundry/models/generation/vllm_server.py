@@ -1,0 +1,204 @@
+"""A client of a vLLM server, which samples replies with the adapters that it is given.
+
+It speaks only HTTP, so no release of vLLM can break an import here, and no collective can hang. An adapter travels as
+a folder that both sides see, and is known to the server by that folder's name.
+"""
+
+import http.client
+import json
+import math
+import os
+import shutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict
+from http import HTTPStatus
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import safetensors.torch
+from torch import Tensor
+
+from llmfoundry.config.schema.sampling import API_KEY, SamplerConfig
+from llmfoundry.models.fused.lora import ADAPTER
+from llmfoundry.models.generation.generator import Reply, Request
+from llmfoundry.models.generation.sampler import Sampling
+from llmfoundry.models.lora.stored import ADAPTER_WEIGHTS
+from llmfoundry.storage.location import reason_of, retrying
+from llmfoundry.utils.exceptions import SamplerError
+from llmfoundry.utils.key_names import user_key
+from llmfoundry.utils.secrets import REDACTED
+from llmfoundry.utils.terminal import log
+
+_Result = TypeVar("_Result")
+
+# Each reply has a request of its own, for the sake of its seed. This many fill a GPU, and stay within `ulimit -n`.
+_REQUESTS_AT_ONCE = 256
+_SECONDS_FOR_A_TRIFLE = 10
+_LONGEST_QUOTE = 500
+# The server would otherwise take these from the model's generation_config.json.
+_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+class _RefusalError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{message} (status {status})")
+        self.status = status
+
+
+class VllmServer:
+    """Its methods may be called from any thread, and raise `SamplerError`."""
+
+    def __init__(self, settings: SamplerConfig, command: str, is_patient: bool) -> None:
+        """`command` starts a server that would do. A patient client waits for one that has gone away."""
+        self._settings, self._command, self._is_patient = settings, command, is_patient
+        self._url, self._key = urlsplit(settings.url), os.environ.get(API_KEY, "").strip()
+        self._loading, self._is_closed, self._is_away = threading.Lock(), False, False
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise SamplerError(f"{API_KEY} has a character that no API key can have.")
+
+    def base_models(self) -> list[dict[str, Any]]:
+        def ask() -> list[dict[str, Any]]:
+            listed = json.loads(self._ask("models", None, _SECONDS_FOR_A_TRIFLE))["data"]
+            return [each for each in listed if each["id"] and not each.get("parent")]
+
+        return self._attempt(ask)
+
+    def load(self, adapter: Path) -> None:
+        self._attempt(lambda: self._load(adapter))
+
+    def discard(self, adapter: Path) -> None:
+        """The files go first, so that a request which is still under way cannot have it loaded again."""
+        shutil.rmtree(adapter, ignore_errors=True)
+        with suppress(OSError, _RefusalError):
+            self._ask("unload_lora_adapter", {"lora_name": adapter.name}, _SECONDS_FOR_A_TRIFLE)
+
+    def generate(
+        self, adapter: Path, ends: Sequence[int], requests: Sequence[Request], sampling: Sampling
+    ) -> list[Reply]:
+        """Returns a reply to each request, with the log-probabilities under which its tokens were drawn."""
+        shared = {"model": adapter.name, "stop_token_ids": [*ends], "logprobs": 0, "return_token_ids": True}
+
+        def reply_to(request: Request) -> Reply:
+            own = {"prompt": request.prompt.tolist(), "max_tokens": request.limit, "seed": request.seed % 2**63}
+            body = {**shared, **asdict(sampling), **_NO_PENALTIES, **own}
+            return self._attempt(lambda: _read_reply(self._complete(adapter, body), ends, request.limit))
+
+        # Unlike those of an executor, its threads do not keep a process that has failed from ending.
+        with ThreadPool(max(1, min(len(requests), _REQUESTS_AT_ONCE))) as pool:
+            return [*pool.imap(reply_to, requests)]
+
+    def close(self) -> None:
+        """Makes the threads that still want replies give up."""
+        self._is_closed = True
+
+    def failure(self, problem: str, is_unreachable: bool = False) -> SamplerError:
+        message = f"The server at {self._settings.url} {problem} This command starts one that suits the run:"
+        return SamplerError(f"{message}\n  {self._command}", is_unreachable)
+
+    def _complete(self, adapter: Path, body: Mapping[str, Any]) -> bytes:
+        try:
+            return self._ask("completions", body)
+        except _RefusalError as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+        # A server that was restarted has lost the adapter.
+        with self._loading:
+            self._load(adapter)
+        return self._ask("completions", body)
+
+    def _load(self, adapter: Path) -> None:
+        try:
+            self._ask("load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter)})
+        except _RefusalError as refusal:
+            if str(adapter) in str(refusal) and "found" in str(refusal).lower():
+                raise SamplerError(
+                    f"The server at {self._settings.url} cannot see the adapter in {adapter.parent}. Set "
+                    f"{user_key('objective.sampler.adapter_folder')} to a folder that it can read under the same path."
+                ) from None
+            if refusal.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+                raise self.failure("does not load adapters while it runs.") from None
+            # Another rank may have been faster, or the answer to an earlier attempt may have been lost.
+            if "already been loaded" not in str(refusal):
+                raise
+
+    def _attempt(self, action: Callable[[], _Result]) -> _Result:
+        def once() -> _Result:
+            if self._is_closed:
+                raise SamplerError("The run has ended.")
+            try:
+                return action()
+            except _RefusalError as refusal:
+                # vLLM also answers so for an adapter that it cannot take, which the checks before a run are to report.
+                may_pass = refusal.status >= 500 or refusal.status == HTTPStatus.TOO_MANY_REQUESTS
+                raise ConnectionError(str(refusal)) if may_pass and self._is_patient else refusal from None
+
+        seconds = self._settings.retry_seconds if self._is_patient else 0
+        try:
+            result = retrying(seconds, before_sleep=self._note_absence)(once)
+        except OSError as error:
+            waited = f", and has not come back within {seconds:g} seconds" if seconds else ""
+            raise self.failure(f"does not answer ({reason_of(error)}){waited}.", is_unreachable=True) from None
+        except _RefusalError as refusal:
+            if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise SamplerError(f"The server at {self._settings.url} needs its API key in {API_KEY}.") from None
+            raise self.failure(f"has refused a request: {refusal}.") from None
+        except (ValueError, LookupError, TypeError):
+            raise self.failure("does not answer as vLLM does, with token ids and finite log-probabilities.") from None
+        self._is_away = False
+        return result
+
+    def _note_absence(self, tried: Any) -> None:
+        was_away, self._is_away = self._is_away, True
+        if not (was_away or self._is_closed):
+            reason, seconds = reason_of(tried.outcome.exception()), self._settings.retry_seconds
+            log.warning(f"The sampler does not answer ({reason}). It is tried again for {seconds:g} seconds.")
+
+    def _ask(self, route: str, body: Mapping[str, Any] | None, most_seconds: float = math.inf) -> bytes:
+        """No proxy is used and no redirection is followed, so the prompts and the key reach only the named server."""
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        path = f"{self._url.path.rstrip('/').removesuffix('/v1')}/v1/{route}"
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        try:
+            with closing(kind(self._url.netloc, timeout=min(self._settings.timeout, most_seconds))) as connection:
+                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+                response = connection.getresponse()
+                content = response.read()
+        except http.client.HTTPException as error:
+            raise ConnectionError(f"a broken answer: {type(error).__name__}") from None
+        if response.status != HTTPStatus.OK:
+            raise _RefusalError(response.status, self._quote(content))
+        return content
+
+    def _quote(self, content: bytes) -> str:
+        text = content.decode(errors="replace")
+        with suppress(ValueError, LookupError, TypeError):
+            text = str(json.loads(text)["error"]["message"])
+        text = text.replace(self._key, REDACTED) if self._key else text
+        return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".")
+
+
+def write_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Writes an adapter as peft does. `model` gives the settings, and `weights` have its parameters' names."""
+    stored = {name.replace(f".{ADAPTER}", ""): tensor for name, tensor in weights.items()}
+    try:
+        model.peft_config[ADAPTER].save_pretrained(str(folder))
+        # `save_file` would hide the file from a server that runs as another user.
+        (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(stored, {"format": "pt"}))
+    except OSError as error:
+        raise SamplerError(
+            f"Cannot write an adapter in {folder.parent}: {error.strerror}. "
+            f"Set {user_key('objective.sampler.adapter_folder')} to another folder."
+        ) from None
+
+
+def _read_reply(answer: bytes, ends: Sequence[int], limit: int) -> Reply:
+    (choice,) = json.loads(answer)["choices"]
+    ids, log_probs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+    if not (0 < len(ids) == len(log_probs) and all(map(math.isfinite, log_probs))):
+        raise ValueError
+    length = min(limit, next((place + 1 for place, token in enumerate(ids) if token in ends), limit))
+    return Reply(ids[:length], has_ended=ids[:length][-1] in ends, log_probs=log_probs[:length])
