@@ -133,9 +133,9 @@ def generate(
                     place = ({"line": line} if file else {}) | ({"sample": number} if n > 1 else {})
                     _put_json({**place, "reply": reply, **getattr(reply, "__dict__", {})})
         elif prompt:
-            _answer(generator, requests[0][1], bool(tools))
+            _answer(generator, requests[0][1])
         else:
-            _chat(generator, bool(tools))
+            _chat(generator)
 
 
 @commands.command()
@@ -284,11 +284,11 @@ def _using_libraries() -> Iterator[None]:
         yield
 
 
-def _answer(generator: "TextGenerator", prompt: "Chat | str", has_tools: bool) -> dict[str, Any]:
+def _answer(generator: "TextGenerator", prompt: "Chat | str") -> dict[str, Any]:
     """Prints a reply and returns it as a message. Tool calls can be parsed only once the reply is whole."""
     from llmfoundry.runs.generate import ReplyToTools
 
-    reply = generator.stream(prompt, (lambda _: None) if has_tools else _put)
+    reply = generator.stream(prompt, (lambda _: None) if generator.tools else _put)
     if not isinstance(reply, ReplyToTools):
         _put("\n")
         return {"role": "assistant", "content": reply}
@@ -303,11 +303,11 @@ def _answer(generator: "TextGenerator", prompt: "Chat | str", has_tools: bool) -
     return {"role": "assistant", "content": reply.content} | {key: part for key, part in parts.items() if part}
 
 
-def _chat(generator: "TextGenerator", has_tools: bool) -> None:
+def _chat(generator: "TextGenerator") -> None:
     from llmfoundry.data.rows.examples import Chat
     from llmfoundry.data.rows.prompt_template import write_prompt
 
-    remembers, messages, calls = generator.task.is_templated or has_tools, list[Any](), list[Any]()
+    remembers, messages, calls = generator.task.is_templated or generator.tools, list[Any](), list[Any]()
     new_chat = "An empty line starts a new chat. " if remembers else ""
     show(f"Type a message and Enter. {new_chat}Ctrl-D ends.")
     for typed in sys.stdin.buffer:
@@ -327,7 +327,7 @@ def _chat(generator: "TextGenerator", has_tools: bool) -> None:
             line = write_prompt(generator.task.config.first_dataset, line)
             messages.append({"role": "user", "content": line})
         if not calls:
-            messages.append(_answer(generator, Chat(messages) if remembers else line, has_tools))
+            messages.append(_answer(generator, Chat(messages) if remembers else line))
             calls = messages[-1].get("tool_calls", [])
         if calls:
             show(f"Type the result of {calls[0]['function']['name']}.")

@@ -20,7 +20,7 @@ _RESULT = {"role": "tool", "name": "probe_function", "content": "probe_result"}
 
 
 def check_tools(task: Task, findings: Findings) -> None:
-    """Raises what it finds, since every row would otherwise fail for the same reason."""
+    """Gives the task their schemas. It raises what it finds, since every row would fail for the same reason."""
     if not (isinstance(task, CausalLMTask) and isinstance(objective := task.objective, SamplingObjective)):
         return
     if not (codes := objective.settings.tools):
@@ -36,6 +36,7 @@ def check_tools(task: Task, findings: Findings) -> None:
         findings.errors.append(ConfigError("objective.tools", f"the chat template {flaw}. {advice}"))
     if flaw or not toolbox:
         findings.raise_errors()
+    task.tools = chat.tools
 
 
 def _flaw_of(task: CausalLMTask, chat: Chat) -> str | None:

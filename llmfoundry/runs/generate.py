@@ -41,7 +41,7 @@ class GenerationOptions:
     top_p: float = 1.0
     samples: int = 1
     tools: list[dict[str, Any]] | None = None
-    """For the prompts that bring none of their own."""
+    """For the prompts that bring none of their own. By default they are those of the run's `objective.tools`."""
 
     def __post_init__(self) -> None:
         if not 0 < self.top_p <= 1:
@@ -81,8 +81,8 @@ class TextGenerator:
         # Of the fast path only the forest serves decoding, and finding out what else a model could have takes time.
         task = model.tuned_task(config.with_changes({"fast_path": False}))
         assert isinstance(task, GenerativeTask)
-        self.task, self._options = task, options
-        if options.tools:
+        self.task, self._options, self.tools = task, options, options.tools or task.tools
+        if self.tools:
             self._check_tools(self._with_tools("-"), "--tools")
         module, self._precision = load_for_use(model, task, world.device)
         decoding = replace(module.decoding, beams=options.beams or config.task.num_beams)
@@ -152,7 +152,7 @@ class TextGenerator:
         return [replace(request, seed=derive_seed(of_prompt, first + each)) for each in range(self._options.samples)]
 
     def _with_tools(self, prompt: Chat | str) -> Chat | str:
-        if not (tools := self._options.tools):
+        if not (tools := self.tools):
             return prompt
         chat = prompt if isinstance(prompt, Chat) else Chat([{"role": "user", "content": prompt}])
         return chat if chat.tools else replace(chat, tools=tools)

@@ -26,6 +26,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.model import QUANTIZATIONS, ModelConfig, TokenizerConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION, TEXT_TO_TEXT, TaskConfig
+from llmfoundry.data.rows.tools import parse_tools
 from llmfoundry.distributed.world import settle_deepspeed_device
 from llmfoundry.engines.precision import COMPUTE_DTYPES, precision_for_use
 from llmfoundry.engines.spread import move_or_spread
@@ -115,6 +116,7 @@ class Pretrained:
         if self._usage.get("is_preprocessed"):
             log.warning(f"{self.location} was trained on what a preprocessing_fn wrote, and only its run applies that.")
         task.is_templated = bool(self._usage.get("is_templated", task.has_own_template))
+        task.tools = parse_tools(self._usage.get("tools"))
         return task
 
     def restore(self, module: TaskModule) -> TaskModule:

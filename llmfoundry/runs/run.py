@@ -155,6 +155,7 @@ class Run:
             raise RunFolderError(f"{reason} {advice}").at(config.model.pretrained_model_name_or_path)
         counted = self.report["plan"].get("templated_examples")
         task.is_templated = _starts_with_chats(config) if counted is None and task.template else bool(counted)
+        task.tools = self.report["plan"].get("tools")
         return task
 
     def restore(self, module: TaskModule) -> TaskModule:

@@ -138,6 +138,9 @@ class Task(ABC):
     is_templated = False
     """Set once it is known that some training row goes through a chat template."""
 
+    tools: list[dict[str, Any]] | None = None
+    """The schemas of `objective.tools`, which every prompt was given. They are stored, so that no code has to run."""
+
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
 
@@ -287,6 +290,7 @@ class Task(ABC):
             "is_preprocessed": bool(config.first_dataset.preprocessing_fn),
             "chat_template_date": date and date.isoformat(),
             **({"reads_pairs": True} if self.parser.reads_pairs else {}),
+            **({"tools": self.tools} if self.tools else {}),
             **of_base,
         }
         (folder / USAGE_FILE).write_text(json.dumps(usage, indent=2) + "\n", encoding="utf-8")

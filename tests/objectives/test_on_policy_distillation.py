@@ -70,6 +70,9 @@ def test_the_divergence_falls_and_a_resume_repeats_the_run(settings, tmp_path):
 
     _train(config, tmp_path / "parts", max_duration="6ba")
     assert_same_curve(_train(config, tmp_path / "parts", autoresume=True), run)
+    (found,) = llmfoundry.evaluate(run)
+    for name, line in (("base", first), ("tuned", last)):
+        assert found[name]["kl_divergence"] == pytest.approx(line["kl_divergence"], rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ class Rollout:
         return {
             "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"],
             **({"messages": prompt} if isinstance(prompt, list) and len(prompt) > 1 else {}),
-            **({"turns": [*self.completion.earlier]} if self.completion.earlier else {}),
+            **({"earlier": [*self.completion.earlier]} if self.completion.earlier else {}),
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),
             "prediction": reply.shown,
             "reference": reference.shown if reference else "",

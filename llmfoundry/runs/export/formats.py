@@ -1,5 +1,6 @@
 """Exports a run's model for other tools. Nothing appears in the folder until all of it is written."""
 
+import json
 import shutil
 from contextlib import chdir
 from dataclasses import dataclass
@@ -211,4 +212,7 @@ def _describe(
         log.warning(verdict)
     if options.original_base:
         advice += " The adapter is merged into the unquantized base, and the figures below are of the quantized one."
+    if tools := run.report["plan"].get("tools"):
+        (folder / "tools.json").write_text(json.dumps(tools, indent=2) + "\n", encoding="utf-8")
+        advice += " It was trained with the tools of `tools.json`, so send those with each request."
     (folder / "README.md").write_text(model_card(run, f"{verdict} {advice}"), encoding="utf-8")

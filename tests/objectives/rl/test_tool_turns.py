@@ -1,16 +1,20 @@
 """Runs with tools: which tokens are trained, what rewards get, the limits, and the same curve everywhere."""
 
 import itertools
+import json
+import shutil
+from statistics import fmean
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import transformers
 from support.commands import train_on_ranks
-from support.configs import ENGINES, changed
+from support.configs import ENGINES, LORA, changed
 from support.models import make_model, make_tokenizer
-from support.runs import assert_same_curve, steps_of
+from support.runs import assert_same_curve, evaluations_of, steps_of
 from support.tool_use import add, fail, tool_config, written_call
+from transformers.utils import get_json_schema
 
 import llmfoundry
 from llmfoundry.config.schema.sampling import SamplingKeys
@@ -133,6 +137,24 @@ def test_the_stock_path_and_a_resume_have_the_same_curve(settings, run, tmp_path
     assert_same_curve(_train(settings, tmp_path, fast_path=False, autoresume=True), run)
 
 
+def test_a_stored_run_is_prompted_as_it_was_trained_and_runs_its_tools_only_if_asked(settings, tmp_path):
+    config = changed(settings, {"train_loader.dataset.holdout": 0.4, "model.peft_config": LORA, "max_duration": "1ba"})
+    folder = _train(config, tmp_path / "run")
+    # As if it had come from someone else.
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    with pytest.raises(ConfigError, match="--trust-code"):
+        llmfoundry.evaluate(moved)
+    (found,) = llmfoundry.evaluate(moved, trust_code=True)
+    details = [row["details"]["tuned"] for row in found["rows"]]
+    assert all(each["earlier"][1]["role"] == "tool" for each in details)
+    assert evaluations_of(folder)[-1]["reward"] == pytest.approx(fmean(each["scores"]["reward"] for each in details))
+
+    export = llmfoundry.export(moved, tmp_path / "export")
+    assert json.loads((export / "tools.json").read_text()) == [*map(get_json_schema, (add, fail))]
+    first = [each["function"] for each in details[0]["earlier"][0]["tool_calls"]]
+    assert [llmfoundry.generate(each, found["rows"][0]["prompt"]).tool_calls for each in (moved, export)] == [first] * 2
+
+
 def undocumented(a: int): ...
 
 
@@ -142,7 +164,11 @@ def undocumented(a: int): ...
         ({"tokenizer.chat_template": None}, "leaves out the tools.*Set tokenizer.chat_template: chatml"),
         ({"tokenizer.chat_template": CHATML.replace("message['tool_calls'] or ", "")}, "leaves out the model's calls"),
         (
-            {"tokenizer.chat_template": CHATML.replace("arguments | tojson", "arguments | length")},
+            {
+                "tokenizer.chat_template": CHATML.replace(
+                    "arguments if arguments is string else arguments | tojson", "1"
+                )
+            },
             "cannot be read back",
         ),
         ({"tokenizer.chat_template": CHATML.replace("response>\\n' + content", "'")}, "leaves out a tool's result"),
