@@ -1,4 +1,4 @@
-"""Preferences, distillation, row weights and the user's losses on the device, against the CPU's plain path."""
+"""Preferences, distillation, GRPO, row weights and the user's losses on the device, against the CPU's plain path."""
 
 import pytest
 from cuda_support import TOLERANCES, TUNINGS, assert_near, make_causal_model, need_tuning, train
@@ -6,6 +6,8 @@ from support.configs import changed
 from support.data import make_chats, write_jsonl
 from support.losses import Scaled, assert_same_losses, focal, plain, weighted_and_copied
 from support.preferences import make_pairs, make_rated
+from support.rl import assert_same_rl_curve, grpo_config
+from support.runs import steps_of
 
 
 @pytest.mark.parametrize(
@@ -43,3 +45,17 @@ def test_weights_and_a_users_loss_have_the_curve_of_copies(
     assert_same_losses(
         train(config, tmp_path / "run", own), plain_run, rel=1e-4 if precision == "fp32" else TOLERANCES[precision][1]
     )
+
+
+@pytest.mark.parametrize(("tuning", "precision"), [("full", "fp32"), ("qlora", "amp_fp16")])
+def test_grpo_starts_at_its_reference_and_has_the_plain_curve(causal, reference, tuning, precision, tmp_path):
+    need_tuning(tuning)
+    config = grpo_config(causal, tmp_path, beta=0.1, num_iterations=2, temperature=0.8)
+    changes = {"objective.reward_funcs": ["support.rl:even_ids"], "max_duration": "4ba", "eval_loader": None}
+    config = changed(config, {**TUNINGS[tuning], **changes})
+    run = train(config, tmp_path / "run", {"precision": precision})
+    divergences = [line["kl"] for line in steps_of(run)]
+    assert divergences[0] < 1e-5 < divergences[-1]
+    # In 16 bits, rounding soon changes a sampled token.
+    if precision == "fp32":
+        assert_same_rl_curve(run, reference(config))

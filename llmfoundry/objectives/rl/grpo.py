@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -81,13 +82,7 @@ class GRPO(SamplingObjective):
         self._has_more_updates = step.iteration + 1 < self.settings.num_iterations
 
         samples = [each for group in groups for each in group]
-        examples = [
-            replace(example, is_skipped=self._is_masked(sample) or not (sample.advantage or self.settings.beta))
-            for prompt, group in zip(step.examples, groups, strict=True)
-            for sample, example in zip(
-                group, as_examples(prompt, [each.sequence(prompt.weight) for each in group]), strict=True
-            )
-        ]
+        examples = [*chain.from_iterable(map(self._examples_of, step.examples, groups))]
         if self.settings.num_iterations > 1:
             self._add_log_probs("old", samples, examples, policy)
         if self.settings.beta:
@@ -102,6 +97,7 @@ class GRPO(SamplingObjective):
         return policy_loss(log_probs, scores.lengths(), batch.extras, self.settings)
 
     def divisor(self, size: BatchSize) -> float:
+        """The shares have been divided already."""
         return 1.0
 
     def metrics(self, sums: Mapping[str, float], size: BatchSize) -> dict[str, float]:
@@ -154,6 +150,13 @@ class GRPO(SamplingObjective):
             "reward_seconds": time.perf_counter() - started,
         }
         return groups
+
+    def _examples_of(self, prompt: Example, group: Sequence[_Sample]) -> list[Example]:
+        examples = as_examples(prompt, [each.sequence(prompt.weight) for each in group])
+        return [
+            replace(example, is_skipped=self._is_masked(sample) or not (sample.advantage or self.settings.beta))
+            for example, sample in zip(examples, group, strict=True)
+        ]
 
     def _add_log_probs(
         self, name: str, samples: Sequence[_Sample], examples: Sequence[Example], policy: Policy

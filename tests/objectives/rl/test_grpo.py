@@ -1,6 +1,7 @@
 """GRPO's runs: the same curve as TRL's, on each path and engine, and across a resume."""
 
 import shutil
+from statistics import fmean
 
 import pytest
 import transformers
@@ -88,7 +89,7 @@ def test_the_fast_path_has_the_plain_curve_across_a_kill_and_another_micro_batch
 
 @pytest.mark.launches
 def test_two_ranks_have_the_curve_of_one_process(configs, plain, killed, exhaustive, tmp_path):
-    """The last batch has one prompt, so a rank is idle. Each `full` run resumes in the middle of one process's batch."""
+    """The last batch has one prompt, so a rank is idle. A `full` run resumes between a batch's updates."""
     layouts = {**ENGINES, "context": {"context_parallel_size": 2}}
     cases = [("lora", "fsdp"), ("full", "zero3"), ("full", "context")]
     if exhaustive:
@@ -112,6 +113,7 @@ def test_two_ranks_have_the_curve_of_one_process(configs, plain, killed, exhaust
         {"beta": 0.1, "num_iterations": 2, "temperature": 0.8, "mask_truncated_completions": True},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "num_iterations": 2},
         {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"loss_type": "cispo", "epsilon_high": 1.1, "scale_rewards": "batch", "num_iterations": 2},
     ],
     ids=str,
 )
@@ -166,7 +168,7 @@ def test_the_reward_rises_and_the_best_weights_are_those_of_the_highest(terse, t
         changed(terse, {**changes, "keep_best": True, "max_duration": "10ba", "save_folder": str(tmp_path)})
     )
     rewards = [line["reward"] for line in steps_of(result)]
-    assert min(rewards[-3:]) > max(rewards[:2])
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.1
     assert result.metrics["eval/reward"] == max(line["reward"] for line in evaluations_of(result))
 
 

@@ -168,7 +168,7 @@ def test_a_run_without_unequal_rewards_stops_after_twenty_steps_also_across_a_re
     config = changed(grpo, {REWARDS: lambda completions: [0] * len(completions), "objective.max_completion_length": 1})
     llmfoundry.train({**config, "max_duration": "12ba"})
     assert "equal rewards" in capsys.readouterr().err
-    with pytest.raises(NoLearningSignalError, match="cut off .* Raise objective.max_completion_length"):
+    with pytest.raises(NoLearningSignalError, match=r"cut off .* Raise objective\.max_completion_length"):
         llmfoundry.train({**config, "max_duration": "30ba", "autoresume": True})
     assert len(steps_of(config["save_folder"])) == 20
 
