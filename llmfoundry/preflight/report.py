@@ -122,14 +122,15 @@ def _describe_savings(figures: Mapping[str, Any]) -> Iterator[str]:
 
 def _describe_objective(plan: Plan) -> Iterator[str]:
     settings, objective = plan.config.objective, plan.task.objective
-    idle = () if settings.samples_replies else SamplingKeys.model_fields.keys() - {"temperature"} | {"on_policy"}
-    dumped = settings.model_dump(
-        exclude={"name", "reference", "teacher", "sampler", "max_rollouts_mb", *idle}, exclude_none=True
-    )
+    # There are many keys for sampling, so those at their defaults are left out.
+    has_keys = isinstance(settings, SamplingKeys)
+    usual = {key for key, default in SamplingKeys() if has_keys and getattr(settings, key) == default}
+    always = {"temperature", "max_completion_length"} if settings.samples_replies else {"temperature"}
+    hidden = {"name", "reference", "teacher", "sampler", "max_rollouts_mb", *(usual - always)}
     numbers = {
         key: " + ".join(map(str, each)) if isinstance(each, list) else each
-        for key, each in dumped.items()
-        if each != []
+        for key, each in settings.model_dump(exclude=hidden, exclude_none=True).items()
+        if not (has_keys and each is False)
     }
     if not objective or (settings.is_supervised and not numbers):
         return
