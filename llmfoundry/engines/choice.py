@@ -16,7 +16,7 @@ from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
 from llmfoundry.models.attention.choice import FLASH_ATTENTION, SDPA, suitable_kernels
-from llmfoundry.models.families import family_of, is_dense
+from llmfoundry.models.families import attention_cap, family_of, has_changing_rope, is_dense
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.optimize import Optimizations, Stage
 from llmfoundry.tasks.task import Task
@@ -70,6 +70,8 @@ def choose_optimizations(
     has_whole_layers = not engine.gathers_for_each_module
     has_fused_layers = capabilities.packs and capabilities.fuses_layers and bool(family and family.has_fused_layers)
     kernels = suitable_kernels(architecture, dtype, world) if capabilities.packs else (SDPA,)
+    has_graphs = config.cuda_graphs is True and world.device.type == "cuda" and not why_no_graphs(task, world, engine)
+    wants_pointwise = config.compile == "pointwise" and capabilities.slices_head
     return Optimizations(
         device=world.device,
         dtype=dtype,
@@ -87,10 +89,33 @@ def choose_optimizations(
         may_fuse_layers=has_fused_layers and has_whole_layers and not config.model.use_kernels,
         fuses_lora=capabilities.fuses_lora and (capabilities.slices_head or capabilities.unpads) and has_whole_layers,
         fuses_linears=capabilities.fuses_layers and capabilities.unpads and has_whole_layers,
-        compiles=capabilities.packs and may_compile,
+        compiles=capabilities.packs and may_compile and not has_graphs,
         may_compile_layers=is_dense(architecture) and has_whole_layers,
+        compiles_pointwise=wants_pointwise and capabilities.compiles_pointwise,
+        may_replay_training=has_graphs and capabilities.replays_training and not task.is_frozen,
+        replays_decoding=has_graphs and capabilities.replays_decoding,
         keeps_freed_memory=world.device.type == "cpu" and not engine.is_sharded,
     )
+
+
+def why_no_graphs(task: Task, world: World, engine: EngineChoice) -> str | None:
+    """Returns why the task cannot have CUDA graphs on any device."""
+    config, architecture = task.config, task.architecture
+    if not config.task.is_causal:
+        return "they are only for causal language models"
+    reasons = {
+        f"the model does not run on a forest ({task.capabilities.limited_because})": not task.capabilities.packs,
+        "the model has experts, towers or recurrent layers, whose work depends on the data": not is_dense(architecture),
+        "the model's attention has a soft-cap": attention_cap(architecture),
+        "the model's rotary frequencies change with the length": has_changing_rope(architecture),
+        f"{engine.name} gathers weights or reduces gradients during a pass": engine.is_sharded,
+        "under context parallelism the ranks exchange tokens in every layer": world.context.size > 1,
+        "a graph cannot hold activation checkpointing": config.activation_checkpointing is True,
+        "a graph cannot hold activation offloading": config.activation_offloading is True,
+        "NEFTune's noise changes with the step": config.neftune_noise_alpha,
+        "they do not go with compiled layers, but with compile: pointwise": config.compile is True,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def build_frozen_engine(task: Task, world: World, precision: str, is_run_sharded: bool) -> Engine:

@@ -22,10 +22,8 @@ from llmfoundry.utils.exceptions import ConfigError
 
 _VOCABULARY, _HEADS, MOST_PARAMETERS = 256, 2, 100_000_000
 MLP_WIDTHS = r".*intermediate_size.*|.*ffn_(hidden_size|dim)|n_inner|d_ff"
-EXPERTS, CHOSEN_EXPERTS = (
-    r"(num|n|moe_num)_(local_|routed_)?experts",
-    r"num_experts_per_tok(en)?|top_k_experts|moe_(k|topk)",
-)
+EXPERTS = r"(num|n|moe_num)_(local_|routed_)?experts"
+CHOSEN_EXPERTS = r"num_experts_per_tok(en)?|top_k_experts|moe_(k|topk)"
 # The largest value that each key keeps. The layers and the sizes of heads stay, because other keys depend on them.
 _LIMITS = {
     MLP_WIDTHS: 32,
@@ -62,6 +60,9 @@ class Capabilities:
     fuses_lora: bool = True
     fuses_layers: bool = True
     decodes_on_forests: bool = True
+    compiles_pointwise: bool = True
+    replays_training: bool = True
+    replays_decoding: bool = True
 
     @property
     def skips_padding(self) -> bool:
@@ -78,6 +79,9 @@ PARTS = {
     "fuses_lora": "fused adapters",
     "fuses_layers": "fused layers",
     "decodes_on_forests": "generation on a forest",
+    "compiles_pointwise": "compiled pointwise functions",
+    "replays_training": "CUDA graphs in training",
+    "replays_decoding": "CUDA graphs in decoding",
 }
 """The fields that the device's check may turn off, each after those that it builds on, with their names."""
 

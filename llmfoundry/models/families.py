@@ -165,6 +165,13 @@ def short_context(architecture: Any) -> int | None:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
+def has_changing_rope(architecture: Any) -> bool:
+    """Whether each forward reads the greatest position, to choose the rotary frequencies. Layers may differ in that."""
+    rope = getattr(architecture.get_text_config(), "rope_parameters", None) or {}
+    kinds = (each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict))
+    return any(kind in ("dynamic", "longrope") for kind in kinds)
+
+
 def has_attention_dropout(architecture: Any) -> bool:
     return any(getattr(architecture.get_text_config(), name, 0) for name in ("attention_dropout", "attn_pdrop"))
 

@@ -16,15 +16,16 @@ from torch import Tensor
 from llmfoundry.distributed.world import ContextRanks
 from llmfoundry.models import activations
 from llmfoundry.models.activations import ActivationSavings
-from llmfoundry.models.attention.choice import KERNELS, SDPA, first_that_works
+from llmfoundry.models.attention.choice import FLASH_ATTENTION, KERNELS, SDPA, first_that_works
 from llmfoundry.models.attention.context_parallel import EveryNthToken
 from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.models.families import FAMILIES
 from llmfoundry.models.fused.experts import autocast_experts, fuse_expert_adapters
 from llmfoundry.models.fused.head import SlicedHead
-from llmfoundry.models.fused.layers import fuse_layers
+from llmfoundry.models.fused.layers import POINTWISE, Pointwise, fuse_layers
 from llmfoundry.models.fused.lora import fuse_adapters
 from llmfoundry.models.fused.matmul import multiply_in_onednn
+from llmfoundry.models.graphs import GraphPool, ReplayedDecoder
 from llmfoundry.models.hybrid.layers import fuse_hybrid_layers
 from llmfoundry.models.lora.token_rows import fuse_token_rows
 from llmfoundry.models.neftune import EmbeddingNoise
@@ -62,6 +63,9 @@ class Optimizations:
     may_fuse_layers: bool = False
     compiles: bool = False
     may_compile_layers: bool = False
+    compiles_pointwise: bool = False
+    may_replay_training: bool = False
+    replays_decoding: bool = False
     keeps_freed_memory: bool = False
 
     # The dry run settles these two.
@@ -72,6 +76,10 @@ class Optimizations:
     def fuses_layers(self) -> bool:
         """The compiler fuses the stock layers by itself."""
         return self.may_fuse_layers and not self.compiles
+
+    def replays_training(self, savings: ActivationSavings) -> bool:
+        """A checkpoint restores the generator's state, which a graph cannot be relied on to do."""
+        return self.may_replay_training and not savings.checkpointed_layers
 
 
 class Stage(Enum):
@@ -110,9 +118,10 @@ def optimize_for_use(runner: ModelRunner, chosen: Optimizations) -> None:
 
 def probed(chosen: Optimizations, architecture: Any) -> Optimizations:
     """Tries the compiler and FlexAttention on this very device. Returns the record without those that fail."""
-    compiles = chosen.compiles and _start_compiler(chosen.device)
+    has_compiler = (chosen.compiles or chosen.compiles_pointwise) and _start_compiler(chosen.device)
+    compiles, pointwise = chosen.compiles and has_compiler, chosen.compiles_pointwise and has_compiler
     kernel = first_that_works(chosen.attention, architecture, chosen.dtype, chosen.device, compiles)
-    return replace(chosen, compiles=compiles, attention=(kernel,))
+    return replace(chosen, compiles=compiles, compiles_pointwise=pointwise, attention=(kernel,))
 
 
 def _disable_dropout(runner: ModelRunner, chosen: Optimizations) -> None:
@@ -197,6 +206,8 @@ def _size_slices(runner: ModelRunner, chosen: Optimizations) -> None:
 
 def _checkpoint_layers(runner: ModelRunner, chosen: Optimizations) -> None:
     activations.checkpoint_first_layers(runner.model, chosen.savings.checkpointed_layers, chosen.device)
+    if runner.forest:
+        runner.forest.replayed_decoder = None
 
 
 def _run_in_tiles(runner: ModelRunner, chosen: Optimizations) -> None:
@@ -210,13 +221,37 @@ def _offload_inputs(runner: ModelRunner, chosen: Optimizations) -> None:
 
 def _compile_loss(runner: ModelRunner, chosen: Optimizations) -> None:
     assert runner.head
-    compiled = torch.compile(runner.head.score, dynamic=True)
+    runner.head.score = _compiled_for_one_width(runner.head.score)
 
-    def with_a_fixed_vocabulary(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        torch._dynamo.mark_static(logits, 1)
-        return compiled(logits, *others)
 
-    runner.head.score = with_a_fixed_vocabulary
+def _compile_pointwise(runner: ModelRunner, chosen: Optimizations) -> None:
+    """Each function becomes one kernel, for any number of tokens. It is compiled at the first call."""
+    turned, *others = POINTWISE
+    compiled = Pointwise(_compiled_for_one_width(turned), *(torch.compile(each, dynamic=True) for each in others))
+    for module in runner.model.modules():
+        if hasattr(module, "q_proj") or hasattr(module, "gate_proj"):
+            module.pointwise = compiled
+
+
+def _compiled_for_one_width(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel is faster if it knows the last size of the first argument, such as that of the vocabulary or a head."""
+    compiled = torch.compile(function, dynamic=True)
+
+    def with_a_fixed_width(first: Tensor, *others: Any) -> Any:
+        torch._dynamo.mark_static(first, first.dim() - 1)
+        return compiled(first, *others)
+
+    return with_a_fixed_width
+
+
+def _replay_decoding(runner: ModelRunner, chosen: Optimizations) -> None:
+    assert runner.forest
+    runner.forest.graphs_of_decoding = GraphPool()
+
+
+def _replay_training(runner: ModelRunner, chosen: Optimizations) -> None:
+    assert runner.forest
+    runner.forest.replayed_decoder = ReplayedDecoder(runner.forest.decoder, chosen.attention[0] == FLASH_ATTENTION)
 
 
 def _compile_layers(runner: ModelRunner, chosen: Optimizations) -> None:
@@ -254,15 +289,18 @@ CONVERTERS = (
     Converter(_fuse_layers, lambda chosen: chosen.fuses_layers, _AFTER_SHARDING),
     Converter(_use_attention_kernel, lambda chosen: chosen.reads_forests and chosen.attention, _AFTER_SHARDING),
     Converter(_split_tokens, lambda chosen: chosen.context.size > 1, _AFTER_SHARDING),
+    Converter(_replay_decoding, lambda chosen: chosen.replays_decoding, _AFTER_SHARDING),
     # The dry run comes back to these four as it climbs the ladder. Tiles wrap the fused forwards, and offloading wraps
     # the checkpoints.
     Converter(_size_slices, lambda chosen: chosen.slices_head and chosen.labels_per_slice, _AFTER_SHARDING),
     Converter(_checkpoint_layers, lambda chosen: chosen.savings.checkpointed_layers, _AFTER_SHARDING),
     Converter(_run_in_tiles, lambda chosen: chosen.savings.is_tiled, _AFTER_SHARDING),
     Converter(_offload_inputs, lambda chosen: chosen.savings.is_offloaded, _AFTER_SHARDING),
-    # Compiling is last. It captures the forwards as they are now, and treats checkpointed layers differently.
-    Converter(_compile_loss, lambda chosen: chosen.compiles, _AFTER_MEASURING),
+    # Compiling and graphs are last. They capture the forwards as they are now, checkpointed or not.
+    Converter(_compile_loss, lambda chosen: chosen.compiles or chosen.compiles_pointwise, _AFTER_MEASURING),
+    Converter(_compile_pointwise, lambda chosen: chosen.compiles_pointwise and chosen.fuses_layers, _AFTER_MEASURING),
     Converter(_compile_layers, lambda chosen: chosen.compiles and chosen.may_compile_layers, _AFTER_MEASURING),
+    Converter(_replay_training, lambda chosen: chosen.replays_training(chosen.savings), _AFTER_MEASURING),
 )
 
 
@@ -273,7 +311,6 @@ def _start_compiler(device: torch.device) -> bool:
         # torch.compile needs a C compiler, and on a GPU also Triton.
         log.warning(f"Nothing is compiled, because torch.compile does not work here: {repr(error)[:300]}")
         return False
-    log.info("Compiling, which delays the first step. compile: false turns it off.")
     configure_compiler()
     return True
 

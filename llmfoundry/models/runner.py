@@ -13,6 +13,7 @@ from llmfoundry.models.attention.context_parallel import AllTokens
 from llmfoundry.models.attention.forest import CHUNKED_FOREST_ATTENTION, FOREST_ATTENTION, AttentionPlan
 from llmfoundry.models.families import family_of
 from llmfoundry.models.fused.head import SlicedHead
+from llmfoundry.models.graphs import GraphPool, ReplayedDecoder
 from llmfoundry.models.hybrid.mixers import use_mixer_plans
 from llmfoundry.models.hybrid.plan import ForestPlan
 from llmfoundry.models.lora.adapter import share_configs_with_copies
@@ -65,6 +66,8 @@ class ForestRunner:
         self.decoder = text_decoder(model)
         self.make_attention_plan = BLOCKS
         self.has_fused_layers = False
+        self.replayed_decoder: ReplayedDecoder | None = None
+        self.graphs_of_decoding: GraphPool | None = None
         self._stock_attention = self.decoder.config._attn_implementation
         self._forest_attention = CHUNKED_FOREST_ATTENTION if family.has_chunked_attention else FOREST_ATTENTION
         share_configs_with_copies(self.decoder)
@@ -73,6 +76,9 @@ class ForestRunner:
 
     def __call__(self, forest: Forest, own: AllTokens, kept: Tensor) -> Tensor:
         """Runs this rank's tokens of the forest, and returns the last states of those at the indices `kept`."""
+        is_training = self.decoder.training and torch.is_grad_enabled()
+        if is_training and self.replayed_decoder and (states := self.replayed_decoder(forest)) is not None:
+            return states.index_select(0, kept)
         plan = own.attention(self.make_attention_plan(forest), forest)
         ids, positions = own.take(forest.input_ids), own.position_ids(forest)
         return self.states(ids, positions, plan, kept, mixer_plan=ForestPlan(forest))

@@ -19,7 +19,7 @@ from llmfoundry.config.duration import Duration
 from llmfoundry.config.schema.section import Section, dotted
 from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.distributed.world import World, planned_world, with_context_ranks, world_of_gpus
-from llmfoundry.engines.choice import check_experts, choose_engine
+from llmfoundry.engines.choice import check_experts, choose_engine, why_no_graphs
 from llmfoundry.engines.device_check import check_on_device
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.families import layer_drop_settings
@@ -200,6 +200,10 @@ def _check(
     plan = make_plan(config, world, today, findings, scans_all)
     config = plan.config
     findings.attempt(try_objective, plan.task)
+    if config.cuda_graphs is True and (reason := why_no_graphs(plan.task, world, plan.engine)):
+        findings.errors.append(ConfigError("cuda_graphs", f"{reason}. Set cuda_graphs to false."))
+    elif config.cuda_graphs is True and world.device.type != "cuda":
+        of_this_machine.errors.append(ConfigError("cuda_graphs", "the run is not on a CUDA device. Set it to false."))
     check_rewards(plan.task, plan.data, plan.eval_loaders, findings)
     if not (start.continued and start.state.is_over(config)):
         check_sampler(plan, folder.path, findings, of_this_machine)

@@ -129,7 +129,7 @@ class Plan:
     @cached_property
     def optimizations(self) -> Optimizations:
         pays = self.world.device.type == "cuda" and self.parameter_count * self.end.tokens > _WORTH_COMPILING
-        may_compile = pays if self.config.compile == "auto" else self.config.compile
+        may_compile = pays if self.config.compile == "auto" else self.config.compile is True
         return choose_optimizations(self.task, self.world, self.precision, self.engine, may_compile)
 
     def setup(self, make_optimizer: Callable[[Parameters], torch.optim.Optimizer]) -> Setup:

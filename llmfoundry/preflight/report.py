@@ -61,6 +61,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     ranks += f" in groups of {plan.world.context.size} that split the tokens" if plan.world.context.size > 1 else ""
     path = f"fast path, skipping about {figures['skipped_share']:.0%} of the tokens"
     parts = ", ".join(f"{name} {_in_gigabytes(size)}" for name, size in figures["memory_parts"].items() if size)
+    path += ", with CUDA graphs" if plan.optimizations.may_replay_training else ""
     if plan.task.capabilities.unpads:
         path = "fast path, without padding"
     elif not plan.task.capabilities.packs:

@@ -48,7 +48,9 @@ def advice(plan: Plan) -> Iterator[Notice]:
     yield from (Notice("no_effect", option) for option in idle_launcher_options())
     if config.eval_samples and set(plan.eval_loaders) == {config.test_label}:
         yield Notice("no_effect", f"{user_key('eval_samples')} has no effect, because there is no validation data.")
-    if config.compile is True and not plan.optimizations.compiles:
+    if config.compile in (True, "pointwise") and not (
+        plan.optimizations.compiles or plan.optimizations.compiles_pointwise
+    ):
         yield Notice("no_effect", "compile has no effect on the stock path.")
     if config.activation_offloading is True and not can_offload(plan):
         where = "for this type of model" if world.device.type == "cuda" else "without a CUDA device"

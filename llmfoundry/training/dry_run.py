@@ -34,6 +34,8 @@ def dry_run(engine: Engine, plan: Plan) -> int:
         engine.optimize(Stage.AFTER_SHARDING)
         search = _BudgetSearch(engine, plan)
         search.predict()
+    if engine.optimizations.compiles or engine.optimizations.compiles_pointwise:
+        log.info("Compiling, which delays the first step. compile: false turns it off.")
     engine.optimize(Stage.AFTER_MEASURING)
     return search.confirm()
 
@@ -72,9 +74,10 @@ class _BudgetSearch:
         engine, world, activations = self._engine, self._engine.world, self._activations
         unexplained_peak, kept = self._measure()
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
-        gathered_keys = activations.of_gathered_keys(Load.of(self._plan, self._plan.ample_limit))
+        ample = Load.of(self._plan, self._plan.ample_limit)
         for savings in self._rungs:
-            fixed = max(unexplained_peak, gradients) + gathered_keys + activations.fixed(savings)
+            fixed = max(unexplained_peak, gradients) + activations.of_gathered_keys(ample, savings)
+            fixed += activations.fixed(savings) + activations.fixed_in_graphs(savings)
             usable = USABLE_SHARE[world.device.type] * free_bytes(world.device)
             lack, per_token = world.max([fixed - usable, activations.per_token(savings, self._least, kept)])
             room, for_tokens = -lack, self._least.tokens * per_token
@@ -91,6 +94,8 @@ class _BudgetSearch:
             log.info(f"Memory is short, so the head takes {self._labels:,} labels at a time.")
         if (savings := engine.optimizations.savings) != ladder.rungs(self._plan)[0]:
             log.info(f"Activation checkpointing is on for {savings}, since a micro-batch would not fit with less.")
+            if engine.optimizations.may_replay_training:
+                log.warning("Training runs without CUDA graphs, which cannot hold activation checkpointing.")
         return budget
 
     def _measure(self) -> tuple[int, float]:

@@ -58,7 +58,7 @@ def test_flash_agrees_with_sdpa(window, dtype, size, monkeypatch):
     _need_flash()
     for most_shared, keys_per_call in ((1, 10**5), (300, 10**5), (300, 1)):
         monkeypatch.setattr(flash, "KEYS_PER_CALL", keys_per_call)
-        _assert_agrees_with_fp32_blocks(FlashAttention, _random_forest(0, most_shared), dtype, window, size=size)
+        _assert_agrees_with_fp32_blocks(FlashAttention.of, _random_forest(0, most_shared), dtype, window, size=size)
 
 
 @pytest.mark.real_gpu
@@ -90,7 +90,7 @@ def test_a_compiled_layer_is_one_graph_that_neither_waits_nor_is_compiled_again(
     configure_compiler()
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float16, use_kernels=False)
     chosen = {"device": CUDA, "attention": (FLASH_ATTENTION,), "compiles": True, "may_compile_layers": True}
-    assert why_not(FlashAttention, model.config, torch.float16, CUDA) is None
+    assert why_not(FlashAttention.of, model.config, torch.float16, CUDA) is None
     module = causal_module(model.to(CUDA), **chosen).train()
     torch._dynamo.utils.counters.clear()
     with torch._dynamo.config.patch(suppress_errors=False):

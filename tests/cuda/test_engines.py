@@ -66,6 +66,7 @@ CURVES = [
     *(Case(engine, "full") for engine in OFFLOADING),
     Case("fsdp-offload", "lora", "amp_bf16"),
     Case("ddp", "qlora"),
+    Case("ddp", "replayed"),
     Case("fsdp", "qlora", "amp_bf16"),
     *(Case(engine, "offloaded") for engine in ("fsdp", "zero3")),
     *(Case("fsdp", optimizer) for optimizer in ("muon", "adamw_8bit")),
@@ -84,7 +85,7 @@ REPEATS = [
 def configs(causal, task_configs):
     """Of one process in fp32."""
     full = {**causal, **CONSTANT_RATE, "max_duration": "1ep"}
-    others = dict.fromkeys(("checkpointed", "offloaded", "split"), full)
+    others = dict.fromkeys(("checkpointed", "offloaded", "replayed", "split"), full)
     others |= {name: changed(full, {"optimizer.name": name}) for name in ("muon", "adamw_8bit")}
     others["relay"] = {**full, "eval_loader": None, "autoresume": True}
     tuned = {name: changed(full, changes) for name, changes in TUNINGS.items()}
@@ -102,6 +103,7 @@ def launched(configs, request, tmp_path_factory):
     changes = {
         "checkpointed": {"activation_checkpointing": True, "device_train_microbatch_size": 1},
         "offloaded": {"activation_offloading": True},
+        "replayed": {"cuda_graphs": True, "device_train_microbatch_size": 1},
         "split": {"context_parallel_size": 2},
         "relay": {"max_duration": "2ba", "load_path": str(first_step / "checkpoints/step-1")},
     }

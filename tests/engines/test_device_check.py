@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from support.configs import LORA, changed
+from support.commands import train_on_ranks
+from support.configs import ENGINES, LORA, changed
 from support.families import tiny_config
 from support.models import make_tokenizer
 from support.runs import assert_same_curve, steps_of
@@ -36,11 +37,6 @@ def _changing(owner, name, change):
     return mock.patch.object(owner, name, lambda *arguments, **named: change(function(*arguments, **named)))
 
 
-def _swapping_gradients(function):
-    backward = function.backward
-    return mock.patch.object(function, "backward", lambda *arguments: backward(*arguments)[::-1])
-
-
 def _broken_attention():
     return _changing(blocks.BlockAttention, "__call__", lambda output: output.roll(1, 1))
 
@@ -52,7 +48,7 @@ FAULTS = {
     # A CPU has no such kernel, so it raises.
     "uses_flash": lambda: mock.patch.object(choice, "suitable_kernels", return_value=(FLASH_ATTENTION, SDPA)),
     "fuses_lora": lambda: _changing(lora, "scaled_linear", torch.zeros_like),
-    "fuses_layers": lambda: _swapping_gradients(layers._SwiGLU),
+    "fuses_layers": lambda: _changing(layers._SwiGLU, "backward", lambda found: (found[1], found[0], None)),
     "decodes_on_forests": lambda: _changing(ForestDecoder, "extend", lambda logits: logits.roll(1, 0)),
 }
 
@@ -60,9 +56,10 @@ FAULTS = {
 def _parts_turned_off(config, model_type, precision):
     config = load_config(config)
     task = CausalLMTask(config, tiny_config(model_type), make_tokenizer(), ExampleParser(config))
+    before = task.capabilities
     with mock.patch.object(device_check.log, "info", side_effect=AssertionError):
         warning = device_check.check_on_device(task, World(), precision, generates=True)
-    parts = [part for part in PARTS if not getattr(task.capabilities, part)]
+    parts = [part for part in PARTS if getattr(before, part) != getattr(task.capabilities, part)]
     assert [part for part in PARTS if PARTS[part] in (warning or "")] == parts
     return parts
 
@@ -109,3 +106,14 @@ def test_the_check_changes_no_curve_and_runs_once_in_a_process(config, tmp_path)
     with mock.patch.object(device_check._Comparison, "run_the_stock_path", side_effect=AssertionError):
         unchecked = llmfoundry.train({**config, "save_folder": str(tmp_path / "again")}).folder
     assert [each["grad_norm"] for each in steps_of(checked)] == [each["grad_norm"] for each in steps_of(unchecked)]
+
+
+@pytest.mark.launches
+def test_all_ranks_fall_back_for_a_fault_on_one(config, tmp_path):
+    config = {**config, "max_duration": "2ba"}
+    runs = [changed(config, {**ENGINES[name], "save_folder": str(tmp_path / name)}) for name in ("ddp", "fsdp")]
+    done = train_on_ranks(2, runs, tmp_path, "train_with_a_faulty_device.py")
+    assert done.stderr.count("rank 1.") == len(runs)
+    alone = llmfoundry.train(config).folder
+    for run in runs:
+        assert_same_curve(run["save_folder"], alone)

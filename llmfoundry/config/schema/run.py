@@ -146,8 +146,12 @@ class UserConfig(Section):
     activation_offloading: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
     """Keeps the inputs of checkpointed layers in host memory. `auto` does so when nothing else is enough."""
 
-    compile: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
-    """Uses `torch.compile` and FlexAttention. `auto` does so where that saves time."""
+    compile: Free[bool | Annotated[Literal["auto", "pointwise"], AnyCase]] = "auto"
+    """Uses `torch.compile` and FlexAttention. `auto` does so where that saves time. `pointwise` keeps the fused layers,
+    and compiles only their rotary embedding, their SwiGLU and the loss, which is done sooner."""
+
+    cuda_graphs: Free[bool | Annotated[Literal["auto"], AnyCase]] = "auto"
+    """Replays training passes and decoding steps as CUDA graphs. `auto` is off: no real GPU has run them yet."""
 
     fsdp_config: Free[FsdpConfig | None] = None
     """Shards the model with FSDP2. `{}` takes the defaults."""

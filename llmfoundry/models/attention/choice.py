@@ -23,7 +23,7 @@ BLOCKS: MakePlan = partial(PerWindow, BlockAttention)
 FLEX: MakePlan = partial(PerWindow, FlexAttention)
 
 FLASH_ATTENTION, FLEX_ATTENTION, SDPA = "FlashAttention", "FlexAttention", "SDPA"
-KERNELS: dict[str, MakePlan] = {FLASH_ATTENTION: FlashAttention, FLEX_ATTENTION: FLEX, SDPA: BLOCKS}
+KERNELS: dict[str, MakePlan] = {FLASH_ATTENTION: FlashAttention.of, FLEX_ATTENTION: FLEX, SDPA: BLOCKS}
 
 
 def suitable_kernels(architecture: Any, dtype: torch.dtype, world: World) -> tuple[str, ...]:

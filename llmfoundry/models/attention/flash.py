@@ -7,10 +7,11 @@ few segments at a time, and again in backward, which keeps memory linear in the 
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llmfoundry.data.batch.forest import Forest
@@ -18,27 +19,59 @@ from llmfoundry.data.batch.labels import to_device
 
 # One call of the kernel gathers up to this many keys, or as many as the forest has tokens.
 KEYS_PER_CALL = 32768
+# A CUDA graph has a single call, which gathers up to this many keys more than the forest has tokens.
+REPEATED_KEYS_IN_A_GRAPH = 131072
+_FEWEST_SEGMENTS = 16
+
+Indices = NDArray[np.int64]
 
 
 class FlashAttention:
     """The attention plan. It is three tensors, so that a compiled layer takes any forest without a graph break."""
 
-    def __init__(self, forest: Forest) -> None:
-        ends, lengths = forest.subtree_end.numpy(), np.array(forest.segments)
-        keys, path = [], np.empty(0, np.int64)
-        for start, stop in pairwise([0, *lengths.cumsum()]):
-            keys.append(path := np.concatenate([path[ends[path] > start], np.arange(start, stop)]))
-        counts = np.stack([lengths, [*map(len, keys)]])  # [queries or keys, segment]
+    def __init__(self, calls: list[list[int]], starts: Indices, key_index: Indices, device: torch.device) -> None:
+        self._calls = torch.tensor(calls).flatten()
+        self._starts = to_device(torch.from_numpy(starts).int(), device)
+        self._key_index = to_device(torch.from_numpy(key_index), device)
+
+    @classmethod
+    def of(cls, forest: Forest) -> Self:
+        counts, key_index = _segments(forest)
         calls, starts = [], []
-        for first, last in _calls(counts[1], max(KEYS_PER_CALL, len(ends))):
+        for first, last in _calls(counts[1], max(KEYS_PER_CALL, forest.computed_tokens)):
             own = counts[:, first:last]
             # Told that no segment has more than one query, the kernel takes a path that is meant for decoding.
             calls.append([last - first + 1, *own.sum(1), *own.max(1).clip(2)])
-            starts.append(np.pad(own.cumsum(1), ((0, 0), (1, 0))))
-        device = forest.input_ids.device
-        self._calls = torch.tensor(calls).flatten()
-        self._starts = to_device(torch.from_numpy(np.concatenate(starts, 1)).int(), device)
-        self._key_index = to_device(torch.from_numpy(np.concatenate(keys)), device)
+            starts.append(_starts(own))
+        return cls(calls, np.concatenate(starts, 1), key_index, forest.input_ids.device)
+
+    @classmethod
+    def in_few_shapes(cls, forest: Forest, least_length: int) -> Self | None:
+        """For a CUDA graph: one call, whose sizes are rounded up. It is None if that would gather too many keys.
+
+        The spare keys are in segments without queries, for which the kernel writes gradients of zero.
+        """
+        (counts, key_index), tokens = _segments(forest), forest.computed_tokens
+        repeated, longest = len(key_index) - tokens, _power_of_two(max(counts.max(), least_length))
+        if repeated > REPEATED_KEYS_IN_A_GRAPH:
+            return None
+        spare = -repeated % max(longest, _power_of_two(repeated) // 4)
+        segments = _power_of_two(max(_FEWEST_SEGMENTS, counts.shape[1] - (-spare // longest)))
+        spare_counts = (spare - longest * np.arange(segments - counts.shape[1])).clip(0, longest)
+        starts = _starts(np.concatenate([counts, [np.zeros_like(spare_counts), spare_counts]], 1))
+        key_index = np.append(key_index, np.arange(spare) % tokens)
+        return cls(
+            [[segments + 1, tokens, len(key_index), longest, longest]], starts, key_index, forest.input_ids.device
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """All that the host reads of the plan. The offsets of the segments are only on the device."""
+        return tuple(self._calls.tolist())
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [self._starts, self._key_index]
 
     def __call__(
         self,
@@ -62,7 +95,24 @@ def has_flash_kernel(heads: int, key_heads: int, size: int, dtype: torch.dtype, 
     return size % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
 
 
-def _calls(key_counts: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
+def _segments(forest: Forest) -> tuple[Indices, Indices]:
+    """Returns the counts, as [queries or keys, segment], and the indices of one segment's keys after the other's."""
+    ends, lengths = forest.subtree_end.numpy(), np.array(forest.segments)
+    keys, path = [], np.empty(0, np.int64)
+    for start, stop in pairwise([0, *lengths.cumsum()]):
+        keys.append(path := np.concatenate([path[ends[path] > start], np.arange(start, stop)]))
+    return np.stack([lengths, [*map(len, keys)]]), np.concatenate(keys)
+
+
+def _starts(counts: Indices) -> Indices:
+    return np.pad(counts.cumsum(1), ((0, 0), (1, 0)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << int(least - 1).bit_length()
+
+
+def _calls(key_counts: Indices, most: int) -> Iterator[tuple[int, int]]:
     """Yields the ranges of segments for each kernel call, such that none has more than `most` keys."""
     first, total = 0, 0
     for segment, count in enumerate(key_counts):

@@ -1,10 +1,11 @@
 """Llama's decoder layer over a forest, with fused operations. It reads the model's own weights, which keep their names.
 
 RMSNorm, the rotary embedding and SwiGLU take fewer passes than under autograd, and keep less for backward.
-A compiled run does not use it, because the compiler fuses the stock layer by itself.
+`compile: true` does not use it, because the compiler then fuses the stock layer by itself.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,8 @@ def _norm(norm: Any, states: Tensor) -> Tensor:
 
 
 def _mlp(mlp: Any, states: Tensor) -> Tensor:
-    return project(swiglu(*project(states, mlp.gate_proj, mlp.up_proj)), mlp.down_proj)[0]
+    gate, up = project(states, mlp.gate_proj, mlp.up_proj)
+    return project(swiglu(gate, up, getattr(mlp, "pointwise", None)), mlp.down_proj)[0]
 
 
 def _layer(layer: Any, states: Tensor, *, kept_tokens: Tensor | None = None, **arguments: Any) -> Tensor:
@@ -76,7 +78,7 @@ def _attend(
         query, key = attention.q_norm(query), attention.k_norm(key)
     if getattr(attention, "use_rope", True):
         cos, sin = (each[:, :, None].to(value.dtype) for each in position_embeddings)
-        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        query, key = (rotate(each, cos, sin, getattr(attention, "pointwise", None)) for each in (query, key))
     config = attention.config
     holder_of_window = config if FAMILIES[config.model_type].has_window_in_config else attention
     attended, _ = forest_attention(
@@ -102,13 +104,13 @@ def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(values, weight.shape, weight, eps)
 
 
-def rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(values: Tensor, cos: Tensor, sin: Tensor, pointwise: "Pointwise | None" = None) -> Tensor:
     """Turns each feature in the first half of a head together with its partner in the second."""
-    return _Rotation.apply(values, cos, sin)
+    return _Rotation.apply(values, cos, sin, (pointwise or POINTWISE).turned)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _SwiGLU.apply(gate, up)
+def swiglu(gate: Tensor, up: Tensor, pointwise: "Pointwise | None" = None) -> Tensor:
+    return _SwiGLU.apply(gate, up, pointwise or POINTWISE)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -132,17 +134,18 @@ class _RMSNorm(torch.autograd.Function):
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor, turned: Callable[..., Tensor]) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(values, cos, sin, 1)
+        ctx.turned = turned
+        return turned(values, cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _turned(gradient, cos, sin, -1), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.turned(gradient, *ctx.saved_tensors, True), None, None, None
 
 
-def _turned(values: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _turned(values: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
+    direction = -1 if is_backward else 1
     # A gradient may come in another layout, and would then be copied again for the next product.
     turned, half = torch.mul(values, cos, out=values.new_empty(values.shape)), values.shape[-1] // 2
     turned[..., :half].addcmul_(values[..., half:], sin[..., :half], value=-direction)
@@ -152,13 +155,32 @@ def _turned(values: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, pointwise: "Pointwise") -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        ctx.pointwise = pointwise
+        return pointwise.gated(gate, up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        gate_grad = gradient * up
-        torch.ops.aten.silu_backward(gate_grad, gate, grad_input=gate_grad)
-        return gate_grad, F.silu(gate).mul_(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.pointwise.gradients_of_gated(gradient, *ctx.saved_tensors), None
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate).mul_(up)
+
+
+def _gradients_of_gated(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    gate_grad = gradient * up
+    torch.ops.aten.silu_backward.grad_input(gate_grad, gate, grad_input=gate_grad)
+    return gate_grad, F.silu(gate).mul_(gradient)
+
+
+class Pointwise(NamedTuple):
+    """The functions that take several passes as they are, and one once compiled. A module may have its own."""
+
+    turned: Callable[..., Tensor]
+    gated: Callable[..., Tensor]
+    gradients_of_gated: Callable[..., tuple[Tensor, Tensor]]
+
+
+POINTWISE = Pointwise(_turned, _gated, _gradients_of_gated)

@@ -19,6 +19,7 @@ from llmfoundry.models.attention.choice import BLOCKS, FLEX
 from llmfoundry.models.families import attention_cap, family_of, short_context
 from llmfoundry.models.generation.cache import Indices, KeyValueCache, RecordedLayer, Sharing, on
 from llmfoundry.models.generation.recurrent import MixerCache, MixerRecording
+from llmfoundry.models.graphs import ReplayedStep
 from llmfoundry.models.runner import ForestRunner, ModelRunner
 
 # The cache grows by this many tokens at a time. A CPU pays for the empty columns, and a GPU for each new shape.
@@ -116,7 +117,7 @@ class ForestDecoder:
         self._cache.count_step()
         self._steps_left -= 1
         self._tokens.copy_(tokens)
-        return self._step()
+        return self._replayed(self._step)
 
     def keep_rows(self, kept: list[int]) -> list[int]:
         """Returns the rows in their new order. On a GPU others stay too, so that there are few shapes.
@@ -140,6 +141,7 @@ class ForestDecoder:
 
     def _reshaped(self) -> None:
         """Called whenever the buffers of a step have other places or shapes."""
+        self._replayed = ReplayedStep(self._forest.graphs_of_decoding)
         self._tokens = torch.empty_like(self._positions)
         self._every_row = torch.arange(len(self._positions), device=self._device)
 

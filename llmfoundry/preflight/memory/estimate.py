@@ -14,9 +14,10 @@ from llmfoundry.engines.choice import choose_engine
 from llmfoundry.models.activations import FEWEST_TOKENS_PER_TILE, TILES, ActivationSavings
 from llmfoundry.models.attention.blocks import BLOCK_TOKENS
 from llmfoundry.models.attention.choice import FLASH_ATTENTION
-from llmfoundry.models.attention.flash import KEYS_PER_CALL
+from llmfoundry.models.attention.flash import KEYS_PER_CALL, REPEATED_KEYS_IN_A_GRAPH
 from llmfoundry.models.families import family_of, head_shape, repeated_layers, untied_embeddings
 from llmfoundry.models.fused.head import LABELS_PER_SLICE, logit_cap
+from llmfoundry.models.graphs import LENGTHS_PER_DOUBLING
 from llmfoundry.models.hybrid.mixers import mixers_in, state_shape
 from llmfoundry.models.lora.targets import fused_experts
 from llmfoundry.models.optimize import Optimizations
@@ -188,15 +189,16 @@ class Activations:
         if savings.checkpointed_share == 1:
             passing = (kept + passing) * self._share_of_a_layer(savings, load)
         logits = self.per_label * min(load.labels, labels_per_slice) + self._of_full_logits * load.tokens
-        if self._chosen.compiles:
+        if self._chosen.compiles or self._chosen.compiles_pointwise:
             # The compiled loss does not materialize the logits in fp32.
             logits = logits * self._width // 4
         # The last norm, the states that the head reads, and their gradient in fp32.
         outside = (8 + 2 * self._width) * self._hidden * tokens
         at_head = outside + logits + self._of_head_gradient
         in_layer = (0 if savings.is_tiled else outside) + passing * tokens
-        in_layer += self.of_gathered_keys(load) + self._buffers.in_a_layer
+        in_layer += self.of_gathered_keys(load, savings) + self._buffers.in_a_layer
         peak = of_layers * tokens + self._of_weight_copies(savings) + max(at_head, in_layer)
+        peak += (self._copies_of_a_pass(savings) - 1) * (of_layers + passing) * tokens + self.fixed_in_graphs(savings)
         return int(max(peak, self._buffers.at_the_ends) * (_FRAGMENTATION if self._chosen.keeps_freed_memory else 1))
 
     def kept_per_token(self, load: Load) -> float:
@@ -208,11 +210,17 @@ class Activations:
         # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
         at_work = 2 * kept / self._layers * self._share_of_a_layer(savings, load)
         of_layers = (1 - savings.checkpointed_share) * kept + self._of_checkpoints(savings) / self._ranks
-        return of_layers + at_work + self._of_full_logits
+        return (of_layers + at_work) * self._copies_of_a_pass(savings) + self._of_full_logits
 
     def fixed(self, savings: ActivationSavings) -> int:
         """Returns what a micro-batch takes regardless of its number of tokens."""
         return self._of_head_gradient + self._of_weight_copies(savings)
+
+    def fixed_in_graphs(self, savings: ActivationSavings) -> int:
+        """CUDA graphs have their own copies of the weights, and their own gradient, which autograd gets a copy of."""
+        if not self._chosen.replays_training(savings):
+            return 0
+        return self._of_weight_copies(savings) + 2 * 4 * self._plan.trained_count
 
     @cached_property
     def per_label(self) -> int:
@@ -228,13 +236,19 @@ class Activations:
     def of_layer_inputs(self, load: Load) -> int:
         return self._layers * self._residual * load.tokens // self._ranks
 
-    def of_gathered_keys(self, load: Load) -> int:
+    def of_gathered_keys(self, load: Load, savings: ActivationSavings) -> int:
         """FlashAttention's backward copies a shared prefix's keys for each branch, and has a gradient for each head."""
         if not self._has_flash:
             return 0
         heads, key_heads, size = head_shape(self._plan.task.architecture)
-        repeated = min(load.unshared_tokens, max(KEYS_PER_CALL, load.tokens)) - load.tokens
-        return repeated * size * self._width * (2 * heads + 4 * key_heads) // self._ranks
+        in_a_graph = load.tokens + REPEATED_KEYS_IN_A_GRAPH if self._chosen.replays_training(savings) else 0
+        repeated = min(load.unshared_tokens, max(KEYS_PER_CALL, load.tokens, in_a_graph)) - load.tokens
+        of_a_pass = repeated * size * self._width * (2 * heads + 4 * key_heads) // self._ranks
+        return int(of_a_pass * self._copies_of_a_pass(savings))
+
+    def _copies_of_a_pass(self, savings: ActivationSavings) -> float:
+        """CUDA graphs hold on to the memory of a padded pass, and the first pass of each shape runs beside it."""
+        return 2 * (1 + 1 / LENGTHS_PER_DOUBLING) if self._chosen.replays_training(savings) else 1
 
     def _of_checkpoints(self, savings: ActivationSavings) -> float:
         """Returns what the checkpointed layers keep on the device, for each token."""

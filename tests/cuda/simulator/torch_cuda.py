@@ -4,6 +4,7 @@ import ctypes
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import simulated_graphs
 import torch
 
 _SYNC_DEBUG_MODES = "default", "warn", "error"
@@ -50,7 +51,7 @@ class Device:
         return self._call("device_index")
 
     def is_current_stream_capturing(self):
-        return False
+        return simulated_graphs.is_capturing()
 
     def current_stream(self, device=None):
         return Stream()
@@ -137,6 +138,7 @@ def install(library, total_bytes, capability):
     torch.cuda._initialized = True
     torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: device.current_device()
     torch.cuda.Stream, torch.cuda.Event = Stream, Event
+    torch.cuda.CUDAGraph, torch.cuda.graph = simulated_graphs.CUDAGraph, simulated_graphs.graph
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: 0
     torch.UntypedStorage.resize_, torch.UntypedStorage.clone = _resize_storage, _clone_storage
     _let_gloo_pose_as_nccl()

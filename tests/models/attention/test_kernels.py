@@ -179,7 +179,7 @@ def test_flash_is_given_each_segment_with_its_ancestors(sequences, window, keys_
         mock.patch.multiple(torch.ops.aten, **kernels),
         mock.patch.object(flash, "KEYS_PER_CALL", keys_per_call),
     ):
-        plans = flash.FlashAttention(forest), BLOCKS(forest)
+        plans = flash.FlashAttention.of(forest), BLOCKS(forest)
         outputs = [plan(*tensors, window, scale, cap, dropout) for plan in plans]
         found, plain = (torch.autograd.grad(each.square().sum(), tensors) for each in outputs)
     torch.testing.assert_close(outputs[0], expected)

@@ -101,3 +101,22 @@ def test_supervised_steps_are_collated_outside_the_training_thread(config):
         steps = steps_of(llmfoundry.train(config).folder)
     assert len(threads) >= len(steps)
     assert threading.current_thread() not in threads
+
+
+def test_compiled_pointwise_functions_have_the_plain_curve_and_serve_every_batch(config, tmp_path):
+    config = {**config, "max_duration": "3ba"}
+    plain = llmfoundry.train({**config, "fast_path": False, "save_folder": str(tmp_path / "plain")}).folder
+    graphs, counts, compile = [], [], torch.compile
+    torch.compiler.reset()
+
+    def traced(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    with mock.patch.object(torch, "compile", lambda function, **options: compile(function, backend=traced, **options)):
+        run = llmfoundry.train({**config, "compile": "pointwise"}, callback=lambda _: counts.append(len(graphs)))
+    torch.compiler.reset()
+    assert_same_curve(run.folder, plain)
+    assert counts[0] == counts[-1]
+    assert all(any(name in code for code in graphs) for name in ("addcmul", "silu(", "silu_backward", "scatter"))
+    assert not any("linear" in code for code in graphs)
