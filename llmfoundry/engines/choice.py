@@ -88,7 +88,7 @@ def choose_optimizations(
         uses_hub_kernels=config.model.use_kernels,
         may_fuse_layers=has_fused_layers and has_whole_layers and not config.model.use_kernels,
         fuses_lora=capabilities.fuses_lora and (capabilities.slices_head or capabilities.unpads) and has_whole_layers,
-        fuses_linears=capabilities.fuses_layers and capabilities.unpads and has_whole_layers,
+        fuses_packed_layers=capabilities.fuses_layers and capabilities.unpads and has_whole_layers,
         compiles=capabilities.packs and may_compile and not has_graphs,
         may_compile_layers=is_dense(architecture) and has_whole_layers,
         compiles_pointwise=wants_pointwise and capabilities.compiles_pointwise,

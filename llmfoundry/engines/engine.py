@@ -31,7 +31,7 @@ WEIGHT = "weight"
 AVERAGE = "average"
 
 # torch's norm on the CPU adds in fp32 from left to right, and is off by 1e-3 over tens of millions of values.
-_VALUES_PER_NORM = 2**16
+_VALUES_PER_NORM = 2**12
 
 
 @dataclass(frozen=True)
@@ -228,9 +228,15 @@ def squared_norm(gradients: Sequence[Tensor]) -> float:
     parts = [gradient.flatten() for gradient in gradients if gradient.numel()]
     if not parts:
         return 0.0
-    if parts[0].device.type == "cpu":
-        parts = [run for part in parts for run in part.split(_VALUES_PER_NORM)]
-    return torch.stack(torch._foreach_norm(parts)).cpu().double().square().sum().item()
+    norms = torch.cat([*map(_norms_of_runs, parts)]) if parts[0].is_cpu else torch.stack(torch._foreach_norm(parts))
+    return norms.cpu().double().square().sum().item()
+
+
+def _norms_of_runs(values: Tensor) -> Tensor:
+    """A single norm would also use only one thread."""
+    whole = len(values) - len(values) % _VALUES_PER_NORM
+    runs = values[:whole].view(-1, _VALUES_PER_NORM), values[None, whole:]
+    return torch.cat([torch.linalg.vector_norm(each, dim=1) for each in runs])
 
 
 def unscale_and_clip(gradients: Sequence[Tensor], norm: float, scale: float, clipping: ClippingConfig | None) -> None:

@@ -22,7 +22,7 @@ from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.models.families import FAMILIES
 from llmfoundry.models.fused.experts import autocast_experts, fuse_expert_adapters
 from llmfoundry.models.fused.head import SlicedHead
-from llmfoundry.models.fused.layers import POINTWISE, Pointwise, fuse_layers
+from llmfoundry.models.fused.layers import POINTWISE, Pointwise, fuse_layers, fuse_norms
 from llmfoundry.models.fused.lora import fuse_adapters
 from llmfoundry.models.fused.matmul import multiply_in_onednn
 from llmfoundry.models.graphs import GraphPool, ReplayedDecoder
@@ -32,7 +32,7 @@ from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.packing import unpad_layers
 from llmfoundry.models.runner import ForestRunner, ModelRunner
 from llmfoundry.utils.exceptions import ConfigError
-from llmfoundry.utils.memory import keep_freed_memory, limit_cached_kernels
+from llmfoundry.utils.memory import keep_freed_memory, keep_large_blocks, limit_cached_kernels
 from llmfoundry.utils.process_state import end_of_the_call
 from llmfoundry.utils.terminal import log
 
@@ -59,7 +59,7 @@ class Optimizations:
     uses_ort: bool = False
     uses_hub_kernels: bool = False
     fuses_lora: bool = False
-    fuses_linears: bool = False
+    fuses_packed_layers: bool = False
     may_fuse_layers: bool = False
     compiles: bool = False
     may_compile_layers: bool = False
@@ -158,6 +158,8 @@ def _tune_allocators(runner: ModelRunner, chosen: Optimizations) -> None:
     limit_cached_kernels()
     if chosen.keeps_freed_memory:
         keep_freed_memory()
+    if chosen.keeps_freed_memory and chosen.unpads:
+        keep_large_blocks()
 
 
 def _run_in_ort(runner: ModelRunner, chosen: Optimizations) -> None:
@@ -179,7 +181,8 @@ def _fuse_lora(runner: ModelRunner, chosen: Optimizations) -> None:
     fuse_expert_adapters(runner.model)
 
 
-def _fuse_linears(runner: ModelRunner, chosen: Optimizations) -> None:
+def _fuse_packed_layers(runner: ModelRunner, chosen: Optimizations) -> None:
+    fuse_norms(runner.model)
     if chosen.device.type == "cpu" and chosen.dtype == torch.float32:
         multiply_in_onednn(activations.checkpointable_layers(runner.model))
 
@@ -285,7 +288,7 @@ CONVERTERS = (
     Converter(_fetch_hub_kernels, lambda chosen: chosen.uses_hub_kernels, _AFTER_SHARDING),
     # Fusing looks at each linear layer's class, so whatever replaces such layers has to come before it.
     Converter(_fuse_lora, lambda chosen: chosen.fuses_lora, _AFTER_SHARDING),
-    Converter(_fuse_linears, lambda chosen: chosen.fuses_linears, _AFTER_SHARDING),
+    Converter(_fuse_packed_layers, lambda chosen: chosen.fuses_packed_layers, _AFTER_SHARDING),
     Converter(_fuse_layers, lambda chosen: chosen.fuses_layers, _AFTER_SHARDING),
     Converter(_use_attention_kernel, lambda chosen: chosen.reads_forests and chosen.attention, _AFTER_SHARDING),
     Converter(_split_tokens, lambda chosen: chosen.context.size > 1, _AFTER_SHARDING),

@@ -5,7 +5,8 @@ T5 is told what to write by a prefix, and multilingual models by language codes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -138,15 +139,33 @@ class Seq2SeqModule(TaskModule):
     def _fast_loss(self, batch: PairBatch) -> Tensor:
         assert self.head
         model, head, (sources, targets) = self.model, self.head, batch.packings()
-        # A stack's states are still padded if LayerDrop has skipped all of its layers.
-        context = sources.tokens.pack(sources.run(model.get_encoder(), input_ids=batch.input_ids)[0])
         earlier = model.prepare_decoder_input_ids_from_labels(batch.labels)
-        states = targets.run(model.get_decoder(), input_ids=earlier, encoder_hidden_states=context)[0]
+        with _sparse_tied_embeddings(model):
+            # A stack's states are still padded if LayerDrop has skipped all of its layers.
+            context = sources.tokens.pack(sources.run(model.get_encoder(), input_ids=batch.input_ids)[0])
+            states = targets.run(model.get_decoder(), input_ids=earlier, encoder_hidden_states=context)[0]
         if getattr(model.config, "scale_decoder_outputs", False):
             states = states * states.shape[-1] ** -0.5
         if hasattr(model, "final_logits_bias"):
             head = replace(head, bias=model.final_logits_bias[0])
         return head(model.get_output_embeddings(), *batch.for_the_head(states))[0]
+
+
+@contextmanager
+def _sparse_tied_embeddings(model: Any) -> Iterator[None]:
+    """Lookups in the head's matrix add their few rows to its gradient, and do not each fill a whole one with zeros."""
+    head = model.get_output_embeddings()
+    matrix = head.weight if type(head) is torch.nn.Linear and head.weight.is_cpu else None
+    tables = (stack.embed_tokens for stack in (model.get_encoder(), model.get_decoder()))
+    tied = [each for each in tables if isinstance(each, torch.nn.Embedding) and each.weight is matrix]
+    for each in tied:
+        each.sparse = True
+    try:
+        yield
+    finally:
+        # DDP would expect a sparse gradient of a module that stayed so.
+        for each in tied:
+            each.sparse = False
 
 
 class Seq2SeqTask(GenerativeTask):

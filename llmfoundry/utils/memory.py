@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _OWN_GROUPS, _GROUPS_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the files of the limit and of the usage, and the prefix of the lines in memory.stat.
 _NAMES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def total_host_bytes() -> int:
@@ -57,6 +57,13 @@ def control_groups(controller: str) -> Iterator[Path]:
 def keep_freed_memory() -> None:
     """For speed. Otherwise each micro-batch would fault in the pages that the one before it has returned."""
     _set_thresholds(trim=-1, mmap=2**25)
+
+
+def keep_large_blocks() -> None:
+    """The same for blocks of over 32 MB, such as an embedding's gradient. Mapping those is a tenth of a small step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        end_of_the_call().callback(ctypes.CDLL(None).mallopt, _M_MMAP_MAX, 2**16)
 
 
 def return_freed_memory() -> None:

@@ -96,6 +96,7 @@ def test_the_loss_and_each_gradient_are_the_stock_paths(task, kind, settings, lo
 @pytest.mark.parametrize(("task", "kind"), [("token-classification", "bert"), ("summarization", "t5")])
 def test_a_run_has_the_curve_and_the_predictions_of_the_stock_path(task, kind, tmp_path):
     config = _config(tmp_path, task, kind) | {"activation_checkpointing": True}
+    config["task"] = {"name": task, "max_new_tokens": 3} if kind == "t5" else task
     config["test_loader"] = {"dataset": {"path": write_jsonl(tmp_path / "test.jsonl", make_task_rows(3, seed=1))}}
     fast, stock = (_train(config, tmp_path / str(is_fast), fast_path=is_fast) for is_fast in (True, False))
     assert_same_curve(fast, stock)

@@ -20,6 +20,7 @@ from llmfoundry.models.lora.token_rows import frozen_part, logits_of_rows
 LABELS_PER_SLICE = {"cuda": 2048, "cpu": 256, "mps": 256}
 # On a CPU, this many logits go through all the steps of a loss while they are in the cache.
 LOGITS_PER_PIECE = 2**19
+_TOKENS_AT_A_TIME = 1024
 # Autograd holds about this many tensors of the logits' size, where `loss_and_gradient` holds one.
 _COPIES_UNDER_AUTOGRAD = 3
 # The names that configs have for what a model does to its head's logits.
@@ -205,6 +206,17 @@ def _score_with_rows(
     return losses, gradient.index_fill_(1, tokens, 0)
 
 
+def _add_weight_gradient(total: Tensor, logits_grad: Tensor, inputs: Tensor) -> None:
+    if total.is_cpu:
+        # Each part of the product is added while it is still in the processor's cache.
+        for rows, columns in zip(total.split(_TOKENS_AT_A_TIME), logits_grad.split(_TOKENS_AT_A_TIME, 1), strict=True):
+            rows += linear(columns.T, inputs.T)
+    elif inputs.dtype == torch.float32:
+        total.addmm_(logits_grad.T, inputs)
+    else:
+        total += logits_grad.T @ inputs
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     """A fused linear layer and cross-entropy. Gradients are taken in forward, so no logits are computed twice.
 
@@ -253,10 +265,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             all_losses.append(losses)
             if bias_grad is not None:
                 bias_grad += (logits_grad * slopes if token_loss else logits_grad).sum(0, dtype=torch.float32)
-            if weight_grad is not None and dtype == torch.float32:
-                weight_grad.addmm_(logits_grad.T, inputs)
-            elif weight_grad is not None and dtype == torch.bfloat16:
-                weight_grad += logits_grad.T @ inputs.to(dtype)
+            if weight_grad is not None and dtype != torch.float16:
+                _add_weight_gradient(weight_grad, logits_grad, inputs.to(dtype))
             elif weight_grad is not None:
                 # Summed over the slice, the product could pass the largest fp16 number. No loss scale would mend that.
                 shrink = ((inputs.abs() * shares[:, None]).sum(0).amax() / 2**15).clamp_(min=least_shrink)

@@ -22,13 +22,18 @@ def fuse_layers(decoder: Any) -> bool:
     """Returns whether it could. If so the decoder takes `kept_tokens`, and returns only their states."""
     if not can_fuse_layers(decoder):
         return False
-    for module in decoder.modules():
-        if type(module).__name__.endswith("RMSNorm"):
-            replace_forward(module, _norm)
+    fuse_norms(decoder)
     fuse_mlps(decoder)
     for layer in decoder.layers:
         replace_forward(layer, _layer)
     return True
+
+
+def fuse_norms(model: torch.nn.Module) -> None:
+    """T5's LayerNorm is an RMSNorm too."""
+    for module in model.modules():
+        if type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")):
+            replace_forward(module, _norm)
 
 
 def fuse_mlps(decoder: Any) -> None:
