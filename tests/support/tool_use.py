@@ -44,11 +44,11 @@ def make_calling_model(folder):
     make_model(folder, tokenizer=tokenizer, max_position_embeddings=2048, tie_word_embeddings=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
-        # One dimension of the hidden state is nearly constant, and so acts as a bias of the head.
-        model.get_input_embeddings().weight[:, 0] = 2
-        head = model.get_output_embeddings().weight
-        head[:, 0] = 0
-        head[tokenizer.convert_tokens_to_ids([*calls, "cat", "<|im_end|>", "<eos>"]), 0] = 2
+        # The first dimension of the states acts as a bias of the head, and the second favours an end after a call.
+        embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        calls, ends = map(tokenizer.convert_tokens_to_ids, (calls, ["<|im_end|>", "<eos>"]))
+        embeddings[:, 0], embeddings[calls, 1], head[:, :2] = 4, 4, 0
+        head[calls, 0], head[ends, 0], head[ends, 1] = 2.2, 2, 0.6
     model.save_pretrained(folder)
     return str(folder)
 

@@ -102,7 +102,7 @@ class _JsonObject:
     def of(cls, written: str) -> "_JsonObject | None":
         with suppress(ValueError, StopIteration):
             call = _json_with(written, _NAME)[0]
-            return cls(*(next(key for key in call if _decoded(call[key]) == value) for value in (_NAME, _NUMBERS)))
+            return cls(*[next(key for key in call if _decoded(call[key]) == value) for value in (_NAME, _NUMBERS)])
         return None
 
     def span(self, written: str, name: str, has_arguments: bool = True) -> tuple[int, int]:
