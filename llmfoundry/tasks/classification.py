@@ -1,8 +1,9 @@
 """Single-label and multi-label classification of a text or a pair of texts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ class LabelledText:
 
 
 class TextParser(LabelParser):
+    def learn(self, training_examples: Iterable[Any]) -> None:
+        first = list(islice(examples := iter(training_examples), 1))
+        self.reads_pairs = any(isinstance(each, LabelledText) and len(each.texts) > 1 for each in first)
+        super().learn(chain(first, examples))
+
     def parse(self, row: object, dataset: FormatConfig) -> LabelledText | Unlabelled:
         cells = pick_columns(row, dataset.columns)
         texts = tuple(text_in(cells, key) for key in ("text", "text_pair") if key == "text" or cells.get(key))

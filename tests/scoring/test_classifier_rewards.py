@@ -31,7 +31,7 @@ def reward_model(llama, tmp_path_factory):
 
 def _stock(folder):
     model, tokenizer = STOCK.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    return tokenizer, lambda text: model(**tokenizer(text, return_tensors="pt")).logits[0]
+    return tokenizer, lambda *texts: model(**tokenizer(*texts, return_tensors="pt")).logits[0]
 
 
 def test_a_reward_model_scores_the_chat_and_is_planned_without_its_weights(config, reward_model, tmp_path, monkeypatch):
@@ -58,8 +58,10 @@ def test_a_score_is_the_same_in_any_batch_and_a_long_text_keeps_its_end(reward_m
     assert together[1] == together[2] != together[3]
 
 
-def test_one_of_our_runs_gives_the_probability_of_the_named_label(config, tmp_path):
-    rows = [{key: row[key] for key in ("text", "label")} for row in make_task_rows(6)]
+@pytest.mark.parametrize("reads_pairs", [False, True])
+def test_one_of_our_runs_gives_the_probability_of_the_named_label(config, tmp_path, reads_pairs):
+    pair = {"text_pair": "the mat"} if reads_pairs else {}
+    rows = [{"text": row["text"], "label": row["label"], **pair} for row in make_task_rows(6)]
     changes = {
         "task": "text-classification",
         "model.pretrained_model_name_or_path": make_pretrained(tmp_path / "bert"),
@@ -70,7 +72,8 @@ def test_one_of_our_runs_gives_the_probability_of_the_named_label(config, tmp_pa
     with pytest.raises(ConfigError, match=f"has the labels .* as in {run}#dog"):
         Classifier(UserCode(run))
     (score,) = Classifier(UserCode(f"{run}#dog"))(["a cat"], ["the red bird"])
-    assert score == pytest.approx(_stock(run / "final")[1]("the red bird").softmax(0)[2].item())
+    texts = ["a cat"] * reads_pairs + ["the red bird"]
+    assert score == pytest.approx(_stock(run / "final")[1](*texts).softmax(0)[2].item())
 
 
 def test_what_cannot_score_safely_is_refused_by_its_key(config, llama, reward_model, tmp_path):

@@ -64,7 +64,7 @@ def test_the_limit_holds_and_a_resumed_run_in_a_store_keeps_the_same_groups(grpo
     def fail_after_a_checkpoint(line):
         assert line["step"] < 7
 
-    stored = grpo | {"save_folder": f"{bucket}/run", "autoresume": True}
+    stored = grpo | {"save_folder": f"{bucket.root}/run", "autoresume": True}
     with pytest.raises(AssertionError):
         llmfoundry.train(stored, callback=fail_after_a_checkpoint)
     llmfoundry.train(stored)
