@@ -75,6 +75,7 @@ _OF_SAMPLED_REPLIES = {
     "Reply length (tokens)": ("completion_length",),
 }
 _GROUPS_AT_EACH_END = 3
+_DEFINE_A_FIGURE = {"name", "reward_funcs", "reward_weights"}
 _SAMPLES_SHOWN = 8
 _ROWS_COMPARED = 500
 _DASHES = "solid", "dash", "dot", "dashdot"
@@ -175,7 +176,8 @@ def _ranking(runs: Sequence[_Shown], scores: bool, trust_code: bool) -> Iterator
 
 def _winner_in_the_logs(runs: Sequence[_Shown]) -> str:
     bests = {run.name: run.best for run in runs if run.best}
-    kinds = {(run.best.figure, run.best.examples, run.config.objective.name) if run.best else None for run in runs}
+    measures = (each.config.objective.model_dump_json(include=_DEFINE_A_FIGURE) for each in runs)
+    kinds = {run.best and (run.best.figure, run.best.examples, each) for run, each in zip(runs, measures, strict=True)}
     if len(kinds) > 1 or not bests:
         return "No winner is named, since the runs have no validation figure in common."
     figure = next(iter(bests.values())).figure

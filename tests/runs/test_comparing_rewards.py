@@ -12,6 +12,9 @@ from support.rl import grpo_config, make_prompts
 from support.runs import evaluations_of
 
 import llmfoundry
+from llmfoundry.runs.evaluate import tables
+from llmfoundry.runs.evaluate.comparison import Comparison
+from llmfoundry.runs.evaluate.models import Result
 
 ROWS = make_prompts(12)
 
@@ -75,3 +78,13 @@ def test_a_run_that_goes_on_from_it_is_compared_with_it(run, grpo, tmp_path):
     (found,) = llmfoundry.evaluate(llmfoundry.train(grpo | changes | {"max_duration": "1ba", "eval_first": False}))
     assert found["base"]["reward"] == pytest.approx(evaluations_of(run)[-1]["reward"])
     assert llmfoundry.generate(run, ROWS[5]["prompt"], max_new_tokens=5) == [found["rows"][0]["base"]]
+
+
+def test_no_winner_is_named_by_means_over_different_rows():
+    def result(*rewards):
+        rows = [{"prediction": "", "reference": "", "scores": {"reward": each}} for each in rewards]
+        return Result({"examples": len(rows), "reward": fmean(each for each in rewards if each is not None)}, rows, [])
+
+    found = Comparison("test", "text-generation", {"a": result(1, 0, 1), "b": result(1, None, None)}, "reward", ())
+    assert found.winner is None
+    assert "different rows" in [*tables.scores(found)][-1]

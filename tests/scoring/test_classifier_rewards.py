@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.configs import changed
 from support.data import read_jsonl, write_jsonl
 from support.rl import grpo_config
@@ -49,6 +49,17 @@ def test_a_reward_model_scores_the_chat_and_is_planned_without_its_weights(confi
             chat = [{"role": "user", "content": group["prompt"]}, {"role": "assistant", "content": reply["prediction"]}]
             expected = logits(tokenizer.apply_chat_template(chat, tokenize=False)).item()
             assert reply["scores"]["reward"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_resume_warns_of_a_changed_classifier(config, reward_model, tmp_path):
+    folder = Path(shutil.copytree(reward_model, tmp_path / "judge"))
+    grpo = grpo_config(config, tmp_path, reward_funcs=[str(folder)]) | {"max_duration": "1ba", "autoresume": True}
+    llmfoundry.train(grpo)
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: 2 * each for name, each in weights.items()}, folder / "model.safetensors")
+    assert any(
+        "The model of objective.reward_funcs.0" in each["message"] for each in llmfoundry.validate(grpo)["warnings"]
+    )
 
 
 def test_a_score_is_the_same_in_any_batch_and_a_long_text_keeps_its_end(reward_model):

@@ -149,7 +149,7 @@ def _with_room_to_reason(
     """A test file often has only the answers, and a limit that followed those would cut off every model's reasoning."""
     limit = 0
     for candidate, trial, own in zip(candidates, whole.trials, trained, strict=True):
-        are_prompts = candidate.rewarding or candidate.config.objective.samples_replies
+        are_prompts = any(each.config.objective.samples_replies for each in (candidate, trial))
         if own and not are_prompts and isinstance(task := trial.plan.task, CausalLMTask):
             longest = own.take(own.column("labelled_tokens").argsort()[-1:])
             with chdir(candidate.home):
@@ -227,7 +227,7 @@ def _with_each_other(
     runs = {each.name: each.run for each in candidates if each.run}
     asked_for = _asked_for(candidates, options) or ("loss" if is_brief else None)
     is_generative, label = isinstance(tasks[0], GenerativeTask), chosen.row_set.label
-    have_same_tokens = bool(candidates[0].rewarding) or _have_same_targets(chosen.loaders, tasks)
+    have_same_tokens = tasks[0].config.objective.samples_replies or _have_same_targets(chosen.loaders, tasks)
     predicts = not (is_brief and is_generative and have_same_tokens and asked_for == "loss")
     blocks, results = {label: models.blocks_of(chosen.examples)}, {}
     for candidate, trial, task, loader in zip(candidates, chosen.trials, tasks, chosen.loaders, strict=True):

@@ -38,6 +38,7 @@ _LEAST_EXACT_MATCH = 10
 # With fewer blocks, even a model that is better on all of them is so by chance more than once in twenty.
 _FEWEST_BLOCKS = 6
 _ROUNDING = 1e-5
+_MOST_UNEVEN_SHARE = 0.02
 _LONGEST_CLASS_NAME = 64
 _PLACE = "file", "line", "part", "item", "window", "offset"
 _TEXTS = "prompt", "reference", "prediction"
@@ -88,6 +89,12 @@ class Comparison:
     def is_of_rewards(self) -> bool:
         return any(REWARD in row.get("scores", ()) for each in self.results.values() for row in each.predictions)
 
+    @cached_property
+    def unevenly_rewarded(self) -> int:
+        """In how many rows only some of the models have a reward. Their means are then over different rows."""
+        rows = zip(*(each.predictions for each in self.results.values()), strict=True)
+        return sum(len({each.get("scores", {}).get(REWARD) is None for each in row}) > 1 for row in rows)
+
     @property
     def row_count(self) -> int:
         return int(next(iter(self.results.values())).figures["examples"])
@@ -95,6 +102,8 @@ class Comparison:
     @cached_property
     def deciding(self) -> str | None:
         """The figure by which a model wins: the one asked for, or the most telling one that is no tie."""
+        if self.asked_for == REWARD and self.unevenly_rewarded > _MOST_UNEVEN_SHARE * self.row_count:
+            return None
         if self.asked_for in self.figures:
             return self.asked_for
         if self.is_of_rewards:

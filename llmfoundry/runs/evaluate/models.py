@@ -193,7 +193,9 @@ def _metrics_of_all(candidates: Sequence[Candidate], added: Sequence[UserCode]) 
     rewards = {code.name for code in next(filter(None, (each.config.objective.rewards for each in candidates)), [])}
     for candidate in candidates:
         with chdir(candidate.home):
-            for scorer in (*candidate.config.metrics, *candidate.config.objective.rewards):
+            # The built-in scorers are shown anyway, wherever they apply.
+            own_rewards = (each for each in candidate.config.objective.rewards if each not in BUILT_IN_SCORERS)
+            for scorer in (*candidate.config.metrics, *own_rewards):
                 if scorer.name in (*by_name, *rewards):
                     continue
                 if scorer in BUILT_IN_SCORERS or scorer.model or scorer.is_trusted:

@@ -138,7 +138,7 @@ def configs_for(rows: RowSet, candidates: Sequence[Candidate], columns: Mapping[
         training = loader.with_changes({"dataset.on_overlap": "keep"})
         config = candidate.config.with_changes({"train_loader": training, "eval_loader": loader, "test_loader": None})
         with chdir(candidate.home):
-            objective = candidate.rewarding or _fitting_objective(config, len(candidates) == 1 and bool(candidate.run))
+            objective = candidate.rewarding or _fitting_objective(config, candidates)
         configs.append(config.with_changes({"objective": objective}))
     return configs
 
@@ -199,11 +199,14 @@ def _fit(config: Config, dataset: SourceConfig, objective: ObjectiveConfig) -> t
     return sum(not isinstance(each, Text) for each in found), len(found)
 
 
-def _fitting_objective(config: Config, is_alone: bool) -> ObjectiveConfig:
+def _fitting_objective(config: Config, candidates: Sequence[Candidate]) -> ObjectiveConfig:
     """A run that is compared with its base keeps its objective, if that can read the rows. Others share one."""
     if not config.task.is_causal:
         return config.objective
-    choices = [config.objective, PAIRS, WANTED_REPLIES] if is_alone else [PAIRS, WANTED_REPLIES]
+    own = [config.objective] if len(candidates) == 1 and candidates[0].run else []
+    # Rows without replies can still be scored by the teacher of a run that samples its own.
+    sampling = [each.config.objective for each in candidates if each.config.objective.samples_replies]
+    choices = [*own, PAIRS, WANTED_REPLIES, *sampling[:1]]
     parts = config.train_loader.sources("").values()
     counts = [sum(_fit(config, part, each)[1] for part in parts) for each in choices]
     return choices[np.argmax(counts)] if any(counts) else WANTED_REPLIES

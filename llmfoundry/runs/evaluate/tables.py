@@ -111,6 +111,10 @@ def scores(found: Comparison) -> Iterator[Block]:
     figures = [name for name in shown_once(found.figures) if name != "cut_off" or is_cut_off]
     yield Table(header, [_figure_row(found, name) for name in figures])
     if found.is_of_rewards:
+        if uneven := found.unevenly_rewarded:
+            notes.append(
+                f"In {counted(uneven, 'row')} only some models have a reward, and a mean leaves out each None."
+            )
         notes.append("Each model gave its likeliest reply, and not a sampled one as in training.")
     elif found.is_against_base:
         notes.append("A difference whose interval includes 0 may be noise.")
@@ -139,7 +143,8 @@ def _verdict(found: Comparison) -> Iterator[str]:
     if (found.is_against_base and not found.is_of_rewards) or len(found.results) == 1:
         return
     if found.is_of_rewards and not found.winner:
-        yield "There is no winner, since the reward functions have scored none of these rows."
+        scored = "different rows for each model" if found.unevenly_rewarded else "none of these rows"
+        yield f"There is no winner, since the reward functions have scored {scored}."
         return
     if not (lead := found.winner):
         yield "There is no winner, since the models have no figure in common."
@@ -208,7 +213,7 @@ def _lowest_rewards(found: Comparison, count: int) -> Iterator[Block]:
         rewards = (row["details"][name]["scores"][REWARD] for name in found.judged)
         return min((each for each in rewards if each is not None), default=math.inf)
 
-    if shown := sorted(found.rows, key=lowest)[:count]:
+    if shown := sorted((row for row in found.rows if lowest(row) < math.inf), key=lowest)[:count]:
         who = _model(TUNED, found) if found.is_against_base else "a model"
         yield f"{who.capitalize()} gets the lowest rewards in {'this row' if len(shown) == 1 else 'these rows'}."
     yield from _replies(shown)

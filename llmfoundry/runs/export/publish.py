@@ -121,9 +121,11 @@ def _settings(config: Config) -> dict[str, Any]:
     # The place of the user's code is of no use to others, and may be private.
     if code_in(config.objective) or not config.objective.is_supervised:
         named = with_each_code(config.objective, lambda _, code: UserCode(code.name))
-        idle = () if named.samples_replies else SamplingKeys.model_fields.keys() - {"temperature"}
-        private = {"sampler", "max_rollouts_mb"}
-        settings["objective"] = named.model_dump(mode="json", exclude={*idle, *private}, exclude_none=True)
+        idle = (
+            {"sampler", "max_rollouts_mb"} if named.samples_replies else {*SamplingKeys.model_fields} - {"temperature"}
+        )
+        left_out = idle if isinstance(named, SamplingKeys) else None
+        settings["objective"] = named.model_dump(mode="json", exclude=left_out, exclude_none=True)
     # A value from the environment is known by its whole key.
     dataset = next(iter(config.datasets))
     prompts = config.first_dataset.model_dump(include={"system_prompt", "prompt_template"}, exclude_none=True)

@@ -122,7 +122,9 @@ def summary(plan: Plan, state: TrainState, folder: RunFolder) -> str:
         work += "." if plan.task.capabilities.slices_head else "; the stock path skipped nothing."
     else:
         skipped, labelled = 1 - state.computed_tokens / clock.tokens, clock.labelled_tokens / clock.tokens
-        work += f": {skipped:.0%} of the work skipped. The head ran on the {labelled:.0%} that have labels."
+        work += f": {skipped:.0%} of the work skipped."
+        # Replies without an advantage have labels, and are not computed.
+        work += "" if plan.config.objective.rewards else f" The head ran on the {labelled:.0%} that have labels."
     model = "adapter" if plan.config.saves_adapter else "model"
     steps, examples = counted(clock.steps, "step"), counted(clock.examples, "example")
     trained = f"Trained {steps} on {examples} in {_as_time(state.seconds)}."
