@@ -89,7 +89,9 @@ class SlicedScores:
         labels_per_slice = self.head.slice_size(self.hidden.device, self.is_training)
         to_logits = partial(self.head.logits, self.projection)
         labels = self.labels
-        return LabelLogits(self.hidden, to_logits, labels.targets, labels.weights, labels_per_slice, self.add_up)
+        return LabelLogits(
+            self.hidden, to_logits, labels.targets, labels.weights, labels_per_slice, self.add_up, labels.by_token
+        )
 
 
 class FullScores:
