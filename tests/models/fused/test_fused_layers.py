@@ -118,5 +118,5 @@ def test_compiled_pointwise_functions_have_the_plain_curve_and_serve_every_batch
     torch.compiler.reset()
     assert_same_curve(run.folder, plain)
     assert counts[0] == counts[-1]
-    assert all(any(name in code for code in graphs) for name in ("addcmul", "silu(", "silu_backward", "scatter"))
+    assert all(any(name in code for code in graphs) for name in ("new_empty", "silu(", "silu_backward", "scatter"))
     assert not any("linear" in code for code in graphs)
