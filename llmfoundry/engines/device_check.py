@@ -153,12 +153,16 @@ class _Comparison:
             router.eval()
         return engine
 
-    def _sequences(self) -> list[TokenSequence]:
-        random = np.random.default_rng(0)
-        return self._small.made_up_sequences(lambda count: random.integers(*_ORDINARY_IDS, count, np.int32))
+    def _sequences(self, shortened_by: int = 0) -> list[TokenSequence]:
+        draw = np.random.default_rng(shortened_by).integers
+        return self._small.made_up_sequences(lambda count: draw(*_ORDINARY_IDS, count - shortened_by, np.int32))
 
     def _outcome(self, engine: Engine) -> Outcome:
-        loss = engine.backward(engine.setup.task.layout.collate(self._sequences()), 1.0, is_last=True)["loss"]
+        # A graph is captured in the second pass. It has to be right for other tokens, offsets and scales than those.
+        earlier = [(self._sequences(shortened_by=1), 0.5)] * 2 if engine.optimizations.may_replay_training else []
+        for sequences, scale in [*earlier, (self._sequences(), 1.0)]:
+            engine.module.zero_grad()
+            loss = engine.backward(engine.setup.task.layout.collate(sequences), scale, is_last=True)["loss"]
         gradients = {
             f"the gradient of {name}": torch.zeros_like(each) if each.grad is None else each.grad
             for name, each in trained_parameters(engine.module).items()
