@@ -1,7 +1,7 @@
 """Compares the fast path with the stock path on this very device, and turns off the parts that disagree.
 
 The comparison runs on a small stand-in, before the run's own model is built. So it takes as long for any size of model,
-needs no collective, and cannot touch a weight, and every engine and the memory estimate see only what is left.
+needs no collective, and cannot touch a weight. Every engine and the memory estimate see only what is left.
 """
 
 import math
@@ -162,12 +162,13 @@ class _Comparison:
         earlier = [(self._sequences(shortened_by=1), 0.5)] * 2 if engine.optimizations.may_replay_training else []
         for sequences, scale in [*earlier, (self._sequences(), 1.0)]:
             engine.module.zero_grad()
-            loss = engine.backward(engine.setup.task.layout.collate(sequences), scale, is_last=True)["loss"]
+            loss = engine.wrapped(engine.setup.task.layout.collate(sequences))["loss"]
+            (loss * scale).backward()
         gradients = {
             f"the gradient of {name}": torch.zeros_like(each) if each.grad is None else each.grad
             for name, each in trained_parameters(engine.module).items()
         }
-        return {"the loss": loss, **gradients}
+        return {"the loss": loss.detach(), **gradients}
 
     def _rounding(self) -> float:
         exact = self._outcome(self._built(self._stock.setup.task.capabilities, "fp32"))

@@ -23,14 +23,13 @@ SHORT_REPLIES = {"task.max_new_tokens": 5}
 
 
 @pytest.fixture
-def replays(card, monkeypatch):
+def replays(card, checked_device, monkeypatch):
     """The number of replays outside the device's check. The simulated card has FlashAttention meanwhile."""
     from simulated_flash import having_flash_attention
 
     found, replay, check = [], torch.cuda.CUDAGraph.replay, device_check._faults
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (found.append(None), replay(graph)))
     monkeypatch.setattr(device_check, "_faults", lambda comparison: (check(comparison), found.clear())[0])
-    monkeypatch.setattr(device_check, "_passed", set())
     with having_flash_attention() if card.is_simulated else nullcontext():
         yield found
 

@@ -25,10 +25,7 @@ from llmfoundry.models.generation.forest import ForestDecoder
 from llmfoundry.models.hybrid.recurrences import DeltaRule, SelectiveScan
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
 
-
-@pytest.fixture(autouse=True)
-def _nothing_has_passed(monkeypatch):
-    monkeypatch.setattr(device_check, "_passed", set())
+pytestmark = pytest.mark.usefixtures("checked_device")
 
 
 def _changing(owner, name, change):

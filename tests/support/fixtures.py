@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,28 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_token_cache(tmp_path_factory):
     os.environ["LLMFOUNDRY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _unchecked_device():
+    """A run would fall back from a broken fast path, and then pass the very tests that are there to find it."""
+    from llmfoundry.engines import device_check
+    from llmfoundry.preflight import checks
+
+    check, nothing = device_check.check_on_device, lambda *_, **__: None
+    with (
+        mock.patch.object(checks, "check_on_device", nothing),
+        mock.patch.object(device_check, "check_on_device", nothing),
+    ):
+        yield check
+
+
+@pytest.fixture
+def checked_device(_unchecked_device, monkeypatch):
+    """Runs and commands check their fast path, as they do outside the tests, and as if none had done so yet."""
+    for module in ("engines.device_check", "preflight.checks"):
+        monkeypatch.setattr(f"llmfoundry.{module}.check_on_device", _unchecked_device)
+    monkeypatch.setattr("llmfoundry.engines.device_check._passed", set())
 
 
 @pytest.fixture(scope="module", autouse=True)

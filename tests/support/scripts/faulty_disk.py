@@ -34,10 +34,10 @@ def failing_second_load():
     """A sharded engine opens the base model at the start, and again for each model that it writes."""
     load, calls = Task.load_module, iter(range(100))
 
-    def failing(*arguments):
-        if next(calls) == 1:
+    def failing(task, *arguments):
+        if task.config.model.pretrained and next(calls) == 1:
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-        return load(*arguments)
+        return load(task, *arguments)
 
     return mock.patch.object(Task, "load_module", failing)
 
