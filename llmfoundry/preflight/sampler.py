@@ -4,7 +4,7 @@ import json
 import shlex
 import statistics
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -41,10 +41,10 @@ def sampling_of(config: Config) -> Sampling:
     return Sampling(settings.temperature, settings.top_p, settings.top_k, settings.min_p)
 
 
-def server_for(plan: Plan, is_patient: bool) -> VllmServer:
+def server_for(plan: Plan, may_wait: Callable[[], bool] = lambda: False) -> VllmServer:
     settings = sampler_of(plan.config)
     assert settings
-    return VllmServer(settings, _serve_command(plan, settings), is_patient)
+    return VllmServer(settings, _serve_command(plan, settings), may_wait)
 
 
 def check_sampler(plan: Plan, run_folder: Path, findings: Findings, of_this_machine: Findings) -> None:
@@ -55,7 +55,7 @@ def check_sampler(plan: Plan, run_folder: Path, findings: Findings, of_this_mach
         findings.errors += [ConfigError(key, f"{reason}, {without}") for key, reason in obstacles]
         return
     try:
-        server = server_for(plan, is_patient=False)
+        server = server_for(plan)
         _check_model(plan, server, settings)
         if plan.world.is_main:
             _try_an_adapter(plan, server, Path(settings.adapter_folder or run_folder).expanduser().absolute())

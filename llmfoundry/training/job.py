@@ -124,7 +124,7 @@ def _train(
             for code in config.classifiers:
                 classifier_named(code).load()
         engine = plan.engine.build(setup)
-    with closing(engine), closing(policy):
+    with closing(engine):
         state = _prepare_state(engine, policy, plan, start)
         folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
         records, trackers = Records(folder.path, world, config.ledger), trackers_for(config, folder.info)
@@ -150,6 +150,7 @@ def _train(
         with (
             callbacks.running(state.callbacks),
             catching_stop_signals(is_alone=world.size == 1) as stop,
+            policy.running(stop),
             watchdog.watching(folder.keep_stacks),
         ):
             Loop(run, engine, policy, folder, state, records, callbacks).run(stop, watchdog)

@@ -32,6 +32,7 @@ from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.task import starting_checkpoint
 from llmfoundry.tasks.causal_lm import CausalLM
 from llmfoundry.training.out_of_memory import ForwardPasses, if_out_of_memory, until_it_fits
+from llmfoundry.training.signals import StopRequest
 from llmfoundry.utils.exceptions import OutOfMemoryError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.seeds import derive_seed
@@ -196,8 +197,9 @@ class EnginePolicy:
         self._engine.set_training(False)
         return until_it_fits(self._engine, attempt, halve, failure)
 
-    def close(self) -> None:
-        """Ends whatever the policy has started outside the process."""
+    def running(self, stop: StopRequest) -> AbstractContextManager[None]:
+        """Encloses the loop, for a policy that has work in the background or outside the process."""
+        return nullcontext()
 
     def _as_reference(self) -> AbstractContextManager[None]:
         assert self._starting_weights is not None, "the objective must declare uses_reference"

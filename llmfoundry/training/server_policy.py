@@ -7,8 +7,8 @@ the same prompts again. Evaluations sample in the process, as `eval` does.
 import hashlib
 import math
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -35,6 +35,7 @@ from llmfoundry.objectives.rl.rollouts import Rollout, SamplingObjective
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.sampler import sampler_of, sampling_of, server_for
 from llmfoundry.training.policy import EnginePolicy
+from llmfoundry.training.signals import StopRequest
 from llmfoundry.utils.seeds import derive_seed
 
 Groups = list[list[Rollout]]
@@ -78,7 +79,6 @@ class ServerPolicy(EnginePolicy):
     def __init__(self, plan: Plan, state: TrainState, folder: RunFolder) -> None:
         super().__init__(plan, state, plan.eval_loaders, folder.reference_scores)
         self._settings, self._sampling = cast(SamplerConfig, sampler_of(plan.config)), sampling_of(plan.config)
-        self._server, self._thread = server_for(plan, is_patient=True), ThreadPool(1)
         # Several runs may share a server and a folder, and the server caches prefixes by an adapter's name.
         run = hashlib.sha256(ascii(folder.location.resolve()).encode()).hexdigest()[:12]
         self._adapters = Path(self._settings.adapter_folder or folder.path).expanduser().absolute() / f"sampler-{run}"
@@ -114,13 +114,18 @@ class ServerPolicy(EnginePolicy):
     def figures(self) -> dict[str, float]:
         return {**super().figures(), "sampler_lag": self._lag}
 
-    def close(self) -> None:
-        self._server.close()
-        self._thread.terminate()
-        if self._plan.world.is_main:
-            self._discard_adapters()
-            with suppress(OSError):
-                self._adapters.rmdir()
+    @contextmanager
+    def running(self, stop: StopRequest) -> Iterator[None]:
+        # Whatever asks the run to stop may have stopped the server too, and leaves little time to save.
+        self._server = server_for(self._plan, may_wait=lambda: not stop.signal_number)
+        try:
+            with ThreadPool(1) as self._thread, closing(self._server):
+                yield
+        finally:
+            if self._plan.world.is_main:
+                self._discard_adapters()
+                with suppress(OSError):
+                    self._adapters.rmdir()
 
     def _sample_ahead(self, step: Step) -> None:
         if self._settings.sample_ahead and step.done < self._plan.end.steps:
@@ -160,7 +165,7 @@ class ServerPolicy(EnginePolicy):
         """Raises unless the weights that were sent explain the server's log-probabilities better than a fault does.
 
         Being a step behind plays no part, since the replies are scored under those very weights. Rounding and a
-        quantized base add as much to the gap from a rival explanation, so only the test for another model needs a limit.
+        quantized base add as much to the gap from a rival explanation, so only the test for another model has a limit.
         """
         rollouts = _some_of(groups, math.ceil(_TOKENS_COMPARED / self.world.size))
         as_sampled = partial(_log_probs_as_sampled, sampling=self._sampling)

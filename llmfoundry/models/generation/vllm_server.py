@@ -52,9 +52,9 @@ class _RefusalError(Exception):
 class VllmServer:
     """Its methods may be called from any thread, and raise `SamplerError`."""
 
-    def __init__(self, settings: SamplerConfig, command: str, is_patient: bool) -> None:
-        """`command` starts a server that would do. A patient client waits for one that has gone away."""
-        self._settings, self._command, self._is_patient = settings, command, is_patient
+    def __init__(self, settings: SamplerConfig, command: str, may_wait: Callable[[], bool]) -> None:
+        """`command` starts a server that would do. One that has gone away is tried again while `may_wait()`."""
+        self._settings, self._command, self._may_wait = settings, command, may_wait
         self._url, self._key = urlsplit(settings.url), os.environ.get(API_KEY, "").strip()
         self._loading, self._is_closed, self._is_away = threading.Lock(), False, False
         if not (self._key.isascii() and self._key.isprintable()):
@@ -134,13 +134,16 @@ class VllmServer:
             except _RefusalError as refusal:
                 # vLLM also answers so for an adapter that it cannot take, which the checks before a run are to report.
                 may_pass = refusal.status >= 500 or refusal.status == HTTPStatus.TOO_MANY_REQUESTS
-                raise ConnectionError(str(refusal)) if may_pass and self._is_patient else refusal from None
+                raise ConnectionError(str(refusal)) if may_pass and self._may_wait() else refusal from None
 
-        seconds = self._settings.retry_seconds if self._is_patient else 0
+        def is_too_late(tried: Any) -> bool:
+            return tried.seconds_since_start >= seconds or not self._may_wait()
+
+        seconds = self._settings.retry_seconds
         try:
-            result = retrying(seconds, before_sleep=self._note_absence)(once)
+            result = retrying(seconds, stop=is_too_late, before_sleep=self._note_absence)(once)
         except OSError as error:
-            waited = f", and has not come back within {seconds:g} seconds" if seconds else ""
+            waited = f", and has not come back within {seconds:g} seconds" if seconds and self._may_wait() else ""
             raise self.failure(f"does not answer ({reason_of(error)}){waited}.", is_unreachable=True) from None
         except _RefusalError as refusal:
             if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
