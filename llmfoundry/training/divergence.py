@@ -113,5 +113,8 @@ def _last_healthy_step(folder: RunFolder, steps: Sequence[Mapping[str, Any]]) ->
     """A step's loss is that of the weights before it, so a checkpoint is judged by the step that follows it."""
     losses = {line["step"]: line["loss"] for line in steps}
     limit = _HEALTHY_LOSS * abs(losses[min(losses)]) if losses else 0
+    if rewards := {line["step"]: line["reward"] for line in steps if "reward" in line and "reward_std" in line}:
+        # A policy's loss is near 0 however good it is, so it is healthy while its reward is no lower than at first.
+        losses, limit = {step: -reward for step, reward in rewards.items()}, -rewards[min(rewards)]
     healthy = (step for step in folder.checkpoints.steps() if step + 1 in losses and losses[step + 1] <= limit)
     return max(healthy, default=None)

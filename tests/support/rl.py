@@ -42,10 +42,15 @@ def make_terse_model(folder):
 
 
 def assert_same_rl_curve(run, reference, rel=2e-3):
-    """The same rewards and lengths stand for the same replies."""
+    assert _replies_of(run) == _replies_of(reference)
     lines = [read_jsonl(Path(each) / "metrics.jsonl") for each in (run, reference)]
     for ours, theirs in zip(*lines, strict=True):
         for key in {"step", "examples", "tokens", "labelled_tokens", "lr", "reward", "reward_std"} & theirs.keys():
             assert ours[key] == pytest.approx(theirs[key], rel=1e-9), (key, ours, theirs)
         for key in {"loss", "grad_norm", "kl"} & theirs.keys():
             assert ours[key] == pytest.approx(theirs[key], rel=rel, abs=1e-5), (key, ours, theirs)
+
+
+def _replies_of(run):
+    groups = read_jsonl(Path(run) / "rollouts.jsonl")
+    return [(each["step"], each["group"], each["line"], [r["prediction"] for r in each["replies"]]) for each in groups]
