@@ -55,6 +55,6 @@ def test_fsdp_keeps_the_weights_gathered_only_if_they_fit(sampled, capsys):
 
 def test_replies_that_are_too_long_for_the_device_are_told_to_be_shorter(sampled):
     config = changed(sampled, {"global_train_batch_size": 1, "objective.num_generations": 2, "max_duration": "1ba"})
-    (error,) = llmfoundry.validate(changed(config, {LENGTH: 100_000}), gpus=1, gpu_memory=12)["errors"]
+    (error,) = llmfoundry.validate(changed(config, {LENGTH: 150_000}), gpus=1, gpu_memory=12)["errors"]
     assert f"lower {LENGTH}" in error["message"].lower()
     _plan(changed(config, {LENGTH: 10_000}), 12)
