@@ -1,9 +1,11 @@
-"""One evaluation during training, with the loss and greedy replies, beside TRL with a callback that generates."""
+"""One evaluation during training, with the loss and greedy replies, beside TRL followed by `generate`."""
 
 import os
+import shutil
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -13,11 +15,10 @@ import typer
 
 from benchmarks import made_up
 from benchmarks.contenders import Job, marked_tokenizer
-from benchmarks.measuring import MODEL, Figures, measure, print_table, processor, timed
+from benchmarks.measuring import MODEL, Figures, Runs, Table, timed
 
-_NEW_TOKENS = {"math": 128, "intents": 24}
-# On a CPU, TRL generates more slowly with 16 rows at a time on either workload.
-_TRL_SIZES = {"math": [32, 64], "intents": [4, 8]}
+# The rows, the most tokens in a reply, and the size of TRL's batches. It takes over a second for a row of intents.
+_WORKLOADS = {"math": (64, 128, 32), "intents": (8, 24, 4)}
 _TRL_LOSS_SIZES = 1, 4
 # A few steps teach the model to answer in the manner of the data, and to stop.
 _STEPS, _BATCH_SIZE, _RATE = 4, 8, 1e-3
@@ -25,38 +26,40 @@ _STEPS, _BATCH_SIZE, _RATE = 4, 8, 1e-3
 
 @dataclass(frozen=True)
 class Evaluation:
-    training_file: Path
+    job: Job
     file: Path
     new_tokens: int
-    precision: str
     run: Path
 
 
 def main(
     data: Annotated[Path | None, typer.Argument(help="Has math.jsonl and intents.jsonl.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="A workload's name.")] = None,
-    rows: int = 64,
-    trl_size: Annotated[list[int] | None, typer.Option(help="The batch sizes that TRL's callback tries.")] = None,
+    runs: Runs = 3,
+    rows: Annotated[int | None, typer.Option(help="By default 64 of math, and 8 of intents.")] = None,
+    trl_size: Annotated[list[int] | None, typer.Option(help="The batch sizes that TRL generates with.")] = None,
     precision: Annotated[str, typer.Option(help="auto, fp32 or amp_bf16.")] = "auto",
 ) -> None:
+    table, notes = Table(f"An evaluation with replies, of rows from {data or 'made-up chats'}", runs), []
     with tempfile.TemporaryDirectory() as folder:
-        for name in only or _NEW_TOKENS:
-            lines = made_up.workload(name, data, Path(folder)).read_bytes().splitlines(keepends=True)
-            training, held_out, run = (Path(folder, f"{name}-{each}") for each in ("train.jsonl", "eval.jsonl", "run"))
-            training.write_bytes(b"".join(lines[: _STEPS * _BATCH_SIZE]))
-            held_out.write_bytes(b"".join(lines[-rows:]))
-            _compare(
-                name, Evaluation(training, held_out, _NEW_TOKENS[name], precision, run), trl_size or _TRL_SIZES[name]
-            )
+        for name in only or _WORKLOADS:
+            (count, new_tokens, size), file = _WORKLOADS[name], made_up.workload(name, data, Path(folder))
+            training = Path(folder, f"{name}-train.jsonl")
+            training.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[: _STEPS * _BATCH_SIZE]))
+            job = Job(training, steps=_STEPS, batch_size=_BATCH_SIZE, precision=precision)
+            held_out = made_up.last_rows(file, rows or count, Path(folder))
+            evaluation = Evaluation(job, held_out, new_tokens, Path(folder, f"{name}-run"))
+            title = f"{name}, {rows or count} rows of up to {new_tokens} tokens"
+            notes.append(_race(table, title, evaluation, trl_size or [size]))
+    print("", *notes, sep="\n")
 
 
 def ours(evaluation: Evaluation) -> Figures:
     import llmfoundry
     from llmfoundry.training.evaluate import Evaluator
 
-    config = Job(evaluation.training_file, steps=_STEPS, batch_size=_BATCH_SIZE).config() | {
+    config = evaluation.job.config() | {
         "optimizer": {"lr": _RATE},
-        "precision": evaluation.precision,
         "eval_loader": {"dataset": {"path": str(evaluation.file)}},
         "eval_interval": f"{_STEPS}ba",
         "metrics": ["exact_match"],
@@ -65,20 +68,22 @@ def ours(evaluation: Evaluation) -> Figures:
     }
     last: Figures = {}
 
-    def timing(evaluator: Evaluator, *arguments: Any, evaluate: Any = Evaluator.evaluate) -> Any:
+    def timing(evaluator: Evaluator, *arguments: Any, evaluate: Any = Evaluator.evaluate, **others: Any) -> Any:
         started = time.perf_counter()
-        figures, predictions = found = evaluate(evaluator, *arguments)
-        last.update(seconds=time.perf_counter() - started, loss=figures["loss"])
-        last.update(replies=[each["prediction"] for each in predictions], dtype=evaluator._engine.setup.compute_dtype)
+        figures, predictions = found = evaluate(evaluator, *arguments, **others)
+        last.update(seconds=time.perf_counter() - started, loss=[figures["loss"]])
+        last.update(replies=[each["prediction"] for each in predictions])
         return found
 
-    with mock.patch.object(Evaluator, "evaluate", timing):
+    shutil.rmtree(evaluation.run, ignore_errors=True)
+    # The evaluation's dry run is no part of its time, and generates for as many steps.
+    with mock.patch.multiple(Evaluator, evaluate=timing, dry_run=mock.Mock(return_value={"loss": 0.0})):
         llmfoundry.train(config)
     return last
 
 
-def trl_trainer(evaluation: Evaluation, dtype: Any, sizes: list[int]) -> Figures:
-    """Evaluates the adapter that `ours` has trained, once for each batch size of the generation."""
+def trl_trainer(evaluation: Evaluation, size: int) -> Figures:
+    """Evaluates the adapter that `ours` has trained. `size` is the batch size of the generation."""
     # transformers imports DeepSpeed, which would otherwise print its choice among the tables.
     os.environ["DS_ACCELERATOR"] = "cpu"
     import datasets
@@ -88,14 +93,14 @@ def trl_trainer(evaluation: Evaluation, dtype: Any, sizes: list[int]) -> Figures
     import trl
 
     datasets.disable_progress_bars()
+    dtype = torch.bfloat16 if evaluation.job.is_bf16 else torch.float32
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_kernels=False)
     model = peft.PeftModel.from_pretrained(base, evaluation.run / "final", is_trainable=True)
     tokenizer, rows = marked_tokenizer(), datasets.Dataset.from_json(str(evaluation.file))
     chats = list(rows["messages"])
-    runs: dict[int, Figures] = {}
+    replies: dict[int, str] = {}
 
-    def generate(size: int) -> None:
-        started, replies = time.perf_counter(), dict[int, str]()
+    def generate() -> None:
         prompts = tokenizer.apply_chat_template([each[:-1] for each in chats], add_generation_prompt=True)["input_ids"]
         order = sorted(range(len(chats)), key=lambda number: len(prompts[number]))
         for numbers in (order[start : start + size] for start in range(0, len(order), size)):
@@ -107,12 +112,6 @@ def trl_trainer(evaluation: Evaluation, dtype: Any, sizes: list[int]) -> Figures
                 )
             texts = tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
             replies.update(zip(numbers, texts, strict=True))
-        runs[size] = {"seconds": time.perf_counter() - started, "replies": [replies[each] for each in sorted(replies)]}
-
-    class Generating(transformers.TrainerCallback):
-        def on_evaluate(self, *arguments: Any, **others: Any) -> None:
-            for size in sorted({min(each, len(chats)) for each in sizes}):
-                generate(size)
 
     losses: list[tuple[float, int]] = []
 
@@ -140,25 +139,22 @@ def trl_trainer(evaluation: Evaluation, dtype: Any, sizes: list[int]) -> Figures
 
     trainer.evaluate(trainer.eval_dataset.take(1))  # This warms it up, as our dry run does.
     settings.per_device_eval_batch_size = min(_TRL_LOSS_SIZES, key=seconds_of_a_trial)
-    trainer.add_callback(Generating)
     losses.clear()
-    seconds, size = trainer.evaluate()["eval_runtime"], settings.per_device_eval_batch_size
-    return {"loss": fmean(*zip(*losses, strict=True)), "seconds": seconds, "size": size, "generation": runs}
+    of_loss = trainer.evaluate()["eval_runtime"]
+    times = {"seconds": of_loss + timed(generate), "loss_seconds": of_loss}
+    return {
+        **times,
+        "loss": [fmean(*zip(*losses, strict=True))],
+        "replies": [replies[each] for each in sorted(replies)],
+    }
 
 
-def _compare(name: str, evaluation: Evaluation, sizes: list[int]) -> None:
-    own = measure(ours, evaluation)
-    peer = measure(trl_trainer, evaluation, own["dtype"], sizes)
-    rows = [["llmfoundry", own["seconds"], "", f"{own['loss']:.6f}", "", ""]]
-    best = min(peer["generation"].values(), key=lambda each: each["seconds"])
-    for size, run in peer["generation"].items():
-        seconds = peer["seconds"] + run["seconds"]
-        title = f"TRL, the loss {peer['size']} at a time and the replies {size}"
-        equal = (sum(map(str.__eq__, run["replies"], other["replies"])) for other in (own, best))
-        rows.append([title, seconds, f"{seconds / own['seconds']:.1f}x", f"{peer['loss']:.6f}", *equal])
-    title = f"{name}: {len(own['replies'])} rows, up to {evaluation.new_tokens} new tokens, {own['dtype']}"
-    header = "", "seconds", "over ours", "loss", "replies equal to ours", "to those of TRL's best"
-    print_table(f"{title}, on {processor()}. TRL's loss takes {peer['seconds']:.1f} s.", header, rows)
+def _race(table: Table, name: str, evaluation: Evaluation, sizes: list[int]) -> str:
+    """Returns a sentence on how far the replies agree."""
+    peers = {f"TRL, {size} replies at a time": partial(trl_trainer, evaluation, size) for size in sizes}
+    own, peer = table.race(name, partial(ours, evaluation), peers, tolerance=0.02 if evaluation.job.is_bf16 else 1e-3)
+    equal = sum(map(str.__eq__, own["replies"], peer["replies"]))
+    return f"{name}: {equal} replies are equal. TRL's loss takes {peer['loss_seconds']:.1f} s."
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from benchmarks.measuring import MODEL, Figures, Runs, Table, print_table
 
 _WORKLOADS, _REPLIES = ("math", "intents"), 8
 _LENGTHS = 32, 256
-# On a CPU, these micro-batches are TRL's fastest. A run that tried the others too would take several times as long.
+# Each gives TRL micro-batches of 400 to 900 tokens. A run that tries others too takes several times as long.
 _TRL_SIZES = {"math, 32": [4], "math, 256": [2], "intents, 32": [1], "intents, 256": [1]}
 
 
