@@ -50,6 +50,13 @@ def test_no_task_adds_a_wait_of_its_own(card, task_configs, task, tmp_path):
         assert len(ours) == WAITS_IN_A_STEP, places
 
 
+@pytest.mark.parametrize("task", ["token-classification", "translation"])
+def test_layers_without_padding_wait_in_no_micro_batch(card, task_configs, task, tmp_path):
+    changes = {**ONLY_STEPS, "device_train_microbatch_size": 4}
+    for places in _waits_of_each_step(card, task_configs[task], tmp_path, changes):
+        assert len(places) == WAITS_IN_A_STEP, places
+
+
 def test_a_translator_waits_in_no_micro_batch(card, recipe, tmp_path):
     for places in _waits_of_each_step(card, recipe, tmp_path, {"training.train_steps": 3}):
         assert len(places) == WAITS_IN_A_STEP, places

@@ -81,16 +81,17 @@ def _loss_and_gradients(task, sequences):
     return batch.computed_tokens, loss, {name: each.grad for name, each in module.named_parameters()}
 
 
-@pytest.mark.parametrize("lora", [None, LORA | {"target_modules": "all-linear"}], ids=["full", "lora"])
 @pytest.mark.parametrize(("task", "kind", "settings"), CASES, ids=str)
-def test_the_loss_and_each_gradient_are_the_stock_paths(task, kind, settings, lora, tmp_path):
+def test_the_loss_and_each_gradient_are_the_stock_paths(task, kind, settings, tmp_path):
+    lora = LORA | {"target_modules": "all-linear"}
     plan = _plan(changed(_config(tmp_path, task, kind, **settings), {"model.peft_config": lora}))
     sequences = [each for example in plan.data.loader.examples.examples() for each in example.sequences]
-    computed, *fast = _loss_and_gradients(plan.task, sequences)
-    plan.task.set_capabilities(Capabilities())
-    with_padding, *stock = _loss_and_gradients(plan.task, sequences)
-    assert computed == sum(len(each.ids) for each in sequences) < with_padding
-    torch.testing.assert_close(fast, stock, rtol=1e-3, atol=2e-4)
+    for tuned in (plan.task.with_config(plan.config.with_changes({"model.peft_config": None})), plan.task):
+        computed, *fast = _loss_and_gradients(tuned, sequences)
+        tuned.set_capabilities(Capabilities())
+        with_padding, *stock = _loss_and_gradients(tuned, sequences)
+        assert computed == sum(len(each.ids) for each in sequences) < with_padding
+        torch.testing.assert_close(fast, stock, rtol=1e-3, atol=2e-4)
 
 
 @pytest.mark.parametrize(("task", "kind"), [("token-classification", "bert"), ("summarization", "t5")])
