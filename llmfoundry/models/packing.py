@@ -16,10 +16,8 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from llmfoundry.config import Config
 from llmfoundry.models.activations import checkpointable_layers
 from llmfoundry.models.attention.packed import PackedAttention, PackedRows
-from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.forwards import replace_forward
 from llmfoundry.models.translator import TranslatorConfig, dropout
 
@@ -51,22 +49,6 @@ class Packing:
         """Calls a model or a stack of it on the padded batch."""
         with _without_masks():
             return model(**inputs, use_cache=False, packing=self)
-
-
-def packing_capabilities(config: Config, architecture: Any, tested: tuple[str, ...]) -> Capabilities:
-    """Returns what can be skipped in a task whose fast path has been tested on these model types."""
-    kind = architecture.model_type
-    limits = {
-        "fast_path is false": not config.fast_path,
-        "the run began with padding, on which its dropout depends": config.keeps_padding,
-        "ONNX Runtime runs the stock forward": config.ort,
-        "the model brings its own code": config.model.trust_remote_code and getattr(architecture, "auto_map", None),
-        f"{kind} is not among the tested types": kind not in tested,
-        "the encoder is set up as a decoder": kind in _LIKE_BERT and getattr(architecture, "is_decoder", False),
-    }
-    if reason := next((reason for reason, applies in limits.items() if applies), None):
-        return Capabilities(limited_because=reason)
-    return Capabilities(unpads=True, slices_head=kind in ENCODER_DECODERS)
 
 
 def unpad_layers(model: Any) -> None:

@@ -26,7 +26,7 @@ from llmfoundry.data.rows.unused_keys import unpicked_keys
 from llmfoundry.data.weights import weighing
 from llmfoundry.models.attention.packed import PackedRows
 from llmfoundry.models.capabilities import Capabilities
-from llmfoundry.models.packing import TYPES_WITH_HEADS, Packing, packing_capabilities
+from llmfoundry.models.packing import ENCODER_DECODERS, TYPES_WITH_HEADS, Packing
 from llmfoundry.models.save import save_tokenizer
 from llmfoundry.tasks.class_labels import LabelParser, Unlabelled
 from llmfoundry.tasks.task import Prediction, RowParser, Task, TaskModule
@@ -228,6 +228,22 @@ class HeadTask(Task):
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         self._save_model(module.model, folder, dtype)
         save_tokenizer(self.tokenizer, folder)
+
+
+def packing_capabilities(config: Config, architecture: Any, tested: tuple[str, ...]) -> Capabilities:
+    """Returns what can be skipped in a task whose fast path has been tested on these model types."""
+    kind = architecture.model_type
+    limits = {
+        "fast_path is false": not config.fast_path,
+        "the run began with padding, on which its dropout depends": config.keeps_padding,
+        "ONNX Runtime runs the stock forward": config.ort,
+        "the model brings its own code": config.model.trust_remote_code and getattr(architecture, "auto_map", None),
+        f"{kind} is not among the tested types": kind not in tested,
+        "the model is set up as a decoder": getattr(architecture, "is_decoder", False),
+    }
+    if reason := next((reason for reason, applies in limits.items() if applies), None):
+        return Capabilities(limited_because=reason)
+    return Capabilities(unpads=True, slices_head=kind in ENCODER_DECODERS)
 
 
 def windows_over(encoding: Any, side: int, limit: int, overlap: int) -> list[Window]:

@@ -33,10 +33,10 @@ from llmfoundry.models.attention.packed import PackedRows
 from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS, Decoding, Generator
 from llmfoundry.models.load import ModelKind
-from llmfoundry.models.packing import ENCODER_DECODERS, Packing, packing_capabilities
+from llmfoundry.models.packing import ENCODER_DECODERS, Packing
 from llmfoundry.models.save import save_tokenizer
 from llmfoundry.scoring.built_in import OF_TEXTS
-from llmfoundry.tasks.heads import MADE_UP_LENGTHS, TaskEncoder
+from llmfoundry.tasks.heads import MADE_UP_LENGTHS, TaskEncoder, packing_capabilities
 from llmfoundry.tasks.metrics import bleu_and_chrf, rouge
 from llmfoundry.tasks.task import GenerativeTask, RowParser, Sums, TaskModule
 from llmfoundry.utils.exceptions import ConfigError, InvalidConversationError

@@ -23,9 +23,9 @@ from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.fused.head import SlicedHead
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS, Decoding, Generator, Reply, Request
 from llmfoundry.models.identity import WEIGHTS
-from llmfoundry.models.packing import packing_capabilities
 from llmfoundry.models.translator_weights import architecture_of, build_translator, draw_weights, read_weights
 from llmfoundry.objectives.supervised import token_metrics
+from llmfoundry.tasks.heads import packing_capabilities
 from llmfoundry.tasks.metrics import bleu_and_chrf
 from llmfoundry.tasks.seq2seq import (
     PairBatch,
