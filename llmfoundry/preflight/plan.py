@@ -34,8 +34,9 @@ from llmfoundry.utils.secrets import redact_settings
 AMPLE_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1024}
 # A causal model is nearly as fast with fewer. On the other devices that has not been measured.
 ENOUGH_TOKENS = {"cpu": 512}
-# An evaluation on a CPU may pass the budget by this much, where it would otherwise compute a prefix again.
+# An evaluation, or a step of sampled replies, may take this many more, where it would otherwise compute a prefix again.
 _TOKENS_TO_KEEP_A_PREFIX_SHARED = 3072
+_REPLY_TOKENS_PER_PROMPT_TOKEN = 3
 # In parameters times tokens. Such a run takes a few minutes on a large GPU, and compiling takes about one.
 _WORTH_COMPILING = 1e16
 
@@ -162,7 +163,16 @@ class Plan:
     def ample_limit(self) -> MicroBatchLimit:
         """The limit on a micro-batch if memory is plentiful."""
         longest = max(len(each.ids) for each in self.data.longest.sequences)
-        return microbatch_limit(self.config, ample_budget(self.world, longest), self.world)
+        return microbatch_limit(self.config, self.ample_tokens(longest), self.world)
+
+    def ample_tokens(self, longest: int) -> int:
+        """Returns the token budget if memory is plentiful, given the tokens of the longest example."""
+        example, budget = self.data.longest, ample_budget(self.world, longest)
+        if not self.config.objective.samples_replies:
+            return budget
+        # Each micro-batch computes the prompt of its replies again, which should be a small part of it.
+        prompt = example.tokens - example.labelled_tokens
+        return max(budget, prompt + min(_REPLY_TOKENS_PER_PROMPT_TOKEN * prompt, _TOKENS_TO_KEEP_A_PREFIX_SHARED))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from llmfoundry.models.fused.head import LABELS_PER_SLICE
 from llmfoundry.models.optimize import Stage
 from llmfoundry.preflight.memory import ladder, remedies
 from llmfoundry.preflight.memory.estimate import USABLE_SHARE, Activations, Load, fit_of
-from llmfoundry.preflight.plan import Plan, ample_budget, microbatch_limit
+from llmfoundry.preflight.plan import Plan, microbatch_limit
 from llmfoundry.training.out_of_memory import if_out_of_memory, until_it_fits
 from llmfoundry.utils.memory import free_bytes
 from llmfoundry.utils.terminal import log
@@ -129,7 +129,7 @@ class _BudgetSearch:
     @property
     def _budget(self) -> int:
         least = self._costliest.tokens
-        return max(least, min(self._tokens, ample_budget(self._engine.world, least)))
+        return max(least, min(self._tokens, self._plan.ample_tokens(least)))
 
     def _try(self) -> int:
         engine, costliest = self._engine, self._costliest

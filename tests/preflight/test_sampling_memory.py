@@ -4,7 +4,7 @@ import pytest
 import transformers
 from support.configs import changed
 from support.data import write_jsonl
-from support.models import make_tokenizer
+from support.models import make_model, make_tokenizer
 from support.rl import grpo_config, make_prompts
 
 import llmfoundry
@@ -58,3 +58,13 @@ def test_replies_that_are_too_long_for_the_device_are_told_to_be_shorter(sampled
     (error,) = llmfoundry.validate(changed(config, {LENGTH: 150_000}), gpus=1, gpu_memory=12)["errors"]
     assert f"lower {LENGTH}" in error["message"].lower()
     _plan(changed(config, {LENGTH: 10_000}), 12)
+
+
+def test_the_replies_to_a_long_prompt_share_few_micro_batches_on_a_cpu(base_config, tmp_path):
+    config = grpo_config(base_config, tmp_path, num_generations=8, max_completion_length=250)
+    model = make_model(tmp_path / "model", max_position_embeddings=2048)
+    rows = write_jsonl(tmp_path / "long.jsonl", [{"prompt": "cat" + " cat" * 700, "number": 1}])
+    changes = {"model.pretrained_model_name_or_path": model, "train_loader.dataset.path": rows, "max_seq_len": 2048}
+    plan = llmfoundry.validate(changed(config, {**changes, "global_train_batch_size": 1}))["plan"]
+    prompt = (plan["tokens"] - plan["labelled_tokens"]) / plan["tokens"]
+    assert plan["skipped_share"] == pytest.approx(prompt * 7 / 8, abs=0.01)
