@@ -17,6 +17,7 @@ from llmfoundry.config.schema.sampling import SamplerConfig
 from llmfoundry.models.generation.generator import Request
 from llmfoundry.models.generation.sampler import Sampling
 from llmfoundry.models.generation.vllm_server import VllmServer, write_adapter
+from llmfoundry.models.hub import context_length
 from llmfoundry.models.lora import token_rows
 from llmfoundry.preflight.data.untrained_tokens import named_tokens
 from llmfoundry.preflight.findings import Findings
@@ -123,6 +124,8 @@ def _try_an_adapter(plan: Plan, server: VllmServer, folder: Path) -> None:
 def _serve_command(plan: Plan, settings: SamplerConfig) -> str:
     model, url = plan.config.model, urlsplit(settings.url)
     name = model.pretrained_model_name_or_path
+    # A little room spares a restart when the prompts change.
+    ample = 1 << _context(plan).bit_length()
     flags = {
         "--revision": model.revision,
         "--served-model-name": settings.model,
@@ -130,7 +133,7 @@ def _serve_command(plan: Plan, settings: SamplerConfig) -> str:
         "--hf-overrides": model.config_overrides and json.dumps(model.config_overrides),
         "--host": url.hostname,
         "--port": url.port or _VLLMS_OWN_PORT,
-        "--max-model-len": _context(plan),
+        "--max-model-len": min(ample, context_length(plan.task.architecture) or ample),
         "--max-lora-rank": next(each for each in _RANK_LIMITS if each >= _rank(plan)),
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",

@@ -60,7 +60,7 @@ class StandIn:
         if lora_name in self._adapted:
             return error(400, f"The lora adapter '{lora_name}' has already been loaded.")
         if not Path(lora_path).exists():
-            return error(404, f"Loading lora {lora_name} failed: No adapter found for {lora_path}")
+            return error(404, f"Loading lora {lora_name} failed: No adapter found for <path>")
         settings = json.loads(Path(lora_path, "adapter_config.json").read_text())
         if settings["r"] > _MOST_RANK:
             return error(500, f"LoRA rank {settings['r']} is greater than max_lora_rank {_MOST_RANK}.")

@@ -268,7 +268,7 @@ def test_the_key_is_not_stored_and_a_stored_run_needs_no_server(config, server, 
     invoke("eval", run)
     monkeypatch.delenv("SERVER")
     invoke("generate", run, "--prompt", "Hello", "--max-new-tokens", 2)
-    invoke("export", run, tmp_path / "exported")
+    invoke("export", run, "--out", tmp_path / "exported")
     assert not server.requests
 
 
@@ -293,7 +293,7 @@ def test_what_no_server_can_do_is_refused_by_its_key(config, server, key, value,
     ("changes", "pattern"),
     [
         ({"model.peft_config.r": 20}, "rank 20 is greater.*--max-lora-rank 32"),
-        ({"objective.max_completion_length": 470}, r"has a context of.*--max-model-len [45]\d\d "),
+        ({"objective.max_completion_length": 470}, "has a context of.*--max-model-len 512 "),
     ],
 )
 def test_a_server_that_is_too_small_is_refused_with_the_command_for_another(config, server, changes, pattern):

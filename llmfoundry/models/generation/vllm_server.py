@@ -114,7 +114,8 @@ class VllmServer:
         try:
             self._ask("load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter)})
         except _RefusalError as refusal:
-            if str(adapter) in str(refusal) and "found" in str(refusal).lower():
+            # A missing folder and a missing route have the same status.
+            if "no adapter found" in str(refusal).lower():
                 raise SamplerError(
                     f"The server at {self._settings.url} cannot see the adapter in {adapter.parent}. Set "
                     f"{user_key('objective.sampler.adapter_folder')} to a folder that it can read under the same path."
