@@ -32,14 +32,19 @@ def main(seeds: Annotated[int, typer.Option(help="How many runs, each with a see
     print_learning("Sums that are right and end within 14 tokens", "reward", results)
 
 
-def learn(config: str | Path, seed: int) -> Figures:
-    """Trains one run, and returns what `eval` finds on its held-out rows."""
+def learn(config: str | Path, seed: int, held_out: str | None = None) -> Figures:
+    """Trains one run, and returns what `eval` finds on a file of held-out rows, or on its own."""
     started = time.process_time()
     run = llmfoundry.train(
         yaml.safe_load(Path(config).read_text()) | {"seed": seed, "save_folder": f"runs/seed-{seed}"}
     )
     seconds = time.process_time() - started
-    return {"seed": seed, "steps": run.metrics["step"], "seconds": seconds, **llmfoundry.evaluate(run)[0]}
+    return {
+        "seed": seed,
+        "steps": run.metrics["step"],
+        "seconds": seconds,
+        **llmfoundry.evaluate(run, data=held_out)[0],
+    }
 
 
 def print_learning(title: str, figure: str, results: Sequence[Figures]) -> None:
@@ -54,10 +59,10 @@ def _row(found: Mapping[str, Any], figure: str) -> list[object]:
     )
     low, high = stats.ttest_rel([*map(int, after)], [*map(int, before)]).confidence_interval()
     gain = f"{100 * (sum(after) - sum(before)) / len(after):+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
-    return [found["seed"], len(after), _share(before), _share(after), gain, found["steps"], round(found["seconds"])]
+    return [found["seed"], len(after), share(before), share(after), gain, found["steps"], round(found["seconds"])]
 
 
-def _share(are_right: Sequence[bool]) -> str:
+def share(are_right: Sequence[bool]) -> str:
     test = stats.binomtest(sum(are_right), len(are_right))
     low, high = test.proportion_ci(method="wilson")
     return f"{100 * test.statistic:.1f} ({100 * low:.1f} to {100 * high:.1f})"

@@ -143,7 +143,8 @@ class Scorer:
             # Such a reference says what to call first, and not what to answer.
             return [earlier[0]]
         last = self._as_argument(completion.reply, completion.prompt)
-        return [*earlier, *last] if earlier else last
+        # A built-in scorer would take the calls that led to an answer for calls that the reference does not make.
+        return [*earlier, *last] if earlier and not self.is_built_in else last
 
     def _as_argument(self, reply: ParsedReply, prompt: object = None) -> Any:
         """Returns a completion in the form of its prompt. A reference has none, and is text unless it calls tools."""

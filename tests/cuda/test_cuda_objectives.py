@@ -59,3 +59,10 @@ def test_grpo_starts_at_its_reference_and_has_the_plain_curve(causal, reference,
     # In 16 bits, rounding soon changes a sampled token.
     if precision == "fp32":
         assert_same_rl_curve(run, reference(config))
+
+
+def test_on_policy_distillation_has_the_plain_curve(causal, reference, tmp_path):
+    teacher = make_causal_model(tmp_path / "teacher", intermediate_size=128)
+    objective = {"name": "distill", "on_policy": True, "teacher": teacher, "max_completion_length": 5}
+    config = changed(causal, {"objective": objective, "max_duration": "2ba", "optimizer.lr": 1e-4})
+    assert_near(train(config, tmp_path / "run", {"precision": "fp32"}), reference(config), "fp32")

@@ -47,7 +47,7 @@ def make_calling_model(folder):
         # The first dimension of the states acts as a bias of the head, and the second favours an end after a call.
         embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         calls, ends = map(tokenizer.convert_tokens_to_ids, (calls, ["<|im_end|>", "<eos>"]))
-        embeddings[:, 0], embeddings[calls, 1], head[:, :2] = 4, 4, 0
+        embeddings[:, 0], embeddings[calls, 1], head[:, :2], head[[*calls, *ends]] = 20, 20, 0, 0
         head[calls, 0], head[ends, 0], head[ends, 1] = 2.2, 2, 0.6
     model.save_pretrained(folder)
     return str(folder)

@@ -1,5 +1,6 @@
 """The user's tools: their schemas, and running a model's calls. Whatever goes wrong in a call becomes its result."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,7 @@ class Tool:
         parameters = self._signature.parameters.values()
         if unnamed := [each for each in parameters if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]:
             raise ConfigError(code.key, f"a call names each argument, and {where} takes {unnamed[0].name} otherwise.")
-        if not inspect.isroutine(self.function) or inspect.isgeneratorfunction(self.function):
+        if not inspect.isroutine(inspect.unwrap(self.function)) or inspect.isgeneratorfunction(self.function):
             raise ConfigError(code.key, f"{where} must be a function that returns its result, as in:{_EXAMPLE}")
         try:
             self.schema: dict[str, Any] = get_json_schema(self.function)
@@ -65,7 +66,8 @@ class Tool:
         """Returns a call's arguments in the types that the function declares, or raises `TypeError`."""
         self._signature.bind(**given)
         checked = {}
-        for name, value in given.items():
+        # A tool may change its arguments, and the rewards are to see the call as it was made.
+        for name, value in copy.deepcopy(given).items():
             try:
                 converted = self._types[name].validate_python(value)
             except ValidationError as error:

@@ -98,6 +98,9 @@ def converse(
 def _with_results(calling: list[Conversation], policy: Policy, toolbox: Toolbox) -> list[Conversation]:
     """Runs the calls, and returns the conversations that go on."""
     world, own = policy.world, toolbox.run([call for each in calling for call in each.calls])
+    # Slow tools may keep one rank for longer than a collective would wait.
+    if not world.max_patiently([len(own)])[0]:
+        return []
     results = iter(policy.agreed(world.gather(own))[world.rank])
     writer = ResultWriter(policy.language.tokenizer, policy.language.template)
     with world.together():

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ import llmfoundry
 from llmfoundry.config.schema.sampling import SamplingKeys
 from llmfoundry.config.user_code import UserCode
 from llmfoundry.data.chat.named_templates import TEMPLATES
-from llmfoundry.data.chat.replies import ReplyParser
+from llmfoundry.data.chat.replies import ParsedReply, ReplyParser
 from llmfoundry.data.chat.template import ChatTemplate
 from llmfoundry.data.rows.examples import Chat, exchange
 from llmfoundry.distributed.world import World
@@ -28,6 +29,7 @@ from llmfoundry.models.generation.generator import Reply, Request
 from llmfoundry.objectives.rl.rollouts import SamplingObjective
 from llmfoundry.objectives.rl.tools import TOO_LONG, Toolbox
 from llmfoundry.objectives.rl.turns import Conversation, converse
+from llmfoundry.scoring.scorer import Completion, Scorer
 from llmfoundry.utils.exceptions import ConfigError
 
 CHATML = TEMPLATES["chatml"].source
@@ -85,6 +87,14 @@ def test_the_sampled_ids_stay_as_they_are():
     assert sum(conversation.is_sampled) == sum(len(each) + 1 for each in texts)
     assert conversation.earlier[1] == {"role": "tool", "name": "repeat", "content": "xx"}
     assert (conversation.reply.content, conversation.has_ended) == ("the cat", True)
+
+
+def test_built_in_scorers_compare_the_answer_with_an_answer_and_the_first_call_with_a_call():
+    conversation = _conversation(written_call("repeat", count=2), "It is 2.")
+    answer = Completion([], conversation.reply, ParsedReply("2", "2"), earlier=conversation.earlier)
+    call = replace(answer, reference=ParsedReply("", "", calls=[{"name": "repeat", "arguments": {"count": 2}}]))
+    assert Scorer(UserCode("number_match"))([answer]) == [1]
+    assert Scorer(UserCode("tool_call_match"))([answer, call]) == [None, 1]
 
 
 def test_the_limits_hold():
@@ -149,10 +159,11 @@ def test_a_stored_run_is_prompted_as_it_was_trained_and_runs_its_tools_only_if_a
     assert all(each["earlier"][1]["role"] == "tool" for each in details)
     assert evaluations_of(folder)[-1]["reward"] == pytest.approx(fmean(each["scores"]["reward"] for each in details))
 
-    export = llmfoundry.export(moved, tmp_path / "export")
+    export = llmfoundry.export(moved, out=tmp_path / "export")
     assert json.loads((export / "tools.json").read_text()) == [*map(get_json_schema, (add, fail))]
     first = [each["function"] for each in details[0]["earlier"][0]["tool_calls"]]
-    assert [llmfoundry.generate(each, found["rows"][0]["prompt"]).tool_calls for each in (moved, export)] == [first] * 2
+    for model in (moved, export):
+        assert llmfoundry.generate(model, found["rows"][0]["prompt"])[0].tool_calls == first
 
 
 def undocumented(a: int): ...
