@@ -6,6 +6,7 @@ fp32. For the losses, both then start from the weights that eole has saved, and 
 
 import math
 import re
+import shutil
 import subprocess
 import tempfile
 from functools import partial
@@ -34,6 +35,7 @@ def ours(recipe: Recipe) -> Figures:
 
 def theirs(recipe: Recipe, eole: Path, folder: Path) -> Figures:
     """The times are those that eole reports. It reads its data in the first step, and not beside the others."""
+    shutil.rmtree(folder, ignore_errors=True)
     (file := folder.with_suffix(".yaml")).write_text(
         yaml.safe_dump(_with_training(recipe, model_path=str(folder), num_workers=0))
     )
@@ -57,7 +59,8 @@ def _recipe(corpus: Path, scratch: Path, steps: int) -> Recipe:
     for side in ("src", "tgt"):
         recipe |= {f"{side}_vocab": str(scratch / f"{side}.vocab"), f"{side}_vocab_size": 8000}
         recipe["transforms_configs"]["sentencepiece"][f"{side}_subword_model"] = str(scratch / f"{side}.model")
-    recipe["model"] |= {"hidden_size": 512, "transformer_ff": 2048}
+    recipe["model"] |= {"architecture": "transformer", "hidden_size": 512, "transformer_ff": 2048}
+    recipe["model"]["embeddings"] = {"word_vec_size": 512, "position_encoding_type": "SinusoidalInterleaved"}
     on_a_cpu = {"gpu_ranks": [], "compute_dtype": "fp32", "batch_size": 2000, "accum_count": [1], "bucket_size": 29_000}
     return _with_training(recipe, train_steps=_WARM_UP + steps, **on_a_cpu)
 
