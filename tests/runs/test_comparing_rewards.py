@@ -10,6 +10,7 @@ from support.configs import LORA, changed
 from support.data import write_jsonl
 from support.rl import grpo_config, make_prompts
 from support.runs import evaluations_of
+from support.tool_use import tool_config
 
 import llmfoundry
 from llmfoundry.runs.evaluate import tables
@@ -78,6 +79,16 @@ def test_a_run_that_goes_on_from_it_is_compared_with_it(run, grpo, tmp_path):
     (found,) = llmfoundry.evaluate(llmfoundry.train(grpo | changes | {"max_duration": "1ba", "eval_first": False}))
     assert found["base"]["reward"] == pytest.approx(evaluations_of(run)[-1]["reward"])
     assert llmfoundry.generate(run, ROWS[5]["prompt"], max_new_tokens=5) == [found["rows"][0]["base"]]
+
+
+def test_a_run_has_its_tools_beside_a_model_that_can_have_none(base_config, llama, tmp_path):
+    changes = {"max_duration": "1ba", "save_folder": str(tmp_path / "run")}
+    run = llmfoundry.train(tool_config(base_config, tmp_path) | changes).folder
+    result = invoke("eval", run, llama, "--data", write_jsonl(tmp_path / "new.jsonl", ROWS[5:7]), "--json")
+    details = json.loads(result.stdout)["rows"][0]["details"]
+    assert ["earlier" in each for each in details.values()] == [True, False]
+    assert all("reward" in each["scores"] for each in details.values())
+    assert "gets no tools" in result.stderr
 
 
 def test_no_winner_is_named_by_means_over_different_rows():

@@ -8,6 +8,7 @@ from itertools import chain, product
 import numpy as np
 from numpy.typing import NDArray
 
+from llmfoundry.config import Config
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS
 from llmfoundry.objectives.rl.rewards import REWARD
@@ -193,7 +194,7 @@ def _read(row_set: RowSet, candidates: Sequence[Candidate], options: Options) ->
     for candidate, config in zip(candidates, rows.configs_for(row_set, candidates, options.columns), strict=True):
         try:
             with chdir(candidate.home):
-                trials.append(models.trial_of(candidate, config))
+                trials.append(_trial_with_tools_if_possible(candidate, config))
         except UserError as error:
             for problem in (error, *error.others) if candidates[1:] else ():
                 problem.prefixed(f"For {candidate.name}: ")
@@ -201,6 +202,17 @@ def _read(row_set: RowSet, candidates: Sequence[Candidate], options: Options) ->
     loaders = [each.plan.eval_loaders[row_set.label] for each in trials]
     shared = rows.shared_rows([each.examples for each in loaders], row_set.label)
     return _Round(row_set, trials, [replace(each, examples=own) for each, own in zip(loaders, shared, strict=True)])
+
+
+def _trial_with_tools_if_possible(candidate: Candidate, config: Config) -> Trial:
+    """A model is offered the tools of another's run, and its own chat template may have no way to write them."""
+    try:
+        return models.trial_of(candidate, config)
+    except ConfigError as error:
+        if error.key != "objective.tools" or candidate.config.objective.samples_replies:
+            raise
+    log.warning(f"{candidate.name} gets no tools, because its chat template cannot write them.")
+    return models.trial_of(candidate, config.with_changes({"objective.tools": []}))
 
 
 def _unseen(whole: _Round, trained: Sequence[ExampleSet | None], name: str) -> _Round:
