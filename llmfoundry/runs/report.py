@@ -71,7 +71,7 @@ _OF_OBJECTIVES = {
 }
 _OF_SAMPLED_REPLIES = {
     "Reward": ("reward",),
-    "Cut-off replies, and groups with equal rewards (%)": ("cut_off_share", "equal_rewards_share"),
+    "Cut off, and equal rewards (%)": ("cut_off_share", "equal_rewards_share"),
     "Reply length (tokens)": ("completion_length",),
 }
 _GROUPS_AT_EACH_END = 3

@@ -14,6 +14,7 @@ train_loader:
   dataset: {path: sums.jsonl}  # a prompt, and any columns that the rewards need
 eval_loader:
   dataset: {path: held-out-sums.jsonl}  # `llmfoundry eval` compares base and tuned model on these
+eval_first: true
 
 max_duration: 30ba
 global_train_batch_size: 4  # prompts in each step

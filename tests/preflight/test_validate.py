@@ -204,7 +204,7 @@ def test_the_json_preview_is_what_is_trained(config, set_aside, tmp_path):
 
 def test_the_plain_preview_marks_trained_and_cut_text_and_keeps_escapes_off_the_terminal(config, tmp_path, monkeypatch):
     rows = [
-        {"prompt": "\x1b[2J [red]", "response": "sat"},
+        {"prompt": "\x1b[2J\u202e[red]", "response": "sat"},
         {"prompt": "a", "response": "the cat sat on the mat " * 9},
         PAIR,
     ]
@@ -217,7 +217,7 @@ def test_the_plain_preview_marks_trained_and_cut_text_and_keeps_escapes_off_the_
         },
     )
     shown = _run("preview", config, tmp_path, "--rows", 2).stdout
-    assert "<|im_start|>user\n\\x1b[2J [red]<|im_end|>\n<|im_start|>assistant\n[[sat<|im_end|>]]" in shown
+    assert "<|im_start|>user\n\\x1b[2J\\u202e[red]<|im_end|>\n<|im_start|>assistant\n[[sat<|im_end|>]]" in shown
     assert ("-- cut from here: " in shown, "rows.jsonl:3" in shown, "\x1b" in shown) == (True, False, False)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
