@@ -34,7 +34,8 @@ _TOLERANCE_OF_TF32 = 0.01
 _TIMES_THE_ROUNDING = 3
 # Some gradients are nothing but rounding, so each counts as having at least this share of the mean norm.
 _LEAST_NORM = 0.1
-_REPLY_TOKENS = 10
+# A CPU packs the weights only for a reply as long as the second.
+_SHORT_REPLY, _LONG_REPLY = 10, 32
 # Special tokens have the lowest ids, or lie above these in a shrunken vocabulary.
 _ORDINARY_IDS = 8, 120
 
@@ -77,13 +78,16 @@ def _faults(comparison: "_Comparison") -> dict[str, str]:
     capabilities = comparison.task.capabilities
     if comparison.key in _passed or not comparison.run_the_stock_path():
         return {}
-    if not comparison.why_not(capabilities):
-        _passed.add(comparison.key)
-        return {}
     parts, faults = [part for part in PARTS if getattr(capabilities, part)], dict[str, str]()
-    for number, part in enumerate(parts, 1):
-        if reason := comparison.why_not(_without(capabilities, [*faults, *parts[number:]])):
-            faults[part] = reason
+    try:
+        if not comparison.why_not(capabilities):
+            _passed.add(comparison.key)
+            return {}
+        for number, part in enumerate(parts, 1):
+            if reason := comparison.why_not(_without(capabilities, [*faults, *parts[number:]])):
+                faults[part] = reason
+    except torch.OutOfMemoryError:
+        log.info("The check of the fast path was cut short, because the device has too little free memory for it.")
     return faults
 
 
@@ -134,6 +138,8 @@ class _Comparison:
                 return f"{name} is off by {difference:.1%}" if math.isfinite(difference) else f"{name} is not finite"
             if self.generates and self._worst_choice(engine) > _TIMES_THE_ROUNDING * tolerance:
                 return "it writes other replies"
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         return None
@@ -186,12 +192,13 @@ class _Comparison:
             return 0.0
         engine.set_training(False)
         self._stock.set_training(False)
+        # On a GPU, rows with a common prefix have another attention than those without. They end one after the other.
         prompts = [each.ids for each in self._sequences()]
-        # The rows end one after the other.
-        requests = [Request(prompt, _REPLY_TOKENS + 2 * number) for number, prompt in enumerate(prompts)]
+        alike = [Request(prompt, _SHORT_REPLY + 2 * number) for number, prompt in enumerate(prompts)]
+        apart = [Request(prompts[0][-12:], _LONG_REPLY), Request(prompts[1][-3:], _SHORT_REPLY)]
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            replies = [each.ids for each in generator.generate(requests)]
-            return max(map(self._shortfall, prompts, replies))
+            replies = [each.ids for requests in (alike, apart) for each in generator.generate(requests)]
+            return max(map(self._shortfall, (each.prompt for each in alike + apart), replies))
 
     def _shortfall(self, prompt: Sequence[int], reply: list[int]) -> float:
         ids = torch.tensor([[*prompt, *reply]], dtype=torch.long, device=self.world.device)

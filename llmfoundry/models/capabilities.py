@@ -24,6 +24,7 @@ _VOCABULARY, _HEADS, MOST_PARAMETERS = 256, 2, 100_000_000
 MLP_WIDTHS = r".*intermediate_size.*|.*ffn_(hidden_size|dim)|n_inner|d_ff"
 EXPERTS = r"(num|n|moe_num)_(local_|routed_)?experts"
 CHOSEN_EXPERTS = r"num_experts_per_tok(en)?|top_k_experts|moe_(k|topk)"
+DELTA_HEADS = r"linear_num_(key_|value_)?heads"
 # The largest value that each key keeps. The layers and the sizes of heads stay, because other keys depend on them.
 _LIMITS = {
     MLP_WIDTHS: 32,
@@ -31,7 +32,8 @@ _LIMITS = {
     CHOSEN_EXPERTS: 2,
     r"n_group|topk_group": 1,
     r"(q|kv|o)_lora_rank|hidden_size_per_layer_input": 32,
-    r"linear_num_(key_|value_)?heads|index(er)?_n_heads": _HEADS,
+    DELTA_HEADS: _HEADS,
+    r"index(er)?_n_heads": _HEADS,
     r"ngram_vocab_size_base": _VOCABULARY,
 }
 _TOKEN = re.compile(r".*_token_(id|index)")

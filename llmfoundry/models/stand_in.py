@@ -4,12 +4,14 @@ It has the run's kinds of layer, size of heads, adapters and quantization, and s
 """
 
 import re
+import sys
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from llmfoundry.config.schema.model import ModelConfig, Quantization
-from llmfoundry.models.capabilities import CHOSEN_EXPERTS, EXPERTS, MLP_WIDTHS, shrunken
+from llmfoundry.models.capabilities import CHOSEN_EXPERTS, DELTA_HEADS, EXPERTS, MLP_WIDTHS, shrunken
 from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.models.quantization import (
     bitsandbytes_settings,
@@ -20,12 +22,16 @@ from llmfoundry.models.quantization import (
 )
 
 # The kernels for 4 bits need whole blocks, and a window has to be shorter than the rows to have any effect.
-_LIMITS = {MLP_WIDTHS: 128, "sliding_window|attention_chunk_size": 48}
+_LIMITS = {MLP_WIDTHS: 128, "sliding_window|attention_chunk_size": 48, "mamba_num_heads": 4, "n_groups": 2}
 _FEWEST_LAYERS = 2
 
 
 def small_architecture(architecture: Any, keeps_all_layers: bool) -> Any:
-    small = shrunken(without_quantization(architecture), _LIMITS)
+    # fla compiles and tunes its kernels for each number of heads, which is too slow to do twice.
+    limits = _LIMITS | ({DELTA_HEADS: sys.maxsize} if find_spec("fla") else {})
+    plain = without_quantization(architecture)
+    _fit_the_width_to_the_heads(plain.get_text_config())
+    small = shrunken(plain, limits)
     text = small.get_text_config()
     values = vars(text)
     # Rounding could send a token to another expert, which would look like a fault. So each goes to all of them.
@@ -79,6 +85,13 @@ def quantize(model: Any, quantization: Quantization, dtype: torch.dtype, device:
         model.set_submodule(names[plain], layer.to(device))
     model.config.dtype = dtype
     keep_trainable(model)
+
+
+def _fit_the_width_to_the_heads(text: Any) -> None:
+    """The width shrinks to that of two heads, and the experts' grouped product needs a multiple of 8."""
+    width, heads, size = map(vars(text).get, ("hidden_size", "num_attention_heads", "head_dim"))
+    if isinstance(width, int) and isinstance(heads, int) and isinstance(size, int) and width % (4 * heads):
+        text.hidden_size = heads * size
 
 
 def _keep_a_layer_of_each_kind(text: Any) -> None:

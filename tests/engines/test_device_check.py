@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from support.commands import train_on_ranks
 from support.configs import ENGINES, LORA, changed
 from support.families import tiny_config
@@ -17,10 +18,12 @@ from llmfoundry.config import load_config
 from llmfoundry.data.batch import forest
 from llmfoundry.distributed.world import World
 from llmfoundry.engines import choice, device_check
-from llmfoundry.models.attention import blocks
+from llmfoundry.models import stand_in
+from llmfoundry.models.attention import blocks, products
 from llmfoundry.models.attention.choice import FLASH_ATTENTION, SDPA
 from llmfoundry.models.capabilities import PARTS
-from llmfoundry.models.fused import head, layers, lora
+from llmfoundry.models.fused import head, layers, lora, matmul
+from llmfoundry.models.generation import cache, projections
 from llmfoundry.models.generation.forest import ForestDecoder
 from llmfoundry.models.hybrid.recurrences import DeltaRule, SelectiveScan
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
@@ -80,6 +83,42 @@ def test_a_recurrence_that_ignores_its_initial_state_is_noticed(config, model_ty
     scan = rule.scan
     with mock.patch.object(rule, "scan", lambda self, state, *inputs: scan(self, None, *inputs)):
         assert _parts_turned_off(config, model_type, "amp_bf16") == ["packs"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "part"),
+    [(projections._Packed, "__call__", "decodes_on_forests"), (products, "_shares", "packs")],
+)
+def test_the_routes_of_some_processors_are_checked(config, owner, name, part, monkeypatch):
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "FEWEST_MULTIPLICATIONS", 0)
+    with _changing(owner, name, lambda output: output.roll(1, 1)):
+        assert _parts_turned_off(config, "llama", "amp_bf16") == [part]
+
+
+@pytest.mark.parametrize("has_a_prefix", [True, False])
+def test_decoding_is_checked_with_a_common_prefix_and_without(config, has_a_prefix):
+    attend = cache.KeyValueCache.attend
+
+    def broken(self, *arguments):
+        return attend(self, *arguments).roll(int(bool(self._levels) == has_a_prefix), 1)
+
+    with mock.patch.object(cache.KeyValueCache, "attend", broken):
+        assert _parts_turned_off(config, "llama", "fp32") == ["decodes_on_forests"]
+
+
+def test_a_full_device_is_no_fault(config):
+    config = load_config(config)
+    task = CausalLMTask(config, tiny_config("llama"), make_tokenizer(), ExampleParser(config))
+    with mock.patch.object(blocks.BlockAttention, "__call__", side_effect=torch.OutOfMemoryError):
+        assert device_check.check_on_device(task, World(), "fp32") is None
+
+
+@pytest.mark.parametrize(("width", "heads", "size"), [(5120, 24, 256), (2880, 64, 64)])
+def test_a_width_that_the_heads_do_not_divide_well_is_shrunk_too(width, heads, size):
+    architecture = transformers.Qwen3Config(hidden_size=width, num_attention_heads=heads, head_dim=size)
+    small = stand_in.small_architecture(architecture, keeps_all_layers=False)
+    assert (small.hidden_size, small.head_dim, architecture.hidden_size) == (2 * size, size, width)
 
 
 def test_a_run_that_falls_back_has_the_curve_and_the_plan_of_the_stock_path(config, tmp_path):
