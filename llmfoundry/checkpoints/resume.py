@@ -189,6 +189,9 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
     if f"{_CODE}objective.name" in then.keys() & now.keys():
         # The user's class may have moved. It is compared by its code.
         changed = [key for key in changed if key != "objective.name"]
+    if config.objective.rewards and _REFERENCE not in then.keys() & now.keys():
+        # `beta` was 0 or is 0 now. The reference is the run's own start, which a resume takes anew.
+        changed = [key for key in changed if key != _REFERENCE]
     shown = sealed(now, config)
 
     def describe(effect: OnResume, under: str | None = None) -> list[str]:

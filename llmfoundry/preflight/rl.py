@@ -9,7 +9,7 @@ from transformers import TrainerState
 from llmfoundry.config.user_code import UserCode
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.indexed.prompts import PromptLoader
-from llmfoundry.data.rows.examples import as_chat
+from llmfoundry.data.rows.examples import Chat, as_chat
 from llmfoundry.models.generation.generator import Reply, Request
 from llmfoundry.objectives.rl.grpo import GRPO
 from llmfoundry.objectives.rl.rewards import REWARD
@@ -30,6 +30,7 @@ _ROWS_TRIED = 2
 _BATCHES_PLANNED = 2
 # An untrained model often writes nothing that a reward function looks for.
 _MADE_UP_REPLIES = "The answer is 42.", "I do not know"
+_FIRST_STEP = TrainerState(max_steps=1, epoch=0)
 
 
 def with_rollouts(data: TrainingData, task: Task) -> TrainingData:
@@ -61,39 +62,54 @@ def check_rewards(task: Task, data: TrainingData, evaluated: Mapping[str, Indexe
         if scorer.is_built_in:
             findings.attempt(_check_references, task, scorer.code, sets)
         elif scorer.code.is_users:
-            findings.attempt(_try, task, scorer, [*sets.values()], logged, findings)
+            findings.attempt(_try_reward, task, scorer, sets, logged, findings)
     for code in (each for each in config.metrics if each.is_users and not errors_before):
-        findings.attempt(_try, task, Scorer(code), [*sets.values()][1:], logged, findings)
+        for loader in evaluated.values():
+            findings.attempt(_try, task, Scorer(code), loader.examples, 1, logged)
     known = [REWARD, *rewards, *(each.name for each in config.metrics), *logged.metrics, "cut_off"]
     if config.judged_by not in known and len(findings.errors) == errors_before:
         findings.errors.append(unknown_best_metric(config.judged_by, known))
 
 
-def _try(task: CausalLMTask, scorer: Scorer, sets: list[ExampleSet], logged: Logged, findings: Findings) -> None:
-    state = TrainerState(max_steps=1, epoch=0)
-    for rows in sets:
-        columns = chain.from_iterable(rows.source_of(each).columns for each in rows.examples())
-        scorer.check_columns([*dict.fromkeys(columns)])
-        try:
-            scorer([*_made_up(task, rows, _MADE_UP_REPLIES)], state, logged)
-        except UserCodeError as error:
-            error.error += f" It was tried on made-up replies, such as {_MADE_UP_REPLIES[-1]!r}."
-            raise
-    for rows in sets[:1]:
-        try:
-            scorer([*_made_up(task, rows, [""])], state, Logged())
-        except UserCodeError as error:
-            findings.warnings.append(Notice("empty_reply", f"An empty reply would stop the run: {error.error}"))
+def _try(task: CausalLMTask, scorer: Scorer, rows: ExampleSet, replies: int, logged: Logged, advice: str = "") -> None:
+    """Calls a function with this many replies to each of a few rows."""
+    scorer.check_columns(rows.column_names())
+    completions = [*_made_up(task, rows, [*islice(cycle(_MADE_UP_REPLIES), replies)])]
+    try:
+        scorer(completions, _FIRST_STEP, logged)
+    except UserCodeError as error:
+        forms = {"text" if isinstance(each.prompt, str) else "a list of messages" for each in completions}
+        error.error += (
+            f" It was tried on made-up replies, such as {completions[-1].reply.text!r}. A completion has the form of "
+            f"its prompt, which here is {' or '.join(sorted(forms))}.{advice}"
+        )
+        raise
+
+
+def _try_reward(
+    task: CausalLMTask, scorer: Scorer, sets: Mapping[str, ExampleSet], logged: Logged, findings: Findings
+) -> None:
+    """The first set is the training data."""
+    assert isinstance(task.objective, GRPO)
+    (trained, *evaluated), replies = sets.values(), task.objective.settings.num_generations
+    _try(task, scorer, trained, replies, logged)
+    for rows in evaluated:
+        _try(task, scorer, rows, 1, logged, advice=" An evaluation has only one reply to each prompt.")
+    try:
+        scorer([*_made_up(task, trained, [""] * replies)], _FIRST_STEP)
+    except UserCodeError as error:
+        findings.warnings.append(Notice("empty_reply", f"An empty reply would stop the run: {error.error}"))
 
 
 def _made_up(task: CausalLMTask, rows: ExampleSet, texts: Sequence[str]) -> Iterator[Completion]:
-    """Yields a whole group for each of the first rows, since a function may compare the replies of a group."""
-    assert isinstance(task.objective, GRPO)
-    tokenizer, count = task.tokenizer, task.objective.settings.num_generations
-    for example in rows.take(slice(_ROWS_TRIED)).examples():
-        for text in islice(cycle(texts), count):
+    """Yields these replies to the first rows whose prompts are text, and to the first chats."""
+    examples, tokenizer = rows.examples(), task.tokenizer
+    chats = (each for each in examples if isinstance(rows.row_of(each), Chat))
+    others = (each for each in examples if not isinstance(rows.row_of(each), Chat))
+    for example in chain(islice(others, _ROWS_TRIED), islice(chats, _ROWS_TRIED)):
+        row = rows.source_of(example)
+        for text in texts:
             reply = Reply([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], has_ended=True)
-            row = rows.source_of(example)
             conversation = Conversation(as_chat(row.example), Request(example.sequences[0].ids, len(reply.ids)), task)
             conversation.add_reply(reply)
             yield rollout_of(example, row, conversation, task).completion

@@ -90,10 +90,7 @@ def _try(
     scorer: Scorer, loaders: Mapping[str, IndexedLoader], rows: Mapping[str, list[list[Predicted]]], logged: Logged
 ) -> None:
     for label, loader in loaders.items():
-        examples = loader.examples
-        scorer.check_columns(
-            [*dict.fromkeys(chain(*(examples.source_of(each).columns for each in examples.examples())))]
-        )
+        scorer.check_columns(loader.examples.column_names())
         scored(rows[label], [scorer], TrainerState(max_steps=1, epoch=0), logged)
 
 

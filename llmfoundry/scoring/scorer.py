@@ -5,9 +5,11 @@ import inspect
 import math
 import numbers
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from llmfoundry.config.user_code import UserCode, defined_at, mentions
@@ -20,6 +22,8 @@ from llmfoundry.utils.threads import awaited
 
 _KEYWORDS = "prompts", "completions", "completion_ids", "references", "trainer_state", "log_metric", "log_extra"
 _THINKING_TAG = re.compile("</?think>")
+# Weighted and summed, rewards of this size still fit into fp32.
+_LARGEST_REWARD = 1e30
 
 
 @dataclass(frozen=True)
@@ -108,14 +112,13 @@ class Scorer:
             return self._score(completions, trainer_state, logged or Logged())
         except UserCodeError as error:
             # Only an exception can be a row's fault. A result of the wrong shape is wrong for all of them.
-            for each in completions if error.__cause__ and len(completions) > 1 else ():
-                self._score([each], trainer_state, Logged(), among=completions)
+            if error.__cause__ and len(rows := _by_row(completions)) > 1:
+                for of_row in rows:
+                    self._score(of_row, trainer_state, Logged())
             raise
 
-    def _score(
-        self, completions: Sequence[Completion], trainer_state: Any, logged: Logged, among: Sequence[Completion] = ()
-    ) -> list[Score]:
-        columns = dict.fromkeys(name for each in among or completions for name in each.columns if isinstance(name, str))
+    def _score(self, completions: Sequence[Completion], trainer_state: Any, logged: Logged) -> list[Score]:
+        columns = dict.fromkeys(name for each in completions for name in each.columns if isinstance(name, str))
         # In a file of JSON lines, some rows may leave a column out.
         columns |= dict.fromkeys(name for name in self._required if name not in _KEYWORDS)
         lists = {
@@ -123,15 +126,17 @@ class Scorer:
             "prompts": [each.prompt for each in completions],
             "completions": [*map(self._as_completion, completions)],
             "completion_ids": [list(each.ids) for each in completions],
-            "references": [each.reference and self._as_argument(each.reference) for each in completions],
+            "references": [*map(self._as_reference, completions)],
         }
         # The rows are kept for the next evaluation, so a scorer gets copies.
         keywords = copy.deepcopy(self._taken(lists)) | self._taken(
             {"trainer_state": trainer_state, "log_metric": logged.log_metric, "log_extra": logged.log_extra}
         )
-        with self.code.calling(*((completions[0].file, completions[0].line) if len(completions) == 1 else ())):
+        place = (completions[0].file, completions[0].line) if len(_by_row(completions)) == 1 else ()
+        with self.code.calling(*place):
             result = awaited(self._function(**keywords))
-        return self._checked(result, completions)
+            scores = [*result] if isinstance(result, Iterator) or getattr(result, "ndim", 0) else result
+        return self._checked(scores, completions)
 
     def _taken(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         names = keywords.keys() - self._fixed.keys() if self._takes_all else self._names
@@ -146,6 +151,12 @@ class Scorer:
         # A built-in scorer would take the calls that led to an answer for calls that the reference does not make.
         return [*earlier, *last] if earlier and not self.is_built_in else last
 
+    def _as_reference(self, completion: Completion) -> Any:
+        if completion.reference:
+            return self._as_argument(completion.reference)
+        # TRL has no such keyword, so a function that was written for it means the column.
+        return None if self.is_built_in else completion.columns.get("references")
+
     def _as_argument(self, reply: ParsedReply, prompt: object = None) -> Any:
         """Returns a completion in the form of its prompt. A reference has none, and is text unless it calls tools."""
         is_chat = isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt)
@@ -155,25 +166,35 @@ class Scorer:
             return [{**reply.message, "content": reply.text}] if is_chat else reply.text
         return [reply.message] if is_chat else reply.content
 
-    def _checked(self, result: Any, completions: Sequence[Completion]) -> list[Score]:
-        rule = f"It must return a list with a number or None for each reply. It is defined{defined_at(self._function)}."
-        rule = rule.removesuffix(" It is defined.")
-        scores = _plain(result)
+    def _checked(self, scores: Any, completions: Sequence[Completion]) -> list[Score]:
+        rule = "It must return a list with a finite number or None for each reply."
+        if place := defined_at(self._function):
+            rule += f" It is defined{place}."
         if not isinstance(scores, list | tuple):
             raise self.code.error(f"returned a {type(scores).__name__}. {rule}")
         if len(scores) != len(completions):
             raise self.code.error(f"returned a list of {len(scores)} for {len(completions)} completions. {rule}")
         checked: list[Score] = []
         for score, completion in zip(map(_plain, scores), completions, strict=True):
-            is_number = isinstance(score, numbers.Real) and not math.isinf(score)
-            if score is not None and (not is_number or (self._is_reward and math.isnan(score))):
+            if not (score is None or self._is_usable(score)):
                 raise self.code.error(f"returned {score!r:.60} for this row. {rule}").at(
                     completion.file, completion.line
                 )
             checked.append(None if score is None or math.isnan(score) else float(score))
         return checked
 
+    def _is_usable(self, score: Any) -> bool:
+        if not isinstance(score, numbers.Real):
+            return False
+        size: Any = abs(score)
+        return size <= _LARGEST_REWARD if self._is_reward else not size > sys.float_info.max
 
-def _plain(value: Any) -> Any:
-    """Returns an array or a tensor as Python's own values."""
-    return value.tolist() if hasattr(value, "tolist") else value
+
+def _by_row(completions: Sequence[Completion]) -> list[list[Completion]]:
+    """The replies to one row stay together, since a reward may compare them."""
+    return [[*of_row] for _, of_row in groupby(completions, lambda each: (each.file, each.line))]
+
+
+def _plain(score: Any) -> Any:
+    """Returns an array or a tensor that has a single number as that number."""
+    return score.item() if hasattr(score, "item") and math.prod(score.shape) == 1 else score

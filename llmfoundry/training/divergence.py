@@ -62,11 +62,9 @@ def how_to_recover(plan: Plan, folder: RunFolder) -> str:
     wider = "bf16" if choose_precision("amp", plan.world.device) == "amp_bf16" else "fp32"
     if any(line["lr"] for line in steps):
         remedy, settings = f"Lower {user_key('optimizer.lr')}", _lower_rates(config)
-        for code in (
-            each
-            for each in code_in(config.objective).values()
-            if each.is_users and not config.objective.samples_replies
-        ):
+        # Rewards and tools have no gradient.
+        in_the_loss = () if config.objective.samples_replies else code_in(config.objective).values()
+        for code in (each for each in in_the_loss if each.is_users):
             remedy = f"Check that {code.name} always has a finite value and gradient. If so, l{remedy[1:]}"
         if plan.precision == "amp_fp16":
             remedy += f", and if that is not enough set {user_key('precision')}: {wider}"
@@ -111,10 +109,11 @@ def _way_back(config: Config, folder: RunFolder, steps: Sequence[Mapping[str, An
 
 def _last_healthy_step(folder: RunFolder, steps: Sequence[Mapping[str, Any]]) -> int | None:
     """A step's loss is that of the weights before it, so a checkpoint is judged by the step that follows it."""
-    losses = {line["step"]: line["loss"] for line in steps}
-    limit = _HEALTHY_LOSS * abs(losses[min(losses)]) if losses else 0
-    if rewards := {line["step"]: line["reward"] for line in steps if "reward" in line and "reward_std" in line}:
-        # A policy's loss is near 0 however good it is, so it is healthy while its reward is no lower than at first.
-        losses, limit = {step: -reward for step, reward in rewards.items()}, -rewards[min(rewards)]
-    healthy = (step for step in folder.checkpoints.steps() if step + 1 in losses and losses[step + 1] <= limit)
-    return max(healthy, default=None)
+    if rewarded := [line for line in steps if "reward" in line and "equal_rewards_share" in line]:
+        # A policy's loss is near 0 however good it is. One that has collapsed may still get the first step's reward,
+        # which is often 0, but then all of its replies get the same.
+        first = rewarded[0]["reward"]
+        healthy = {line["step"] for line in rewarded if line["reward"] >= first and line["equal_rewards_share"] < 1}
+    else:
+        healthy = {line["step"] for line in steps if line["loss"] <= _HEALTHY_LOSS * abs(steps[0]["loss"])}
+    return max((step for step in folder.checkpoints.steps() if step + 1 in healthy), default=None)

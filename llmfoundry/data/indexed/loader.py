@@ -67,12 +67,18 @@ class ExampleSet:
         return self.source_of(example).example
 
     def source_of(self, example: Example) -> SourceRow:
-        """The same, with the row's columns and the settings of its data set."""
+        """The same, with the settings of its data set and its columns. One that only other rows have is None."""
         return self._rows_by_key[example.key]
 
     @cached_property
     def _rows_by_key(self) -> dict[RowKey, SourceRow]:
-        return dict(zip((each.key for each in self.examples()), self._source_rows(), strict=True))
+        rows = self._source_rows()
+        blank = dict.fromkeys(name for row in rows for name in row.columns)
+        filled = (row._replace(columns={**blank, **row.columns}) for row in rows)
+        return dict(zip((each.key for each in self.examples()), filled, strict=True))
+
+    def column_names(self) -> list[str]:
+        return [name for row in itertools.islice(self._rows_by_key.values(), 1) for name in row.columns]
 
     def digest(self) -> str:
         """Returns a digest that changes whenever the tokens of these rows do. Checkpoints store it."""

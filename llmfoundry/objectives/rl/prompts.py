@@ -14,7 +14,8 @@ from llmfoundry.data.chat.encoding import EncodedRow, RowEncoder, Shortfall
 from llmfoundry.data.digests import content_hash
 from llmfoundry.data.rows.examples import Chat, Message, PromptResponse, as_chat, as_context
 from llmfoundry.data.rows.formats import parse_request, read_row
-from llmfoundry.data.rows.keys import as_row, is_preference_key, without_keys
+from llmfoundry.data.rows.keys import as_row, is_empty, is_preference_key, without_keys
+from llmfoundry.data.rows.messages import roles_in
 from llmfoundry.data.rows.unused_keys import ExtraKeys, is_guarded
 from llmfoundry.utils import exceptions as errors
 from llmfoundry.utils.seeds import derive_seed
@@ -24,6 +25,8 @@ Prompt = Chat | PromptResponse
 
 _HAS_NO_REPLY = errors.UnknownExampleTypeError, errors.InvalidLastChatMessageRoleError, errors.NotEnoughChatDataError
 _STAND_IN: Message = {"role": "assistant", "content": "-"}
+# Without these keys, a row is in none of the formats that have no `prompt`.
+_OF_OTHER_FORMATS = "messages", "conversations", "output"
 
 
 def read_prompt(written: object, config: FormatConfig) -> tuple[Prompt, list[str]]:
@@ -34,6 +37,28 @@ def read_prompt(written: object, config: FormatConfig) -> tuple[Prompt, list[str
         for key, value in as_row(written).items()
         if value is not None or config.columns
     }
+    try:
+        prompt, left_out_keys = _prompt_in(row, config)
+    except errors.ConsecutiveRepeatedChatRolesError:
+        if isinstance(row.get("prompt"), list) and roles_in(row["prompt"])[-1:] == ["assistant"]:
+            raise errors.InvalidConversationError(
+                "The prompt ends with the assistant's message, and the model always starts a new one. To have it go "
+                "on from those words, write the whole prompt as text, and set dataset.apply_chat_template: false."
+            ) from None
+        raise
+    if config.columns or is_empty(row.get("prompt")) or row.keys().isdisjoint(_OF_OTHER_FORMATS):
+        return prompt, left_out_keys
+    # Recipes for TRL add a `prompt` to supervised rows, and it must win unless it only repeats a part of them.
+    own, left_out_of_own = _prompt_in(without_keys(row, _OF_OTHER_FORMATS), config)
+    *asked, reference = as_chat(prompt).messages
+    if {each["content"] for each in as_chat(own).messages[:-1]} <= {each["content"] for each in asked}:
+        return prompt, left_out_keys
+    if isinstance(own, Chat):
+        return replace(own, messages=[*own.messages[:-1], reference]), left_out_of_own
+    return replace(own, response=reference["content"]), left_out_of_own
+
+
+def _prompt_in(row: Mapping[str, Any], config: FormatConfig) -> tuple[Prompt, list[str]]:
     guarded = {key: row[key] for key in row if is_guarded(key) and not is_preference_key(key)}
     scored = [*(config.scored_columns or ()), *(row.keys() - guarded.keys())]
     lenient = config.with_changes({"ignore_extra_keys": True, "scored_columns": scored})
@@ -47,8 +72,8 @@ def read_prompt(written: object, config: FormatConfig) -> tuple[Prompt, list[str
     if config.columns:
         extras.settle_unpicked(row, config.columns)
     else:
-        read = ("system", "system_prompt", "instruction", "tools", "functions", "history")
-        in_alpaca = ("input",) if "instruction" in row else ()
+        read = ("system", "system_prompt", "tools", "functions", "history")
+        in_alpaca = ("instruction", "input") if "instruction" in row and "prompt" not in row else ()
         extras.settle_row(extras.unnamed(without_keys(guarded, [*scored, *read, *in_alpaca])), row)
     if isinstance(request, str):
         return PromptResponse(request, ""), extras.left_out

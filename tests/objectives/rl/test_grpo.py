@@ -7,6 +7,8 @@ import pytest
 import transformers
 from support.commands import train_on_ranks
 from support.configs import ENGINES, LORA, changed
+from support.data import write_jsonl
+from support.families import save_tiny_model
 from support.rl import (
     PROMPTS,
     assert_same_rl_curve,
@@ -85,6 +87,27 @@ def test_the_fast_path_has_the_plain_curve_across_a_kill_and_another_micro_batch
     assert sum(line["examples"] for line in steps_of(run)) == len(ledger_of(run))
     assert [line["step"] for line in evaluations_of(run) if "reward" in line] == [3, 6]
     assert case == "lora" or all(steps_of(run)[3][key] > 0 for key in ("kl", "grad_norm"))
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "qwen3_moe"])
+def test_a_hybrid_and_a_mixture_of_experts_have_the_plain_curve(terse, model_type, tmp_path):
+    changes = {MODEL: save_tiny_model(tmp_path / "model", model_type), "objective.beta": 0.1, "max_duration": "2ba"}
+    runs = (_train(terse, tmp_path / str(is_fast), fast_path=is_fast, **changes) for is_fast in (True, False))
+    assert_same_rl_curve(*runs)
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
+def test_a_weight_counts_in_the_loss_and_in_its_divisor(terse, loss_type, tmp_path):
+    """The second row has equal rewards, so it adds only to the divisor. All replies have one token."""
+
+    def gradient_norm(weight):
+        rows = [{**row, "weight": each} for row, each in zip(make_prompts(2), (weight, 1), strict=True)]
+        dataset = {"path": write_jsonl(tmp_path / f"{weight}.jsonl", rows), "weight_column": "weight"}
+        keys = {"objective.loss_type": loss_type, "objective.max_completion_length": 1, "objective.num_generations": 8}
+        config = changed(terse, {"train_loader.dataset": dataset, "max_duration": "1ba", **keys})
+        return steps_of(_train(config, tmp_path / str(weight)))[0]["grad_norm"]
+
+    assert gradient_norm(3) / gradient_norm(1) == pytest.approx((3 / 4) / (1 / 2))
 
 
 @pytest.mark.launches

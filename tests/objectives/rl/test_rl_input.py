@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+import re
 
+import numpy as np
 import pytest
 from support.commands import previewed
 from support.configs import LORA, changed
@@ -16,7 +18,14 @@ from llmfoundry.config import load_config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.rows.examples import as_chat
 from llmfoundry.objectives.rl.prompts import read_prompt
-from llmfoundry.utils.exceptions import CheckpointError, ConfigError, NoLearningSignalError, UserCodeError, UserError
+from llmfoundry.utils.exceptions import (
+    CheckpointError,
+    ConfigError,
+    NoLearningSignalError,
+    NonFiniteLossError,
+    UserCodeError,
+    UserError,
+)
 
 ASKED, ANSWERED = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 PATH, REWARDS = "train_loader.dataset.path", "objective.reward_funcs"
@@ -25,6 +34,10 @@ PATH, REWARDS = "train_loader.dataset.path", "objective.reward_funcs"
 @pytest.fixture
 def grpo(config, tmp_path):
     return grpo_config(config, tmp_path)
+
+
+def _by_rank(completion_ids):
+    return np.reshape(even_ids(completion_ids), (-1, 3)).argsort().argsort().ravel()
 
 
 def _problems(config, kind="errors"):
@@ -42,6 +55,9 @@ def _problems(config, kind="errors"):
         ({"instruction": "Q", "input": "I"}, None, ["Q\n\nI", ""]),
         ({"question": "Q", "answer": 12}, {"prompt": "question", "response": "answer"}, ["Q", "12"]),
         ({"question": "Q", "answer": 12}, {"prompt": "question"}, ["Q", ""]),
+        ({"prompt": [{**ASKED, "content": "Own"}], "messages": [ASKED, ANSWERED]}, None, ["Own", "A"]),
+        ({"prompt": "Own", "conversations": [ASKED, ANSWERED]}, None, ["Own", "A"]),
+        ({"prompt": "Q", "messages": [ASKED, ANSWERED, ASKED, ANSWERED]}, None, ["Q", "A", "Q", "A"]),
     ],
 )
 def test_a_row_needs_only_a_prompt(row, columns, texts):
@@ -53,6 +69,7 @@ def test_a_row_needs_only_a_prompt(row, columns, texts):
     ("row", "message"),
     [
         ({"question": "Q"}, "dataset.columns"),
+        ({"prompt": [ASKED, ANSWERED]}, "apply_chat_template: false"),
         ({"prompt": "Q", "image": "a.png"}, "images"),
         ({"prompt": "Q", "split": "test"}, "test data"),
     ],
@@ -117,13 +134,15 @@ def test_settings_that_cannot_work(grpo, changes, message):
     [
         ({REWARDS: lambda completions, solution: []}, "takes 'solution'"),
         ({REWARDS: lambda completions: 1.0}, "returned a float"),
-        ({REWARDS: lambda completions: [*map(float, completions)]}, "made-up replies"),
+        ({REWARDS: lambda completions: [*map(float, completions)]}, "made-up replies.* here is text"),
+        ({REWARDS: lambda completions: [1e39] * len(completions)}, "returned 1e.39"),
+        ({REWARDS: _by_rank, "train_loader.dataset.holdout": 0.3}, "only one reply to each prompt"),
         ({REWARDS: "number_match"}, "would score nothing"),
         ({"best_metric": "loss", "train_loader.dataset.holdout": 0.3}, "It has reward"),
     ],
 )
 def test_a_reward_is_tried_before_the_weights_load(grpo, changes, message):
-    assert message in _problems(changed(grpo, changes))
+    assert re.search(message, _problems(changed(grpo, changes)))
 
 
 def test_a_reward_that_fails_only_on_an_empty_reply_gets_a_warning(grpo):
@@ -155,13 +174,47 @@ def test_rewards_are_weighted_logged_and_awaited_together(grpo, tmp_path):
 
 @pytest.mark.parametrize("fault", [lambda: math.nan, lambda: 1 / 0])
 def test_a_failing_reward_names_its_row_after_a_checkpoint(grpo, fault, tmp_path):
-    def fragile(number):
-        return [fault() if each == 4 else 0.0 for each in number]
+    def fragile(completion_ids, number):
+        return [fault() if each == 4 else rank for rank, each in zip(_by_rank(completion_ids), number, strict=True)]
 
     with pytest.raises(UserCodeError, match="Step 1 is saved") as raised:
         llmfoundry.train(changed(grpo, {REWARDS: fragile, "train_loader.dataset.shuffle": False}))
     assert "prompts.jsonl:4" in str(raised.value)
     assert (tmp_path / "run/checkpoints/step-1").exists()
+
+
+def test_each_call_has_all_columns_and_one_may_be_named_references(grpo, tmp_path):
+    seen = []
+
+    def reward(completions, references, **others):
+        seen.append((references[0], others["tests"][0]))
+        return map(np.atleast_1d, range(len(completions)))
+
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "tests": 1}, {"prompt": "b", "references": ["x"]}])
+    llmfoundry.train(changed(grpo, {REWARDS: reward, PATH: rows, "global_train_batch_size": 1, "max_duration": "1ep"}))
+    assert sorted(seen[-2:], key=str) == [(None, 1), (["x"], None)]
+
+
+def test_beta_may_be_turned_on_and_off_at_a_resume(grpo):
+    config = changed(grpo, {REWARDS: even_ids, "autoresume": True})
+    for steps, beta in enumerate([0, 0.1, 0], start=1):
+        run = llmfoundry.train(changed(config, {"max_duration": f"{steps}ba", "objective.beta": beta}))
+    assert [line.get("kl", 0) > 0 for line in steps_of(run)] == [False, True, False]
+
+
+def test_the_advice_after_a_divergence_passes_over_a_policy_that_has_collapsed(grpo):
+    def sparse(completion_ids, trainer_state):
+        """The model of step 1 gets some rewards, and that of step 2 no more than the first."""
+        return even_ids(completion_ids) if trainer_state.global_step % 2 else [0] * len(completion_ids)
+
+    class Ruin(llmfoundry.Callback):
+        def on_save(self, run):
+            if run.step == 3:
+                next(run.model.parameters()).data.fill_(math.nan)
+
+    changes = {REWARDS: sparse, "save_interval": "1ba", "save_num_checkpoints_to_keep": -1}
+    with pytest.raises(NonFiniteLossError, match="goes back to step 1:"):
+        llmfoundry.train(changed(grpo, changes), callbacks=[Ruin])
 
 
 def test_a_run_without_unequal_rewards_stops_after_twenty_steps_also_across_a_resume(grpo, capsys):
