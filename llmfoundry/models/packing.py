@@ -21,8 +21,8 @@ from llmfoundry.models.attention.packed import PackedAttention, PackedRows
 from llmfoundry.models.forwards import replace_forward
 from llmfoundry.models.translator import TranslatorConfig, dropout
 
-_LIKE_BERT = "bert", "camembert", "electra", "roberta", "xlm-roberta"
-TYPES_WITH_HEADS = *_LIKE_BERT, "distilbert", "modernbert", "llama", "mistral", "qwen2", "qwen3"
+_ENCODERS = "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"
+TYPES_WITH_HEADS = *_ENCODERS, "llama", "mistral", "qwen2", "qwen3"
 ENCODER_DECODERS = "bart", "marian", "mbart", "mt5", "pegasus", "t5"
 
 _ATTENTION = "llmfoundry_packed"

@@ -243,7 +243,8 @@ def packing_capabilities(config: Config, architecture: Any, tested: tuple[str, .
     }
     if reason := next((reason for reason, applies in limits.items() if applies), None):
         return Capabilities(limited_because=reason)
-    return Capabilities(unpads=True, slices_head=kind in ENCODER_DECODERS)
+    reason = "forests are for text generation"
+    return Capabilities(unpads=True, slices_head=kind in ENCODER_DECODERS, limited_because=reason)
 
 
 def windows_over(encoding: Any, side: int, limit: int, overlap: int) -> list[Window]:

@@ -121,7 +121,7 @@ class Task(ABC):
     is_frozen = False
     """Whether this is such a task, whose model only scores the batches of another."""
 
-    capabilities = Capabilities(limited_because="the fast path is for causal language models")
+    capabilities = Capabilities(limited_because="this task has no fast path")
     uses_every_parameter = False
     """Whether each micro-batch is sure to reach all trained parameters."""
 

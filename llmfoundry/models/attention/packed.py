@@ -39,7 +39,9 @@ class PackedRows:
 
     def pad(self, values: Tensor) -> Tensor:
         """The reverse of `pack`, with zeros for the other tokens."""
-        return _spread(values[0], self._places, self.mask.size).unflatten(0, self.mask.shape)
+        # FSDP2 warns of a layer that returns a view.
+        padded = values.new_zeros(*self.mask.shape, values.shape[-1])
+        return padded.index_put_((self._places // self.mask.shape[1], self.positions), values[0])
 
     def indices_in(self, whole: "PackedRows") -> Tensor:
         return _on(self.device, np.flatnonzero(self.mask[whole.mask]))
@@ -110,7 +112,9 @@ class _Slots:
 
     def split(self, values: Tensor) -> list[Tensor]:
         """From [1, heads, tokens, head_dim] to each group's [rows, heads, width, head_dim]."""
-        parts = _spread(values.squeeze(0).transpose(0, 1), self._places, sum(self._sizes)).split(self._sizes)
+        tokens = values.squeeze(0).transpose(0, 1)
+        slots = tokens.new_zeros(sum(self._sizes), *tokens.shape[1:]).index_copy_(0, self._places, tokens)
+        parts = slots.split(self._sizes)
         return [each.unflatten(0, shape).transpose(1, 2) for each, shape in zip(parts, self._shapes, strict=True)]
 
     def join(self, parts: list[Tensor]) -> Tensor:
@@ -143,10 +147,6 @@ def _attend(*tensors: Tensor, added: Tensor, probability: float, scale: float | 
         query, key, value = (each.to(torch.float32, memory_format=torch.contiguous_format) for each in tensors)
         scores = torch.add(added, query @ key.mT, alpha=scale or query.shape[-1] ** -0.5)
         return (dropout(scores.softmax(-1), probability) @ value).to(tensors[0].dtype)
-
-
-def _spread(values: Tensor, places: Tensor, count: int) -> Tensor:
-    return values.new_zeros(count, *values.shape[1:]).index_copy_(0, places, values)
 
 
 def _on(device: torch.device, values: NDArray[np.int64]) -> Tensor:
