@@ -16,7 +16,8 @@ from llmfoundry.engines.engine import Engine, Setup
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.engines.replicated import DDPEngine, SingleEngine
 from llmfoundry.models.attention.choice import FLASH_ATTENTION, SDPA, suitable_kernels
-from llmfoundry.models.families import attention_cap, family_of, has_changing_rope, is_dense
+from llmfoundry.models.families import attention_cap, family_of, has_changing_rope, head_shape, is_dense
+from llmfoundry.models.fused import fp8
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.optimize import Optimizations, Stage
 from llmfoundry.tasks.task import Task
@@ -71,7 +72,9 @@ def choose_optimizations(
     has_fused_layers = capabilities.packs and capabilities.fuses_layers and bool(family and family.has_fused_layers)
     kernels = suitable_kernels(architecture, dtype, world) if capabilities.packs else (SDPA,)
     has_graphs = config.cuda_graphs is True and world.device.type == "cuda" and not why_no_graphs(task, world, engine)
-    wants_pointwise = config.compile == "pointwise" and capabilities.slices_head
+    has_fp8 = precision == "fp8" and has_fused_layers and capabilities.fuses_lora and capabilities.multiplies_in_fp8
+    # Uncompiled, rounding to FP8 takes several passes.
+    wants_pointwise = config.compile == "pointwise" or (has_fp8 and config.compile == "auto")
     return Optimizations(
         device=world.device,
         dtype=dtype,
@@ -89,9 +92,10 @@ def choose_optimizations(
         may_fuse_layers=has_fused_layers and has_whole_layers and not config.model.use_kernels,
         fuses_lora=capabilities.fuses_lora and (capabilities.slices_head or capabilities.unpads) and has_whole_layers,
         fuses_packed_layers=capabilities.fuses_layers and capabilities.unpads and has_whole_layers,
-        compiles=capabilities.packs and may_compile and not has_graphs,
+        multiplies_in_fp8=has_fp8,
+        compiles=capabilities.packs and may_compile and not (has_graphs or has_fp8),
         may_compile_layers=is_dense(architecture) and has_whole_layers,
-        compiles_pointwise=wants_pointwise and capabilities.compiles_pointwise,
+        compiles_pointwise=wants_pointwise and capabilities.slices_head and capabilities.compiles_pointwise,
         may_replay_training=has_graphs and capabilities.replays_training and not task.is_frozen,
         replays_decoding=has_graphs and capabilities.replays_decoding,
         keeps_freed_memory=world.device.type == "cpu" and not engine.is_sharded,
@@ -114,6 +118,29 @@ def why_no_graphs(task: Task, world: World, engine: EngineChoice) -> str | None:
         "a graph cannot hold activation offloading": config.activation_offloading is True,
         "NEFTune's noise changes with the step": config.neftune_noise_alpha,
         "they do not go with compiled layers, but with compile: pointwise": config.compile is True,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def why_no_fp8(task: Task, engine: EngineChoice) -> str | None:
+    """Returns why the task cannot be trained in FP8 on any device."""
+    config, architecture, family = task.config, task.architecture, family_of(task.architecture)
+    if not (config.task.is_causal and family and family.has_fused_layers and is_dense(architecture)):
+        return "it is only for generating text with dense models that have fused layers, such as Llama and Qwen3"
+    heads, key_heads, size = head_shape(architecture)
+    widths = architecture.hidden_size, architecture.intermediate_size, heads * size, key_heads * size
+    compares = config.objective.samples_replies or (task.objective and task.objective.uses_reference)
+    reasons = {
+        f"the model does not run on a forest ({task.capabilities.limited_because})": not task.capabilities.packs,
+        f"the model's widths must be multiples of {fp8.SIZE_MULTIPLE}": any(
+            each % fp8.SIZE_MULTIPLE for each in widths
+        ),
+        "quantized weights would be rounded a second time": config.model.quantization,
+        "DoRA runs in peft's own layers": config.model.peft_config and config.model.peft_config.use_dora,
+        "it needs the fused layers, which model.use_kernels replaces": config.model.use_kernels,
+        "it needs the fused layers, which compile: true replaces": config.compile is True,
+        f"it needs the fused layers, which {engine.name} cannot run": engine.gathers_for_each_module,
+        f"{config.objective.name} would take FP8's rounding for a difference from its reference or sampler": compares,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 

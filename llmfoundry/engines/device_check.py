@@ -28,7 +28,7 @@ from llmfoundry.tasks.task import Task
 from llmfoundry.utils.terminal import log
 
 # The share by which the loss or one parameter's gradient may differ. A GPU's kernels may compute fp32 as TF32.
-_TOLERANCES = {"fp32": 0.001, "amp_fp16": 0.02, "amp_bf16": 0.08}
+_TOLERANCES = {"fp32": 0.001, "amp_fp16": 0.02, "amp_bf16": 0.08, "fp8": 0.4}
 _TOLERANCE_OF_TF32 = 0.01
 # A model may round worse than that. The tolerance is then this many times the stock path's distance from fp32.
 _TIMES_THE_ROUNDING = 3

@@ -8,7 +8,8 @@ import torch
 from llmfoundry.models.families import overflows_in_fp16
 from llmfoundry.utils.exceptions import ConfigError
 
-COMPUTE_DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+COMPUTE_DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp8": torch.bfloat16}
+"""Under `fp8`, all but the largest products of training are in bf16."""
 
 FIRST_LOSS_SCALE = 2.0**16
 LOWEST_LOSS_SCALE = 2.0**-4

@@ -62,6 +62,7 @@ class Capabilities:
     fuses_lora: bool = True
     fuses_layers: bool = True
     decodes_on_forests: bool = True
+    multiplies_in_fp8: bool = True
     compiles_pointwise: bool = True
     replays_training: bool = True
     replays_decoding: bool = True
@@ -81,6 +82,7 @@ PARTS = {
     "fuses_lora": "fused adapters",
     "fuses_layers": "fused layers",
     "decodes_on_forests": "generation on a forest",
+    "multiplies_in_fp8": "products in FP8",
     "compiles_pointwise": "compiled pointwise functions",
     "replays_training": "CUDA graphs in training",
     "replays_decoding": "CUDA graphs in decoding",

@@ -21,6 +21,7 @@ from llmfoundry.models.attention.context_parallel import EveryNthToken
 from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.models.families import FAMILIES
 from llmfoundry.models.fused.experts import autocast_experts, fuse_expert_adapters
+from llmfoundry.models.fused.fp8 import Fp8Products, multiply_in_fp8, rounded
 from llmfoundry.models.fused.head import SlicedHead
 from llmfoundry.models.fused.layers import POINTWISE, Pointwise, fuse_layers, fuse_norms
 from llmfoundry.models.fused.lora import fuse_adapters
@@ -61,6 +62,7 @@ class Optimizations:
     fuses_lora: bool = False
     fuses_packed_layers: bool = False
     may_fuse_layers: bool = False
+    multiplies_in_fp8: bool = False
     compiles: bool = False
     may_compile_layers: bool = False
     compiles_pointwise: bool = False
@@ -193,6 +195,11 @@ def _fuse_layers(runner: ModelRunner, chosen: Optimizations) -> None:
     runner.forest.has_fused_layers = fuse(runner.forest.decoder)
 
 
+def _multiply_in_fp8(runner: ModelRunner, chosen: Optimizations) -> None:
+    assert runner.forest
+    multiply_in_fp8(runner.forest.decoder.layers, Fp8Products())
+
+
 def _use_attention_kernel(runner: ModelRunner, chosen: Optimizations) -> None:
     assert runner.forest
     runner.forest.make_attention_plan = KERNELS[chosen.attention[0]]
@@ -234,6 +241,9 @@ def _compile_pointwise(runner: ModelRunner, chosen: Optimizations) -> None:
     for module in runner.model.modules():
         if hasattr(module, "q_proj") or hasattr(module, "gate_proj"):
             module.pointwise = compiled
+    if chosen.multiplies_in_fp8:
+        assert runner.forest
+        multiply_in_fp8(runner.forest.decoder.layers, Fp8Products(_compiled_for_one_width(rounded)))
 
 
 def _compiled_for_one_width(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -290,6 +300,7 @@ CONVERTERS = (
     Converter(_fuse_lora, lambda chosen: chosen.fuses_lora, _AFTER_SHARDING),
     Converter(_fuse_packed_layers, lambda chosen: chosen.fuses_packed_layers, _AFTER_SHARDING),
     Converter(_fuse_layers, lambda chosen: chosen.fuses_layers, _AFTER_SHARDING),
+    Converter(_multiply_in_fp8, lambda chosen: chosen.multiplies_in_fp8, _AFTER_SHARDING),
     Converter(_use_attention_kernel, lambda chosen: chosen.reads_forests and chosen.attention, _AFTER_SHARDING),
     Converter(_split_tokens, lambda chosen: chosen.context.size > 1, _AFTER_SHARDING),
     Converter(_replay_decoding, lambda chosen: chosen.replays_decoding, _AFTER_SHARDING),

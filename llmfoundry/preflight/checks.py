@@ -19,10 +19,11 @@ from llmfoundry.config.duration import Duration
 from llmfoundry.config.schema.section import Section, dotted
 from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.distributed.world import World, planned_world, with_context_ranks, world_of_gpus
-from llmfoundry.engines.choice import check_experts, choose_engine, why_no_graphs
+from llmfoundry.engines.choice import check_experts, choose_engine, why_no_fp8, why_no_graphs
 from llmfoundry.engines.device_check import check_on_device
 from llmfoundry.engines.precision import choose_precision
 from llmfoundry.models.families import layer_drop_settings
+from llmfoundry.models.fused.fp8 import has_fp8
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
 from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
 from llmfoundry.preflight import resolve
@@ -147,15 +148,21 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
 def _checked_on_device(plan: Plan, findings: Findings) -> Plan:
     """Returns the plan without the parts of the fast path that do not work on some rank's device."""
     task, world = plan.task, plan.world
-    warnings = [check_on_device(task, world, plan.precision, plan.engine, plan.generates)]
+    # FP8's rounding would hide a fault of another part, so it is checked by itself.
+    precision = "amp_bf16" if plan.precision == "fp8" else plan.precision
+    warnings = [check_on_device(task, world, precision, plan.engine, plan.generates)]
     if task.frozen_task:
-        warnings.append(check_on_device(task.frozen_task, world, plan.precision))
+        warnings.append(check_on_device(task.frozen_task, world, precision))
+    if plan.precision == "fp8":
+        warnings.append(check_on_device(task, world, "fp8", plan.engine))
     if not any(warnings):
         return plan
     findings.warnings += [Notice("fast_path", each) for each in dict.fromkeys(warnings) if each]
     share_layout_with_teacher(task, task.frozen_task)
     # A copy has none of the cached figures.
     plan = replace(plan)
+    if not plan.optimizations.multiplies_in_fp8:
+        plan = replace(plan, precision=precision)
     with world.together():
         check_context_parallel(plan.config, task)
         findings.warnings += [each for each in check_memory(plan) or [] if each not in findings.warnings]
@@ -204,6 +211,11 @@ def _check(
         findings.errors.append(ConfigError("cuda_graphs", f"{reason}. Set cuda_graphs to false."))
     elif config.cuda_graphs is True and world.device.type != "cuda":
         of_this_machine.errors.append(ConfigError("cuda_graphs", "the run is not on a CUDA device. Set it to false."))
+    if plan.precision == "fp8" and (reason := why_no_fp8(plan.task, plan.engine)):
+        findings.errors.append(ConfigError("precision", f"fp8 cannot be used: {reason}. Set precision to auto."))
+    elif plan.precision == "fp8" and not (world.is_planned or has_fp8(world.device)):
+        reason = "fp8 needs an NVIDIA GPU of compute capability 8.9 or more, such as an H100. Set it to auto."
+        of_this_machine.errors.append(ConfigError("precision", reason))
     check_rewards(plan.task, plan.data, plan.eval_loaders, findings)
     if not (start.continued and start.state.is_over(config)):
         check_sampler(plan, folder.path, findings, of_this_machine)

@@ -58,9 +58,9 @@ def _absolute(duration: Duration) -> Duration:
 
 
 Precision = Annotated[
-    Literal["auto", "fp32", "amp", "amp_bf16", "amp_fp16"],
+    Literal["auto", "fp32", "amp", "amp_bf16", "amp_fp16", "fp8"],
     BeforeValidator(lambda written: PRECISION_ALIASES.get(str(written), written)),
-    refusing(amp_fp8="use amp_bf16"),
+    refusing(amp_fp8="use amp_bf16, or fp8, which needs no Transformer Engine"),
     AnyCase,
 ]
 
@@ -134,7 +134,8 @@ class UserConfig(Section):
 
     precision: BendsCurve[Precision] = "auto"
     """The type that is computed in. `amp` is bf16 where there are instructions for it, and otherwise fp16. `auto` is
-    the same, but takes fp32 in place of fp16 on a CPU. `bf16`, `fp16`, `16` and `32` work too."""
+    the same, but takes fp32 in place of fp16 on a CPU. `bf16`, `fp16`, `16` and `32` work too. `fp8` is
+    bf16 with the layers' products in FP8 while training. It changes more than rounding, so `auto` never takes it."""
 
     fast_path: Free[bool] = True
     """Skips padding, shared prefixes and unused logits. `false` runs the padded forward pass of transformers."""

@@ -14,6 +14,7 @@ from peft.tuners import lora
 from torch import Tensor
 
 from llmfoundry.models.forwards import replace_forward
+from llmfoundry.models.fused.fp8 import Fp8Products
 from llmfoundry.models.fused.matmul import add_linear, compute_dtype, linear, scaled_linear
 from llmfoundry.models.quantization import bits_of, dequantized_weight
 
@@ -93,7 +94,8 @@ def _together(inputs: Tensor, bases: Sequence[Any], adapted: Sequence[Any]) -> l
         scale, dropout = adapted[0].scaling[ADAPTER], _dropout_of(adapted[0]) if adapted[0].training else 0.0
     quantized = tuple(base if weight is None else None for base, weight in zip(bases, weights, strict=True))
     rows = inputs.to(dtype).flatten(0, -2)
-    outputs = _Projections.apply(quantized, scale, dropout, rows, down, *weights, *biases, *ups)
+    fp8 = getattr(bases[0], "fp8", None) if bases[0].training else None
+    outputs = _Projections.apply(quantized, fp8, scale, dropout, rows, down, *weights, *biases, *ups)
     return [each.view(*inputs.shape[:-1], -1) for each in outputs]
 
 
@@ -102,29 +104,39 @@ class _Projections(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, quantized: tuple[Any, ...], scale: float, dropout: float, rows: Tensor, down: Any, *tensors: Any
+        ctx: Any,
+        quantized: tuple[Any, ...],
+        fp8: Fp8Products | None,
+        scale: float,
+        dropout: float,
+        rows: Tensor,
+        down: Any,
+        *tensors: Any,
     ) -> tuple[Tensor, ...]:
         weights, biases, ups = _in_thirds(tensors, len(quantized))
-        outputs = [
-            linear(rows, weight, bias) if layer is None else layer(rows)
-            for layer, weight, bias in zip(quantized, weights, biases, strict=True)
-        ]
+        if fp8:
+            outputs = fp8.linears(rows, weights, biases)
+        else:
+            outputs = [
+                linear(rows, weight, bias) if layer is None else layer(rows)
+                for layer, weight, bias in zip(quantized, weights, biases, strict=True)
+            ]
         narrow = mask = None
         ctx.up_dtypes, ups = [each.dtype for each in ups], [each.to(rows.dtype) for each in ups]
         if ups:
             dropped, mask = torch.native_dropout(rows, dropout, True) if dropout else (rows, None)
             narrow = scaled_linear(dropped, down, scale)  # [tokens, layers * rank]
             outputs = [*map(add_linear, outputs, narrow.chunk(len(ups), 1), ups)]
-        needs_rows = bool(ups) or any(ctx.needs_input_grad[5 : 5 + len(weights)])
+        needs_rows = bool(ups) or any(ctx.needs_input_grad[6 : 6 + len(weights)])
         ctx.save_for_backward(rows if needs_rows else None, down, narrow, mask, *weights, *ups)
-        ctx.quantized, ctx.scale = quantized, scale / (1 - dropout)
+        ctx.quantized, ctx.fp8, ctx.scale = quantized, fp8, scale / (1 - dropout)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         rows, down, narrow, mask, *matrices = ctx.saved_tensors
         weights, ups = matrices[: len(gradients)], matrices[len(gradients) :]
-        needs_weights, needs_biases, _ = _in_thirds(ctx.needs_input_grad[5:], len(gradients))
+        needs_weights, needs_biases, _ = _in_thirds(ctx.needs_input_grad[6:], len(gradients))
         rows_grad, down_grad, up_grads = None, None, []
         if ups:
             parts = [scaled_linear(gradient, up.T, ctx.scale) for gradient, up in zip(gradients, ups, strict=True)]
@@ -135,12 +147,13 @@ class _Projections(torch.autograd.Function):
                 for part, gradient, dtype in zip(narrow.chunk(len(ups), 1), gradients, ctx.up_dtypes, strict=True)
             ]
             down_grad = linear(narrow_grad.T, (rows if mask is None else rows * mask).T)
-        if ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[4]:
+            add_product = ctx.fp8.add_linear if ctx.fp8 else add_linear
             if mask is not None:
                 rows_grad = linear(narrow_grad, down.T).mul_(mask)
             for layer, weight, gradient in zip(ctx.quantized, weights, gradients, strict=True):
                 matrix = weight if layer is None else dequantized_weight(layer).to(gradient.dtype)
-                rows_grad = add_linear(rows_grad, gradient, matrix.T)
+                rows_grad = add_product(rows_grad, gradient, matrix.T)
             if ups and mask is None:
                 rows_grad = add_linear(rows_grad, narrow_grad, down.T)
         weight_grads = [
@@ -150,7 +163,7 @@ class _Projections(torch.autograd.Function):
         bias_grads = [
             each.sum(0) if is_needed else None for each, is_needed in zip(gradients, needs_biases, strict=True)
         ]
-        return None, None, None, rows_grad, down_grad, *weight_grads, *bias_grads, *up_grads
+        return None, None, None, None, rows_grad, down_grad, *weight_grads, *bias_grads, *up_grads
 
 
 def _in_thirds(items: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
