@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -45,6 +45,9 @@ class Job:
     objective: str = "sft"
     precision: str = "fp32"
     """On a CPU. A GPU computes in bf16."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Keys of our config that replace those of `config`."""
 
     @property
     def name(self) -> str:
@@ -96,7 +99,9 @@ def ours(job: Job, without: Collection[str] = ()) -> Figures:
     import llmfoundry
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        config = {**job.config(), "save_folder": folder, "compile": job.on_gpu and "compile" not in without}
+        config = {**job.config(), **job.settings, "save_folder": folder}
+        if "compile" in without:
+            config["compile"] = False
         if "no padding" in without:
             config |= {"fast_path": False, "device_train_microbatch_size": "auto" if job.on_gpu else 4}
         for name in patches().keys() & without:
@@ -172,7 +177,7 @@ def train_in_trl(job: Job, model: Any, tokenizer: Any, options: dict[str, Any], 
         config_type, trainer_type = (getattr(trl, job.objective.upper() + kind) for kind in ("Config", "Trainer"))
         device = {"use_cpu": not job.on_gpu, "bf16": job.is_bf16}
         settings = config_type(
-            folder, max_steps=job.steps, logging_steps=1, save_strategy="no", **same, **device, **options
+            folder, max_steps=job.steps, logging_steps=1, **same, **device, **{"save_strategy": "no"} | options
         )
         rows = datasets.Dataset.from_json(str(job.file)).take(job.steps * job.batch_size)
         trainer = trainer_type(
