@@ -46,8 +46,9 @@ class LearningSignal(Callback):
         self._steps_without_signal = state["steps_without_signal"]
 
     def _warn(self) -> None:
-        for name in sorted(_HIGH_SHARES.keys() - self._warned):
-            if (share := self._mean(name)) > _HIGH_SHARES[name]:
+        """Equal rewards come first, since that warning may name the replies that are cut off as their cause."""
+        for name, high in _HIGH_SHARES.items():
+            if name not in self._warned and (share := self._mean(name)) > high:
                 self._warned.add(name)
                 if name == "cut_off_share":
                     log.warning(self._about_cut_off(share))

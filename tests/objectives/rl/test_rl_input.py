@@ -220,7 +220,8 @@ def test_the_advice_after_a_divergence_passes_over_a_policy_that_has_collapsed(g
 def test_a_run_without_unequal_rewards_stops_after_twenty_steps_also_across_a_resume(grpo, capsys):
     config = changed(grpo, {REWARDS: lambda completions: [0] * len(completions), "objective.max_completion_length": 1})
     llmfoundry.train({**config, "max_duration": "12ba"})
-    assert "equal rewards" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert (warnings.count("had equal rewards"), warnings.count("were cut off")) == (1, 1)
     with pytest.raises(NoLearningSignalError, match=r"cut off .* Raise objective\.max_completion_length"):
         llmfoundry.train({**config, "max_duration": "30ba", "autoresume": True})
     assert len(steps_of(config["save_folder"])) == 20
