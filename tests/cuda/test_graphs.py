@@ -15,6 +15,7 @@ from llmfoundry.engines import device_check
 from llmfoundry.models import graphs
 from llmfoundry.models.attention.flash import FlashAttention
 from llmfoundry.models.graphs import GraphPool
+from llmfoundry.training import dry_run
 from llmfoundry.utils.exceptions import ConfigError
 
 IN_PARTS = {"device_train_microbatch_size": 2, "max_duration": "2ba", "eval_loader": None}
@@ -73,6 +74,22 @@ def test_replayed_sampling_and_training_have_the_plain_curve_of_grpo(replays, ca
     for ours, theirs in zip(*(read_jsonl(each / "metrics.jsonl") for each in (run, plain)), strict=True):
         for key in ("reward", "loss", "grad_norm"):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-3, abs=1e-6)
+
+
+def test_a_run_that_runs_out_of_memory_gives_up_its_graphs_for_checkpoints(replays, causal, tmp_path, capsys):
+    attempt = dry_run._BudgetSearch._try
+
+    def fitting_only_with_checkpoints(search):
+        budget = attempt(search)
+        if not search._engine.optimizations.savings.checkpointed_layers:
+            replays.clear()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return budget
+
+    with mock.patch.object(dry_run._BudgetSearch, "_try", fitting_only_with_checkpoints):
+        run = train(causal, tmp_path / "run", REPLAYED)
+    assert (replays, "without CUDA graphs" in capsys.readouterr().err) == ([], True)
+    assert_same_curve(run, train(causal, tmp_path / "plain", IN_PARTS))
 
 
 def test_offsets_that_are_baked_into_a_graph_are_found(replays, causal, tmp_path):

@@ -11,7 +11,7 @@ from support.commands import train_on_ranks
 from support.configs import ENGINES, LORA, changed
 from support.families import tiny_config
 from support.models import make_tokenizer
-from support.runs import assert_same_curve, steps_of
+from support.runs import assert_same_curve, evaluations_of, steps_of
 
 import llmfoundry
 from llmfoundry.config import load_config
@@ -134,6 +134,15 @@ def test_a_run_that_falls_back_has_the_curve_and_the_plan_of_the_stock_path(conf
         assert llmfoundry.generate(run, prompts, max_new_tokens=5) == llmfoundry.generate(
             stock, prompts, max_new_tokens=5
         )
+
+
+def test_eval_falls_back_together_with_the_teacher(config, chats, gpt2):
+    changes = {"objective": {"name": "distill", "teacher": gpt2}, "eval_loader": {"dataset": {"path": chats}}}
+    run = llmfoundry.train(changed(config, {**changes, "max_duration": "1ba", "task.max_new_tokens": 2})).folder
+    device_check._passed.clear()
+    with _broken_attention():
+        (found,) = llmfoundry.evaluate(run)
+    assert found["tuned"]["loss"] == pytest.approx(evaluations_of(run)[-1]["loss"], rel=1e-4)
 
 
 def test_the_check_changes_no_curve_and_runs_once_in_a_process(config, tmp_path):

@@ -21,7 +21,6 @@ from llmfoundry.runs.evaluate.rows import OVERLAP, UNSEEN_FILE, Part, RowSet
 from llmfoundry.runs.user_files import UserFile
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.task import GenerativeTask, Task
-from llmfoundry.training.policy import EnginePolicy
 from llmfoundry.utils.exceptions import ConfigError, UserError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.terminal import log
@@ -85,7 +84,7 @@ def _with_its_base(candidate: Candidate, data: UserFile | None, options: Options
             {k: models.blocks_of(v.examples) for k, v in loaders.items()},
         )
         log.info("Evaluating the base model.")
-        policy = EnginePolicy(trial.plan, None, loaders, None)
+        policy = models.policy_of(trial, loaders)
         start = models.start_to_improve_on(candidate.config)
         base = models.score(trial, trial.plan.task, start, policy, loaders, blocks)
         log.info("Evaluating the tuned model.")
@@ -245,7 +244,7 @@ def _with_each_other(
     for candidate, trial, task, loader in zip(candidates, chosen.trials, tasks, chosen.loaders, strict=True):
         log.info(f"Evaluating {candidate.name} on {label}.")
         with chdir(candidate.home):
-            policy = EnginePolicy(trial.plan, None, {label: loader}, None)
+            policy = models.policy_of(trial, {label: loader})
             (result,) = models.score(trial, task, candidate.model, policy, {label: loader}, blocks, predicts).values()
         figures = {name: value for name, value in result.figures.items() if have_same_tokens or name not in _OF_TOKENS}
         predictions = [each | chosen.row_set.origin(each) for each in result.predictions]

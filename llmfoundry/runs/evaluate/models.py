@@ -305,6 +305,16 @@ def start_to_improve_on(config: Config) -> Checkpoint | None:
     return checkpoint
 
 
+def policy_of(trial: Trial, loaders: Mapping[str, IndexedLoader]) -> EnginePolicy:
+    """It loads the teacher or the reference, so the device's check has to settle their path before."""
+    plan = trial.plan
+    if frozen_task := plan.task.frozen_task:
+        for task in (plan.task, frozen_task):
+            fall_back_on_faults(task, plan.world, plan.precision)
+        share_layout_with_teacher(plan.task, frozen_task)
+    return EnginePolicy(plan, None, loaders, None)
+
+
 def score(
     trial: Trial,
     task: Task,
