@@ -38,7 +38,14 @@ ON_TWO_RANKS = [
     *((task, "fsdp", None) for task in ("translation", "text-generation")),
     *(("question-answering", engine, LORA) for engine in ("zero2", "fsdp")),
     ("summarization", "zero3", LORA),
+    *((model, "zero3", None) for model in ("distilbert", "bart")),
+    ("modernbert", "fsdp", None),
 ]
+OTHER_MODELS = {
+    "distilbert": "token-classification",
+    "modernbert": "text-classification",
+    "bart": "summarization",
+}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +71,8 @@ def configs(llama, tmp_path_factory):
             "precision": "fp32",
             "ledger": True,
         }
+    for model, task in OTHER_MODELS.items():
+        configs[model] = changed(configs[task], {MODEL: make_pretrained(folder / model, model)})
     return configs
 
 
