@@ -5,7 +5,7 @@ needs no collective, and cannot touch a weight. Every engine and the memory esti
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmfoundry.data.batch.steps import TokenSequence
+from llmfoundry.data.batch.steps import Tokens, TokenSequence
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import ONE_PROCESS, EngineChoice, choose_optimizations
 from llmfoundry.engines.engine import Engine, Setup, trained_parameters
@@ -200,7 +200,7 @@ class _Comparison:
             replies = [each.ids for requests in (alike, apart) for each in generator.generate(requests)]
             return max(map(self._shortfall, (each.prompt for each in alike + apart), replies))
 
-    def _shortfall(self, prompt: Sequence[int], reply: list[int]) -> float:
+    def _shortfall(self, prompt: Tokens, reply: list[int]) -> float:
         ids = torch.tensor([[*prompt, *reply]], dtype=torch.long, device=self.world.device)
         logits = self._stock.module.logits(input_ids=ids, attention_mask=torch.ones_like(ids))[0, len(prompt) - 1 : -1]
         chosen = logits.gather(1, ids[0, len(prompt) :, None])[:, 0]

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from llmfoundry.data.batch.forest import Forest
 from llmfoundry.data.batch.labels import to_device
@@ -76,7 +77,7 @@ class ReplayedDecoder:
         self._trained = {name: each for name, each in decoder.named_parameters() if each.requires_grad}
         # The graphs differentiate by other parameters with the same memory. DDP's hooks on the real ones cannot be
         # captured, and these have gradients that stay in place.
-        self._twins = {name: torch.nn.Parameter(each.detach()) for name, each in self._trained.items()}
+        self._twins: dict[str, Tensor] = {name: Parameter(each.detach()) for name, each in self._trained.items()}
         self._gradients = [torch.zeros_like(each) for each in self._twins.values()]
         for twin, gradient in zip(self._twins.values(), self._gradients, strict=True):
             twin.grad = gradient
@@ -106,7 +107,7 @@ class ReplayedDecoder:
             return None
         padded = _padded(forest, -tokens % step)
         plan = FlashAttention.in_few_shapes(padded, step) if self._has_flash else _MaskedAttention(padded)
-        return plan and _Inputs(torch.stack([padded.input_ids, padded.position_ids]), plan)
+        return _Inputs(torch.stack([padded.input_ids, padded.position_ids]), plan) if plan else None
 
     def _capture(self, inputs: "_Inputs") -> "_CapturedPass":
         assert self._states is not None

@@ -236,8 +236,11 @@ def _compile_loss(runner: ModelRunner, chosen: Optimizations) -> None:
 
 def _compile_pointwise(runner: ModelRunner, chosen: Optimizations) -> None:
     """Each function becomes one kernel, for any number of tokens. It is compiled at the first call."""
-    turned, *others = POINTWISE
-    compiled = Pointwise(_compiled_for_one_width(turned), *(torch.compile(each, dynamic=True) for each in others))
+    compiled = Pointwise(
+        _compiled_for_one_width(POINTWISE.turned),
+        torch.compile(POINTWISE.gated, dynamic=True),
+        torch.compile(POINTWISE.gradients_of_gated, dynamic=True),
+    )
     for module in runner.model.modules():
         if hasattr(module, "q_proj") or hasattr(module, "gate_proj"):
             module.pointwise = compiled

@@ -75,11 +75,12 @@ def quantize(model: Any, quantization: Quantization, dtype: torch.dtype, device:
     names = {module: name for name, module in model.named_modules()}
     for plain in quantizable_layers(model, quantization).values():
         matrix = matrix_of(plain).cpu().contiguous()
+        outputs, inputs = matrix.shape
         if quantization.bits == 4:
-            layer = nn.Linear4bit(*matrix.T.shape, compute_dtype=dtype, **nf4)
+            layer = nn.Linear4bit(inputs, outputs, compute_dtype=dtype, **nf4)
             layer.weight = nn.Params4bit(matrix, requires_grad=False, module=layer, **nf4)
         else:
-            layer = nn.Linear8bitLt(*matrix.T.shape, has_fp16_weights=False)
+            layer = nn.Linear8bitLt(inputs, outputs, has_fp16_weights=False)
             layer.weight = nn.Int8Params(matrix, requires_grad=False)
         layer.bias = plain.bias
         model.set_submodule(names[plain], layer.to(device))
