@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import _grouped_linear
 
 from llmfoundry.models.forwards import replace_forward
@@ -19,6 +20,9 @@ from llmfoundry.models.fused.matmul import compute_dtype
 
 # A grouped product needs rows of a multiple of 16 bytes.
 _SIZE_MULTIPLE = 8
+# With more rows than this for each expert, a loop over the experts keeps a GPU busy.
+_FEW_ROWS = 512
+_ROWS_PER_BLOCK = 64
 
 
 def ungroup_odd_experts(model: torch.nn.Module) -> None:
@@ -96,11 +100,37 @@ class FusedLoraExperts(ParamWrapper):
         rank = wrapper.r[ADAPTER]
         down = wrapper.lora_A[ADAPTER].weight.view(len(weight), rank, -1)  # [experts, rank, inputs]
         up = wrapper.lora_B[ADAPTER].weight.view(-1, rank, len(weight)).permute(2, 0, 1)  # [experts, outputs, rank]
+        if waits_for_groups(rows) and len(rows) <= _FEW_ROWS * len(weight):
+            # Backward lays the blocks out again, so no more is kept than for grouped products.
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+            return outputs + checkpoint(_in_blocks, rows, down, up, wrapper.scaling[ADAPTER], owners, ends, **options)
         padding = -rank % _SIZE_MULTIPLE
         down = F.pad(down.to(weight.dtype), (0, 0, 0, padding))
         up = F.pad(up.to(weight.dtype), (0, padding)).contiguous()
         narrow = _grouped_linear(rows, down, offs=ends) * wrapper.scaling[ADAPTER]
         return outputs + _grouped_linear(narrow, up, offs=ends)
+
+
+def waits_for_groups(rows: Tensor) -> bool:
+    """Whether torch's grouped product reads the groups' sizes from the GPU, and then multiplies once for each."""
+    return rows.is_cuda and not (rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10))
+
+
+def _in_blocks(rows: Tensor, down: Tensor, up: Tensor, scale: float, owners: Tensor, ends: Tensor) -> Tensor:
+    """Returns the adapters' output by two batched products. Each expert's rows are padded to whole blocks.
+
+    There are as many blocks as any routing could need, so no size has to be read from the device.
+    """
+    size = min(_ROWS_PER_BLOCK, max(1, len(rows) // len(ends)))
+    blocks = torch.arange(len(rows) // size + len(ends), device=rows.device)
+    padding = -ends.diff(prepend=ends.new_zeros(1)) % size
+    padded_so_far = padding.cumsum(0)
+    places = torch.arange(len(rows), device=rows.device) + (padded_so_far - padding).index_select(0, owners)
+    experts = torch.searchsorted(ends + padded_so_far, blocks * size, right=True).clamp(max=len(ends) - 1)
+    down, up = (each.index_select(0, experts).to(rows.dtype) for each in (down, up))
+    padded = rows.new_zeros(len(blocks) * size, rows.shape[1]).index_copy(0, places, rows)
+    narrow = padded.view(len(blocks), size, -1) @ down.mT * scale
+    return (narrow @ up.mT).flatten(0, 1).index_select(0, places)
 
 
 def _by_parameter(outermost: Any) -> dict[str, Any]:
