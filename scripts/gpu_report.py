@@ -22,7 +22,18 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = "checks", "1b", "8b", "rl", "optimizations"
+# Each timed part's module of benchmarks/, with its arguments on a GPU and in a rehearsal.
+_BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
+    "variants": ("variants", [], []),
+    "1b": ("speed", [], ["--only=math", "--only=math, full"]),
+    "published": ("published", ["--shape=0.6b", "--shape=1.7b"], []),
+    "published-8b": ("published", ["--shape=8b"], []),
+    "short-runs": ("short_runs", [], []),
+    "rl": ("rl", [], []),
+    "8b": ("speed", ["--shape=8b"], ["--only=intents, QLoRA"]),
+    "optimizations": ("speed", ["--only=optimizations"], ["--only=optimizations"]),
+}
+PARTS = "checks", *_BENCHMARKS
 
 _SECONDS_PER_PART = 520
 _SIMULATED_CARD_BYTES = 8 * 10**9
@@ -90,6 +101,8 @@ def _unpack(scratch: Path, device: str) -> tuple[dict[str, str], Path | None]:
         "TYPER_STANDARD_TRACEBACK": "1",
         "HF_HUB_OFFLINE": "0",
         "LLMFOUNDRY_CACHE": str(scratch / "tokens"),
+        # What an earlier report has compiled would hide the time that compiling takes.
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled"),
     }
     if device == "simulated":
         path.append(ROOT / "tests/cuda/simulator")
@@ -117,14 +130,11 @@ def _benchmark(part: str, options: argparse.Namespace, tokenizer: Path | None) -
             "-c",
             "raise SystemExit('The benchmark needs a tokenizer. Run make gpu-wheels where there is a network.')",
         ]
-    shape = "tiny" if options.device != "cuda" else "8b" if part == "8b" else "1b"
-    chosen = {"optimizations": ["optimizations"]}
-    if shape == "tiny":
-        chosen |= {"1b": ["math", "math, full"], "8b": ["intents, QLoRA"]}
-    data = [str(options.data.resolve())] if options.data else []
-    only = (f"--only={each}" for each in chosen.get(part, ()))
-    module = "benchmarks.rl" if part == "rl" else "benchmarks.speed"
-    return ["-m", module, *data, f"--shape={shape}", f"--tokenizer={tokenizer}", *only]
+    module, on_a_gpu, in_a_rehearsal = _BENCHMARKS[part]
+    arguments = on_a_gpu if options.device == "cuda" else ["--shape=tiny", *in_a_rehearsal]
+    # The published setting has rows of its own.
+    data = [str(options.data.resolve())] if options.data and module != "published" else []
+    return ["-m", f"benchmarks.{module}", *data, f"--tokenizer={tokenizer}", *arguments]
 
 
 def _run(arguments: Sequence[str], variables: dict[str, str], write: Write) -> bool:

@@ -1,6 +1,7 @@
 """`make gpu-wheels`: gathers into gpu-wheels/ what `make gpu-report` needs and a PyTorch image usually lacks.
 
 The image must have torch, transformers, accelerate, pandas, pyarrow, scipy, typer, pytest and their own dependencies.
+Unsloth is left out: its wheels take 32 MiB beside bitsandbytes' 41, and it needs an older TRL and `datasets` than ours.
 """
 
 import argparse
