@@ -73,11 +73,12 @@ def main(
             train(replace(job, file=intents))
             train(replace(job, is_full=True))
         experts = gpu.random_model(scratch / "experts", "tiny-experts" if is_tiny else "experts", tokenizer)
-        # In fp16, torch loops over the experts on every GPU.
+        # Outside bf16, torch loops over the experts on every GPU. A simulated one cannot route in fp16.
+        precision = "fp32" if is_tiny else "amp_fp16"
         job = replace(job, model=experts, steps=3, warm_up_steps=1, batch_size=min(size, 16))
-        job = replace(job, settings={"precision": "amp_fp16"} if on_gpu else {})
+        job = replace(job, settings={"precision": precision})
         _print_training(
-            "math, with adapters on experts in fp16",
+            f"math, with adapters on experts in {precision}",
             job,
             {
                 _STOCK: partial(own, ours, replace(job, settings=job.settings | _VARIANTS[_STOCK])),
