@@ -67,7 +67,7 @@ gpu-check:
 gpu-wheels: .venv/.base
 	$(BIN)/python scripts/gpu_wheels.py $(GPU_PYTHON)
 
-# PARTS are some of checks, 1b, 8b, rl and optimizations. DEVICE=cpu or DEVICE=simulated rehearses them.
+# docs/contributing.md lists the PARTS. DEVICE=cpu or DEVICE=simulated rehearses them.
 gpu-report:
 	$(or $(filter-out python3,$(PYTHON)),$(wildcard $(BIN)/python),python3) scripts/gpu_report.py $(PARTS) \
 		$(addprefix --device=,$(DEVICE)) $(addprefix --data=,$(DATA)) $(addprefix --out=,$(REPORT))
