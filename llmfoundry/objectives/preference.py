@@ -20,7 +20,7 @@ class PreferenceObjective(Objective):
         return size.examples
 
 
-def with_extras(example: Example, extras: Sequence[Mapping[str, float]]) -> Example:
+def with_extras(example: Example, extras: Sequence[Mapping[str, float | list[float]]]) -> Example:
     """Return the example with one of `extras` on each of its sequences."""
     sequences = (replace(each, extras=own) for each, own in zip(example.sequences, extras, strict=True))
     return replace(example, sequences=tuple(sequences))

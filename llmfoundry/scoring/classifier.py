@@ -102,7 +102,8 @@ class Classifier:
     def _input(self, prompt: Said, completion: Said) -> tuple[bool, *tuple[str, ...]]:
         """Returns whether the tokenizer is to add its special tokens, and one text or a pair."""
         if self._label is not None:
-            return True, *([_text_of(prompt)] if self._reads_pairs else []), _text_of(completion)
+            reply = _text_of(completion)
+            return (True, _text_of(prompt), reply) if self._reads_pairs else (True, reply)
         # An encoder scores its first token. Other models get the texts as they are, as in TRL.
         is_encoder = self._tokenizer.cls_token is not None
         if isinstance(prompt, str):

@@ -135,7 +135,8 @@ class Scorer:
         place = (completions[0].file, completions[0].line) if len(_by_row(completions)) == 1 else ()
         with self.code.calling(*place):
             result = awaited(self._function(**keywords))
-            scores = [*result] if isinstance(result, Iterator) or getattr(result, "ndim", 0) else result
+            is_array = hasattr(result, "ndim") and result.ndim > 0
+            scores = [*result] if is_array or isinstance(result, Iterator) else result
         return self._checked(scores, completions)
 
     def _taken(self, keywords: Mapping[str, Any]) -> dict[str, Any]:

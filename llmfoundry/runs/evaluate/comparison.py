@@ -199,8 +199,8 @@ class Comparison:
             }
             for name, result in self.results.items()
         }
-        verdict = {"winner": self.winner and asdict(self.winner), "settings": self.settings}
-        return {"label": self.label, "models": models, **verdict, "rows": self.rows, **by_class}
+        outcome = {"winner": self.winner and asdict(self.winner), "settings": self.settings}
+        return {"label": self.label, "models": models, **outcome, "rows": self.rows, **by_class}
 
     def _scores_most_rows(self, figure: str) -> bool:
         """A few rows that call a tool must not decide for all the others."""
