@@ -43,8 +43,8 @@ Groups = list[list[Rollout]]
 # So many sampled tokens of a step are compared with the model's own log-probabilities. With the fewest, none are.
 _TOKENS_COMPARED, _FEWEST_TOKENS = 256, 10
 _STANDARD_ERRORS = 4
-# The mean gap between two copies of one model stays below these, by the bits in which the run holds its base.
-_LARGEST_GAPS = {None: 0.15, 8: 0.4, 4: 1.0}
+# The mean gap between two copies of one model stays below these, by the bits that the base is quantized to.
+_LARGEST_GAPS = {0: 0.15, 8: 0.4, 4: 1.0}
 # Smaller gaps than these may be the rounding of the run's own passes.
 _ROUNDING_IN_FP32, _ROUNDING_IN_16_BITS = 1e-3, 2e-2
 
@@ -184,11 +184,11 @@ class ServerPolicy(EnginePolicy):
         sent, raw, older = np.abs(tokens[1:] - tokens[0])
 
         rounding = _ROUNDING_IN_FP32 if self._plan.precision == "fp32" else _ROUNDING_IN_16_BITS
-        size = self._plan.config.model.quantization
+        bits = size.bits if (size := self._plan.config.model.quantization) else 0
         faults = {
             "samples with older weights than it was sent": _is_surely_above(sent - 2 * older, rounding),
             "leaves the temperature and top-p out of its log-probabilities": _is_surely_above(sent - 2 * raw, rounding),
-            "seems to have another model than the run": _is_surely_above(sent, _LARGEST_GAPS[size and size.bits]),
+            "seems to have another model than the run": _is_surely_above(sent, _LARGEST_GAPS[bits]),
         }
         if fault := next((each for each, is_found in faults.items() if is_found), None):
             raise self._server.failure(f"{fault}: its log-probabilities are off by {sent.mean():.2g} a token.")
