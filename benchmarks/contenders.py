@@ -141,6 +141,7 @@ def trl_model(job: Job, is_packed: bool = False) -> Any:
     from llmfoundry.models import quantization
     from llmfoundry.models.lora.adapter import add_lora, draw_adapters
 
+    quantization.import_without_hub_kernel()
     dtype = torch.bfloat16 if job.is_bf16 and not job.is_full else torch.float32
     loading: dict[str, Any] = {"dtype": dtype}
     if job.is_quantized:
