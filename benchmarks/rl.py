@@ -86,9 +86,10 @@ def trl_step(job: SamplingJob, size: int) -> Figures:
         model.generate(input_ids=ids, max_new_tokens=2)
         model(input_ids=ids, labels=ids).loss.backward()
         model.zero_grad()
-    options = {"num_generations": _REPLIES, "max_completion_length": job.new_tokens, "shuffle_dataset": False}
+    options: dict[str, Any] = {"num_generations": _REPLIES, "max_completion_length": job.new_tokens}
     options |= {"generation_kwargs": {"min_new_tokens": job.new_tokens}, "gradient_checkpointing": False}
     options |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": job.batch_size * _REPLIES // size}
+    options["shuffle_dataset"] = False
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     figures = train_in_trl(job, model, tokenizer, options, reward_funcs=varied_reward)
     assert set(figures["completions/mean_length"]) == {job.new_tokens}

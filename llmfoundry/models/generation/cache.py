@@ -155,8 +155,8 @@ class KeyValueCache:
         dropout: float,
     ) -> Tensor:
         assert not any((cap, dropout)), "this plan has neither"
-        by_row = (each[0].transpose(0, 1) for each in (query, key, value))
-        return self.attend(*by_row, scale or query.shape[-1] ** -0.5).view(1, query.shape[2], query.shape[1], -1)
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        return self.attend(query, key, value, scale or query.shape[2] ** -0.5).view(1, *query.shape[:2], -1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """From [rows, heads, head_dim] to [rows, heads * head_dim]. Keys and values may have fewer heads."""

@@ -77,8 +77,8 @@ def _can_pack(base: Any, dtype: torch.dtype, packing: Packing) -> bool:
 
 
 def _must_move(weight: Tensor, dtype: torch.dtype) -> bool:
-    """One of another type has to be copied in any case, and one that is mapped from its file is the system's cache."""
-    return weight.dtype == dtype and weight.untyped_storage().resizable()
+    """One of another type has to be copied in any case, and a frozen one may be mapped from its file."""
+    return weight.dtype == dtype and (weight.requires_grad or weight.untyped_storage().resizable())
 
 
 class _Packed:

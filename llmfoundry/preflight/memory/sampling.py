@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from llmfoundry.config.schema.sampling import SamplingKeys
 from llmfoundry.data.batch.steps import Example
 from llmfoundry.models.generation import footprint
 from llmfoundry.models.generation.cache import Sharing
@@ -40,19 +41,21 @@ class SamplingMemory:
 
 def estimate_sampling(plan: Plan) -> SamplingMemory | None:
     """Makes the generator's own choices for the largest share of the first steps."""
-    if not plan.config.objective.samples_replies or plan.config.objective.sampler:
+    settings = plan.config.objective
+    if not (settings.samples_replies and isinstance(settings, SamplingKeys)) or settings.sampler:
         return None
+    sampling = Sampling(settings.temperature, settings.top_p)
     free, gathered, copies = room_for_sampling(plan), 0, 0
     if plan.config.fsdp_config and plan.engine.is_sharded:
         gathered = _gathered_by_fsdp(plan, free)
     elif not plan.engine.gathers_for_each_module and plan.optimizations.dtype.itemsize < 4 and _uses_forest(plan):
         copies = 2 * plan.trained_count * footprint.has_room_for_copies(plan.trained_count, free)
     share = max(*plan.work.shares, [plan.data.longest], key=lambda each: sum(example.tokens for example in each))
-    batch = _Batch(plan, share)
+    batch = _Batch(plan, sampling, share)
     while len(batch.examples) > 1 and not batch.fits(free - gathered):
-        batch = _Batch(plan, batch.examples[len(batch.examples) // 2 :])
+        batch = _Batch(plan, sampling, batch.examples[len(batch.examples) // 2 :])
     # The longest prompt has to fit too, if only alone.
-    largest = max(batch, _Batch(plan, [plan.data.longest]), key=lambda each: each.cache + each.working)
+    largest = max(batch, _Batch(plan, sampling, [plan.data.longest]), key=lambda each: each.cache + each.working)
     return SamplingMemory(len(share), len(batch.examples), largest.cache, largest.working + copies, gathered)
 
 
@@ -86,19 +89,20 @@ def _uses_forest(plan: Plan) -> bool:
 class _Batch:
     """Replies that are decoded together. Each planned example is a prompt with a reply of the greatest length."""
 
-    def __init__(self, plan: Plan, examples: Sequence[Example]) -> None:
+    def __init__(self, plan: Plan, sampling: Sampling, examples: Sequence[Example]) -> None:
         self.examples, self._architecture = examples, plan.task.architecture
-        settings, width, rows = plan.config.objective, plan.optimizations.dtype.itemsize, len(examples)
+        width, rows = plan.optimizations.dtype.itemsize, len(examples)
         sequences = [each.sequences[0] for each in examples]
         prompts = sorted((each.ids[: each.labelled.argmax()] for each in sequences), key=lambda ids: ids.tolist())
         sharing = Sharing.of(prompts) if _uses_forest(plan) else Sharing.apart(prompts)
-        self._tokens = sharing.cached_tokens + rows * max(len(each.ids) - each.labelled.argmax() for each in sequences)
-        self._of_rows = rows * footprint.row_bytes(plan.skeleton.model, Sampling(settings.temperature, settings.top_p))
+        longest = max(len(each.ids) - int(each.labelled.argmax()) for each in sequences)
+        self._tokens = sharing.cached_tokens + rows * longest
+        self._of_rows = rows * footprint.row_bytes(plan.skeleton.model, sampling)
 
         # Keys are in fp32 wherever the scores are written out.
         is_wide = _uses_forest(plan) and (sharing.levels or plan.world.device.type == "cpu")
         values = footprint.values_per_token(self._architecture)
-        self.cache = int(self._tokens * values * (width + (4 if is_wide else width)))
+        self.cache = self._tokens * values * (width + (4 if is_wide else width))
         # Reading keeps the prompts' keys and values, and one layer's activations at a time.
         shape = self._architecture.get_text_config()
         reading = width * (2 * values + 3 * mlp_width(shape) + 8 * getattr(shape, "hidden_size", 0))
