@@ -6,9 +6,10 @@ the same prompts again. Evaluations sample in the process, as `eval` does.
 
 import hashlib
 import math
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -43,6 +44,8 @@ Groups = list[list[Rollout]]
 # So many sampled tokens of a step are compared with the model's own log-probabilities. With the fewest, none are.
 _TOKENS_COMPARED, _FEWEST_TOKENS = 256, 10
 _STANDARD_ERRORS = 4
+# The server gets this long to drop the requests of a run that has stopped, before their adapter is removed.
+_SECONDS_TO_ABORT = 2
 # The mean gap between two copies of one model stays below these, by the bits that the base is quantized to.
 _LARGEST_GAPS = {0: 0.15, 8: 0.4, 4: 1.0}
 # Smaller gaps than these may be the rounding of the run's own passes.
@@ -119,10 +122,12 @@ class ServerPolicy(EnginePolicy):
         # Whatever asks the run to stop may have stopped the server too, and leaves little time to save.
         self._server = server_for(self._plan, may_wait=lambda: not stop.signal_number)
         try:
-            with ThreadPool(1) as self._thread, closing(self._server):
+            with ThreadPool(1) as self._thread:
                 yield
         finally:
+            may_be_sampling = self._server.close() or self._plan.world.size > 1
             if self._plan.world.is_main:
+                time.sleep(_SECONDS_TO_ABORT * may_be_sampling)
                 self._discard_adapters()
                 with suppress(OSError):
                     self._adapters.rmdir()

@@ -140,6 +140,8 @@ class Front(ThreadingHTTPServer):
     """Hands each request to `answer`, which a test may replace. If that returns None, the connection just ends."""
 
     request_queue_size = 256
+    # It does not pass on that a client has hung up, so it waits for such requests before the next test begins.
+    daemon_threads = False
 
     def __init__(self, vllm):
         super().__init__(("127.0.0.1", 0), _Handler)

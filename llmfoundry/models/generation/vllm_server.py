@@ -9,9 +9,10 @@ import json
 import math
 import os
 import shutil
+import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from http import HTTPStatus
 from multiprocessing.pool import ThreadPool
@@ -57,6 +58,7 @@ class VllmServer:
         self._settings, self._command, self._may_wait = settings, command, may_wait
         self._url, self._key = urlsplit(settings.url), os.environ.get(API_KEY, "").strip()
         self._loading, self._is_closed, self._is_away = threading.Lock(), False, False
+        self._connections: set[http.client.HTTPConnection] = set()
         if not (self._key.isascii() and self._key.isprintable()):
             raise SamplerError(f"{API_KEY} has a character that no API key can have.")
 
@@ -71,7 +73,7 @@ class VllmServer:
         self._attempt(lambda: self._load(adapter))
 
     def discard(self, adapter: Path) -> None:
-        """The files go first, so that a request which is still under way cannot have it loaded again."""
+        """No request may be using it: vLLM reads an evicted adapter again, and dies if its files are gone."""
         shutil.rmtree(adapter, ignore_errors=True)
         with suppress(OSError, _RefusalError):
             self._ask("unload_lora_adapter", {"lora_name": adapter.name}, _SECONDS_FOR_A_TRIFLE)
@@ -91,9 +93,13 @@ class VllmServer:
         with ThreadPool(max(1, min(len(requests), _REQUESTS_AT_ONCE))) as pool:
             return [*pool.imap(reply_to, requests)]
 
-    def close(self) -> None:
-        """Makes the threads that still want replies give up."""
-        self._is_closed = True
+    def close(self) -> bool:
+        """Hangs up on the requests that are under way, which the server then aborts. Returns whether there were any."""
+        self._is_closed, connections = True, [*self._connections]
+        for own in filter(None, (each.sock for each in connections)):
+            with suppress(OSError):
+                own.shutdown(socket.SHUT_RDWR)
+        return bool(connections)
 
     def failure(self, problem: str, is_unreachable: bool = False) -> SamplerError:
         message = f"The server at {self._settings.url} {problem} This command starts one that suits the run:"
@@ -166,13 +172,16 @@ class VllmServer:
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
         path = f"{self._url.path.rstrip('/').removesuffix('/v1')}/v1/{route}"
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        self._connections.add(connection := kind(self._url.netloc, timeout=min(self._settings.timeout, most_seconds)))
         try:
-            with closing(kind(self._url.netloc, timeout=min(self._settings.timeout, most_seconds))) as connection:
-                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
-                response = connection.getresponse()
-                content = response.read()
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+            response = connection.getresponse()
+            content = response.read()
         except http.client.HTTPException as error:
             raise ConnectionError(f"a broken answer: {type(error).__name__}") from None
+        finally:
+            self._connections.remove(connection)
+            connection.close()
         if response.status != HTTPStatus.OK:
             raise _RefusalError(response.status, self._quote(content))
         return content
