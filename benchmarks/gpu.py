@@ -28,6 +28,7 @@ from benchmarks.contenders import FOR_A_CPU, OPTIMIZATIONS, Job, ours, trl_train
 from benchmarks.measuring import Figures
 from benchmarks.tables import measure_flops, print_comparison, print_optimizations
 from llmfoundry.models.fused import fp8
+from llmfoundry.models.quantization import import_without_hub_kernel
 
 _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 _SMALL_QWEN = {"model_type": "qwen3", "num_hidden_layers": 28, "vocab_size": 151936, "tie_word_embeddings": True}
@@ -209,6 +210,8 @@ class _Worker:
 
 def _import(library: str) -> None:
     with redirect_stdout(stderr):
+        # Under TRL, peft would otherwise have bitsandbytes ask the hub for a kernel.
+        import_without_hub_kernel()
         importlib.import_module(library)
 
 

@@ -48,7 +48,7 @@ def _rows(job: Job, shape: str) -> Iterator[list[object]]:
     runs = {gpu.DEFAULT: partial(_our_command, job)}
     if shape != "tiny":
         runs["llmfoundry, cuda_graphs: true"] = partial(_our_command, replace(job, settings={"cuda_graphs": True}))
-    saving = {"save_strategy": "steps", "save_steps": job.steps}
+    saving = {"save_strategy": "steps", "save_steps": job.steps, "save_only_model": True}
     for name, options in gpu.peers(job, shape):
         runs[name] = partial(_trl_script, gpu.for_trl(job, shape), options | saving)
     own = None

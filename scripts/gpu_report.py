@@ -29,7 +29,7 @@ _BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
     "published": ("published", ["--shape=0.6b", "--shape=1.7b"], []),
     "published-8b": ("published", ["--shape=8b"], []),
     "short-runs": ("short_runs", [], []),
-    "rl": ("rl", [], []),
+    "rl": ("rl", [], ["--only=math, 4"]),
     "8b": ("speed", ["--shape=8b"], ["--only=intents, QLoRA"]),
     "optimizations": ("speed", ["--only=optimizations"], ["--only=optimizations"]),
 }
