@@ -47,7 +47,7 @@ def _flaw_of(task: CausalLMTask, chat: Chat) -> str | None:
         (call,) = template.replies(chat)
         prompt, reply = encode_texts(tokenizer, [call.context, template.split_at_end_of_turn(call.text)[0]])
         parsed = ReplyParser(tokenizer, template).parse(prompt, reply, reply[-1:], chat.tools)
-        if parsed.calls != [each["function"] for each in PROBE_CALL["tool_calls"]]:
+        if parsed.calls != [each["function"] for each in chat.messages[-1]["tool_calls"]]:
             return "writes a call in a form that cannot be read back"
         answered, writer = replace(chat, messages=[*chat.messages, _RESULT]), ResultWriter(tokenizer, template)
         if _RESULT["content"] not in decode(tokenizer, writer.ids_after(answered, reply[-1])):
