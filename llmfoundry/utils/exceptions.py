@@ -365,6 +365,8 @@ class ConsecutiveRepeatedChatRolesError(UserError):
 
 
 class ChatTemplateError(UserError):
+    inner_message: str
+
     def __init__(self, template: str, sample: Any, inner_message: str) -> None:
         message = f"The chat template failed: {inner_message}. Fix the row, or set tokenizer.chat_template."
         super().__init__(message, template=template, sample=sample, inner_message=inner_message)
