@@ -89,6 +89,8 @@ def _obstacles(plan: Plan) -> Iterator[tuple[str, str]]:
 def _check_model(plan: Plan, server: VllmServer, settings: SamplerConfig) -> None:
     """Only names are compared here. The run compares the log-probabilities, before it trains on any reply."""
     name, served = plan.config.model.pretrained_model_name_or_path, server.base_models()
+    if served is None:
+        return
 
     def is_ours(card: dict[str, Any]) -> bool:
         if settings.model:
@@ -114,7 +116,7 @@ def _try_an_adapter(plan: Plan, server: VllmServer, folder: Path) -> None:
         request = Request(np.arange(_TOKENS_TRIED, dtype=np.int32), _TOKENS_TRIED)
         (reply,) = server.generate(adapter, [], [request], _ONLY_THE_LIKELIEST)
     finally:
-        server.discard(adapter)
+        server.discard(adapter, keep_files=server.may_be_using(adapter))
     assert reply.log_probs
     is_processed = statistics.median_low(map(abs, reply.log_probs)) < 1e-4
     if not is_processed and sampling_of(plan.config) != Sampling(temperature=1):

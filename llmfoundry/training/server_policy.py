@@ -38,14 +38,13 @@ from llmfoundry.preflight.sampler import sampler_of, sampling_of, server_for
 from llmfoundry.training.policy import EnginePolicy
 from llmfoundry.training.signals import StopRequest
 from llmfoundry.utils.seeds import derive_seed
+from llmfoundry.utils.terminal import log
 
 Groups = list[list[Rollout]]
 
 # So many sampled tokens of a step are compared with the model's own log-probabilities. With the fewest, none are.
 _TOKENS_COMPARED, _FEWEST_TOKENS = 256, 10
 _STANDARD_ERRORS = 4
-# The server gets this long to drop the requests of a run that has stopped, before their adapter is removed.
-_SECONDS_TO_ABORT = 2
 # The mean gap between two copies of one model stays below these, by the bits that the base is quantized to.
 _LARGEST_GAPS = {0: 0.15, 8: 0.4, 4: 1.0}
 # Smaller gaps than these may be the rounding of the run's own passes.
@@ -89,6 +88,9 @@ class ServerPolicy(EnginePolicy):
         self._sent: _Version | None = None
         self._pending: AsyncResult[Groups] | None = None
         self._lag = 0
+        self._given_up = dict.fromkeys(self._stored_adapters(), time.monotonic())
+        """The adapters whose requests may have had no answer, such as an earlier attempt's, and since when."""
+
         self._confirmed: list[Tensor] | None = None
         """The shards of the last version that the server could be told to have had."""
 
@@ -103,12 +105,15 @@ class ServerPolicy(EnginePolicy):
         if not self.is_training:
             return super().sampled(step, roll_out)
         world = self._plan.world
-        pending, self._pending = self._pending or self._start(step, trained_steps=step.done - 1), None
+        self._pending = self._pending or self._start(step, trained_steps=step.done - 1)
+        assert self._sent
         with world.together():
-            groups = pending.get()
+            groups = self._pending.get()
+        if any(world.gather(self._server.may_be_using(self._sent.folder))):
+            self._given_up[self._sent.folder] = time.monotonic()
+        self._pending = None
         if world.context.size > 1:
             groups = world.gather(groups)[world.rank - world.context.rank]
-        assert self._sent
         sampled_by, self._lag = self._sent, step.done - 1 - self._sent.steps
         self._sample_ahead(step)
         self._check_log_probs(groups, sampled_by)
@@ -125,10 +130,13 @@ class ServerPolicy(EnginePolicy):
             with ThreadPool(1) as self._thread:
                 yield
         finally:
-            may_be_sampling = self._server.close() or self._plan.world.size > 1
+            self._server.close()
+            if self._pending and self._sent:
+                self._given_up[self._sent.folder] = time.monotonic()
             if self._plan.world.is_main:
-                time.sleep(_SECONDS_TO_ABORT * may_be_sampling)
                 self._discard_adapters()
+                if self._stored_adapters():
+                    log.info(f"The server may still be reading {self._adapters}. Delete it once the server is idle.")
                 with suppress(OSError):
                     self._adapters.rmdir()
 
@@ -161,10 +169,14 @@ class ServerPolicy(EnginePolicy):
                 self._server.load(folder)
         return _Version(folder, steps, [each.values for each in shards])
 
+    def _stored_adapters(self) -> list[Path]:
+        return [*self._adapters.glob("*-step-*")]
+
     def _discard_adapters(self) -> None:
-        """Those that a killed attempt has left go too."""
-        for each in self._adapters.glob("*-step-*"):
-            self._server.discard(each)
+        """The files of one that was given up on stay for as long as a reply may take."""
+        for each in self._stored_adapters():
+            seconds = time.monotonic() - self._given_up.get(each, -math.inf)
+            self._server.discard(each, keep_files=seconds < self._settings.timeout)
 
     def _check_log_probs(self, groups: Groups, version: _Version) -> None:
         """Raises unless the weights that were sent explain the server's log-probabilities better than a fault does.

@@ -112,7 +112,8 @@ def running_vllm(config):
     private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     modest = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+", errors="replace") as said:
+    log = Path(config["save_folder"]).with_name("vllm.log")
+    with tempfile.TemporaryDirectory() as home, log.open("w+", errors="replace") as said:
         variables = {"PATH": f"{REAL}:{os.defpath}", "HOME": home, **private, **local, **modest}
         words = ["env", *shlex.split(command), "--enforce-eager", "--dtype", "bfloat16"]
         server = subprocess.Popen(words, env=variables, cwd=home, stdout=said, stderr=said, start_new_session=True)

@@ -1,5 +1,6 @@
 """Runs that sample from a vLLM server, and the checks before them. `make test-vllm` runs these against the real one."""
 
+import itertools
 import json
 import re
 import shlex
@@ -7,6 +8,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.commands import ROOT, finish, free_port, invoke, start_composer
@@ -248,8 +250,57 @@ def test_the_adapters_of_a_killed_attempt_are_removed(config, server, monkeypatc
         patched.setattr("llmfoundry.training.server_policy.ServerPolicy._discard_adapters", lambda self: None)
         run = train(config, {"max_duration": "1ba"})
     assert len(server.adapters()) == len([*run.glob("sampler-*/*")]) == 1
+    left = [*run.glob("sampler-*/*")]
     train(config, {"max_duration": "2ba", "autoresume": True})
-    assert not [*server.adapters(), *run.glob("sampler-*")]
+    assert not server.adapters()
+    assert [*run.glob("sampler-*/*")] == left
+
+    # The next attempt lasts longer than a reply may take.
+    clock = itertools.count(step=1000)
+    monkeypatch.setattr("llmfoundry.training.server_policy.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    train(config, {"max_duration": "3ba", "autoresume": True})
+    assert not [*run.glob("sampler-*")]
+
+
+@pytest.mark.parametrize("steps", [-1, 1], ids=["trial", "run"])
+@pytest.mark.parametrize("outcome", [None, error(504, "Gateway Timeout")], ids=["dropped", "proxy"])
+def test_a_request_without_an_answer_keeps_its_files(config, server, steps, outcome):
+    def answer(route, body):
+        return outcome if route == "completions" and steps_of_adapter(body) == steps else server.vllm(route, body)
+
+    server.answer = answer
+    with pytest.raises(SamplerError):
+        train(config, IMPATIENT)
+    *earlier, last = [Path(body["lora_path"]) for route, body in server.requests if route == "load_lora_adapter"]
+    assert (last / "adapter_model.safetensors").exists()
+    assert not [*server.adapters(), *filter(Path.exists, earlier)]
+
+
+def test_a_run_that_stops_while_it_samples_ahead_keeps_the_files(config, server):
+    has_stopped = threading.Event()
+
+    def answer(route, body):
+        if route == "completions" and steps_of_adapter(body) == 1:
+            return has_stopped.wait() and None
+        return server.vllm(route, body)
+
+    class Failing(llmfoundry.Callback):
+        def on_step_end(self, run):
+            assert run.step < 2, "enough"
+
+    server.answer = answer
+    try:
+        with pytest.raises(Exception, match="enough"):
+            llmfoundry.train(config, callbacks=[Failing()])
+    finally:
+        has_stopped.set()
+    assert len([*Path(config["save_folder"]).glob("sampler-*/*-step-1/*.safetensors")]) == 1
+
+
+def test_a_server_needs_only_three_routes_and_no_proxy_is_asked(config, server, monkeypatch):
+    server.answer = lambda route, body: error(404, "Not Found") if route == "models" else server.vllm(route, body)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    assert len(steps_of(train(config, {"objective.sampler.url": f"{server.url}/v1/", "max_duration": "1ba"}))) == 1
 
 
 def test_the_key_is_not_stored_and_a_stored_run_needs_no_server(config, server, monkeypatch, tmp_path):

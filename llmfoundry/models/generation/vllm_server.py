@@ -2,6 +2,9 @@
 
 It speaks only HTTP, so no release of vLLM can break an import here, and no collective can hang. An adapter travels as
 a folder that both sides see, and is known to the server by that folder's name.
+
+vLLM reads an adapter that it has evicted from the folder again, and its engine dies if that is gone. So the folder must
+outlive every request, and only an answer shows that a request is over: a proxy may not pass on that we have hung up.
 """
 
 import http.client
@@ -40,6 +43,7 @@ _Result = TypeVar("_Result")
 _REQUESTS_AT_ONCE = 256
 _SECONDS_FOR_A_TRIFLE = 10
 _LONGEST_QUOTE = 500
+_NO_SUCH_ROUTE = HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED
 # The server would otherwise take these from the model's generation_config.json.
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
@@ -59,12 +63,20 @@ class VllmServer:
         self._url, self._key = urlsplit(settings.url), os.environ.get(API_KEY, "").strip()
         self._loading, self._is_closed, self._is_away = threading.Lock(), False, False
         self._connections: set[http.client.HTTPConnection] = set()
+        self._unanswered: dict[object, Path] = {}
         if not (self._key.isascii() and self._key.isprintable()):
             raise SamplerError(f"{API_KEY} has a character that no API key can have.")
 
-    def base_models(self) -> list[dict[str, Any]]:
-        def ask() -> list[dict[str, Any]]:
-            listed = json.loads(self._ask("models", None, _SECONDS_FOR_A_TRIFLE))["data"]
+    def base_models(self) -> list[dict[str, Any]] | None:
+        """Returns None if the server does not list them."""
+
+        def ask() -> list[dict[str, Any]] | None:
+            try:
+                listed = json.loads(self._ask("models", None, _SECONDS_FOR_A_TRIFLE))["data"]
+            except _RefusalError as refusal:
+                if refusal.status in _NO_SUCH_ROUTE:
+                    return None
+                raise
             return [each for each in listed if each["id"] and not each.get("parent")]
 
         return self._attempt(ask)
@@ -72,11 +84,15 @@ class VllmServer:
     def load(self, adapter: Path) -> None:
         self._attempt(lambda: self._load(adapter))
 
-    def discard(self, adapter: Path) -> None:
-        """No request may be using it: vLLM reads an evicted adapter again, and dies if its files are gone."""
-        shutil.rmtree(adapter, ignore_errors=True)
+    def may_be_using(self, adapter: Path) -> bool:
+        """Whether one of this client's requests for the adapter has had no answer."""
+        return adapter in self._unanswered.copy().values()
+
+    def discard(self, adapter: Path, keep_files: bool) -> None:
         with suppress(OSError, _RefusalError):
             self._ask("unload_lora_adapter", {"lora_name": adapter.name}, _SECONDS_FOR_A_TRIFLE)
+        if not keep_files:
+            shutil.rmtree(adapter, ignore_errors=True)
 
     def generate(
         self, adapter: Path, ends: Sequence[int], requests: Sequence[Request], sampling: Sampling
@@ -93,13 +109,12 @@ class VllmServer:
         with ThreadPool(max(1, min(len(requests), _REQUESTS_AT_ONCE))) as pool:
             return [*pool.imap(reply_to, requests)]
 
-    def close(self) -> bool:
-        """Hangs up on the requests that are under way, which the server then aborts. Returns whether there were any."""
-        self._is_closed, connections = True, [*self._connections]
-        for own in filter(None, (each.sock for each in connections)):
+    def close(self) -> None:
+        """Hangs up on the requests that are under way, so that the server may drop them."""
+        self._is_closed = True
+        for own in filter(None, (each.sock for each in self._connections.copy())):
             with suppress(OSError):
                 own.shutdown(socket.SHUT_RDWR)
-        return bool(connections)
 
     def failure(self, problem: str, is_unreachable: bool = False) -> SamplerError:
         message = f"The server at {self._settings.url} {problem} This command starts one that suits the run:"
@@ -107,14 +122,26 @@ class VllmServer:
 
     def _complete(self, adapter: Path, body: Mapping[str, Any]) -> bytes:
         try:
-            return self._ask("completions", body)
+            return self._ask_to_complete(adapter, body)
         except _RefusalError as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
         # A server that was restarted has lost the adapter.
         with self._loading:
             self._load(adapter)
-        return self._ask("completions", body)
+        return self._ask_to_complete(adapter, body)
+
+    def _ask_to_complete(self, adapter: Path, body: Mapping[str, Any]) -> bytes:
+        self._unanswered[request := object()] = adapter
+        try:
+            answer = self._ask("completions", body)
+        except (_RefusalError, ConnectionRefusedError) as error:
+            # A higher status may come from a proxy that has given up waiting.
+            if getattr(error, "status", 0) <= HTTPStatus.INTERNAL_SERVER_ERROR:
+                del self._unanswered[request]
+            raise
+        del self._unanswered[request]
+        return answer
 
     def _load(self, adapter: Path) -> None:
         try:
@@ -126,7 +153,7 @@ class VllmServer:
                     f"The server at {self._settings.url} cannot see the adapter in {adapter.parent}. Set "
                     f"{user_key('objective.sampler.adapter_folder')} to a folder that it can read under the same path."
                 ) from None
-            if refusal.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+            if refusal.status in _NO_SUCH_ROUTE:
                 raise self.failure("does not load adapters while it runs.") from None
             # Another rank may have been faster, or the answer to an earlier attempt may have been lost.
             if "already been loaded" not in str(refusal):
