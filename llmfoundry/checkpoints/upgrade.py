@@ -113,6 +113,15 @@ def with_defaults_of(checkpoint: Checkpoint, config: Config) -> Config:
     return config.with_changes(dict(_as_converted(checkpoint.settings, config))) if config.origin.key_names else config
 
 
+def with_model_of(checkpoint: Checkpoint, config: Config) -> Config:
+    """Returns a config whose model takes all weights of `checkpoint`, which has been through `of_checkpoint`.
+
+    Unless a run was sharded, 0.1 also trained and stored the weights that the model's class freezes.
+    """
+    is_stock, names = checkpoint.settings["is_stock_model"], frozenset(checkpoint.weight_shapes())
+    return config.with_changes({"is_stock_model": is_stock, "stored_weights": names})
+
+
 def with_overrides_of_adapter(config: Config) -> Config:
     """Adds the `config_overrides` of an adapter that 0.1 trained. Only the config.yaml of its run has them."""
     adapter = config.model.pretrained_lora_id_or_path

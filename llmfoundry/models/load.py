@@ -101,11 +101,15 @@ def load_model(
     """
     if spec.model.has_adapter or quantization.stored_format(architecture):
         quantization.import_without_hub_kernel()
-    host_bytes = _bytes_to_load(spec, architecture, kind, dtype)
+    empty = _without_weights(spec, architecture, kind) if spec.model.pretrained else None
     torch.manual_seed(derive_seed(spec.seed, "weights"))
-    if spec.model.pretrained:
-        with spilling_conversions(host_bytes):
+    if empty is not None:
+        item_bytes = getattr(dtype or architecture.dtype, "itemsize", torch.float32.itemsize)
+        # Quantized weights go straight to the device.
+        on_the_host = 0 if spec.model.quantization else empty.num_parameters()
+        with spilling_conversions(on_the_host * item_bytes):
             model = _from_weights(spec, architecture, kind, dtype, device)
+        _freeze_as_in(empty, model)
     else:
         model = _from_architecture(spec, architecture, kind)
     model = _choose_trained(model, spec, kind)
@@ -114,14 +118,6 @@ def load_model(
     if adapter := spec.model.pretrained_lora_id_or_path:
         read_adapter(model, adapter)
     return _ready_to_run(model, spec, kind)
-
-
-def _bytes_to_load(spec: ModelSpec, architecture: Any, kind: ModelKind, dtype: torch.dtype | None) -> int:
-    """Returns the size of the pretrained weights that come to the host. Quantized ones go straight to the device."""
-    if spec.model.quantization or not spec.model.pretrained:
-        return 0
-    count = _without_weights(spec, architecture, kind).num_parameters()
-    return count * getattr(dtype or architecture.dtype, "itemsize", torch.float32.itemsize)
 
 
 def _without_weights(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
@@ -183,6 +179,14 @@ def _from_weights(
     return model
 
 
+def _freeze_as_in(empty: Any, loaded: Any) -> None:
+    """`from_pretrained` unfreezes what a class has frozen, such as Marian's positions or a router's balancing bias."""
+    frozen = {name for name, parameter in empty.named_parameters() if not parameter.requires_grad}
+    for name, parameter in loaded.named_parameters():
+        if name in frozen:
+            parameter.requires_grad_(False)
+
+
 @contextmanager
 def without_load_report() -> Iterator[None]:
     """Silences transformers' report, which would list a new head as a fault. The caller raises for real faults."""
@@ -241,6 +245,10 @@ def _choose_trained(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
             if adapter := spec.model.pretrained_lora_id_or_path:
                 raise other_base(adapter, vars(error)["reason"].rstrip(".")) from None
             raise
+    else:
+        for name, parameter in model.named_parameters():
+            if name in spec.stored_weights:
+                parameter.requires_grad_(True)
     for pattern in spec.frozen_patterns:
         matched = [parameter for name, parameter in model.named_parameters() if re.search(pattern, f"model.{name}")]
         if not matched:

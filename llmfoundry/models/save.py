@@ -165,6 +165,8 @@ def _published_file(model: ModelConfig, name: str) -> Any:
 
 def _save_whole(lazy: LazyModel, folder: Path, dtype: torch.dtype, scratch: Path) -> None:
     model, weights = lazy.model, _weights_in(lazy.rounded(dtype), scratch)
+    # transformers would leave out Marian's positions and compute them anew, although this model may have others.
+    model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - dict(model.named_parameters()).keys()
     with _allowing_conflicts(), with_towers(model), spilling_conversions(sum(each.nbytes for each in weights.values())):
         model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
     architecture = copy.deepcopy(model.config)

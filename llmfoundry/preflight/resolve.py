@@ -50,8 +50,8 @@ def with_pins_of_checkpoint(config: Config, start: Start) -> Config:
         return config
     if start.continued:
         config = upgrade.with_defaults_of(start.continued, config)
-    stored, pins = start.checkpoint.settings, dict[str, Any]()
-    pins |= {"is_stock_model": stored["is_stock_model"], "starting_checkpoint": _starting_checkpoint(config, start)}
+    config, stored = upgrade.with_model_of(start.checkpoint, config), start.checkpoint.settings
+    pins: dict[str, Any] = {"starting_checkpoint": _starting_checkpoint(config, start)}
     is_same_model = config.model.pretrained_model_name_or_path == stored["model.pretrained_model_name_or_path"]
     if is_same_model and not config.model.revision:
         pins["model.revision"] = stored["model.revision"]

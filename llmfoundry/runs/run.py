@@ -145,8 +145,7 @@ class Run:
     def tuned_task(self, config: Config) -> Task:
         """Returns the task whose `load_module`, followed by `restore`, gives the trained model."""
         if self.checkpoint:
-            stored = upgrade.of_checkpoint(self.checkpoint, config).settings
-            config = config.with_changes({"is_stock_model": stored["is_stock_model"]})
+            config = upgrade.with_model_of(upgrade.of_checkpoint(self.checkpoint, config), config)
         task = self.task(opener_for(config).with_weights_in(None if self.checkpoint else self.final))
         config = task.config
         if self._builds_on_its_base(config) and not self.has_its_base(task):

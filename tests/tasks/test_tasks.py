@@ -39,12 +39,13 @@ ON_TWO_RANKS = [
     *(("question-answering", engine, LORA) for engine in ("zero2", "fsdp")),
     ("summarization", "zero3", LORA),
     *((model, "zero3", None) for model in ("distilbert", "bart")),
-    ("modernbert", "fsdp", None),
+    *((model, "fsdp", None) for model in ("modernbert", "marian")),
 ]
 OTHER_MODELS = {
     "distilbert": "token-classification",
     "modernbert": "text-classification",
     "bart": "summarization",
+    "marian": "summarization",
 }
 
 

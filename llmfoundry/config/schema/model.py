@@ -243,6 +243,9 @@ class ModelSpec:
     """Whether the model stays as `AutoModelForCausalLM` and peft build it: in that class, with its towers, and with the
     layers that peft chooses to adapt."""
 
+    stored_weights: frozenset[str] = frozenset()
+    """The names of parameters that are trained even if the model's class freezes them."""
+
 
 class TokenizerConfig(Section):
     name: Name | None = None

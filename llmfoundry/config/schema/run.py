@@ -381,6 +381,9 @@ class Config(UserConfig):
     keeps_padding: Free[bool] = False
     """Whether encoders and encoder-decoders read padded rows, since the run began with the dropout masks of those."""
 
+    stored_weights: Free[frozenset[str]] = Field(default=frozenset(), exclude=True)
+    """The weights in the checkpoint that is read, by name. Those that the model's class freezes are trained too."""
+
     starting_checkpoint: Free[str | None] = None
     """The checkpoint whose weights step 1 started from. For DPO and KTO, those weights are the reference."""
 
@@ -405,7 +408,7 @@ class Config(UserConfig):
 
     @property
     def model_spec(self) -> ModelSpec:
-        switches = self.fast_path, self.ort, self.is_stock_model
+        switches = self.fast_path, self.ort, self.is_stock_model, self.stored_weights
         return ModelSpec(self.model, self.task.name, self.seed, self.optimizer.disable_grad, *switches)
 
     @property
