@@ -240,6 +240,7 @@ def packing_capabilities(config: Config, architecture: Any, tested: tuple[str, .
         "the model brings its own code": config.model.trust_remote_code and getattr(architecture, "auto_map", None),
         f"{kind} is not among the tested types": kind not in tested,
         "the model is set up as a decoder": getattr(architecture, "is_decoder", False),
+        "the model's config sets is_causal to false": not getattr(architecture, "is_causal", True),
     }
     if reason := next((reason for reason, applies in limits.items() if applies), None):
         return Capabilities(limited_because=reason)

@@ -116,8 +116,9 @@ def test_the_devices_check_finds_a_fault_in_the_masks(task, kind, tmp_path, monk
     assert check_on_device(plan.task, World(), "amp_bf16") is None
 
 
-def test_an_untested_model_keeps_its_padding(tmp_path):
-    first, _ = steps_of(_train(_config(tmp_path, "text-classification", "bert", is_decoder=True), tmp_path / "run"))
+@pytest.mark.parametrize(("kind", "settings"), [("bert", {"is_decoder": True}), ("llama", {"is_causal": False})])
+def test_an_untested_model_keeps_its_padding(kind, settings, tmp_path):
+    first, _ = steps_of(_train(_config(tmp_path, "text-classification", kind, **settings), tmp_path / "run"))
     assert first["computed_tokens"] > first["tokens"]
 
 
