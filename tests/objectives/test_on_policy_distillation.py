@@ -3,7 +3,9 @@
 import pytest
 import torch
 import transformers
+from support.commands import invoke
 from support.configs import LORA, changed
+from support.data import write_jsonl
 from support.models import make_model
 from support.rl import grpo_config
 from support.runs import assert_same_curve, evaluations_of, steps_of
@@ -73,6 +75,15 @@ def test_the_divergence_falls_and_a_resume_repeats_the_run(settings, tmp_path):
     (found,) = llmfoundry.evaluate(run)
     for name, line in (("base", first), ("tuned", last)):
         assert found[name]["kl_divergence"] == pytest.approx(line["kl_divergence"], rel=1e-4)
+
+
+def test_several_models_are_scored_by_one_teacher_on_rows_without_replies(settings, llama, tmp_path):
+    run = _train(settings, tmp_path / "run", max_duration="1ba")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Hello"}])
+    (alone,), (beside,) = (llmfoundry.evaluate(each, data=rows) for each in (run, [llama, run]))
+    for name, model in (("base", llama), ("tuned", run)):
+        assert beside["models"][str(model)]["figures"]["loss"] == pytest.approx(alone[name]["loss"], rel=1e-4)
+    assert "divergence from the teacher of" in " ".join(invoke("eval", llama, run, "--data", rows).stdout.split())
 
 
 @pytest.mark.parametrize(

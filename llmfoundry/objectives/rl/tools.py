@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, get_type_hints
@@ -27,6 +28,8 @@ def add(a: int, b: int) -> int:
 # No token has more characters, so a result that is far too long need not be tokenized to find that out.
 _LONGEST_TOKEN = 256
 _TYPE_CHECKS = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+# An evaluation may run while the next batch is sampled ahead, and `tool_concurrency` is for both together.
+_one_batch_at_a_time = threading.Lock()
 
 
 class Result(NamedTuple):
@@ -93,7 +96,7 @@ class Toolbox:
 
     def run(self, calls: Sequence[Call]) -> list[Result]:
         """Runs the calls side by side, and returns their results in their order. Each has its own time limit."""
-        with ThreadPoolExecutor(self._concurrency, "tools") as pool:
+        with _one_batch_at_a_time, ThreadPoolExecutor(self._concurrency, "tools") as pool:
             results = pool.map(self._result_of, calls)
             return [each if len(each.text) <= self._most_characters else TOO_LONG for each in results]
 

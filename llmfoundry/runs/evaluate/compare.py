@@ -272,6 +272,9 @@ def _doubts(
     rewarded = [each for each in candidates if each.config.objective.rewards]
     if len({_definition_of_reward(each) for each in rewarded}) > 1 or 0 < len(rewarded) < len(candidates):
         yield f"The reward is that of {rewarded[0].name}, which not all the models were trained for."
+    if (objective := chosen.trials[0].config.objective).samples_replies and objective.has_teacher:
+        student = next(each.name for each in candidates if each.config.objective.samples_replies)
+        yield f"The loss is the divergence from the teacher of {student}, on each model's own replies."
     if not have_same_tokens:
         yield "The loss is left out, because the models do not predict the same tokens."
     # A row of several turns shows the reference of each model's own first error.

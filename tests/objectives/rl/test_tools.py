@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.tool_use import add, fail
@@ -66,6 +67,18 @@ def test_calls_run_at_the_same_time_and_keep_their_order():
 
     calls = ("meet", {"a": 1}), ("join", {}), ("meet", {"a": 2}), ("join", {})
     assert _results([meet, join], *calls) == ["1", "None", "2", "None"]
+
+
+def test_the_limit_on_calls_holds_for_two_batches_at_once():
+    barrier = threading.Barrier(2)
+
+    def meet():
+        """Waits for another call."""
+        barrier.wait(0.3)
+
+    toolbox = Toolbox(SamplingKeys(tools=[UserCode.of(meet, "tools")], tool_concurrency=1))
+    with ThreadPoolExecutor(2) as pool:
+        assert all(each.has_failed for (each,) in pool.map(toolbox.run, [[{"name": "meet", "arguments": {}}]] * 2))
 
 
 def test_tools_that_hang_are_given_up_on_and_hold_up_neither_later_calls_nor_the_exit(monkeypatch):
