@@ -297,6 +297,22 @@ def test_a_run_that_stops_while_it_samples_ahead_keeps_the_files(config, server)
     assert len([*Path(config["save_folder"]).glob("sampler-*/*-step-1/*.safetensors")]) == 1
 
 
+def test_a_crowded_server_that_resets_connections_costs_no_files(config, server, monkeypatch):
+    accept, once = server.verify_request, threading.Lock()
+
+    def reset_one(connection, address):
+        is_sampling = server.requests and steps_of_adapter(server.requests[-1][1]) == 0
+        if is_sampling and once.acquire(blocking=False):
+            connection.recv(1)
+            connection.close()
+            return False
+        return accept(connection, address)
+
+    monkeypatch.setattr(server, "verify_request", reset_one)
+    assert not [*train(config, {"max_duration": "1ba"}).glob("sampler-*")]
+    assert once.locked()
+
+
 def test_a_server_needs_only_three_routes_and_no_proxy_is_asked(config, server, monkeypatch):
     server.answer = lambda route, body: error(404, "Not Found") if route == "models" else server.vllm(route, body)
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")

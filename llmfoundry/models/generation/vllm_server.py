@@ -44,6 +44,8 @@ _REQUESTS_AT_ONCE = 256
 _SECONDS_FOR_A_TRIFLE = 10
 _LONGEST_QUOTE = 500
 _NO_SUCH_ROUTE = HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED
+# A server that has too many connections waiting resets some, without reading their requests.
+_TURNED_AWAY = ConnectionResetError, BrokenPipeError
 # The server would otherwise take these from the model's generation_config.json.
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
@@ -135,7 +137,7 @@ class VllmServer:
         self._unanswered[request := object()] = adapter
         try:
             answer = self._ask("completions", body)
-        except (_RefusalError, ConnectionRefusedError) as error:
+        except (_RefusalError, ConnectionRefusedError, *_TURNED_AWAY) as error:
             # A higher status may come from a proxy that has given up waiting.
             if getattr(error, "status", 0) <= HTTPStatus.INTERNAL_SERVER_ERROR:
                 del self._unanswered[request]
@@ -189,6 +191,8 @@ class VllmServer:
         return result
 
     def _note_absence(self, tried: Any) -> None:
+        if isinstance(tried.outcome.exception(), _TURNED_AWAY):
+            return
         was_away, self._is_away = self._is_away, True
         if not (was_away or self._is_closed):
             reason, seconds = reason_of(tried.outcome.exception()), self._settings.retry_seconds
