@@ -154,6 +154,7 @@ def _read_forests(runner: ModelRunner, chosen: Optimizations) -> None:
 
 def _unpad_layers(runner: ModelRunner, chosen: Optimizations) -> None:
     unpad_layers(runner.model)
+    runner.searches_beams = runner.model.config.is_encoder_decoder
 
 
 def _tune_allocators(runner: ModelRunner, chosen: Optimizations) -> None:

@@ -34,6 +34,9 @@ class ModelRunner(torch.nn.Module):
         self.decodes_on_forests = True
         """Otherwise transformers generates, even if the model reads forests."""
 
+        self.searches_beams = False
+        """Whether an encoder-decoder's replies come from our own beam search. Otherwise transformers generates."""
+
         self.own_tokens = AllTokens()
         """The tokens of a micro-batch that this rank computes. Every rank still returns the sums of all of them."""
 

@@ -14,7 +14,7 @@ from llmfoundry.data.translation.corpus import MOST_POSITIONS
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.choice import choose_optimizations
 from llmfoundry.engines.device_check import fall_back_on_faults
-from llmfoundry.models.capabilities import capabilities_of, why_untested
+from llmfoundry.models.capabilities import Capabilities, capabilities_of, why_untested
 from llmfoundry.models.generation.generator import Generator, OnToken, Reply, Request, Sampling
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.optimize import optimize_for_use
@@ -78,19 +78,25 @@ class TextGenerator:
     def __init__(self, model: Model, options: GenerationOptions) -> None:
         config, world = model.config(), planned_world(1)
         check_writes_text(config)
-        # Of the fast path only the forest serves decoding, and finding out what else a model could have takes time.
-        task = model.tuned_task(config.with_changes({"fast_path": False}))
+        # Of a causal model's fast path only the forest serves decoding, and finding out what else it has takes time.
+        task = model.tuned_task(config.with_changes({"fast_path": False}) if config.task.is_causal else config)
         assert isinstance(task, GenerativeTask)
         self.task, self._options, self.tools = task, options, options.tools or task.tools
         if self.tools:
             self._check_tools(self._with_tools("-"), "--tools")
         module, self._precision = load_for_use(model, task, world.device)
+        # Only frozen weights are packed for decoding.
+        module.requires_grad_(False)
         decoding = replace(module.decoding, beams=options.beams or config.task.num_beams)
         self.generator = Generator(module, decoding, world.device, options.sampling, is_alone=True)
-        if config.fast_path:
+        if len({each.device for each in module.parameters()}) > 1:
+            # The hooks that move a spread model's inputs are in its layers' own forwards.
+            task.set_capabilities(Capabilities())
+        elif config.fast_path:
             self._allow_a_forest()
         fall_back_on_faults(task, world, self._precision, generates=True)
-        chosen = choose_optimizations(task, world, self._precision)
+        # Decoding prepares an encoder-decoder's linear layers by itself.
+        chosen = replace(choose_optimizations(task, world, self._precision), fuses_packed_layers=False)
         # transformers' cache takes new memory for each token, so keeping what it frees would only grow the process.
         optimize_for_use(module, replace(chosen, keeps_freed_memory=chosen.keeps_freed_memory and chosen.reads_forests))
         self._limit = options.max_new_tokens or model.longest_reply
@@ -126,10 +132,9 @@ class TextGenerator:
         self._warn_of_cut_replies()
 
     def _allow_a_forest(self) -> None:
-        """Gives the task the fast path after all, if its replies can be decoded on a forest on one device."""
+        """Gives the task the fast path after all, if its replies can be decoded on a forest."""
         task, spec = self.task, replace(self.task.config.model_spec, fast_path=True)
-        is_spread = len({each.device for each in self.generator.runner.parameters()}) > 1
-        if is_spread or not self.generator.suits_a_forest or why_untested(spec, task.architecture):
+        if not self.generator.suits_a_forest or why_untested(spec, task.architecture):
             return
         if (capabilities := capabilities_of(spec, task.architecture)).packs:
             task.capabilities = capabilities

@@ -23,6 +23,7 @@ from llmfoundry.data.batch.padded import pad_prompts
 from llmfoundry.data.batch.steps import Tokens
 from llmfoundry.models.attention.context_parallel import EveryNthToken
 from llmfoundry.models.families import family_of, short_context
+from llmfoundry.models.generation.beams import BeamSearch
 from llmfoundry.models.generation.cache import Sharing
 from llmfoundry.models.generation.footprint import row_bytes, tokens_that_fit
 from llmfoundry.models.generation.forest import ForestDecoder, ReadPrompt, can_decode, paths_in, read_forest
@@ -115,6 +116,8 @@ class Generator:
     def generate(self, requests: Sequence[Request], on_token: OnToken | None = None) -> list[Reply]:
         """Returns a reply to each request. With one request and no beams, `on_token` gets each token as it comes."""
         decode = self._decode_on_a_forest if self._uses_forest else self._decode_with_transformers
+        if self.runner.searches_beams and not (self.sampling.temperature or self._has_other_ranks):
+            decode = decode if on_token and self._beams == 1 else self._search_beams
         batches = [part for batch in self.batches(requests) for part in self._parts_that_fit(batch, requests)]
         replies: dict[int, Reply] = {}
         while self._on_any_rank(bool(batches)):
@@ -230,6 +233,20 @@ class Generator:
             self._on_any_rank(True)
         read_now = iter(decoder.read(unread) if unread else ())
         return [each.read or next(read_now) for each in requests]
+
+    def _search_beams(self, requests: Sequence[Request], on_token: OnToken | None) -> list[list[int]]:
+        model, limit = self.runner.model, max(each.limit for each in requests)
+        ids, mask = pad_prompts([each.prompt for each in requests], is_left=False)
+        layers = decoding_layers(self.runner, self.device, len(requests) * self._beams, limit)
+        with layers, _without_published_settings(model):
+            return model.generate(
+                input_ids=ids.to(self.device),
+                attention_mask=mask.to(self.device),
+                max_new_tokens=limit,
+                use_cache=True,
+                custom_generate=BeamSearch(self._beams, self._ends, limit),
+                **self.decoding.settings,
+            )
 
     def _decode_with_transformers(self, requests: Sequence[Request], on_token: OnToken | None) -> list[list[int]]:
         """A row that finishes early stays in the batch, so its reply goes on past its end."""

@@ -29,14 +29,16 @@ _FEWEST_STEPS_PACKED = 32
 
 @contextmanager
 def decoding_layers(runner: ModelRunner, device: torch.device, rows: int, most_steps: int) -> Iterator[None]:
-    """In this block the model can do nothing but decode on a forest."""
-    assert runner.forest
-    decoder, head, family = runner.forest.decoder, runner.model.get_output_embeddings(), family_of(runner.model.config)
+    """In this block the model can do nothing but decode, on a forest or as an encoder-decoder."""
+    head, family = runner.model.get_output_embeddings(), family_of(runner.model.config)
     with ExitStack() as stack:
         if _can_keep_weights(runner, device):
             packs = most_steps >= _FEWEST_STEPS_PACKED
             linears = [*_linears(head)]
-            if family and family.has_llama_layers and can_fuse_layers(decoder):
+            decoder = runner.forest.decoder if runner.forest else None
+            if decoder is None:
+                linears = [*_linears(runner.model)]
+            elif family and family.has_llama_layers and can_fuse_layers(decoder):
                 rotation = _Rotation()
                 for layer in decoder.layers:
                     # An engine that has a hook on a layer looks after its weights.
