@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from llmfoundry.models.towers import with_towers
+from llmfoundry.utils.exceptions import UserError
 
 Inputs = Mapping[str, Tensor]
 
@@ -71,6 +72,13 @@ class LazyModel:
     def rounded(self, dtype: torch.dtype) -> "LazyModel":
         types = self._stored_types(dtype)
         return LazyModel(self.model, lambda weight: self.read(weight).to("cpu", types.get(weight)))
+
+    def to_store(self, name: str, weight: Tensor) -> Tensor:
+        """Reads a weight that is to be written to a file, and raises if rounding has made it overflow."""
+        values = self.read(weight)
+        if values.dtype == torch.float16 and values.isinf().any():
+            raise UserError(f"{name} has values that are too large for float16. Choose bfloat16 or float32.")
+        return values
 
     @torch.no_grad()
     def logits(self, inputs: Inputs) -> Tensor:

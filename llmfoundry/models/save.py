@@ -22,7 +22,7 @@ from llmfoundry.models.lora.stored import ADAPTER_FOLDER, ADAPTER_WEIGHTS
 from llmfoundry.models.merge import LazyModel, merged
 from llmfoundry.models.towers import has_towers, with_towers
 from llmfoundry.storage.spill import scratch_beside, spilled, spilling_conversions
-from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.compat import without_unwrapping
 from llmfoundry.utils.terminal import log
 
 USAGE_FILE = "llmfoundry.json"
@@ -167,7 +167,8 @@ def _save_whole(lazy: LazyModel, folder: Path, dtype: torch.dtype, scratch: Path
     model, weights = lazy.model, _weights_in(lazy.rounded(dtype), scratch)
     # transformers would leave out Marian's positions and compute them anew, although this model may have others.
     model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - dict(model.named_parameters()).keys()
-    with _allowing_conflicts(), with_towers(model), spilling_conversions(sum(each.nbytes for each in weights.values())):
+    size = sum(each.nbytes for each in weights.values())
+    with _allowing_conflicts(), without_unwrapping(), with_towers(model), spilling_conversions(size):
         model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
     architecture = copy.deepcopy(model.config)
     # Libraries load the weights in the type that the config names.
@@ -218,9 +219,7 @@ def _weights_in(lazy: LazyModel, scratch: Path) -> dict[str, torch.Tensor]:
     stored: dict[torch.Tensor, torch.Tensor] = {}
     for name, weight in lazy.weights.items():
         if weight not in stored:
-            values = lazy.read(weight)
-            if values.dtype == torch.float16 and values.isinf().any():
-                raise UserError(f"{name} has values that are too large for float16. Choose bfloat16 or float32.")
+            values = lazy.to_store(name, weight)
             stored[weight] = values if values.data_ptr() == weight.data_ptr() else spilled(values, scratch / name)
     return {name: stored[weight] for name, weight in lazy.weights.items()}
 

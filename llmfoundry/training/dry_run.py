@@ -21,6 +21,8 @@ from llmfoundry.utils.terminal import log
 
 _PROBE_TOKENS = 16
 _TRIALS_OF_LAYERS = 6
+# With this many times the estimated memory free, no measurement would change the budget.
+_AMPLE_MARGIN = 4
 
 
 def dry_run(engine: Engine, plan: Plan) -> int:
@@ -106,6 +108,8 @@ class _BudgetSearch:
             self._rungs = [each for each in self._rungs if each.checkpointed_share == 1]
             engine.optimize(Stage.AFTER_SHARDING, savings=self._rungs[0])
         _empty_step(engine, [self._plan.task.layout.collate([])])
+        if self._has_memory_to_spare():
+            return 0, self._activations.kept_per_token(self._least)
 
         longest = max((sequence.ids for sequence in self._plan.data.longest.sequences), key=len)
         lengths = 2, min(2 + _PROBE_TOKENS * engine.world.context.size, len(longest))
@@ -119,6 +123,16 @@ class _BudgetSearch:
         if engine.optimizations.savings.checkpointed_layers:
             return unexplained, self._activations.kept_per_token(self._least)
         return unexplained, kept / max(long.computed_tokens - short.computed_tokens, 1)
+
+    def _has_memory_to_spare(self) -> bool:
+        """On a CPU even a short probe takes long, since it reads every weight of the model and of its teacher."""
+        world, activations, savings = self._engine.world, self._activations, self._rungs[0]
+        if world.device.type != "cpu":
+            return False
+        tokens = max(self._least.tokens, self._plan.ample_tokens(self._costliest.tokens))
+        per_token = activations.per_token(savings, self._least, activations.kept_per_token(self._least))
+        needed = activations.fixed(savings) + tokens * per_token + LABELS_PER_SLICE["cpu"] * activations.per_label
+        return world.max([_AMPLE_MARGIN * needed - free_bytes(world.device)])[0] < 0
 
     def _probes_need_checkpointing(self) -> bool:
         """Without it even an empty micro-batch has a 16-bit copy of each trained matrix, which may be too much."""

@@ -112,6 +112,18 @@ def without_allocator_warm_up() -> Iterator[None]:
         modeling_utils.caching_allocator_warmup = warm_up
 
 
+@contextmanager
+def without_unwrapping() -> Iterator[None]:
+    """For saving a plain model. transformers would import DeepSpeed, which takes seconds, to look for its wrapper."""
+    from transformers import modeling_utils
+
+    unwrap, modeling_utils.unwrap_model = modeling_utils.unwrap_model, lambda model, *_, **__: model
+    try:
+        yield
+    finally:
+        modeling_utils.unwrap_model = unwrap
+
+
 def forget_quantized_layout(model: Any) -> None:
     """Lets a dequantized model be saved with plain weights. transformers 5.17 would try to quantize them again."""
     vars(model).pop("_weight_conversions", None)

@@ -59,6 +59,17 @@ def test_little_memory_turns_on_activation_checkpointing(config, reference, monk
     assert_same_curve(run, reference)
 
 
+def test_a_cpu_with_memory_to_spare_gets_the_same_budget_without_probes(config, reference, monkeypatch, tmp_path):
+    monkeypatch.setattr(dry_run, "_kept_bytes", probe := mock.Mock(wraps=dry_run._kept_bytes))
+    llmfoundry.train(changed(config, {"max_duration": "1ba", "save_folder": str(tmp_path / "spare")}))
+    assert not probe.called
+    monkeypatch.setattr(dry_run, "_AMPLE_MARGIN", 1e12)
+    run = llmfoundry.train(config).folder
+    assert probe.called
+    assert read_state(run, 6)["microbatch_tokens"] == read_state(reference, 6)["microbatch_tokens"]
+    assert_same_curve(run, reference)
+
+
 def test_the_ladder_is_climbed_when_the_estimate_was_too_low(config, reference, monkeypatch):
     tried, optimize = [], Engine.optimize
 

@@ -1,5 +1,6 @@
 """Compares what an export writes, or would write, with the trained model and with the one that the run started from."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -56,6 +57,9 @@ class ExportCheck:
             survival, name = self.survival(self.exact.rounded(dtype)), name_of(dtype)
             if not (survival and survival.is_enough):
                 log.info(f"Not {name}, which {survival}.")
+                if dtype == torch.float16 and survival and math.isfinite(survival.error):
+                    # bfloat16 is coarser, so it can help only against an overflow.
+                    break
             elif dtype == torch.float16 and self.overflows_float16:
                 log.info(f"Not {name}, in which the model's activations may overflow.")
             else:

@@ -108,13 +108,11 @@ def _write_gguf(run: Run, folder: Path, options: ExportOptions, scratch: Path) -
     from llmfoundry.runs.export.gguf.file import GgufWriter
 
     writer = GgufWriter(run, options.quantize)
-    task, module, check = _load(run, options, scratch)
+    *_, check = _load(run, options, scratch)
     names = {dtype: name for name, dtype in _GGUF_TYPES.items()}
     # fp16 keeps three more bits than bf16 does, so quantizing starts from it too.
     kind = options.quantize or names[check.narrowest([torch.float16, torch.bfloat16])]
-    (merged := scratch / "model").mkdir()
-    task.save(module, merged, _GGUF_TYPES.get(kind, torch.float16))
-    writer.write(merged, folder, kind)
+    writer.write(check.exact.rounded(_GGUF_TYPES.get(kind, torch.float16)), folder, kind, scratch)
     survival = check.survival(writer.read_back(folder, check.exact))
     _describe(run, folder, options, kind, survival, f"Serve it in {kind}. Quantizing can round the training away.")
 

@@ -89,6 +89,11 @@ def test_the_default_is_the_narrowest_type_that_keeps_the_training(config, base,
         assert "warning: In bfloat16" in said
 
 
+def test_saving_does_not_import_deepspeed_to_unwrap_a_plain_model(config, base, monkeypatch):
+    monkeypatch.setattr(transformers.modeling_utils, "extract_model_from_parallel", None)
+    assert (_train(config, base, 1e-3) / "final/model.safetensors").exists()
+
+
 def test_a_gguf_is_read_back_and_widened_like_a_merged_model(config, base, tmp_path):
     run = _train(config, base, 2e-6, **{"model.peft_config": {}, "run_name": "from-Phi-3"})
     assert _export(run, tmp_path / "out", "--format", "gguf")[:2] == ("f32", 1.0)

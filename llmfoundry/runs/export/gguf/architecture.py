@@ -2,6 +2,7 @@
 
 import math
 import re
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +12,8 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from gguf import MODEL_ARCH, GGMLQuantizationType
+from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
-from safetensors import safe_open
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from llmfoundry.models.merge import LazyModel
@@ -38,7 +38,6 @@ _LAYERS_OF_27B = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
 
 _TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 _ROWS_AT_ONCE = 4096
 
 
@@ -176,15 +175,13 @@ class Tensor:
         return np.concatenate([gguf.quantize(rows.float().numpy(), kind) for rows in pieces])
 
 
-def tensors_in(folder: Path, architecture: Architecture) -> list[Tensor]:
+def tensors_of(model: LazyModel, architecture: Architecture) -> list[Tensor]:
     names = gguf.get_tensor_name_map(architecture.kind, architecture.config.num_hidden_layers)
     tensors = [*_rope_factors(architecture)]
-    for name, stored in _stored_weights(folder).items():
-        # llama.cpp lists Mixtral's experts under the names that they have in Mistral's own files.
-        known_as = re.sub(r"^model\.(.*)block_sparse_moe\.experts", r"\1feed_forward.experts", name)
-        if not (ours := names.get_name(known_as, try_suffixes=(".weight", ".bias"))):
+    for stored in _parts(model):
+        if not (ours := names.get_name(stored.name, try_suffixes=(".weight", ".bias"))):
             # This is the head of a Gemma, if training has untied it from the embeddings.
-            raise cannot_convert(f"llama.cpp has no place for this model's {name}.")
+            raise cannot_convert(f"llama.cpp has no place for this model's {stored.name}.")
         tensors.append(Tensor(ours, stored.shape, partial(_in_their_layout, ours, stored, architecture)))
     return tensors
 
@@ -192,9 +189,7 @@ def tensors_in(folder: Path, architecture: Architecture) -> list[Tensor]:
 def read_back(file: Path, architecture: Architecture, like: LazyModel) -> LazyModel:
     """Returns the model with the weights that llama.cpp finds in the file."""
     names = gguf.get_tensor_name_map(architecture.kind, architecture.config.num_hidden_layers)
-    stored = {each.name: each for each in gguf.GGUFReader(file).tensors}
-    # Of tied weights, the embeddings come first.
-    own = {weight: _without_towers(key) for key, weight in reversed(like.weights.items()) if not _TOWER.match(key)}
+    stored, own = {each.name: each for each in _TensorReader(file).tensors}, _text_weights(like)
 
     def values_of(name: str) -> torch.Tensor:
         tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
@@ -203,44 +198,55 @@ def read_back(file: Path, architecture: Architecture, like: LazyModel) -> LazyMo
     def read(weight: torch.Tensor) -> torch.Tensor:
         if not (name := own.get(weight)):
             return like.read(weight)
-        if name.endswith("experts.gate_up_proj"):
-            return torch.cat([values_of(f"{name.replace('gate_up', half)}.weight") for half in ("gate", "up")], 1)
-        return values_of(f"{name}.weight" if name.endswith("experts.down_proj") else name)
+        parts = [*map(values_of, _names_of_parts(name))]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     return LazyModel(like.model, read)
 
 
-def _without_towers(key: str) -> str:
-    return _TEXT_MODEL.sub("model.", key).replace("model.lm_head", "lm_head")
+class _TensorReader(gguf.GGUFReader):
+    """Steps over the lists in the header. gguf would take seconds to make arrays of each token and each merge."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data, end = self.data.data, orig_offs + struct.calcsize("<IQ")
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        if kind == GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + int.from_bytes(data[end : end + 8], "little")
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        return end - orig_offs, [], [], [GGUFValueType.ARRAY]
 
 
-def _stored_weights(folder: Path) -> dict[str, Tensor]:
-    """Returns the text model's weights, by the names that they have without towers. Experts are stacked."""
-    weights: dict[str, Tensor] = {}
-    experts: dict[str, dict[int, Tensor]] = {}
-    for file in sorted(folder.glob("model*.safetensors")):
-        with safe_open(file, "pt") as stored:
-            shapes = {key: tuple(stored.get_slice(key).get_shape()) for key in stored.keys()}  # noqa: SIM118 - no dict
-        for key in (key for key in shapes if not _TOWER.match(key)):
-            name = _without_towers(key)
-            tensor = Tensor(name, shapes[key], partial(_read, file, key))
-            if expert := _EXPERT.search(name):
-                experts.setdefault(_EXPERT.sub("", name), {})[int(expert[1])] = tensor
-            else:
-                weights[name] = tensor
-    for name, by_number in experts.items():
-        in_order = [by_number[number] for number in sorted(by_number)]
-        weights[name] = Tensor(name, (len(in_order), *in_order[0].shape), partial(_stacked, in_order))
-    return weights
+def _text_weights(model: LazyModel) -> dict[torch.Tensor, str]:
+    """Returns the name that each weight has without towers. Tied weights go by that of the embeddings."""
+    names: dict[torch.Tensor, str] = {}
+    for key, weight in model.weights.items():
+        if not _TOWER.match(key):
+            names.setdefault(weight, _TEXT_MODEL.sub("model.", key).replace("model.lm_head", "lm_head"))
+    return names
 
 
-def _read(file: Path, key: str) -> torch.Tensor:
-    with safe_open(file, "pt") as stored:
-        return stored.get_tensor(key)
+def _names_of_parts(name: str) -> list[str]:
+    """transformers joins two of the experts' matrices, which llama.cpp keeps apart."""
+    if name.endswith("experts.gate_up_proj"):
+        return [f"{name.replace('gate_up', half)}.weight" for half in ("gate", "up")]
+    return [f"{name}.weight" if name.endswith("experts.down_proj") else name]
 
 
-def _stacked(tensors: list[Tensor]) -> torch.Tensor:
-    return torch.stack([each.read() for each in tensors])
+def _parts(model: LazyModel) -> Iterator[Tensor]:
+    def split(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+        return values.chunk(count, 1) if count > 1 else (values,)
+
+    def read(name: str, weight: torch.Tensor, count: int, number: int) -> torch.Tensor:
+        return split(model.to_store(name, weight), count)[number]
+
+    for weight, name in _text_weights(model).items():
+        names = _names_of_parts(name)
+        for number, part in enumerate(split(weight, len(names))):
+            yield Tensor(names[number], tuple(part.shape), partial(read, name, weight, len(names), number))
 
 
 def _in_their_layout(name: str, stored: Tensor, architecture: Architecture) -> torch.Tensor:
@@ -255,7 +261,7 @@ def _in_our_layout(name: str, values: torch.Tensor, architecture: Architecture) 
     if _is_interleaved(name, architecture):
         values = values.unflatten(0, (-1, architecture.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
     offset, scale = _offset_and_scale(name, architecture)
-    return values / scale - offset
+    return values if (offset, scale) == (0, 1) else values / scale - offset
 
 
 def _is_interleaved(name: str, architecture: Architecture) -> bool:

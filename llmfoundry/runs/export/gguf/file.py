@@ -1,6 +1,5 @@
-"""Checks that a run's model can be written as GGUF, and writes it from the merged model."""
+"""Checks that a run's model can be written as GGUF, and writes it."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType
 
 from llmfoundry.models.merge import LazyModel
-from llmfoundry.runs.export.gguf.architecture import Architecture, read_back, tensors_in
+from llmfoundry.runs.export.gguf.architecture import Architecture, read_back, tensors_of
 from llmfoundry.runs.export.gguf.modelfile import Modelfile
 from llmfoundry.runs.export.gguf.template import PromptFormat
 from llmfoundry.runs.export.gguf.vocabulary import Vocabulary
@@ -49,14 +48,14 @@ class GgufWriter:
         self._architecture, self._vocabulary = Architecture.of(task.architecture), Vocabulary.of(task.tokenizer)
         self._prompts, self._longest_sequence = PromptFormat(task), run.longest_sequence
 
-    def write(self, merged: Path, folder: Path, quantization: str) -> None:
-        """Writes the model and its Modelfile into `folder`. `merged` is used for scratch files too."""
-        stop_ids = json.loads((merged / "generation_config.json").read_text())["eos_token_id"]
+    def write(self, model: LazyModel, folder: Path, quantization: str, scratch: Path) -> None:
+        """Writes the model and its Modelfile into `folder`."""
+        stop_ids = self._prompts.task.generation_settings(model.model)["eos_token_id"]
         if quantization in _WRITTEN_HERE:
-            self._convert(merged, folder / MODEL_FILE, quantization, stop_ids)
+            self._convert(model, folder / MODEL_FILE, quantization, stop_ids)
         else:
-            self._convert(merged, merged / MODEL_FILE, "f16", stop_ids)
-            self._quantize(merged / MODEL_FILE, folder / MODEL_FILE, quantization)
+            self._convert(model, scratch / MODEL_FILE, "f16", stop_ids)
+            self._quantize(scratch / MODEL_FILE, folder / MODEL_FILE, quantization)
         stop_tokens = [token for token in self._tokenizer.convert_ids_to_tokens(stop_ids) if token]
         modelfile = Modelfile(self._prompts).text(MODEL_FILE, stop_tokens, self._longest_sequence)
         (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
@@ -64,9 +63,9 @@ class GgufWriter:
     def read_back(self, folder: Path, like: LazyModel) -> LazyModel:
         return read_back(folder / MODEL_FILE, self._architecture, like)
 
-    def _convert(self, merged: Path, file: Path, quantization: str, stop_ids: list[int]) -> None:
+    def _convert(self, model: LazyModel, file: Path, quantization: str, stop_ids: list[int]) -> None:
         wanted, file_type = _WRITTEN_HERE[quantization]
-        tensors = tensors_in(merged, self._architecture)
+        tensors = tensors_of(model, self._architecture)
         writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[self._architecture.kind])
         writer.add_name(self._name)
         writer.add_file_type(file_type)
