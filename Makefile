@@ -29,16 +29,24 @@ test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not launches"
 
 # DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl, and PAIRS a file of preference pairs. What is not
-# given is made up. With OPTIONS, only the supervised benchmark runs.
+# given is made up. TASK_DATA, a folder with banking77/, wnut17/ and multi30k/, adds the other tasks, and EOLE, the path
+# of eole's program, its recipe. With OPTIONS, only the supervised benchmark runs.
+BENCH = $(BIN)/python -m benchmarks
+RUNS ?= 3
 bench: install
-	$(BIN)/python -m benchmarks.speed $(DATA) $(OPTIONS)
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.kernels)
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.rl $(DATA))
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.learning)
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.evaluating $(DATA))
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.wide $(DATA))
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.preferences $(PAIRS))
-	$(if $(OPTIONS),,$(BIN)/python -m benchmarks.losses $(DATA))
+	$(BENCH).speed $(DATA) --runs $(RUNS) $(OPTIONS)
+ifndef OPTIONS
+	$(BENCH).rl $(DATA) --runs $(RUNS)
+	$(BENCH).preferences $(PAIRS) --runs $(RUNS)
+	$(BENCH).models $(DATA) --runs $(RUNS)
+	$(if $(TASK_DATA),$(BENCH).tasks $(TASK_DATA) --runs $(RUNS))
+	$(if $(and $(TASK_DATA),$(EOLE)),$(BENCH).translating $(TASK_DATA) $(EOLE) --runs $(RUNS))
+	$(BENCH).evaluating $(DATA) --runs $(RUNS)
+	$(BENCH).wide $(DATA)
+	$(BENCH).kernels
+	$(BENCH).learning
+	$(BENCH).tool_use
+endif
 
 NO_TIME_LIMIT := --override-ini faulthandler_timeout=0
 

@@ -51,11 +51,11 @@ def _rows(job: Job, shape: str) -> Iterator[list[object]]:
     saving = {"save_strategy": "steps", "save_steps": job.steps, "save_only_model": True}
     for name, options in gpu.peers(job, shape):
         runs[name] = partial(_trl_script, gpu.for_trl(job, shape), options | saving)
-    own = None
+    own: Figures = {}
     for name, run in runs.items():
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, dict.fromkeys(_CACHES, folder)):
             started = perf_counter()
-            result = run(Path(folder)) | {"whole": perf_counter() - started}
+            result: Figures = run(Path(folder)) | {"whole": perf_counter() - started}
         if "failure" in result:
             yield [name, result["failure"], "", ""]
             continue

@@ -34,7 +34,7 @@ _QUESTIONS = {
 }
 
 
-def price(item: str):
+def price(item: str) -> int:
     """Gives the price.
 
     Args:
@@ -43,7 +43,7 @@ def price(item: str):
     return _fact("price", item)
 
 
-def stock(item: str):
+def stock(item: str) -> int:
     """Gives the stock.
 
     Args:
@@ -52,7 +52,7 @@ def stock(item: str):
     return _fact("stock", item)
 
 
-def aisle(item: str):
+def aisle(item: str) -> int:
     """Gives the aisle.
 
     Args:
@@ -137,7 +137,7 @@ def _grpo_config(adapter: str) -> dict[str, Any]:
         "train_loader": {"dataset": {"path": _write("questions.jsonl", _questions(_TRAINED))}},
         "optimizer": {"lr": 1e-4},
         "global_train_batch_size": 12,
-        "max_duration": "12ba",
+        "max_duration": "20ba",
     }
 
 

@@ -101,6 +101,8 @@ def load_architecture(model: ModelConfig) -> Any:
         architecture = overridden(architecture, stored, model.config_overrides)
     if model.pretrained:
         _check_weights_exist(model)
+    # A config that was saved for tracing asks for tuples, but we read a model's outputs by name.
+    architecture.return_dict = True
     return architecture
 
 

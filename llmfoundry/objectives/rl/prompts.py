@@ -48,7 +48,7 @@ def read_prompt(written: object, config: FormatConfig) -> tuple[Prompt, list[str
         raise
     if config.columns or is_empty(row.get("prompt")) or row.keys().isdisjoint(_OF_OTHER_FORMATS):
         return prompt, left_out_keys
-    # Recipes for TRL add a `prompt` to supervised rows, and it must win unless it only repeats a part of them.
+    # Scripts for TRL add a `prompt` to supervised rows, and it must win unless it only repeats a part of them.
     own, left_out_of_own = _prompt_in(without_keys(row, _OF_OTHER_FORMATS), config)
     *asked, reference = as_chat(prompt).messages
     if {each["content"] for each in as_chat(own).messages[:-1]} <= {each["content"] for each in asked}:
