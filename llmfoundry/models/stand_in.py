@@ -77,7 +77,7 @@ def quantize(model: Any, quantization: Quantization, dtype: torch.dtype, device:
         matrix = matrix_of(plain).cpu().contiguous()
         outputs, inputs = matrix.shape
         if quantization.bits == 4:
-            layer: torch.nn.Linear = nn.Linear4bit(inputs, outputs, compute_dtype=dtype, **nf4)
+            layer: Any = nn.Linear4bit(inputs, outputs, compute_dtype=dtype, **nf4)
             layer.weight = nn.Params4bit(matrix, requires_grad=False, module=layer, **nf4)
         else:
             layer = nn.Linear8bitLt(inputs, outputs, has_fp16_weights=False)
