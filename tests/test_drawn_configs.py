@@ -77,6 +77,22 @@ VALUES = {
     "undesirable_weight": [0.3],
     "alpha": [0.0, 1.0],
     "temperature": [0.5, 4.0, 1e200],
+    "reward_funcs": [["support.rl:even_ids"]],
+    "reward_weights": [[-2.0], [1.0, 1.0]],
+    "num_generations": [1, 3],
+    "max_completion_length": [1, 6],
+    "top_p": [0.8],
+    "top_k": [20],
+    "min_p": [0.3],
+    "epsilon": [0.01],
+    "epsilon_high": [0.3, 2.0],
+    "num_iterations": [2],
+    "tools": [[]],
+    "max_turns": [1],
+    "tool_timeout": [1.0],
+    "tool_concurrency": [1],
+    "max_rollouts_mb": [0.0],
+    "sampler": [None],
     "lr": [1e-3],
     "betas": [[0.5, 0.9]],
     "momentum": [0.0],
@@ -139,9 +155,13 @@ def draw_section(rng, section, share, **given):
             "use_dora",
             "init_lora_weights",
         )
-        if key == "teacher" or rng.random() < (0.4 if is_common else share):
+        if key in ("teacher", "reward_funcs") or rng.random() < (0.4 if is_common else share):
             drawn[key] = given.get(key) or rng.choice(values_of(section, key))
     return drawn
+
+
+def samples(objective):
+    return objective["name"] == "grpo" or objective.get("on_policy")
 
 
 def draw(seed, files, folder):
@@ -152,8 +172,10 @@ def draw(seed, files, folder):
     objective = {"name": "sft"}
     if rng.random() < 0.5:
         objective = draw_section(rng, rng.choice([*OBJECTIVES.values()]), 0.25, **frozen)
+    if samples(objective):
+        objective = {"max_completion_length": 4} | objective
     optimizer = draw_section(rng, OptimizerConfig, 0.15) if rng.random() < 0.4 else {"eps": 1e-5}
-    data = {"sft": "chats", "distill": "chats", "kto": "rated"}.get(objective["name"], "pairs")
+    data = {"sft": "chats", "distill": "chats", "grpo": "chats", "kto": "rated"}.get(objective["name"], "pairs")
     config = {
         "model": {"pretrained_model_name_or_path": base},
         "objective": objective,
@@ -297,7 +319,8 @@ def test_it_is_refused_by_key_or_it_trains_resumes_and_exports(seed, cases, file
         llmfoundry.train(config | STOCK_PATH | {"save_folder": reference})
     assert_same_curve(run, reference, rel=1e-3)
 
-    last_loss = pytest.approx(evaluations_of(run)[-1]["loss"], rel=1e-4)
+    figure = "reward" if config["objective"]["name"] == "grpo" else "loss"
+    last = pytest.approx(evaluations_of(run)[-1][figure], rel=1e-4)
     is_supervised, is_in_4_bits = config["objective"]["name"] == "sft", config["model"].get("load_in_4bit", False)
     # Only a supervised loss can be compared with the run's own. Any other export is compared with stock peft, which
     # gets the unquantized base.
@@ -307,7 +330,8 @@ def test_it_is_refused_by_key_or_it_trains_resumes_and_exports(seed, cases, file
         of_export = stock_loss(merged, tmp_path / "merged", files["other chats"]).item()
         of_final = stock_loss(load_final(config, merged.config), f"{run}/final", files["other chats"]).item()
     assert (is_supervised and is_in_4_bits) or of_export == pytest.approx(of_final, rel=1e-4)
-    assert (of_export if is_supervised else llmfoundry.evaluate(run, max_new_tokens=1)[0]["tuned"]["loss"]) == last_loss
+    limit = None if samples(config["objective"]) else 1
+    assert (of_export if is_supervised else llmfoundry.evaluate(run, max_new_tokens=limit)[0]["tuned"][figure]) == last
 
 
 def load_final(config, exported):

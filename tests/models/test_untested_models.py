@@ -51,7 +51,7 @@ def test_an_adapter_that_would_crash_is_refused_before_the_weights_load(config, 
 
 
 def test_a_copy_that_does_not_run_is_only_a_warning(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(capabilities, "_MOST_PARAMETERS", 1)
+    monkeypatch.setattr(capabilities, "MOST_PARAMETERS", 1)
     report = llmfoundry.validate(changed(config, {MODEL: make_model(tmp_path, "cohere2", **WIDTH)}))
     assert report["status"] == "passed"
     assert "untested_model" in [each["type"] for each in report["warnings"]]

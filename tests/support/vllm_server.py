@@ -86,6 +86,9 @@ class StandIn:
             ids.append(int(sampler.choose(logits, [seed], len(ids))))
             for warper in warpers * self._is_processed:
                 logits = warper(None, logits)
+            if logits[0, ids[-1]].isinf():
+                # Of equally likely tokens at the edge of top-p, a server keeps only some.
+                ids[-1] = int(logits.argmax())
             log_probs.append(logits.log_softmax(-1)[0, ids[-1]].item())
         return 200, {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": log_probs}}]}
 
