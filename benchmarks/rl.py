@@ -25,8 +25,8 @@ from benchmarks.measuring import MODEL, Figures, Runs, Table, print_table
 
 _WORKLOADS, _REPLIES = ("math", "intents"), 8
 _LENGTHS = 32, 256
-# Each gives TRL micro-batches of 400 to 900 tokens. A run that tries others too takes several times as long.
-_TRL_SIZES = {"math, 32": [4], "math, 256": [2], "intents, 32": [1], "intents, 256": [1]}
+# A row of intents is long enough by itself, and TRL is slower with several at a time.
+_TRL_SIZES = {"math, 32": [2, 4, 8], "math, 256": [1, 2], "intents, 32": [1], "intents, 256": [1]}
 
 
 @dataclass(frozen=True)

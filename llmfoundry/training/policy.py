@@ -132,7 +132,7 @@ class EnginePolicy:
             self._teacher.tokens = 0
         if is_training:
             # A rank that reads no chunk has nothing in an epoch.
-        self.progress = TrainerState((step.done - 1) / (step.per_epoch or 1), step.done - 1, self._plan.end.steps)
+            self.progress = TrainerState((step.done - 1) / (step.per_epoch or 1), step.done - 1, self._plan.end.steps)
         prepared = collated.with_examples(self._objective.prepare(step, self))
         if is_training and (state := self._objective.state()) is not None:
             prepared.step = replace(prepared.step, state={**step.state, "objective": state})

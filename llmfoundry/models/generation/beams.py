@@ -49,7 +49,7 @@ class BeamSearch:
         while True:
             inputs = {"encoder_outputs": BaseModelOutput(context), "attention_mask": mask, name: cache}
             logits = model(decoder_input_ids=ids[:, -1:], use_cache=True, **inputs).logits[:, -1]
-            candidates = self._candidates(unfinished, logits_processor(ids, logits.log_softmax(-1, torch.float32)))
+            candidates = self._candidates(unfinished, logits_processor(ids, logits.float().log_softmax(-1)))
             before, unfinished = unfinished, [*itertools.compress(unfinished, map(self._step, unfinished, candidates))]
             if not unfinished:
                 return [row.finished[0].ids for row in rows]
