@@ -13,13 +13,13 @@ from llmfoundry.training import policy
 
 
 def test_offloaded_weights_are_overwritten_only_once_the_device_is_idle(config, card, tmp_path, monkeypatch):
-    events, write, wait = [], policy._write_weights, torch.cuda.synchronize
+    events, write, wait = [], policy._swap_weights, torch.cuda.synchronize
 
     def noting(engine, weights):
         events.append("write")
         write(engine, weights)
 
-    monkeypatch.setattr(policy, "_write_weights", noting)
+    monkeypatch.setattr(policy, "_swap_weights", noting)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *device: (events.append("wait"), wait(*device)))
     changes = {"train_loader.dataset.path": write_jsonl(tmp_path / "pairs.jsonl", make_pairs(2)), "max_duration": "1ba"}
     train(config, tmp_path / "run", changes | {"model.peft_config": LORA, "fsdp_config.cpu_offload": True})
