@@ -196,16 +196,16 @@ class Objective(ABC):
         """
         return step.examples
 
-    def figures(self) -> Mapping[str, float]:
+    def step_figures(self) -> Mapping[str, float]:
         """Return what the step that was prepared last adds to its line of metrics. All ranks must have the same."""
         return {}
 
-    def state(self) -> Any:
+    def checkpoint_state(self) -> Any:
         """Return the JSON that this rank needs to go on after the step that it prepared last, if it needs any."""
         return None
 
-    def resume(self, states: Sequence[Any]) -> None:  # noqa: B027 - most objectives keep nothing between steps
-        """Take the `state` that each rank had at the checkpoint."""
+    def resume_from(self, states: Sequence[Any]) -> None:  # noqa: B027 - most objectives keep nothing between steps
+        """Take the `checkpoint_state` of each rank."""
 
     def reference_examples(self, step: Step, is_training: bool) -> list[Example]:
         """Return the examples that `prepare` will score with the reference, so that this can be done in advance."""

@@ -70,8 +70,8 @@ class Classifier:
         return " ".join(base_digests(self._config).values())
 
     def bytes_on(self, device: torch.device) -> int:
-        with init_empty_weights(include_buffers=False):
-            model = _KIND.auto_class.from_config(self._architecture)
+        with self._explaining(), hub.reporting_unavailable(self._code.model), init_empty_weights(include_buffers=False):
+            model = _KIND.auto_class.from_config(self._architecture, trust_remote_code=False)
         return model.num_parameters() * self._dtype_on(device).itemsize
 
     def load(self) -> Any:

@@ -76,9 +76,12 @@ class _BudgetSearch:
         engine, world, activations = self._engine, self._engine.world, self._activations
         unexplained_peak, kept = self._measure()
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
-        ample = Load.of(self._plan, self._plan.ample_limit)
+        objective, ample = self._plan.task.objective, Load.of(self._plan, self._plan.ample_limit)
+        # The reference for sampled replies is a copy of the trained weights, which is made after the dry run.
+        is_copied = objective and objective.uses_reference and objective.settings.samples_replies
+        reference = gradients if is_copied else 0
         for savings in self._rungs:
-            fixed = max(unexplained_peak, gradients) + activations.of_gathered_keys(ample, savings)
+            fixed = max(unexplained_peak, gradients) + reference + activations.of_gathered_keys(ample, savings)
             fixed += activations.fixed(savings) + activations.fixed_in_graphs(savings)
             usable = USABLE_SHARE[world.device.type] * free_bytes(world.device)
             lack, per_token = world.max([fixed - usable, activations.per_token(savings, self._least, kept)])

@@ -79,7 +79,7 @@ class EnginePolicy:
             and state
             and (states := [each["objective"] for each in state.loaders if "objective" in each])
         ):
-            self._objective.resume(states)
+            self._objective.resume_from(states)
         if plan.config.objective.has_teacher:
             self._teacher = _Teacher(_load_frozen_model(plan))
         elif plan.task.frozen_task:
@@ -134,7 +134,7 @@ class EnginePolicy:
             # A rank that reads no chunk has nothing in an epoch.
             self.progress = TrainerState((step.done - 1) / (step.per_epoch or 1), step.done - 1, self._plan.end.steps)
         prepared = collated.with_examples(self._objective.prepare(step, self))
-        if is_training and (state := self._objective.state()) is not None:
+        if is_training and (state := self._objective.checkpoint_state()) is not None:
             prepared.step = replace(prepared.step, state={**step.state, "objective": state})
         return prepared
 
@@ -143,7 +143,7 @@ class EnginePolicy:
         if self._plan.config.objective.is_supervised or not self._objective:
             return {}
         tokens = self._teacher.tokens if self._teacher else self._reference_tokens
-        return {**self._objective.figures(), "reference_tokens": int(self.world.sum([tokens])[0])}
+        return {**self._objective.step_figures(), "reference_tokens": int(self.world.sum([tokens])[0])}
 
     @property
     def language(self) -> Language:

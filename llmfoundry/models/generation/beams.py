@@ -67,7 +67,8 @@ class BeamSearch:
         """Returns each row's likeliest continuations, in order. Enough of them go on even if every beam can end."""
         count, width = (1 + max(1, len(self.ends))) * self.beams, len(log_probs) // len(rows)
         running = [beam for row in rows for beam in row.running]
-        best, tokens = log_probs.topk(min(count, log_probs.shape[1]))
+        # Of equal logits, greedy decoding takes the first.
+        best, tokens = log_probs.max(1, True) if self.beams == 1 else log_probs.topk(min(count, log_probs.shape[1]))
         totals = (best + best.new_tensor([beam.log_prob for beam in running])[:, None]).view(len(rows), -1)
         totals, places = totals.topk(min(count, totals.shape[1]))
         parents = places // best.shape[1] + width * torch.arange(len(rows), device=places.device)[:, None]
@@ -83,7 +84,7 @@ class BeamSearch:
         ended = [each for each in candidates[: self.beams] if is_last or each.ids[-1] in self.ends]
         row.finished = heapq.nlargest(self.beams, row.finished + ended, key=lambda each: each.score)
         running = [each for each in candidates if each.ids[-1] not in self.ends][: self.beams]
-        if is_last:
+        if is_last or not running:
             return False
         # A vocabulary may have fewer tokens than there are beams.
         row.running = running + [running[0]._replace(log_prob=-math.inf)] * (self.beams - len(running))

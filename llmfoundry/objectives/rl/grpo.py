@@ -106,10 +106,10 @@ class GRPO(SamplingObjective):
             name: total if name == "loss" else total / tokens for name, total in sums.items() if name != "scored_tokens"
         }
 
-    def state(self) -> Any:
+    def checkpoint_state(self) -> Any:
         return {"batch": self._batch, "figures": self._figures_of_batch} if self._has_more_updates else None
 
-    def resume(self, states: Sequence[Any]) -> None:
+    def resume_from(self, states: Sequence[Any]) -> None:
         """A rank takes all groups, because the ranks may now divide the prompts in another way."""
         self._figures_of_batch = states[0]["figures"]
         self._batch = {

@@ -152,7 +152,7 @@ class SamplingObjective(Objective):
             for example, row, group in zip(step.examples, rows, groups, strict=True)
         ]
 
-    def figures(self) -> Mapping[str, float]:
+    def step_figures(self) -> Mapping[str, float]:
         return self._figures
 
     def sequence_names(self, sequences: Sequence[TokenSequence]) -> list[str]:
