@@ -174,7 +174,7 @@ def generate(
     temperature: float = _GREEDY_UNLESS_SAMPLING,
     top_p: float = 1.0,
     seed: int = 0,
-    batch_size: int = 32,
+    batch_size: int = 16,
     trust_code: bool = False,
 ) -> list[Any]:
     """Answer `prompts`, or those in `file`, formatted as in training. Returns a reply for each, in the same order.

@@ -98,7 +98,7 @@ def generate(
     ] = 0.0,
     top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that have this probability.")] = 1.0,
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="The seed of the sampling.")] = 0,
-    batch_size: BatchSize = 32,
+    batch_size: BatchSize = 16,
     trust_code: TrustCode = False,
 ) -> None:
     """Answer a prompt or a file, formatted as in training. With neither, chat."""

@@ -51,7 +51,7 @@ def advice(plan: Plan) -> Iterator[Notice]:
     if config.compile in (True, "pointwise") and not (
         plan.optimizations.compiles or plan.optimizations.compiles_pointwise
     ):
-        yield Notice("no_effect", "compile has no effect on the stock path.")
+        yield Notice("no_effect", "compile has an effect only on a causal model's fast path.")
     if config.activation_offloading is True and not can_offload(plan):
         where = "for this type of model" if world.device.type == "cuda" else "without a CUDA device"
         yield Notice("no_effect", f"activation_offloading has no effect {where}.")

@@ -207,7 +207,7 @@ class DistillConfig(ObjectiveConfig, SamplingKeys):
     keeps to what the teacher finds likely, and need not cover all of it."""
 
     temperature: BendsCurve[Temperature] = 1.0
-    """Divides both models' logits before their distributions are compared."""
+    """Divides both models' logits before their distributions are compared. On-policy, the student samples at it."""
 
     on_policy: Fixed[bool] = False
     """Whether the student samples the replies, which the teacher then scores. The keys for sampling need this."""

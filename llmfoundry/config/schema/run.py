@@ -190,7 +190,7 @@ class UserConfig(Section):
 
     best_metric: Free[Name | None] = None
     """The figure of the first evaluation set that `keep_best` and early stopping follow, such as `accuracy`, `bleu` or
-    a scorer's name. By default it is the loss."""
+    a scorer's name. By default it is the loss, or under `grpo` the reward."""
 
     greater_is_better: Free[bool | None] = None
     """Whether a higher `best_metric` is better. By default it is, except for losses and the like."""

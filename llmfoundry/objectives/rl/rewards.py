@@ -13,23 +13,11 @@ from llmfoundry.scoring.scorer import Logged, Scorer
 
 REWARD = "reward"
 OWN_FIGURES = (
-    *(REWARD, "reward_std", "equal_rewards_share", "completion_length", "cut_off_share", "kl", "clip_ratio"),
-    *(
-        "sampling_seconds",
-        "reward_seconds",
-        "sampler_gap",
-        "distinct_replies",
-        "tool_calls",
-        "tool_failure_share",
-        "step",
-        "eval",
-        "loss",
-        "grad_norm",
-        "lr",
-        "cut_off",
-    ),
-    *("examples", "tokens", "labelled_tokens", "computed_tokens", "reference_tokens", "seconds"),
-)
+    REWARD, "reward_std", "equal_rewards_share", "completion_length", "cut_off_share", "kl", "clip_ratio",
+    "sampling_seconds", "reward_seconds", "sampler_gap", "sampler_lag", "distinct_replies", "tool_calls",
+    "tool_failure_share", "step", "eval", "loss", "grad_norm", "lr", "cut_off", "examples", "tokens", "labelled_tokens",
+    "computed_tokens", "reference_tokens", "seconds",
+)  # fmt: skip
 """The names in a line of metrics that neither a reward function nor its `log_metric` can take."""
 
 _ADDED_TO_THE_STD = 1e-4
