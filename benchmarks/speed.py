@@ -38,7 +38,9 @@ def main(
         in_fp32 = [replace(job, precision="fp32") for job in jobs.values() if job.is_bf16]
         table = Table(f"A supervised step of 16 rows from {data or 'made-up chats'}", runs)
         for job in (each for each in by_default + in_fp32 if not only or each.name in only):
-            race_trl(table, f"{job.name}, {'bf16' if job.is_bf16 else 'fp32'}", job)
+            # A row of intents is long enough by itself, and TRL is slower with several at a time.
+            sizes = (1,) if job.name == "intents" else (1, 4)
+            race_trl(table, f"{job.name}, {'bf16' if job.is_bf16 else 'fp32'}", job, sizes)
 
 
 def _job(name: str, data: Path | None, scratch: Path) -> Job:
