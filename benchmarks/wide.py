@@ -174,16 +174,16 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         cases = Cases(data and data.resolve(), Path(scratch))
         small: dict[str, tuple[Callable[[int], Case], int, str]] = {
-            **{name: (partial(cases.objective, name), 4, "rows") for name in _OBJECTIVES},
+            **{name: (partial(cases.objective, name), 2, "rows") for name in _OBJECTIVES},
             "grpo": (partial(cases.objective, "grpo"), 1, "prompts"),
-            **{name: (partial(cases.task, name), 16, "rows") for name in made_up.TASKS},
+            **{name: (partial(cases.task, name), 8, "rows") for name in made_up.TASKS},
             **{name: (partial(cases.checking, name), 2000, "rows") for name in ("validate", "preview")},
             "init": (cases.init, 10_000, "rows"),
             "chunk": (cases.chunk, 10_000, "rows"),
-            "eval": (cases.eval, 4, "rows"),
-            "generate": (cases.generate, 8, "rows"),
-            "predict": (cases.predict, 200, "rows"),
-            "translate": (cases.translate, 8, "rows"),
+            "eval": (cases.eval, 3, "rows"),
+            "generate": (cases.generate, 4, "rows"),
+            "predict": (cases.predict, 100, "rows"),
+            "translate": (cases.translate, 4, "rows"),
             **{f"export {kind}": (partial(cases.export, kind), 3, "layers") for kind in ("merged", "gguf")},
             "report": (cases.report, 20, "steps"),
         }
