@@ -65,8 +65,10 @@ class Cases:
 
     def objective(self, name: str, rows: int) -> Case:
         objective, file = {"name": name, **_OBJECTIVES[name]}, self._file(name, rows)
-        config = self._config(MODEL, file, objective=objective)
-        return self._training(config, "train_with_trl", MODEL, objective, file, _BATCH_SIZE, self.out)
+        # TRL's GRPO drops a batch that is not full.
+        size = 1 if name == "grpo" else _BATCH_SIZE
+        config = self._config(MODEL, file, objective=objective, global_train_batch_size=size)
+        return self._training(config, "train_with_trl", MODEL, objective, file, size, self.out)
 
     def task(self, name: str, rows: int) -> Case:
         config = self._task_config(name, rows)
