@@ -13,7 +13,6 @@ from __future__ import annotations
 import json
 import os
 import statistics
-import sys
 import threading
 import time
 import traceback
@@ -28,6 +27,7 @@ from typing import Any
 import torch.distributed as dist
 
 from llmfoundry.distributed.world import World, abort_world_at_exit
+from llmfoundry.utils.compat import stack_of
 from llmfoundry.utils.exceptions import BaseContextualError, RankFailedError
 from llmfoundry.utils.terminal import report_error, show
 
@@ -188,10 +188,8 @@ class Watchdog:
                 was_stalled, self.finding = is_stalled, store.get(_FINDING).decode()
 
     def _beat(self, store: dist.Store) -> None:
-        frames = traceback.walk_stack(sys._current_frames()[self._thread_id])
-        stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
         self._beats += 1
-        heartbeat = _Heartbeat(self._beats, self._step, _collectives_entered(self._world), stack[::-1])
+        heartbeat = _Heartbeat(self._beats, self._step, _collectives_entered(self._world), stack_of(self._thread_id))
         store.set(str(self._world.rank), json.dumps(asdict(heartbeat)))
 
     def _report(self, store: dist.Store, keep_stacks: KeepStacks) -> None:

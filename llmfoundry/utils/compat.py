@@ -1,4 +1,4 @@
-"""Every difference between the supported versions of torch, Triton and transformers.
+"""Every difference between the supported versions of Python, torch, Triton and transformers.
 
 Each function asks the library what it has, since the version numbers of vendors' builds say little. Private names are
 touched only where the public one is missing, that is, in releases that no longer change.
@@ -12,6 +12,7 @@ import inspect
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -80,6 +81,23 @@ def _thaw_for_triton() -> None:
     bindings = getattr(sys.modules.get("triton._C.libtriton"), "ir", None)
     if type(getattr(bindings, "builder", None)).__module__ == "nanobind":
         gc.unfreeze()
+
+
+def stack_of(thread_id: int) -> list[tuple[str, int, str]]:
+    """Returns the file, line and function of each frame of a running thread, the innermost last.
+
+    Python 3.11 may collect garbage whenever it creates a frame's object, and a finalizer lets other threads run. Before
+    3.11.9 that freezes the process if one of them starts or ends (CPython 106883), so the collector is paused.
+    """
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        frames = traceback.walk_stack(sys._current_frames()[thread_id])
+        return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames][::-1]
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def set_shutdown_timeout(seconds: int) -> None:

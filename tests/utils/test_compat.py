@@ -4,7 +4,7 @@ import signal
 from textwrap import dedent
 
 import pytest
-from support.commands import finish, start_composer
+from support.commands import finish, start, start_composer
 
 pytestmark = pytest.mark.launches
 
@@ -53,6 +53,23 @@ SLOW_SAVE = """
     time.sleep(20)
     os.write(1, b"saved\\n")
 """
+GARBAGE_AT_EACH_MOMENT = """
+    import gc, threading
+    from llmfoundry.utils.compat import stack_of
+
+    for allocations in range(1, 20):
+        gc.set_threshold(allocations)
+        gc.collect()
+        # Freeing this takes the lock that the interpreter holds while it lists the threads' frames.
+        garbage = [threading.local()]
+        garbage.append(garbage)
+        del garbage
+        stack = stack_of(threading.get_ident())
+    print([function for *_, function in stack], gc.isenabled())
+    gc.disable()
+    stack_of(threading.get_ident())
+    print(gc.isenabled())
+"""
 
 
 def _start(source, folder, **options):
@@ -71,3 +88,8 @@ def test_the_shutdown_timeout_replaces_torchruns_30_seconds(tmp_path):
     process.terminate()
     done = finish(process)
     assert (done.returncode, done.stdout) == (128 + signal.SIGTERM, "saving\n" * 2)
+
+
+def test_reading_a_stack_does_not_freeze_the_process_whenever_garbage_is_due():
+    done = finish(start("-c", dedent(GARBAGE_AT_EACH_MOMENT), is_cold=True), timeout=60)
+    assert done.stdout == "['<module>', 'stack_of'] True\nFalse\n", done.stderr
