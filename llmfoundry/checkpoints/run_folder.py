@@ -254,7 +254,7 @@ class RunFolder:
     def _store_start(self, task: Task, digests: Mapping[str, str], report: Report) -> None:
         start = task.config.starting_checkpoint
         is_reference = "reference" in digests and not task.config.objective.frozen_models
-        self._keep_start(start if is_reference else None)
+        self._keep_start(start if is_reference or task.config.objective.improves_on_its_start else None)
         write_whole(self.path / CONFIG, text := stored_text(task.config).encode())
         if code_in(task.config) or b"trust_remote_code: true" in text:
             note_own_run(self.location, text, str(Path.cwd()))
@@ -267,7 +267,7 @@ class RunFolder:
         task.store_info(self.info)
 
     def _keep_start(self, checkpoint: str | None) -> None:
-        """Links the checkpoint that is the run's reference, since the run that wrote it may go on and remove it."""
+        """Links the run's reference, or the base of `eval`, since the run that wrote it may go on and remove it."""
         source, target = locate(checkpoint) if checkpoint else None, self.path / _KEPT_START
         if any(_resolved(path) == _resolved(target) for path in (checkpoint, self._config.load_path) if path):
             return

@@ -150,6 +150,12 @@ class Plan:
         samples = self.task.objective and self.task.objective.replaces_examples
         return bool(samples or self.config.eval_samples or any(map(self.predicts_for, self.eval_loaders)))
 
+    @property
+    def copies_reference(self) -> bool:
+        """Sampled replies cannot be scored before step 1, so the run then keeps a copy of its trained weights."""
+        objective = self.task.objective
+        return bool(objective and objective.uses_reference and objective.settings.samples_replies)
+
     @cached_property
     def work(self) -> "Work":
         return simulate_work(self.data, self.task.layout, self.world.data_parallel)

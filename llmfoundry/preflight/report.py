@@ -142,7 +142,7 @@ def _describe_objective(plan: Plan) -> Iterator[str]:
         yield role.format(frozen.pretrained_model_name_or_path)
     elif objective.uses_reference:
         how = "with no second copy of the weights" if plan.config.model.peft_config else "scored once before step 1"
-        if settings.samples_replies and not plan.config.model.peft_config:
+        if plan.copies_reference and not plan.config.model.peft_config:
             how = "whose weights are kept beside those in training"
         yield f"the reference is the model as the run starts, {how}"
 

@@ -76,10 +76,9 @@ class _BudgetSearch:
         engine, world, activations = self._engine, self._engine.world, self._activations
         unexplained_peak, kept = self._measure()
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
-        objective, ample = self._plan.task.objective, Load.of(self._plan, self._plan.ample_limit)
-        # The reference for sampled replies is a copy of the trained weights, which is made after the dry run.
-        is_copied = objective and objective.uses_reference and objective.settings.samples_replies
-        reference = gradients if is_copied else 0
+        ample = Load.of(self._plan, self._plan.ample_limit)
+        # That copy is made after the dry run.
+        reference = gradients if self._plan.copies_reference else 0
         for savings in self._rungs:
             fixed = max(unexplained_peak, gradients) + reference + activations.of_gathered_keys(ample, savings)
             fixed += activations.fixed(savings) + activations.fixed_in_graphs(savings)

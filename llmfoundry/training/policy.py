@@ -100,12 +100,11 @@ class EnginePolicy:
         self._limit = limit
         if self._stored_scores or not (self._objective and self._objective.uses_reference):
             return
-        is_sampled = self._plan.config.objective.samples_replies
-        if is_sampled and not self._state:
+        if self._plan.copies_reference and not self._state:
             return
         if checkpoint := starting_checkpoint(self._plan.config):
             checkpoint.restore_weights(self._engine)
-        if self._state and (self._plan.config.model.peft_config or is_sampled):
+        if self._state and (self._plan.config.model.peft_config or self._plan.copies_reference):
             self._starting_weights = [each.clone() for each in _trained_weights(self._engine)]
         else:
             self._score_ahead(self._engine)

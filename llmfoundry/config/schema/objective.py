@@ -89,6 +89,11 @@ class ObjectiveConfig(Section):
         return False
 
     @property
+    def improves_on_its_start(self) -> bool:
+        """Whether the weights that the run starts from, and not the model before those, are the base to beat."""
+        return self.learns_preferences or self.samples_replies
+
+    @property
     def rewards(self) -> list[UserCode]:
         return []
 

@@ -120,7 +120,7 @@ def memory_of_model(plan: Plan) -> Memory:
     weights -= saved_bytes(plan.quantized_count, config.model.quantization, width)
     # A named reference is unloaded before the model loads, but a teacher stays in memory.
     frozen = plan.frozen_bytes if config.objective.has_teacher else 0
-    if config.objective.samples_replies and plan.task.objective and plan.task.objective.uses_reference:
+    if plan.copies_reference:
         # The copy of the starting weights is sharded and offloaded as the moments are.
         frozen += int(fractions.moments * 4 * trained)
     return Memory(

@@ -292,13 +292,9 @@ def check_base(run: Run, trial: Trial) -> None:
     raise RunFolderError(f"{reason} another model's. Put those back.").at(str(run.location))
 
 
-def _improves_on_its_start(config: Config) -> bool:
-    return config.objective.learns_preferences or config.objective.samples_replies
-
-
 def start_to_improve_on(config: Config) -> Checkpoint | None:
     """Returns the checkpoint that a run on preferences or on its own samples went on from, if it did."""
-    if not (_improves_on_its_start(config) and (path := config.starting_checkpoint)):
+    if not (config.objective.improves_on_its_start and (path := config.starting_checkpoint)):
         return None
     if not (checkpoint := find_checkpoint(locate(path))):
         log.warning(f"The run started from {path}, which is gone, so the base is the model before that.")
