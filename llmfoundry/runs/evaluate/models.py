@@ -255,7 +255,7 @@ def trial_of(candidate: Candidate, config: Config) -> Trial:
     """Plans in the precision that the model needs, and on as many GPUs."""
     is_new_adapter = config.model.peft_config and not config.model.pretrained_lora_id_or_path
     # With this initialization a new adapter changes nothing. Some bases are exactly what the run began as.
-    keeps_start = _improves_on_its_start(candidate.config) or not is_new_adapter
+    keeps_start = candidate.config.objective.improves_on_its_start or not is_new_adapter
     as_base = {} if keeps_start else {"model.peft_config.init_lora_weights": True}
     # The loss is that of the replies. With `carve`, this change could also change which rows are held out.
     if not config.train_loader.dataset.carve:
