@@ -1,0 +1,1 @@
+"""The images of rows: reading them, and knowing each by its content."""

@@ -1,0 +1,147 @@
+"""Finds the bytes of an image, which a row may hold itself, or name by a path or a URL."""
+
+import base64
+import os
+import re
+import stat
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from llmfoundry.data.images.pixels import encoded, is_pillow, opener_of
+from llmfoundry.storage.location import Url, is_url, reason_of
+from llmfoundry.utils.exceptions import BadImageError, UserError
+from llmfoundry.utils.secrets import redact_urls
+
+MAX_BYTES = 2**28
+FETCH_SECONDS = 60.0
+
+# axolotl, OpenAI, Anthropic, Gemini, Bedrock and `datasets` keep an image under these. Its own bytes come first.
+HOLDERS = "bytes", "base64", "data", "image", "image_url", "source", "path", "url", "file_uri", "fileUri"
+_IN_ROW = "in the row"
+_WEB = re.compile("https?://", re.IGNORECASE)
+_BASE64 = re.compile(r"[\w+/\s-]{32,}={0,2}\s*", re.ASCII)
+_LONGEST_PATH = 4096
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Where the images of a row may be."""
+
+    folders: tuple[str, ...] = (".",)
+    """Where a relative path may start, in the order in which they are tried."""
+
+    may_fetch: bool = False
+    """Whether a URL outside those folders is fetched."""
+
+
+WORKING_FOLDER = Lookup()
+
+
+def located(written: object, lookup: Lookup) -> tuple[str | bytes, str]:
+    """Returns an image's absolute path, store URL or bytes, and its name for messages."""
+    if isinstance(written, Mapping) and (key := next((key for key in HOLDERS if written.get(key)), None)):
+        return located(written[key], lookup)
+    if isinstance(written, bytes | bytearray | memoryview):
+        return bytes(written), _IN_ROW
+    if is_pillow(written):
+        return encoded(written, _IN_ROW), _IN_ROW
+    if not isinstance(written, str | os.PathLike):
+        raise BadImageError(_IN_ROW, "must be a path, bytes, base64 or a Pillow image", type(written).__name__)
+    if (content := _from_base64(text := str(written))) is not None:
+        return content, _IN_ROW
+    place = _found(text.strip(), lookup)
+    # The web has no stamp that tells of a change, and a URL may hold a secret, so only the bytes are kept.
+    return _fetched(place) if _WEB.match(place) else place, redact_urls(place)
+
+
+def stamp_of(file: str) -> str | None:
+    """Returns a text that changes whenever a file does, on a disk or in a store, or None if there is no such file."""
+    with suppress(OSError, ValueError, UserError):
+        if is_url(file):
+            return Url(file).stamp()
+        status = Path(file).stat()
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return None
+
+
+def content_of(source: str | bytes) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    try:
+        file = Url(source) if is_url(source) else Path(source)
+        # Reading a pipe or a device might never end.
+        if isinstance(file, Path) and not stat.S_ISREG(file.stat().st_mode):
+            raise BadImageError(source, "is a folder or a device, and not a file")
+        if (file.size() if isinstance(file, Url) else file.stat().st_size) > MAX_BYTES:
+            raise _too_long(source)
+        return file.read_bytes()
+    except OSError as error:
+        raise BadImageError(source, "cannot be read", reason_of(error)) from None
+
+
+def _from_base64(text: str) -> bytes | None:
+    """Returns None for what may be a path. Base64 has no dot, but a path need not have one either."""
+    is_data_url = text[:5].lower() == "data:" and "," in text
+    if not (is_data_url or _BASE64.fullmatch(text)):
+        return None
+    content = b""
+    with suppress(ValueError):
+        content = base64.b64decode(f"{text.partition(',')[2] if is_data_url else text}==", altchars="-_")
+    return content if is_data_url or len(text) > _LONGEST_PATH or opener_of(content) else None
+
+
+def _found(text: str, lookup: Lookup) -> str:
+    if is_url(text):
+        is_beside_the_data = any(text.startswith(f"{folder}/") for folder in lookup.folders)
+        if not (lookup.may_fetch or is_beside_the_data):
+            advice = "To download the images that rows name, set dataset.fetch_images: true."
+            raise BadImageError(redact_urls(text), "is at a URL", advice=advice)
+        if redact_urls(text) != text and not _WEB.match(text):
+            advice = "Give the store's credentials in the environment."
+            raise BadImageError(redact_urls(text), "has a secret in its URL", advice=advice)
+        places, advice = [text], ""
+    else:
+        path = unquote(text.removeprefix("file://")) if text.startswith("file://") else os.path.expanduser(text)  # noqa: PTH111 - never raises
+        places = list(dict.fromkeys(_within(folder, path) for folder in lookup.folders))
+        advice = "" if Path(path).is_absolute() else "If its path starts at another folder, set dataset.image_folder."
+    if found := next((place for place in places if _WEB.match(place) or stamp_of(place)), None):
+        return found
+    error = BadImageError(places[0][:_LONGEST_PATH], "is missing", advice=advice)
+    error.image_files = places
+    raise error
+
+
+def _within(folder: str, path: str) -> str:
+    if not is_url(folder) or Path(path).is_absolute():
+        return str(Path(folder, path).absolute())
+    scheme, _, rest = folder.partition("://")
+    return f"{scheme}://{os.path.normpath(Path(rest, path))}"
+
+
+def _fetched(url: str) -> bytes:
+    import httpx
+
+    name, content, deadline = redact_urls(url), bytearray(), time.monotonic() + FETCH_SECONDS
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=FETCH_SECONDS) as response:
+            if not response.is_success:
+                raise httpx.HTTPError(f"the server answers {response.status_code}")
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) > MAX_BYTES:
+                    raise _too_long(name)
+                if time.monotonic() > deadline:
+                    raise httpx.HTTPError(f"it takes over {FETCH_SECONDS:g} seconds")
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as failure:
+        error = BadImageError(name, "cannot be downloaded", redact_urls(reason_of(failure)))
+        error.may_pass = True
+        raise error from None
+    return bytes(content)
+
+
+def _too_long(name: str) -> BadImageError:
+    return BadImageError(name, f"is too large, with over {MAX_BYTES // 2**20} MiB", advice="Make it smaller.")
