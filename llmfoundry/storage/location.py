@@ -90,6 +90,11 @@ class Url:
     def size(self) -> int:
         return self._call(lambda system, path: system.info(path)["size"])
 
+    def stamp(self) -> str:
+        """Returns a text that changes whenever the file does."""
+        info = {key.lower(): value for key, value in self._call(lambda system, path: system.info(path)).items()}
+        return str(info.get("etag") or [info.get(key) for key in ("size", "blob_id", "mtime", "created")])
+
     def sizes(self) -> dict[str, int]:
         """Returns the size of each file in this folder and below it, by its relative path."""
 

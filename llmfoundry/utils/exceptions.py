@@ -297,6 +297,18 @@ class InvalidCellError(UserError):
         super().__init__(f"{kind}; found {found}." if found else f"{kind}.", column=column, kind=kind)
 
 
+class BadImageError(UserError):
+    image_files: Sequence[str] = ()
+    """The paths or store URLs at which a change may mend the row."""
+
+    may_pass = False
+    """Whether a download has failed, which may succeed later."""
+
+    def __init__(self, name: str, fault: str, detail: str = "", advice: str = "") -> None:
+        detail = f" ({detail.rstrip('.')})" if detail else ""
+        super().__init__(f"The image {name} {fault}{detail}. {advice}".rstrip(), kind=f"The image {fault}")
+
+
 class UnknownLabelError(UserError):
     def __init__(self, label: str, known_labels: Sequence[str]) -> None:
         some = listed(known_labels[:_PLACES_SHOWN])

@@ -34,7 +34,7 @@ ExampleKey = Literal[
     "prompt", "response", "completion", "messages", "conversations", "instruction", "input", "output", "system",
     "text", "tools", "text_pair", "label", "labels", "tokens", "tags", "question", "context", "answers", "document",
     "summary", "source", "target", "history", "input_ids", "attention_mask", "chosen", "rejected", "segments",
-    "choices", "choice_index", "choice_number", "reasoning",
+    "choices", "choice_index", "choice_number", "reasoning", "image", "images",
 ]  # fmt: skip
 MessageKey = Literal["role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "weight"]
 RowCount = Annotated[int, Field(gt=0, strict=True)]
@@ -88,6 +88,13 @@ class FormatConfig(Section):
     weight_column: Digested[Name | None] = None
     """The column that holds each row's weight. A row of weight 2 trains as two copies of it would, and one of weight 0
     is dropped. Evaluation counts every row once."""
+
+    image_folder: Digested[Name | None] = None
+    """The folder or URL at which the relative paths of images start. An image that is not there is looked for beside
+    its data file, as it is by default."""
+
+    fetch_images: Digested[bool] = False
+    """Downloads the images that rows name by a URL. Without this, such a row is a bad row."""
 
     verbatim: Fixed[bool | None] = None
     """`true` trains each row as it stands. By default, text that would stand twice, such as a second EOS, is
