@@ -14,7 +14,8 @@ _HEADER = "| path | families, with their `model_type` |\n|---|---|"
 def table() -> str:
     paths: dict[str, dict[str, list[str]]] = {}
     for model_type, family in FAMILIES.items():
-        paths.setdefault(_path(family), {}).setdefault(family.title, []).append(f"`{model_type}`")
+        mark = " with images" if family.images else ""
+        paths.setdefault(_path(family), {}).setdefault(family.title, []).append(f"`{model_type}`{mark}")
     rows = [_HEADER]
     for path, families in sorted(paths.items()):
         listed = ", ".join(f"{title} ({', '.join(types)})" for title, types in families.items())

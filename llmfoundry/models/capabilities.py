@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from llmfoundry.config.schema.model import ModelSpec
-from llmfoundry.models.families import family_of, wants_router_loss
+from llmfoundry.models.families import family_of, image_tokens_of, wants_router_loss
 from llmfoundry.models.fused.head import intercepting, logit_cap, logit_scale
 from llmfoundry.models.load import CAUSAL_LM, build_empty_model, load_model, without_load_report
 from llmfoundry.utils.exceptions import ConfigError
@@ -105,6 +105,14 @@ def capabilities_of(spec: ModelSpec, architecture: Any) -> Capabilities:
     if (family := family_of(architecture)) and family.no_forest_because:
         return Capabilities(slices_head=True, limited_because=family.no_forest_because)
     return FAST_PATH
+
+
+def for_images(capabilities: Capabilities, architecture: Any) -> Capabilities:
+    """Return what is left of a causal model's capabilities in a run that has images."""
+    if not capabilities.packs or image_tokens_of(architecture):
+        return capabilities
+    reason = f"the images of {architecture.model_type} are not tested on a forest"
+    return dataclasses.replace(capabilities, packs=False, shares_prefixes=False, limited_because=reason)
 
 
 def why_untested(spec: ModelSpec, architecture: Any) -> str | None:

@@ -6,13 +6,30 @@ compared with the type's stock forward.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llmfoundry.config.schema.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class ImageTokens:
+    """How a text model treats the tokens of an image. By default they differ from text only in their embeddings."""
+
+    has_mrope: bool = False
+    """Each has three rotary positions, two of which follow its row and column."""
+
+    two_way_layers: Literal["all", "sliding"] | None = None
+    """In these layers they also see the image's later tokens."""
+
+    is_two_way_in_config: bool = False
+    """They do so only if the config's `use_bidirectional_attention` is `vision`."""
+
+    reads_padding: bool = False
+    """It looks up the padding's id in place of that of any image, video or audio token."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,9 @@ class Family:
     unadapted_layers: str | None = None
     """A part of the names of layers whose adapters peft would save and could not load again."""
 
+    images: ImageTokens | None = None
+    """For a type with a tower, if its images are tested on a forest. Otherwise they take the padded path."""
+
     @property
     def has_fused_layers(self) -> bool:
         return self.has_llama_layers or self.has_qwen3_next_layers
@@ -61,6 +81,8 @@ _INDEXER = "its attention picks keys with an indexer, which does not support a f
 # transformers' renaming of the published weights also hits the names in an adapter.
 _MISTRAL_LARGE_4 = Family("Mistral Large 4", no_forest_because=_INDEXER, unadapted_layers="experts.")
 _LLAMA_4 = Family("Llama 4", special_attention="chunked attention", has_chunked_attention=True)
+_PLAIN, _MROPE = ImageTokens(), ImageTokens(has_mrope=True)
+_GEMMA_4_IMAGES = ImageTokens(two_way_layers="sliding", is_two_way_in_config=True, reads_padding=True)
 
 # A model with a vision or audio tower has two types, and both must be listed: its own, and that of its text model.
 FAMILIES = {
@@ -69,9 +91,9 @@ FAMILIES = {
     "deepseek_v4": Family("DeepSeek-V4", no_forest_because=_INDEXER),
     "falcon_h1": Family("Falcon-H1", recurrent_layer="FalconH1Mixer"),
     "gemma2": Family("Gemma 2", is_dense=True),
-    "gemma3": Family("Gemma 3", ignores_logit_cap=True),
+    "gemma3": Family("Gemma 3", ignores_logit_cap=True, images=ImageTokens(two_way_layers="all")),
     "gemma3_text": Family("Gemma 3", is_dense=True),
-    "gemma4": Family("Gemma 4", special_attention=_TWO_SIZES),
+    "gemma4": Family("Gemma 4", special_attention=_TWO_SIZES, images=_GEMMA_4_IMAGES),
     "gemma4_text": Family("Gemma 4", special_attention=_TWO_SIZES),
     "gemma4_unified": Family("Gemma 4", special_attention=_TWO_SIZES),
     "gemma4_unified_text": Family("Gemma 4", special_attention=_TWO_SIZES),
@@ -89,6 +111,7 @@ FAMILIES = {
     "granitemoe": Family("Granite MoE"),
     "granitemoe_swa": Family("Granite SWA", special_attention=_SINKS),
     "granitemoehybrid": Family("Granite 4", recurrent_layer="MambaLayer"),
+    "idefics3": Family("Idefics3", images=_PLAIN),
     "lfm2": Family("LFM2", convolution_layer=_CONVOLUTION),
     "lfm2_moe": Family("LFM2", convolution_layer=_CONVOLUTION),
     "lfm3": Family("LFM3", convolution_layer=_CONVOLUTION),
@@ -98,7 +121,7 @@ FAMILIES = {
     "ministral": Family("Ministral", is_dense=True, has_llama_layers=True),
     "ministral3": Family("Ministral 3", is_dense=True),
     "mistral": Family("Mistral", is_dense=True, has_llama_layers=True, has_window_in_config=True),
-    "mistral3": Family("Mistral 3"),
+    "mistral3": Family("Mistral 3", images=_PLAIN),
     "mistral4": Family("Mistral 4", special_attention=_LATENT),
     "mistral_large4": _MISTRAL_LARGE_4,
     "mistral_large4_text": _MISTRAL_LARGE_4,
@@ -109,20 +132,27 @@ FAMILIES = {
     "olmo_hybrid": Family("OLMo Hybrid", recurrent_layer=_DELTA),
     "phi3": Family("Phi-3", is_dense=True),
     "qwen2": Family("Qwen2", is_dense=True, has_llama_layers=True),
+    "qwen2_5_vl": Family("Qwen2.5-VL", images=_MROPE),
+    "qwen2_5_vl_text": Family("Qwen2.5-VL", has_llama_layers=True),
+    "qwen2_vl": Family("Qwen2-VL", images=_MROPE),
+    "qwen2_vl_text": Family("Qwen2-VL", has_llama_layers=True),
     "qwen3": Family("Qwen3", is_dense=True, has_llama_layers=True),
-    "qwen3_5": Family("Qwen3.5", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
-    "qwen3_5_moe": Family("Qwen3.5 MoE", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
+    "qwen3_5": Family("Qwen3.5", recurrent_layer=_DELTA, has_qwen3_next_layers=True, images=_MROPE),
+    "qwen3_5_moe": Family("Qwen3.5 MoE", recurrent_layer=_DELTA, has_qwen3_next_layers=True, images=_MROPE),
     "qwen3_5_moe_text": Family("Qwen3.5 MoE", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
     "qwen3_5_text": Family("Qwen3.5", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
     "qwen3_moe": Family("Qwen3 MoE", has_llama_layers=True),
     "qwen3_next": Family("Qwen3-Next", recurrent_layer=_DELTA, has_qwen3_next_layers=True),
-    "qwen3_vl": Family("Qwen3-VL"),
-    "qwen3_vl_text": Family("Qwen3-VL"),
+    "qwen3_vl": Family("Qwen3-VL", images=_MROPE),
+    "qwen3_vl_moe": Family("Qwen3-VL MoE", images=_MROPE),
+    "qwen3_vl_moe_text": Family("Qwen3-VL MoE", has_llama_layers=True),
+    "qwen3_vl_text": Family("Qwen3-VL", has_llama_layers=True),
     "qwen4": Family("Qwen4", no_forest_because=_INDEXER),
     "qwen4_moe": Family("Qwen4 MoE", no_forest_because=_INDEXER),
     "qwen4_moe_text": Family("Qwen4 MoE", no_forest_because=_INDEXER),
     "qwen4_text": Family("Qwen4", no_forest_because=_INDEXER),
     "smollm3": Family("SmolLM3", is_dense=True, has_llama_layers=True),
+    "smolvlm": Family("SmolVLM", images=_PLAIN),
 }
 
 
@@ -133,6 +163,14 @@ def is_dense(architecture: Any) -> bool:
 def family_of(architecture: Any) -> Family | None:
     """Return the family of a config's text model, or None if that or the model around it has not been tested."""
     return FAMILIES.get(architecture.get_text_config().model_type) if architecture.model_type in FAMILIES else None
+
+
+def image_tokens_of(architecture: Any) -> ImageTokens | None:
+    """Returns None if this model's images cannot be read on a forest."""
+    images = FAMILIES[architecture.model_type].images if family_of(architecture) else None
+    if images and images.is_two_way_in_config and architecture.text_config.use_bidirectional_attention != "vision":
+        return replace(images, two_way_layers=None)
+    return images
 
 
 def sees_later_tokens(architecture: Any) -> bool:

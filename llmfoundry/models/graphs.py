@@ -216,6 +216,7 @@ def _padded(forest: Forest, count: int) -> Forest:
     return replace(
         forest,
         input_ids=F.pad(forest.input_ids, (0, count)),
+        host_ids=F.pad(forest.host_ids, (0, count)),
         position_ids=F.pad(forest.position_ids, (0, count)),
         depth=torch.cat([forest.depth, torch.arange(count)]),
         subtree_end=F.pad(forest.subtree_end, (0, count), value=forest.computed_tokens + count),

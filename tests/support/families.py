@@ -22,6 +22,7 @@ GEMMA = {**MIXED, "query_pre_attn_scalar": 5, "final_logit_softcapping": 0.7}
 GRANITE = {"logits_scaling": 0.6, "embedding_multiplier": 2.0, "residual_multiplier": 0.7, "attention_multiplier": 0.3}
 LATENT = {"num_key_value_heads": 2, "head_dim": None}
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+QWEN2_VL = {**MIXED, "use_sliding_window": True, "rope_parameters": {**MROPE, "mrope_section": [2, 3, 3]}}
 QWEN3_5 = {**DELTA, "head_dim": 16, "rope_parameters": {**MROPE, "partial_rotary_factor": 0.5}}
 QWEN4 = {**QWEN3_5, "indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 8, "hc_lowrank": 8}
 # Queries are scaled by their position, from the eighth on.
@@ -55,7 +56,7 @@ _SMALL = {
 _SMALL_TOWER = {
     **dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, depth=1, num_attention_heads=2, num_heads=2),
     **dict(num_key_value_heads=2, head_dim=8, image_size=8, patch_size=4, out_hidden_size=32),
-    **dict(num_position_embeddings=4, position_embedding_size=4, deepstack_visual_indexes=[0]),
+    **dict(embed_dim=16, num_position_embeddings=4, position_embedding_size=4, deepstack_visual_indexes=[0]),
     **dict(vision_output_dim=16, projector_input_dim=16, projector_output_dim=16, projection_intermediate_size=16),
     **dict(mm_embed_dim=16, mm_posemb_size=4, output_proj_dims=16, subsampling_conv_channels=[4, 4]),
 }
@@ -104,11 +105,14 @@ TEXT_MODELS = {
     "olmo_hybrid": DELTA,
     "phi3": WINDOW,
     "qwen2": {**MIXED, "use_sliding_window": True},
+    "qwen2_5_vl_text": QWEN2_VL,
+    "qwen2_vl_text": QWEN2_VL,
     "qwen3": {**MIXED, "use_sliding_window": True},
     "qwen3_5_moe_text": QWEN3_5,
     "qwen3_5_text": QWEN3_5,
     "qwen3_moe": {**WINDOW, "use_sliding_window": True},
     "qwen3_next": DELTA,
+    "qwen3_vl_moe_text": {"rope_parameters": MROPE},
     "qwen3_vl_text": {"rope_parameters": MROPE},
     "qwen4_moe_text": {**QWEN4, "ngram_vocab_size_base": 64, "split_ngram_parts": 1},
     "qwen4_text": QWEN4,
@@ -120,14 +124,19 @@ WITH_TOWERS = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "glm5_next": "glm5_next_text",
+    "idefics3": "llama",
     "llama4": "llama4_text",
     "mistral3": "ministral3",
     "mistral_large4": "mistral_large4_text",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen2_vl": "qwen2_vl_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen4": "qwen4_text",
     "qwen4_moe": "qwen4_moe_text",
+    "smolvlm": "llama",
 }
 PUBLISHED_TYPES = sorted([*WITH_TOWERS, *(each for each in TEXT_MODELS if not each.endswith("_text"))])
 # Whether each is trained with an adapter: towers, delta nets, experts, sinks, Mamba, shared keys, and padded rows.

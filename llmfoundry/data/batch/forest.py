@@ -35,7 +35,8 @@ MOST_CHUNK_EXPANSION = 2
 
 @dataclass(frozen=True)
 class Forest:
-    input_ids: torch.Tensor  # [tokens]
+    input_ids: torch.Tensor  # [tokens], negative for the tokens of an image
+    host_ids: torch.Tensor  # [tokens], the ids again, kept on the CPU so that finding the images needs no device sync
     position_ids: torch.Tensor  # [tokens]
     # [tokens], the positions again, kept on the CPU so that planning attention needs no device sync
     depth: torch.Tensor
@@ -140,9 +141,10 @@ def build_forest(sequences: Sequence[TokenSequence], shares_prefixes: bool = Tru
         positions.append(np.arange(shared, len(inputs)))
         previous = inputs
     subtree_end[path] = size
-    depth = torch.from_numpy(np.concatenate(positions))
+    ids, depth = torch.from_numpy(np.concatenate(chains)).long(), torch.from_numpy(np.concatenate(positions))
     return Forest(
-        input_ids=torch.from_numpy(np.concatenate(chains)).long(),
+        input_ids=ids,
+        host_ids=ids,
         position_ids=depth,
         depth=depth,
         subtree_end=torch.from_numpy(subtree_end[:size]),
@@ -154,11 +156,12 @@ def build_forest(sequences: Sequence[TokenSequence], shares_prefixes: bool = Tru
 
 def _unlabelled_forest() -> Forest:
     zero = torch.zeros(1, dtype=torch.long)
-    return Forest(zero, zero, zero, zero + 1, (1,), Labels.none(), {})
+    return Forest(zero, zero, zero, zero, zero + 1, (1,), Labels.none(), {})
 
 
 def _with_lone_token(forest: Forest, position: int) -> Forest:
-    added = {"input_ids": 0, "position_ids": position, "depth": 0, "subtree_end": forest.computed_tokens + 1}
+    end = forest.computed_tokens + 1
+    added = {"input_ids": 0, "host_ids": 0, "position_ids": position, "depth": 0, "subtree_end": end}
     longer: dict[str, Any] = {name: F.pad(getattr(forest, name), (0, 1), value=added[name]) for name in added}
     return dataclasses.replace(forest, segments=(*forest.segments, 1), lone_position=position, **longer)
 
@@ -170,8 +173,9 @@ def _inputs(sequence: TokenSequence) -> Tokens:
 
 
 def _sort_key(tokens: Tokens) -> bytes:
-    # Any order that compares token by token puts shared prefixes side by side.
-    return tokens.tobytes()
+    # Any order that compares token by token puts shared prefixes side by side. Rows with images have 64-bit ids, of
+    # which half is enough for an order: what is shared is decided on the whole ids.
+    return tokens.astype(np.int32, copy=False).tobytes()
 
 
 def shared_length(old: Tokens, new: Tokens) -> int:

@@ -1,7 +1,8 @@
 """Forest attention on any device.
 
 The tokens are cut into consecutive blocks. Because they lie depth-first, whatever a block attends to outside
-itself is an ancestor of its first token. Each block is one SDPA call over those ancestors and itself.
+itself is an ancestor of its first token. Each block is one SDPA call over those ancestors and itself. Where an image's
+tokens see each other in both directions, a block that ends inside an image also gets the rest of it.
 """
 
 from __future__ import annotations
@@ -35,16 +36,20 @@ _SCORES_PER_BLOCK = 2**20
 
 
 class BlockAttention:
-    def __init__(self, forest: Forest, window: int | None, chunk: int | None = None) -> None:
-        """A token sees the last `window` positions, or those of its own `chunk`, or else all its ancestors."""
-        self._forest, self._reach = forest, _Reach(forest, window, chunk)
-        segments = [
-            each for length in forest.segments for each in _cut(length, bool(window or chunk), self._reach.device)
-        ]
+    def __init__(
+        self, forest: Forest, window: int | None, chunk: int | None = None, last_seen: Tensor | None = None
+    ) -> None:
+        """A token sees the last `window` positions, or those of its own `chunk`, or else all its ancestors.
+
+        It also sees the tokens that follow it up to its index in `last_seen`, which must not branch.
+        """
+        self._forest, self._reach = forest, _Reach(forest, window, chunk, last_seen)
+        is_masked = bool(window or chunk) or last_seen is not None
+        segments = [each for length in forest.segments for each in _cut(length, is_masked, self._reach.device)]
         self._blocks = _blocks(segments, BLOCK_TOKENS[self._reach.device.type])
         queries, keys = np.array([(len(each.queries), self._reach.most_keys(each)) for each in self._blocks]).T
         keys_per_query = queries @ keys / queries.sum()
-        has_large_masks = bool(window or chunk) and keys_per_query > MOST_KEPT_MASK_COLUMNS
+        has_large_masks = is_masked and keys_per_query > MOST_KEPT_MASK_COLUMNS
         self._has_many_keys = has_large_masks or keys.sum() > max(MOST_GATHERED_KEYS, 3 * queries.sum())
         self._has_many_scores = keys_per_query > MOST_KEPT_SCORES
 
@@ -122,33 +127,40 @@ class _Block(NamedTuple):
 class _Reach:
     """Which keys the queries of a block see."""
 
-    def __init__(self, forest: Forest, window: int | None, chunk: int | None) -> None:
+    def __init__(self, forest: Forest, window: int | None, chunk: int | None, last_seen: Tensor | None) -> None:
         self.device, self._limit = forest.input_ids.device, window or chunk
         self._ends, self._depth = forest.subtree_end, forest.depth
         earlier_seen = self._depth % chunk if chunk else (window or len(self._depth)) - 1
         self._first_seen = self._depth - earlier_seen
+        self._looks_ahead = last_seen is not None
+        self._last_seen = torch.arange(len(self._depth)) if last_seen is None else last_seen
 
     def most_keys(self, block: _Block) -> int:
         ancestors = int(self._depth[block.queries.start])
-        return min(ancestors, self._limit or ancestors) + len(block.queries)
+        return min(ancestors, self._limit or ancestors) + self._end_of_keys(block) - block.queries.start
 
     def keys_of(self, block: _Block) -> Tensor:
-        start, stop = block.queries.start, block.queries.stop
-        is_seen = (self._ends[:stop] > start) & (self._depth[:stop] >= self._first_seen[start:stop].min())
+        start, stop, end = block.queries.start, block.queries.stop, self._end_of_keys(block)
+        is_seen = (self._ends[:end] > start) & (self._depth[:end] >= self._first_seen[start:stop].min())
         return is_seen.nonzero().flatten()
 
     def mask_of(self, block: _Block, keys: Tensor) -> Tensor | None:
         """Returns None where the causal mask will do. `keys` and the result are on the device."""
-        if block.is_chain and not self._limit:
+        start, stop = block.queries.start, block.queries.stop
+        looks_ahead = self._looks_ahead and not self._last_seen[start:stop].equal(torch.arange(start, stop))
+        if block.is_chain and not (self._limit or looks_ahead):
             return None
-        (ends, depth, first_seen), start, stop = self._on_device, block.queries.start, block.queries.stop
+        ends, depth, first_seen, last_seen = self._on_device
         queries = torch.arange(start, stop, device=self.device)[:, None]
-        mask = (keys <= queries) & (queries < ends.index_select(0, keys))
+        mask = (keys <= last_seen[start:stop, None]) & (queries < ends.index_select(0, keys))
         return mask & (depth.index_select(0, keys) >= first_seen[start:stop, None]) if self._limit else mask
+
+    def _end_of_keys(self, block: _Block) -> int:
+        return int(self._last_seen[block.queries[-1]]) + 1 if self._looks_ahead else block.queries.stop
 
     @cached_property
     def _on_device(self) -> Tensor:
-        return to_device(torch.stack([self._ends, self._depth, self._first_seen]), self.device)
+        return to_device(torch.stack([self._ends, self._depth, self._first_seen, self._last_seen]), self.device)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class AllTokens:
     """The tokens of a micro-batch that this rank computes. Without context parallelism it computes them all."""
 
     def take(self, values: Tensor, padding: int = 0) -> Tensor:
-        """Given a value for each token of the micro-batch, returns those of this rank's tokens."""
+        """Given a value for each token of the micro-batch in the last dimension, returns those of this rank's."""
         return values
 
     def position_ids(self, forest: Forest) -> Tensor:
@@ -46,8 +46,8 @@ class EveryNthToken(AllTokens):
     ranks: ContextRanks
 
     def take(self, values: Tensor, padding: int = 0) -> Tensor:
-        padded = F.pad(values, (0, _padding(len(values), self.ranks)), value=padding)
-        return padded[self.ranks.rank :: self.ranks.size]
+        padded = F.pad(values, (0, _padding(values.shape[-1], self.ranks)), value=padding)
+        return padded[..., self.ranks.rank :: self.ranks.size]
 
     def position_ids(self, forest: Forest) -> Tensor:
         # Each rank's padding has the greatest position, by which some models choose their rotary frequencies.
