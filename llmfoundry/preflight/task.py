@@ -161,6 +161,7 @@ def prepare_frozen_task(task: Task) -> FrozenLMTask | None:
 
     own_config = config.with_changes({"model": model, "optimizer.disable_grad": []})
     frozen_task = FrozenLMTask(own_config, architecture, task.tokenizer, ExampleParser(own_config))
+    frozen_task.album = task.album
     share_layout_with_teacher(task, frozen_task)
     return frozen_task
 

@@ -21,6 +21,7 @@ from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.chat.template import ChatTemplate
 from llmfoundry.data.chat.tokenization import decode
 from llmfoundry.data.chunked.encoding import RecordEncoder
+from llmfoundry.data.images.album import Album
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, prompt_of
 from llmfoundry.models.capabilities import Capabilities
@@ -143,6 +144,13 @@ class Task(ABC):
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
+        self.album = Album()
+        """The task's copies and its frozen task share it."""
+
+    @property
+    def has_images(self) -> bool:
+        """Whether a row that has been opened, or a prompt that has been encoded, has an image."""
+        return bool(self.album)
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:

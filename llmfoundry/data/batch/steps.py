@@ -12,11 +12,18 @@ from numpy.typing import NDArray
 from llmfoundry.config.duration import Clock, Duration
 from llmfoundry.utils.secrets import redact
 
-Tokens = NDArray[np.int32]
+Tokens = NDArray[np.signedinteger[Any]]
+"""Ids are int32, or int64 if an image is among them: each of its tokens is its `Image.token`, which is negative."""
+
 LoaderState = Mapping[str, Any]
 RowKey = tuple[int | None, str, int | None, int, int]
 
 _NONE = np.empty(0, np.int32)
+
+
+def as_tokens(ids: Sequence[int]) -> Tokens:
+    wide = np.array(ids, np.int64)
+    return wide if wide.min(initial=0) < 0 else wide.astype(np.int32)
 
 
 @dataclass(frozen=True)
