@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from llmfoundry.models.fused.experts import ungroup_odd_experts
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
 from llmfoundry.models.identity import other_base
 from llmfoundry.models.lora.adapter import add_lora, draw_adapters, read_adapter
+from llmfoundry.models.lora.stored import shapes_in_adapter
 from llmfoundry.storage.spill import spilling_conversions
 from llmfoundry.utils.compat import without_allocator_warm_up
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
@@ -99,6 +100,30 @@ def load_model(
 
     With no `dtype`, the weights keep their stored type, and so stay memory-mapped.
     """
+    return _ready_to_run(_load(spec, architecture, kind, dtype, device), spec, kind)
+
+
+def load_tower(spec: ModelSpec, architecture: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Loads a model of which only the vision tower and the projector have weights, frozen and never quantized."""
+    adapter = spec.model.pretrained_lora_id_or_path
+    is_adapted = adapter and any(map(towers.is_in_a_tower, shapes_in_adapter(adapter)))
+    settings = spec.model.with_quantization(None) if is_adapted else spec.model.plain
+    spec = replace(spec, model=settings.with_changes({"train_vision": False}), frozen_patterns=())
+    # This may happen in the middle of a step, and loading seeds the generators.
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        model = towers.without_peft(_load(spec, architecture, CAUSAL_LM, None, None))
+    parts = torch.nn.ModuleList(map(model.get_submodule, towers.vision_names(model)))
+    kept = set(parts.parameters())
+    for parameter in model.requires_grad_(False).parameters():
+        # Buffers, such as rotary frequencies, keep their type.
+        parameter.data = (parameter.data if parameter in kept else torch.empty(0)).to(device, dtype)
+    parts.to(device)
+    return model.eval()
+
+
+def _load(
+    spec: ModelSpec, architecture: Any, kind: ModelKind, dtype: torch.dtype | None, device: torch.device | None
+) -> Any:
     if spec.model.has_adapter or quantization.stored_format(architecture):
         quantization.import_without_hub_kernel()
     empty = _without_weights(spec, architecture, kind) if spec.model.pretrained else None
@@ -117,7 +142,7 @@ def load_model(
         draw_adapters(model, spec.model.peft_config, spec.seed)
     if adapter := spec.model.pretrained_lora_id_or_path:
         read_adapter(model, adapter)
-    return _ready_to_run(model, spec, kind)
+    return model
 
 
 def _without_weights(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
@@ -260,7 +285,7 @@ def _choose_trained(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
 
 def _ready_to_run(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
     if kind is CAUSAL_LM and not spec.is_stock:
-        towers.set_towers_aside(model.get_base_model() if spec.model.peft_config else model)
+        towers.set_towers_aside(towers.without_peft(model), spec.model.train_vision)
     ungroup_odd_experts(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("optimizer.disable_grad", "it leaves nothing to train.")

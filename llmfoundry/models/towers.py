@@ -1,12 +1,12 @@
 """Vision and audio towers, which text never reaches.
 
-A model is loaded in its published class, so that what is saved has the same class and weight names. Its towers are then
-taken out of the module tree. Engines do not see them, so they are not trained, sharded or moved to the device.
+A model is loaded in its published class, so that what is saved has the same class and weight names. Its frozen towers
+are then taken out of the module tree. Engines do not see them, so they are not sharded or moved to the device.
 """
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import transformers
 from llmfoundry.models.families import family_of
 
 _TOWER_NAME = re.compile("vision|visual|image|video|audio|multi_?modal|projector|connector")
+_PROJECTOR_NAME = re.compile("projector|connector|merger|embed_vision")
 _DETACHED = "_detached_towers"
 
 
@@ -26,6 +27,11 @@ def has_text_only_class(architecture: Any) -> bool:
     """Whether `AutoModelForCausalLM` gives a class without the towers, whose weights have other names."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(architecture), None)
     return has_towers(architecture) and causal is not None and causal.config_class is not type(architecture)
+
+
+def without_peft(model: Any) -> Any:
+    """Return the transformers model inside peft's, with its adapters in place."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def text_decoder(model: Any) -> Any:
@@ -49,9 +55,36 @@ def tower_names(model: Any) -> list[str]:
     ]
 
 
-def set_towers_aside(model: Any) -> None:
-    """Freeze the towers, and take them out of the module tree. An untested type might call them, so its towers stay."""
-    for full_name in tower_names(model):
+def vision_names(model: Any) -> list[str]:
+    """Return the names of the vision tower and of its projector, if they are in the module tree."""
+    return [name for name in tower_names(model) if "audio" not in name]
+
+
+def projector_names(model: Any) -> list[str]:
+    """Return the names of the modules that give the tower's states the text's width. Qwen's lie inside its tower."""
+    names = []
+    for name in vision_names(model):
+        children = [f"{name}.{child}" for child, _ in model.get_submodule(name).named_children()]
+        names += [name] if _PROJECTOR_NAME.search(name) else filter(_PROJECTOR_NAME.search, children)
+    return names
+
+
+def is_in_a_tower(name: str) -> bool:
+    """Whether the dotted name of a weight or a layer lies in a tower or a projector."""
+    return bool(_TOWER_NAME.search(name))
+
+
+def set_towers_aside(model: Any, train_vision: bool | str = False) -> None:
+    """Freeze what is not trained, and take the towers that are wholly frozen out of the module tree.
+
+    An untested type might call them, so its towers stay.
+    """
+    kept = vision_names(model) if train_vision else []
+    if train_vision == "projector":
+        trained = {each for name in projector_names(model) for each in model.get_submodule(name).parameters()}
+        for parameter in {each for name in kept for each in model.get_submodule(name).parameters()} - trained:
+            parameter.requires_grad_(False)
+    for full_name in (each for each in tower_names(model) if each not in kept):
         path, _, name = full_name.rpartition(".")
         parent, tower = model.get_submodule(path), model.get_submodule(full_name).requires_grad_(False)
         if family_of(model.config):
@@ -86,6 +119,22 @@ def with_towers(model: Any) -> Iterator[None]:
     finally:
         for parent, name, _ in towers:
             _detach(parent, name, getattr(parent, name))
+
+
+@contextmanager
+def lending(lender: Any, model: Any) -> Iterator[None]:
+    """Meanwhile the model's own code calls the vision tower and the projector of `lender`."""
+    with ExitStack() as undo:
+        for full_name in vision_names(lender):
+            path, _, name = full_name.rpartition(".")
+            # A plain attribute hides a submodule of its name.
+            attributes = vars(model.get_submodule(path))
+            if name in attributes:
+                undo.callback(attributes.update, {name: attributes[name]})
+            else:
+                undo.callback(attributes.pop, name)
+            attributes[name] = lender.get_submodule(full_name)
+        yield
 
 
 def _detach(parent: torch.nn.Module, name: str, tower: torch.nn.Module) -> None:

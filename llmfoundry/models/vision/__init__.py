@@ -1,0 +1,1 @@
+"""Images in a model: the processor, the tower and its features."""

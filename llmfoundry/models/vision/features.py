@@ -1,0 +1,164 @@
+"""Runs a model's vision tower on the pictures that a micro-batch's ids stand for.
+
+Ranks have different pictures, or none, so the tower takes part in no collective. A frozen one is loaded apart from the
+model, and no engine sees it. A trained one stays in the model, and an engine gathers it for the whole pass.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from llmfoundry.config import Config
+from llmfoundry.models import towers
+from llmfoundry.models.fused.matmul import compute_dtype
+from llmfoundry.models.load import load_tower
+
+
+@dataclass(frozen=True)
+class ImageFeatures:
+    states: Tensor  # [levels, tokens, width]. Level 0 replaces the embeddings, and the others are DeepStack's.
+    grid: tuple[int, int] | None = None
+    """The rows and columns of the tokens, in a model whose positions follow them."""
+
+
+class ImageTask(Protocol):
+    """What `Vision` reads of a task. The processor is not asked for until there is a picture."""
+
+    config: Config
+    architecture: Any
+
+    @property
+    def album(self) -> Any: ...
+
+    @property
+    def processor(self) -> Any: ...
+
+
+class Vision:
+    def __init__(self, model: Any, task: ImageTask) -> None:
+        self._model, self._task = towers.without_peft(model), task
+        self.is_trained = bool(task.config.model.train_vision)
+        names = towers.vision_names(self._model) if self.is_trained else []
+        self.parts = [self._model.get_submodule(name) for name in names]
+        """The tower and the projector, if they are the run's own modules."""
+
+        self._frozen: Any = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._model.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the pass computes in."""
+        return compute_dtype(self._model.get_input_embeddings().weight)
+
+    def features(self, tokens: Sequence[int]) -> list[ImageFeatures]:
+        return [self.features_of(token) for token in tokens]
+
+    def features_of(self, token: int) -> ImageFeatures:
+        """Each picture runs alone, so that its features do not depend on the others."""
+        model = self._model if self.is_trained else self._frozen_tower()
+        return image_features(model, self._pixels([token]))
+
+    def release(self) -> None:
+        """Frees a frozen tower. It is loaded again if another picture needs it."""
+        self._frozen = None
+
+    def plain_ids(self, ids: Tensor) -> Tensor:
+        """Returns the ids with the model's own placeholder for each picture's tokens."""
+        is_image = ids < 0
+        return ids.masked_fill(is_image, self._task.processor.token_id) if is_image.any() else ids
+
+    @contextmanager
+    def stock_inputs(self, ids: Tensor) -> Iterator[dict[str, Tensor]]:
+        """Yields the arguments for padded rows of the stock forward or `generate`, which must run in this block."""
+        # Qwen would give the rows the offsets of position that its last pictures have caused.
+        if hasattr(self._model.base_model, "rope_deltas"):
+            self._model.base_model.rope_deltas = None
+        if not (tokens := self._pictures_in(ids)):
+            yield {"input_ids": ids}
+            return
+        processor = self._task.processor
+        lent = nullcontext() if self.is_trained else towers.lending(self._frozen_tower(), self._model)
+        with lent, self._hiding(ids, processor.token_id) as hidden:
+            plain = self.plain_ids(hidden)
+            inputs = {"input_ids": plain, **self._pixels(tokens), **processor.token_types(plain)}
+            yield {name: each.to(ids.device) for name, each in inputs.items()}
+
+    @contextmanager
+    def in_a_pass(self) -> Iterator[None]:
+        """Gives each trained weight of the tower a gradient at the very end of backward, with pictures or without.
+
+        The engines reduce gradients in the order in which they arrive, which must be the same on all ranks. So a zero
+        that depends on all those weights is computed first, and is added to the embeddings.
+        """
+        if self._task.config.model.train_vision == "projector":
+            for part in self.parts:
+                part.eval()
+        trained = [each for part in self.parts for each in part.parameters() if each.requires_grad]
+        with ExitStack() as hooks:
+            if trained and torch.is_grad_enabled():
+                zero = torch.cat([each.flatten()[:0] for each in trained]).sum()
+                embeddings = self._model.get_input_embeddings()
+                hooks.enter_context(embeddings.register_forward_hook(lambda _, __, states: states + zero))
+            yield
+
+    def _frozen_tower(self) -> Any:
+        if self._frozen is None:
+            self._frozen = load_tower(self._task.config.model_spec, self._task.architecture, self.dtype, self.device)
+        return self._frozen
+
+    def _pixels(self, tokens: Sequence[int]) -> dict[str, Tensor]:
+        return self._task.processor.inputs([self._task.album[token].open() for token in tokens])
+
+    def _pictures_in(self, ids: Tensor) -> list[int]:
+        """Returns the token of each picture, row after row. One picture may stand twice with nothing between."""
+        runs = zip(*(each.tolist() for each in ids[ids < 0].unique_consecutive(return_counts=True)), strict=True)
+        task = self._task
+        return [each for each, length in runs for _ in range(length // task.processor.token_count(task.album[each].size))]
+
+    @contextmanager
+    def _hiding(self, ids: Tensor, placeholder: int) -> Iterator[Tensor]:
+        """Yields the ids without the placeholders that are only text, as when the model has sampled one.
+
+        The stock forward would take them for a picture's, so only the embeddings see them.
+        """
+        is_text, text = ids == placeholder, self._model.config.get_text_config()
+
+        def restore(_: Any, inputs: tuple[Tensor, ...]) -> Tensor | None:
+            (read,) = inputs
+            if read.shape[1:] != ids.shape[1:]:
+                return None
+            # Beam search repeats each row.
+            return read.masked_fill(is_text.repeat_interleave(len(read) // len(ids), 0), placeholder)
+
+        with ExitStack() as hooks:
+            # Gemma 4 embeds every placeholder as padding.
+            if is_text.any() and not text.model_type.startswith("gemma4"):
+                hooks.enter_context(self._model.get_input_embeddings().register_forward_pre_hook(restore))
+            yield ids.masked_fill(is_text, getattr(text, "pad_token_id", None) or 0)
+
+
+def image_features(model: Any, inputs: dict[str, Tensor]) -> ImageFeatures:
+    """Runs the tower and the projector on the processor's inputs for one picture."""
+    inner, weight = model.base_model, next(model.base_model.parameters())
+    known = inspect.signature(inner.get_image_features).parameters
+    inputs = {name: each.to(weight.device) for name, each in inputs.items() if name in known}
+    dtype = compute_dtype(weight)
+    with torch.autocast(weight.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        output = inner.get_image_features(**inputs, return_dict=True)
+    levels = output.pooler_output, *(output.get("deepstack_features") or ())
+    # A level is a list with a tensor for each tile, or one tensor.
+    states = torch.stack([torch.vstack([*level]).to(dtype) for level in levels])
+    if (patches := inputs.get("image_grid_thw")) is None:
+        return ImageFeatures(states)
+    rows, columns = (patches[0, 1:] // model.config.vision_config.spatial_merge_size).tolist()
+    return ImageFeatures(states, (rows, columns))
