@@ -21,6 +21,7 @@ from llmfoundry.config.schema.optimization import ClippingConfig
 from llmfoundry.data.batch.layout import MicroBatch
 from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.distributed.world import World
+from llmfoundry.models.families import repeated_layers
 from llmfoundry.models.generation.generator import RequestBatch
 from llmfoundry.models.optimize import Optimizations, Stage, optimize, probed
 from llmfoundry.tasks.task import Sums, Task, TaskModule
@@ -202,6 +203,12 @@ class Engine(ABC):
 
 def trained_parameters(module: TaskModule) -> dict[str, torch.nn.Parameter]:
     return {name: parameter for name, parameter in module.model.named_parameters() if parameter.requires_grad}
+
+
+def sharded_layers(module: TaskModule) -> list[torch.nn.Module]:
+    """Returns the layers that are gathered one at a time. All ranks must call them equally often."""
+    borrowed = {each for part in module.borrowed_modules() for each in part.modules()}
+    return [each for each in repeated_layers(module) if each not in borrowed]
 
 
 def local_shard(tensor: Any) -> Tensor:

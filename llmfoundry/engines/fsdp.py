@@ -22,11 +22,12 @@ from llmfoundry.engines.engine import (
     gradients_of,
     local_shard,
     moments,
+    sharded_layers,
     squared_norm,
     trained_parameters,
 )
 from llmfoundry.engines.sharded import ShardedEngine
-from llmfoundry.models.families import repeated_layers, untied_embeddings
+from llmfoundry.models.families import untied_embeddings
 from llmfoundry.models.generation.footprint import has_room_to_gather
 from llmfoundry.tasks.task import Sums
 from llmfoundry.utils.compat import reduce_unused_parameters
@@ -111,12 +112,12 @@ class FSDPEngine(ShardedEngine):
         }
         keeps_layers = config.sharding_strategy == "SHARD_GRAD_OP"
         layers = [
-            fully_shard(each, reshard_after_forward=not keeps_layers, **options) for each in repeated_layers(module)
+            fully_shard(each, reshard_after_forward=not keeps_layers, **options) for each in sharded_layers(module)
         ]
         self._resharded_after_forward = [] if keeps_layers else layers
         if embeddings := untied_embeddings(module.model):
             self._resharded_after_forward.append(fully_shard(embeddings, reshard_after_forward=True, **options))
-        # The root holds the head, which stays gathered through forward and backward.
+        # The root holds the head and a trained tower, which stay gathered through forward and backward.
         fully_shard(module, reshard_after_forward=False, **options)
         if not self.setup.task.uses_every_parameter:
             reduce_unused_parameters(module)

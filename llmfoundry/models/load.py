@@ -14,7 +14,7 @@ from accelerate import init_empty_weights
 
 from llmfoundry.config.schema.model import ModelSpec
 from llmfoundry.models import overrides, quantization, towers
-from llmfoundry.models.families import attention_cap, has_own_head, sees_later_tokens
+from llmfoundry.models.families import attention_cap, family_of, has_own_head, sees_later_tokens
 from llmfoundry.models.fused.experts import ungroup_odd_experts
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
 from llmfoundry.models.identity import other_base
@@ -109,6 +109,8 @@ def load_tower(spec: ModelSpec, architecture: Any, dtype: torch.dtype, device: t
     is_adapted = adapter and any(map(towers.is_in_a_tower, shapes_in_adapter(adapter)))
     settings = spec.model.with_quantization(None) if is_adapted else spec.model.plain
     spec = replace(spec, model=settings.with_changes({"train_vision": False}), frozen_patterns=())
+    if spec.model.pretrained and not is_adapted and family_of(architecture):
+        architecture = _without_text_layers(architecture)
     # This may happen in the middle of a step, and loading seeds the generators.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         model = towers.without_peft(_load(spec, architecture, CAUSAL_LM, None, None))
@@ -119,6 +121,15 @@ def load_tower(spec: ModelSpec, architecture: Any, dtype: torch.dtype, device: t
         parameter.data = (parameter.data if parameter in kept else torch.empty(0)).to(device, dtype)
     parts.to(device)
     return model.eval()
+
+
+def _without_text_layers(architecture: Any) -> Any:
+    """Their weights would be converted or dequantized for nothing."""
+    cut = copy.deepcopy(architecture)
+    values = vars(cut.get_text_config())
+    values.update({name: [] for name, each in values.items() if isinstance(each, list) and name.endswith("types")})
+    values.update(dict.fromkeys(values.keys() & {"num_hidden_layers", "hidden_size_per_layer_input"}, 0))
+    return cut
 
 
 def _load(
@@ -265,7 +276,7 @@ def _choose_trained(model: Any, spec: ModelSpec, kind: ModelKind) -> Any:
         lora = lora.model_copy(update={"task_type": kind.peft_name, "modules_to_save": saved or None})
         as_written = spec.is_stock or bool(spec.model.pretrained_lora_id_or_path) or kind is not CAUSAL_LM
         try:
-            model = add_lora(model, lora, spec.model.revision, as_written)
+            model = add_lora(model, lora, spec.model.revision, as_written, spec.model.train_vision)
         except ConfigError as error:
             if adapter := spec.model.pretrained_lora_id_or_path:
                 raise other_base(adapter, vars(error)["reason"].rstrip(".")) from None

@@ -23,6 +23,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from llmfoundry.config.schema.model import INT8, QUANTIZATIONS, ModelConfig, Quantization
 from llmfoundry.models.forwards import replace_forward
 from llmfoundry.models.fused.matmul import compute_dtype, linear
+from llmfoundry.models.towers import has_towers, is_in_a_tower, tower_names, without_peft
 from llmfoundry.storage.spill import spilled
 from llmfoundry.utils.compat import forget_quantized_layout
 from llmfoundry.utils.exceptions import ConfigError
@@ -79,6 +80,8 @@ def check_only_adapters_change_layers(model: Any, quantization: Quantization) ->
     """Raises if the adapter of a model that is not quantized yet would train, or add to, a quantized matrix."""
     head = set(model.get_output_embeddings().modules())
     for name, layer in model.named_modules():
+        if is_in_a_tower(name):
+            continue
         if ".modules_to_save." in name and layer not in head and type(layer) in _QUANTIZED_LAYERS:
             key = "modules_to_save"
         elif hasattr(layer, "parameter_name") and type(layer.get_base_layer()) in _QUANTIZED_LAYERS:
@@ -155,7 +158,7 @@ def loading_arguments(
         _stored_settings(architecture)["bnb_4bit_compute_dtype"] = dtype
         return {"device_map": {"": device}}
     settings = bitsandbytes_settings(quantization, dtype)
-    if quantization is INT8:
+    if quantization is INT8 or has_towers(architecture):
         settings.llm_int8_skip_modules = _skipped_names(build_empty(), quantization)
     return {"quantization_config": settings, "device_map": {"": device}}
 
@@ -284,7 +287,7 @@ def round_as_quantized(models: Iterable[Any], quantization: Quantization, dtype:
 
 def quantizable_layers(model: Any, quantization: Quantization) -> dict[str, Any]:
     """Returns the layers that would be quantized, by the names that they have without an adapter."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = without_peft(model)
     skipped = _skipped_names(base, quantization)
     layers = {
         name.removesuffix(".base_layer").removesuffix(".original_module"): each
@@ -295,6 +298,10 @@ def quantizable_layers(model: Any, quantization: Quantization) -> dict[str, Any]
 
 
 def _skipped_names(model: Any, quantization: Quantization) -> list[str]:
-    """transformers leaves out the head, and the modules that a model keeps in fp32."""
+    """transformers leaves out the head, and the modules that a model keeps in fp32. We add the towers."""
     usual = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
-    return [*usual, *(_NEVER_IN_8_BITS if quantization is INT8 else ())]
+    return [
+        *usual,
+        *(tower_names(model) if model.can_generate() else ()),
+        *(_NEVER_IN_8_BITS if quantization is INT8 else ()),
+    ]

@@ -47,7 +47,7 @@ def small_model_settings(model: ModelConfig) -> ModelConfig:
     unnamed = dict.fromkeys(("trainable_token_indices", "layers_to_transform", "layers_pattern"))
     lora = model.peft_config and model.peft_config.with_changes(unnamed)
     changes = {"pretrained": False, "pretrained_lora_id_or_path": None, "use_kernels": False, "peft_config": lora}
-    return model.with_quantization(None).with_changes(changes)
+    return model.with_quantization(None).with_changes(changes | {"train_vision": False})
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from llmfoundry.config.schema.model import TrainVision
 from llmfoundry.models.families import family_of
 
 _TOWER_NAME = re.compile("vision|visual|image|video|audio|multi_?modal|projector|connector")
@@ -60,13 +61,22 @@ def vision_names(model: Any) -> list[str]:
     return [name for name in tower_names(model) if "audio" not in name]
 
 
+def reads_images(model: Any) -> bool:
+    """Whether the model has a vision tower whose features replace placeholder tokens."""
+    with with_towers(model):
+        return hasattr(without_peft(model).base_model, "get_image_features") and bool(vision_names(without_peft(model)))
+
+
 def projector_names(model: Any) -> list[str]:
     """Return the names of the modules that give the tower's states the text's width. Qwen's lie inside its tower."""
-    names = []
-    for name in vision_names(model):
-        children = [f"{name}.{child}" for child, _ in model.get_submodule(name).named_children()]
-        names += [name] if _PROJECTOR_NAME.search(name) else filter(_PROJECTOR_NAME.search, children)
-    return names
+
+    def within(name: str, module: torch.nn.Module) -> Iterator[str]:
+        if _PROJECTOR_NAME.search(name) and not isinstance(module, torch.nn.ModuleList):
+            yield name
+        else:
+            yield from (each for part, child in module.named_children() for each in within(f"{name}.{part}", child))
+
+    return [each for name in vision_names(model) for each in within(name, model.get_submodule(name))]
 
 
 def is_in_a_tower(name: str) -> bool:
@@ -74,7 +84,7 @@ def is_in_a_tower(name: str) -> bool:
     return bool(_TOWER_NAME.search(name))
 
 
-def set_towers_aside(model: Any, train_vision: bool | str = False) -> None:
+def set_towers_aside(model: Any, train_vision: TrainVision = False) -> None:
     """Freeze what is not trained, and take the towers that are wholly frozen out of the module tree.
 
     An untested type might call them, so its towers stay.

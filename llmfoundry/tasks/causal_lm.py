@@ -38,6 +38,8 @@ from llmfoundry.models.generation.generator import Decoding, Generator, Reply, R
 from llmfoundry.models.hub import context_length
 from llmfoundry.models.load import CAUSAL_LM
 from llmfoundry.models.save import save_tokenizer
+from llmfoundry.models.towers import reads_images
+from llmfoundry.models.vision.features import Vision
 from llmfoundry.objectives import build_objective
 from llmfoundry.objectives.objective import LabelScores, Objective
 from llmfoundry.objectives.scores import FullScores, SlicedScores
@@ -215,6 +217,8 @@ class CausalLMTask(GenerativeTask):
         if families.wants_router_loss(self.config.model_spec):
             router_weight = getattr(self.architecture.get_text_config(), "router_aux_loss_coef", 0.0)
         module = CausalLM(model, self.objective, router_weight)
+        if reads_images(model):
+            module.vision = Vision(model, self)
         self._ends = self.generation_settings(model)["eos_token_id"]
         ends = {"eos_token_id": self._ends, "pad_token_id": self._ends[0]}
         module.decoding = Decoding(ends, self.config.task.num_beams, self.config.task.max_new_tokens)
@@ -254,7 +258,10 @@ class CausalLM(TaskModule):
             states, read = Generator(self, self.decoding, batch.input_ids.device).read_along(batch, requests)
             return {**self._itemized_sums(self._scores(batch, states), batch), "requests": read}
         noise = self.noise if self.training else None
-        with noise.added_to(self.model.get_input_embeddings(), batch, self.own_tokens) if noise else nullcontext():
+        with (
+            self.vision.in_a_pass() if self.vision else nullcontext(),
+            noise.added_to(self.model.get_input_embeddings(), batch, self.own_tokens) if noise else nullcontext(),
+        ):
             sums = self.objective.loss(self._scores(batch), batch)
         if self.training and self._router_weight:
             labelled_tokens = batch.listed_labels.weights.sum()
@@ -262,7 +269,8 @@ class CausalLM(TaskModule):
         return sums
 
     def stock_logits(self, **inputs: Tensor) -> Tensor:
-        output = self.model(**inputs, use_cache=False)
+        with self.vision.stock_inputs(inputs["input_ids"]) if self.vision else nullcontext({}) as with_pixels:
+            output = self.model(**(inputs | with_pixels), use_cache=False)
         self._router_loss = output.aux_loss if self._router_weight else None
         return output.logits
 
@@ -271,7 +279,8 @@ class CausalLM(TaskModule):
             self.noise = replace(self.noise, step=step)
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
-        return [self.model.get_output_embeddings()] if self.head else []
+        head = [self.model.get_output_embeddings()] if self.head else []
+        return [*head, *(self.vision.parts if self.vision else ())]
 
     def _scores(self, batch: Any, states: Tensor | None = None) -> LabelScores:
         """`states` are those that predict a forest's labels, if it has been run already."""
@@ -281,7 +290,7 @@ class CausalLM(TaskModule):
         projection = self.model.get_output_embeddings()
         if self.forest:
             labels = self.own_tokens.labels(batch.labels)
-            states = self.forest(batch, self.own_tokens, labels.sources) if states is None else states
+            states = self.forest(batch, self.own_tokens, labels.sources, self.vision) if states is None else states
         else:
             with intercepting(projection) as head_inputs:
                 self.stock_logits(input_ids=batch.input_ids, attention_mask=batch.attention_mask)

@@ -28,6 +28,8 @@ _NO_MPT = "MPT's own architecture is not offered. Use hf_causal_lm, with a model
 TokenIndices = list[int] | dict[str, list[int]]
 """Token ids for the embeddings and a head that is tied to them, or for each of those two layers by its name."""
 
+TrainVision = bool | Literal["projector"]
+
 _Pattern = Annotated[Regex, Field(min_length=1)]
 _Alpha = Annotated[Count, Field(le=10**6)] | Annotated[Positive, Field(le=10**6)]
 _Rank = Annotated[Count, Field(le=10**6)]
@@ -182,6 +184,11 @@ class ModelConfig(Section):
 
     load_in_8bit: Fixed[bool] = False
     """Quantizes it to 8 bits instead, which saves less memory and changes the model less."""
+
+    train_vision: Fixed[TrainVision] = False
+    """What is trained of the part that reads images. `projector` is the layers between the vision tower and the text
+    model, and `true` is the tower too. With LoRA the projector is trained whole, and the tower gets adapters. The tower
+    then runs in every step, without the cache of features."""
 
     allow_embedding_resizing: BendsCurve[bool | Literal["auto"]] = False
     """Adds embedding rows for the tokens that the tokenizer has and the model lacks, near the mean of the other rows.

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import hub
 
-from llmfoundry.config.schema.model import LoraConfig, ModelConfig
+from llmfoundry.config.schema.model import LoraConfig, ModelConfig, TrainVision
 from llmfoundry.models.fused.lora import ADAPTER
 from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.identity import other_base
@@ -44,13 +44,15 @@ _NEW_HEADS = "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"
 _HEAD_NAMES = "classifier", "pre_classifier", "score", "qa_outputs"
 
 
-def add_lora(model: Any, config: LoraConfig, revision: str | None, as_written: bool = False) -> Any:
+def add_lora(
+    model: Any, config: LoraConfig, revision: str | None, as_written: bool = False, train_vision: TrainVision = False
+) -> Any:
     """Wraps the model in peft's. `as_written` leaves the choice of layers to peft, as a stored adapter needs."""
     if config.target_modules == "usual":
         config = config.model_copy(update={"target_modules": USUAL_TARGETS.get(model.config.model_type, ALL_LINEAR)})
     _check_names(model, config)
     config = with_rows_that_peft_takes(model, config)
-    exact = config if as_written else with_explicit_targets(model, config)
+    exact = config if as_written else with_explicit_targets(model, config, train_vision)
     is_transposed = any(isinstance(module, Conv1D) for module in model.modules())
     # A key that the installed peft does not have is an error only where it differs from its default.
     arguments = {

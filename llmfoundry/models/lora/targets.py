@@ -14,9 +14,9 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers.pytorch_utils import Conv1D
 
-from llmfoundry.config.schema.model import LoraConfig
+from llmfoundry.config.schema.model import LoraConfig, TrainVision
 from llmfoundry.models.families import family_of
-from llmfoundry.models.towers import tower_names
+from llmfoundry.models.towers import projector_names, tower_names, vision_names
 from llmfoundry.utils.exceptions import ConfigError
 
 ALL_LINEAR = "all-linear"
@@ -58,7 +58,7 @@ def can_adapt_experts(config: LoraConfig) -> bool:
     return not config.lora_dropout and not config.use_dora
 
 
-def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
+def with_explicit_targets(model: Any, config: LoraConfig, train_vision: TrainVision = False) -> LoraConfig:
     """Return `config` with the exact layers and parameters to adapt, or as it is if peft chooses the same."""
     modules, experts = dict(model.named_modules()), fused_experts(model)
     towers = tuple(f"{name}." for name in tower_names(model))
@@ -87,6 +87,9 @@ def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
         return is_linear and not is_head and name not in bypassed and not _ROUTER.search(name) and is_in(allowed, name)
 
     layers = [name for name in modules if is_in(named, name) or ((wants_all or lists_all) and is_usual(name))]
+    if train_vision is True:
+        adaptable = [name for name in _tower_layers(model) if check_target_module_exists(allowed, name)]
+        layers += named_in_tower(config, adaptable) or adaptable
     if special := [name for name in layers if _is_special_linear(modules[name])]:
         reason = f"{special[0]} is a {type(modules[special[0]]).__name__}, which LoRA cannot adapt. Leave it out."
         raise ConfigError("model.peft_config.target_modules", reason)
@@ -101,10 +104,19 @@ def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
     ]
     if not (layers or chosen or config.target_parameters):
         check_layer_numbers(config, modules)
-        reason = "it matches no layer that can be adapted. Towers are not, nor experts under lora_dropout or use_dora."
+        reason = (
+            "it matches no layer that can be adapted. A vision tower is adapted only with model.train_vision: true, "
+            "and experts only without lora_dropout and use_dora."
+        )
         raise ConfigError("model.peft_config.target_modules", reason)
     left_out = [name for key in experts if key not in chosen for names in _names_asking_for(key) for name in names]
     changes: dict[str, Any] = {"target_modules": shortest_endings(layers, [*modules, *left_out])}
+    if train_vision:
+        # Gemma 3's projector has no linear layer to adapt, so every projector is trained whole.
+        changes["modules_to_save"] = [*dict.fromkeys([*(config.modules_to_save or ()), *projector_names(model)])]
+    if train_vision is True:
+        # The names are exact, and peft would apply these to the tower's layers too.
+        changes |= {"layers_to_transform": None, "layers_pattern": None}
     if chosen:
         changes["target_parameters"] = shortest_endings(chosen, dict(model.named_parameters()))
     if any(key.endswith(".gate_up_proj") for key in chosen):
@@ -112,6 +124,23 @@ def with_explicit_targets(model: Any, config: LoraConfig) -> LoraConfig:
         changes["rank_pattern"] = {**config.rank_pattern, _GATE_AND_UP: 2 * config.r}
         changes["alpha_pattern"] = {**config.alpha_pattern, _GATE_AND_UP: 2 * config.lora_alpha}
     return config.model_copy(update=changes)
+
+
+def named_in_tower(config: LoraConfig, layers: Collection[str]) -> list[str]:
+    """Return those of a tower's layers that `target_modules` names. Gemma 4 has each in a wrapper of the usual name."""
+    named = peft.LoraConfig(target_modules=config.target_modules)
+    return [
+        name
+        for name in layers
+        if any(check_target_module_exists(named, each) for each in (name, name.removesuffix(".linear")))
+    ]
+
+
+def _tower_layers(model: Any) -> list[str]:
+    """Return the names of the vision tower's linear layers, without the projector's."""
+    inside, outside = (tuple(f"{name}." for name in names(model)) for names in (vision_names, projector_names))
+    linear = (name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear)
+    return [name for name in linear if name.startswith(inside) and not f"{name}.".startswith(outside)]
 
 
 def agrees_with_stored(key: str, written: Any, stored: LoraConfig) -> bool:

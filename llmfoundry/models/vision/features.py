@@ -123,7 +123,9 @@ class Vision:
         """Returns the token of each picture, row after row. One picture may stand twice with nothing between."""
         runs = zip(*(each.tolist() for each in ids[ids < 0].unique_consecutive(return_counts=True)), strict=True)
         task = self._task
-        return [each for each, length in runs for _ in range(length // task.processor.token_count(task.album[each].size))]
+        return [
+            each for each, length in runs for _ in range(length // task.processor.token_count(task.album[each].size))
+        ]
 
     @contextmanager
     def _hiding(self, ids: Tensor, placeholder: int) -> Iterator[Tensor]:
