@@ -28,6 +28,10 @@ class ImageFeatures:
     """The rows and columns of the tokens, in a model whose positions follow them."""
 
 
+class FeatureSource(Protocol):
+    def features(self, tokens: Sequence[int]) -> list[ImageFeatures]: ...
+
+
 class ImageTask(Protocol):
     """What `Vision` reads of a task. The processor is not asked for until there is a picture."""
 
@@ -49,6 +53,9 @@ class Vision:
         self.parts = [self._model.get_submodule(name) for name in names]
         """The tower and the projector, if they are the run's own modules."""
 
+        self.cache: FeatureSource | None = None
+        """Takes the place of a frozen tower on the forest."""
+
         self._frozen: Any = None
 
     @property
@@ -61,7 +68,7 @@ class Vision:
         return compute_dtype(self._model.get_input_embeddings().weight)
 
     def features(self, tokens: Sequence[int]) -> list[ImageFeatures]:
-        return [self.features_of(token) for token in tokens]
+        return self.cache.features(tokens) if self.cache else [*map(self.features_of, tokens)]
 
     def features_of(self, token: int) -> ImageFeatures:
         """Each picture runs alone, so that its features do not depend on the others."""
