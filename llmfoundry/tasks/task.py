@@ -5,10 +5,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -34,6 +34,9 @@ from llmfoundry.models.stand_in import small_architecture, small_model_settings
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.scoring.scorer import Completion
 from llmfoundry.tasks.metrics import mean_scores
+
+if TYPE_CHECKING:
+    from llmfoundry.models.vision.processor import Processor
 
 Sums = dict[str, Any]
 Prediction = dict[str, Any]
@@ -144,6 +147,7 @@ class Task(ABC):
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
+        self._load_processor = cache(lambda: _processor_of(config, architecture, tokenizer))
         self.album = Album()
         """The task's copies and its frozen task share it."""
 
@@ -151,6 +155,11 @@ class Task(ABC):
     def has_images(self) -> bool:
         """Whether a row that has been opened, or a prompt that has been encoded, has an image."""
         return bool(self.album)
+
+    @property
+    def processor(self) -> "Processor":
+        """It is loaded when a picture first needs it, once for this task and its copies."""
+        return self._load_processor()
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:
@@ -328,6 +337,12 @@ class GenerativeTask(Task):
     @abstractmethod
     def generation_settings(self, model: Any) -> dict[str, Any]:
         """Return the generation settings that are saved with the model, such as its stop tokens."""
+
+
+def _processor_of(config: Config, architecture: Any, tokenizer: Any) -> "Processor":
+    from llmfoundry.models.vision.processor import load_processor
+
+    return load_processor(config.model, config.processor.kwargs, architecture, tokenizer)
 
 
 def _as_predicted(example: Example, row: SourceRow, record: Prediction, ids: Sequence[int] = ()) -> Predicted:

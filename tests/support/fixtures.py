@@ -1,5 +1,6 @@
 """The fixtures of all tests. `conftest.py` loads them once the device is chosen, because they import torch."""
 
+import functools
 import gc
 import os
 import socket
@@ -15,6 +16,7 @@ from support import ROOT, commands
 from support.commands import environment
 from support.data import make_chats, write_jsonl
 from support.models import make_model
+from support.vision import save_vision_model
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -114,6 +116,12 @@ def llama(tmp_path_factory):
 def gpt2(tmp_path_factory):
     """Its head is tied to its embeddings."""
     return make_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Takes a name of `support.vision.VISION_MODELS`, and returns that model's folder. Each is built once."""
+    return functools.cache(lambda name: save_vision_model(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

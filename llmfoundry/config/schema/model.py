@@ -275,3 +275,9 @@ class TokenizerConfig(Section):
     chat_template_date: datetime.date | None = None
     """The date that the template gets as today's. By default it is the day of the run's first start, so that a resume
     on another day has the same tokens."""
+
+
+class ProcessorConfig(Section):
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of `AutoProcessor.from_pretrained`, such as `do_image_splitting` or `max_pixels`. They are saved with
+    the model."""

@@ -12,7 +12,7 @@ from llmfoundry.config.resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.schema.callbacks import CallbacksConfig, LoggersConfig
 from llmfoundry.config.schema.data import TEST_LABEL, EvalLoaderConfig, LoaderConfig, SourceConfig, TestLoaderConfig
 from llmfoundry.config.schema.engines import DeepSpeedConfig, FsdpConfig
-from llmfoundry.config.schema.model import ModelConfig, ModelSpec, TokenizerConfig
+from llmfoundry.config.schema.model import ModelConfig, ModelSpec, ProcessorConfig, TokenizerConfig
 from llmfoundry.config.schema.objective import AnyObjective, SFTConfig
 from llmfoundry.config.schema.optimization import (
     AlgorithmsConfig,
@@ -79,6 +79,9 @@ class UserConfig(Section):
 
     tokenizer: Digested[TokenizerConfig] = Field(default_factory=TokenizerConfig)
     """The tokenizer and its chat template, where they are not the model's own."""
+
+    processor: Fixed[ProcessorConfig] = Field(default_factory=ProcessorConfig)
+    """How pictures are resized and cut into tokens, where that is not the model's own way."""
 
     train_loader: LoaderConfig
     """The training data."""

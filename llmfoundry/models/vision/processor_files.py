@@ -1,0 +1,151 @@
+"""A processor's settings as a model's folder holds them, with the run's `processor.kwargs` and the pixel limit."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+from huggingface_hub.dataclasses import validate_typed_dict
+from huggingface_hub.errors import StrictDataclassError
+from transformers.utils import hub
+
+from llmfoundry.config.schema.model import ModelConfig
+from llmfoundry.models.hub import reporting_unavailable
+from llmfoundry.models.lora.stored import merged_model_around
+from llmfoundry.models.towers import has_towers
+from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.words import nearest_name
+
+KEY = "processor.kwargs"
+LONGEST_EDGE = 1024
+"""By default, a model that takes pictures at their own size gets this edge at most, or the area of this square."""
+
+_WHOLE, _IMAGE, _VIDEO = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+_TOKENIZER = "tokenizer_config.json"
+_NESTED = "image_processor"
+# A run writes this beside its limit, so that a run which goes on from it does not apply the default.
+_IS_CHOSEN = "is_pixel_limit_chosen"
+# Qwen's `size` holds areas, which also have these names.
+_AREAS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+_NO_SETTINGS = {"self", "kwargs", "chat_template", "return_tensors", "return_row_col_info"}
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ProcessorFiles:
+    whole: Settings
+    """The settings of the processor around the image processor, among them those for video and sound."""
+
+    image: Settings
+    video: Settings
+    per_call: Settings
+    """Some processors ignore an image setting unless each call repeats it, or the tokenizer's settings have it."""
+
+    chat_template: Any = None
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> Self:
+        """Reads those of the adapter that is trained further, or else the model's. A missing file counts as empty."""
+        if adapter := model.pretrained_lora_id_or_path:
+            files = cls._read(merged_model_around(adapter) or adapter, None)
+            if files.image:
+                return files
+        return cls._read(model.pretrained_model_name_or_path, model.revision)
+
+    @classmethod
+    def _read(cls, name: str, revision: str | None) -> Self:
+        with reporting_unavailable(name):
+            whole, _ = transformers.ProcessorMixin.get_processor_dict(name, revision=revision)
+            image, video, tokenizer = (_settings_in(name, revision, file) for file in (_IMAGE, _VIDEO, _TOKENIZER))
+        template = whole.pop("chat_template", None) or tokenizer.get("chat_template")
+        if named := whole.get("processor_class") or image.get("processor_class") or tokenizer.get("processor_class"):
+            whole["processor_class"] = named
+        return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)
+
+    def changed(self, kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> Self:
+        """Returns the settings of a run that gives these `kwargs` to a processor of these two classes."""
+        of_whole, of_image = _check(kwargs, kind, image_kind)
+        image = self.image | {key: value for key, value in kwargs.items() if key in of_image}
+        if image_kind.__name__.startswith("Qwen2VL"):
+            image |= _areas(self.image, kwargs, image_kind.size)
+        elif image_kind.__name__.startswith("Pixtral") and "size" not in kwargs and not image.get(_IS_CHOSEN):
+            edge = max((image.get("size") or image_kind.size).values())
+            image |= {"size": {"longest_edge": LONGEST_EDGE}} if edge > LONGEST_EDGE else {}
+        whole = self.whole | {key: value for key, value in kwargs.items() if key in of_whole}
+        repeated = of_image & {*call_defaults(kind), *self.per_call}
+        per_call = {key: value for key, value in (self.per_call | dict(kwargs)).items() if key in repeated}
+        return replace(self, whole=whole, image=image | per_call | {_IS_CHOSEN: True}, per_call=per_call)
+
+    def save(self, folder: Path) -> None:
+        """The tokenizer must be saved first. Its template is the processor's too, since no other is written."""
+        named = {key: self.whole[key] for key in ("processor_class",) if key in self.whole}
+        whole = self.whole | ({_NESTED: self.image} if _NESTED in self.whole else {})
+        tokenizer = _settings_in(str(folder), None, _TOKENIZER) | self.per_call
+        files = {_WHOLE: whole, _IMAGE: self.image | named, _VIDEO: self.video, _TOKENIZER: tokenizer}
+        for name, settings in files.items():
+            if settings:
+                text = json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False)
+                (folder / name).write_text(text + "\n", encoding="utf-8")
+
+
+def has_vision_tower(architecture: Any) -> bool:
+    return has_towers(architecture) and getattr(architecture, "vision_config", True) is not None
+
+
+def own_settings(kind: Any) -> set[str]:
+    """Returns the names of a processor class's arguments, apart from its parts."""
+    return set(inspect.signature(kind.__init__).parameters) - {*kind.get_attributes(), *_NO_SETTINGS}
+
+
+def call_defaults(kind: Any) -> Settings:
+    """Returns the image settings that a processor class passes in each call, whatever its image processor has."""
+    older = getattr(kind.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+    return {**getattr(kind, "images_kwargs", {}), **older}
+
+
+def _check(kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> tuple[set[str], set[str]]:
+    """Returns the names that have an effect on pictures: the processor's own, and those of its image processor."""
+    # Each image processor accepts all the common settings, but heeds only those that it names.
+    heeded = {*inspect.signature(image_kind._preprocess).parameters, "do_convert_rgb"}
+    common = transformers.ImagesKwargs.__annotations__
+    of_image = {key for key in image_kind.valid_kwargs.__annotations__ if key in heeded or key not in common}
+    of_image -= _NO_SETTINGS
+    of_whole = {key for key in own_settings(kind) if not key.startswith(("audio", "video"))}
+    for key, value in kwargs.items():
+        if key not in (known := of_whole | of_image):
+            advice = f"Did you mean {near}?" if (near := nearest_name(key, known)) else ""
+            reason = f"this model's processor has no such setting. {advice} It has {', '.join(sorted(known))}."
+            raise ConfigError(f"{KEY}.{key}", reason.replace("  ", " "))
+        try:
+            validate_typed_dict(image_kind.valid_kwargs, {key: value} if key in of_image else {})
+        except StrictDataclassError as error:
+            reason = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+            raise ConfigError(f"{KEY}.{key}", f"the processor cannot take {value!r}. {reason}.") from None
+    return of_whole, of_image
+
+
+def _areas(stored: Mapping[str, Any], kwargs: Mapping[str, Any], usual: Mapping[str, int]) -> Settings:
+    """Returns Qwen's limits under both their names. Left to transformers, a stored `max_pixels` would beat `size`."""
+
+    def named_in(settings: Mapping[str, Any]) -> Settings:
+        size = settings.get("size") or {}
+        if not isinstance(size, Mapping) or set(size) - {*_AREAS, *_AREAS.values()}:
+            raise ConfigError(f"{KEY}.size", "this model keeps a picture's shape. Limit its area with max_pixels.")
+        given = {**size, **{name: settings[name] for name in _AREAS if settings.get(name) is not None}}
+        return {_AREAS.get(name, name): area for name, area in given.items()}
+
+    own, chosen = {**usual, **named_in(stored)}, named_in(kwargs)
+    if not stored.get(_IS_CHOSEN):
+        own["longest_edge"] = min(own["longest_edge"], max(LONGEST_EDGE**2, (own | chosen)["shortest_edge"]))
+    size = own | chosen
+    return {"size": size, **{name: size[edge] for name, edge in _AREAS.items()}}
+
+
+def _settings_in(name: str, revision: str | None, file: str) -> Settings:
+    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    found = hub.cached_file(name, file, revision=revision, **quietly)
+    return json.loads(Path(found).read_text(encoding="utf-8")) if found else {}
