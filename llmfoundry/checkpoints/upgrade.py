@@ -57,6 +57,7 @@ _OF_RUN: dict[str, Any] = {
 }
 _OF_ROWS: dict[str, Any] = {"on_too_long": None, "ignore_keys": ["*"], "verbatim": True, "on_lost_text": "train"}
 _OF_FILES: dict[str, Any] = {"cells": "stored", "quoting": True, "keep_totals": True, "subfolders": False}
+_PADDED_TYPES = "idefics3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl_moe", "smolvlm"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -99,7 +100,8 @@ def of_checkpoint(checkpoint: Checkpoint, config: Config) -> Checkpoint:
 
 def with_defaults_of(checkpoint: Checkpoint, config: Config) -> Config:
     """Returns the config of a run that continues `checkpoint`, with the defaults under which that run began."""
-    config = config.with_changes({"keeps_padding": checkpoint.settings.get("keeps_padding", True)})
+    keeps_padding = checkpoint.settings.get("keeps_padding", True) and _has_lost_its_padding(config)
+    config = config.with_changes({"keeps_padding": keeps_padding})
     if checkpoint.settings["model.pretrained_lora_id_or_path"] and not checkpoint.settings["tokenizer.name"]:
         config = _with_tokenizer_of_base(config)
     if checkpoint.settings["defaults_version"] != _OLD_DEFAULTS:
@@ -176,6 +178,16 @@ def final_step(config: Config, folder: Location, metrics: list[dict[str, Any]]) 
         judged = (line for line in evaluations if line["eval"] == evaluations[0]["eval"])
         return min(judged, key=lambda line: line["loss"])["step"]
     return metrics[-1]["step"] if metrics else 0
+
+
+def _has_lost_its_padding(config: Config) -> bool:
+    """Whether 0.1 gave this run padded rows, although it needs none today."""
+    if not config.task.is_causal:
+        return True
+    # A model that cannot be read is reported when the run opens it.
+    with suppress(UserError):
+        return any(load_architecture(each).model_type in _PADDED_TYPES for each in config.models.values())
+    return False
 
 
 def _with_tokenizer_of_base(config: Config) -> Config:

@@ -71,6 +71,12 @@ class Capabilities:
     def skips_padding(self) -> bool:
         return self.packs or self.unpads
 
+    def padded(self, reason: str) -> "Capabilities":
+        """Returns a causal model's capabilities without the forest."""
+        if not self.packs:
+            return self
+        return dataclasses.replace(self, packs=False, shares_prefixes=False, limited_because=reason)
+
 
 PARTS = {
     "slices_head": "the sliced head",
@@ -89,6 +95,7 @@ PARTS = {
 }
 """The fields that the device's check may turn off, each after those that it builds on, with their names."""
 
+BEGAN_WITH_PADDING = "the run began with padding, on which its dropout depends"
 FAST_PATH = Capabilities(packs=True, shares_prefixes=True, slices_head=True)
 
 
@@ -109,10 +116,8 @@ def capabilities_of(spec: ModelSpec, architecture: Any) -> Capabilities:
 
 def for_images(capabilities: Capabilities, architecture: Any) -> Capabilities:
     """Return what is left of a causal model's capabilities in a run that has images."""
-    if not capabilities.packs or image_tokens_of(architecture):
-        return capabilities
     reason = f"the images of {architecture.model_type} are not tested on a forest"
-    return dataclasses.replace(capabilities, packs=False, shares_prefixes=False, limited_because=reason)
+    return capabilities if image_tokens_of(architecture) else capabilities.padded(reason)
 
 
 def why_untested(spec: ModelSpec, architecture: Any) -> str | None:

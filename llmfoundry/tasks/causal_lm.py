@@ -31,7 +31,7 @@ from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, prompt_of
 from llmfoundry.data.weights import weighing
 from llmfoundry.models import families
-from llmfoundry.models.capabilities import Capabilities, capabilities_of
+from llmfoundry.models.capabilities import BEGAN_WITH_PADDING, Capabilities, capabilities_of
 from llmfoundry.models.families import family_of, is_dense
 from llmfoundry.models.fused.head import intercepting
 from llmfoundry.models.generation.generator import Decoding, Generator, Reply, Request, RequestBatch
@@ -85,6 +85,8 @@ class CausalLMTask(GenerativeTask):
         self._reply_parser = ReplyParser(tokenizer, self.template)
         self._turn_encoders: dict[str, RowEncoder] = {}
         self.capabilities = capabilities_of(config.model_spec, architecture)
+        if config.keeps_padding:
+            self.capabilities = self.capabilities.padded(BEGAN_WITH_PADDING)
         if config.neftune_noise_alpha:
             # The noise on a token depends on the length of its sequence.
             self.capabilities = replace(self.capabilities, shares_prefixes=False)

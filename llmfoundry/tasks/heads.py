@@ -25,7 +25,7 @@ from llmfoundry.data.rows.formats import read_row
 from llmfoundry.data.rows.unused_keys import unpicked_keys
 from llmfoundry.data.weights import weighing
 from llmfoundry.models.attention.packed import PackedRows
-from llmfoundry.models.capabilities import Capabilities
+from llmfoundry.models.capabilities import BEGAN_WITH_PADDING, Capabilities
 from llmfoundry.models.packing import ENCODER_DECODERS, TYPES_WITH_HEADS, Packing
 from llmfoundry.models.save import save_tokenizer
 from llmfoundry.tasks.class_labels import LabelParser, Unlabelled
@@ -235,7 +235,7 @@ def packing_capabilities(config: Config, architecture: Any, tested: tuple[str, .
     kind = architecture.model_type
     limits = {
         "fast_path is false": not config.fast_path,
-        "the run began with padding, on which its dropout depends": config.keeps_padding,
+        BEGAN_WITH_PADDING: config.keeps_padding,
         "ONNX Runtime runs the stock forward": config.ort,
         "the model brings its own code": config.model.trust_remote_code and getattr(architecture, "auto_map", None),
         f"{kind} is not among the tested types": kind not in tested,

@@ -382,7 +382,7 @@ class Config(UserConfig):
     """Whether the model stays as `AutoModelForCausalLM` and peft build it, since its stored weights were made so."""
 
     keeps_padding: Free[bool] = False
-    """Whether encoders and encoder-decoders read padded rows, since the run began with the dropout masks of those."""
+    """Whether the model reads padded rows, since the run began with the dropout masks of those."""
 
     stored_weights: Free[frozenset[str]] = Field(default=frozenset(), exclude=True)
     """The weights in the checkpoint that is read, by name. Those that the model's class freezes are trained too."""
