@@ -104,7 +104,9 @@ class KTO(PreferenceObjective):
         stop, start = prompt.labelled.argmax(), reply.labelled.argmax()
         ids = np.concatenate([prompt.ids[:stop], reply.ids[start:]])
         labelled = np.concatenate([prompt.labelled[:stop], reply.labelled[start:]])
-        sequence = TokenSequence(ids[: self.max_seq_len], labelled[: self.max_seq_len], weight=row.weight)
+        # A later turn of the reply may have an image. That has no label, so an end at a label does not cut it.
+        end = np.flatnonzero(labelled[: self.max_seq_len])[-1] + 1 if ids.min() < 0 else self.max_seq_len
+        sequence = TokenSequence(ids[:end], labelled[:end], weight=row.weight)
         return replace(row, sequences=(sequence,))
 
 

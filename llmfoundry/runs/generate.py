@@ -148,7 +148,7 @@ class TextGenerator:
             self._check_tools(prompt, name)
         if not (ids := self._readable(self.task.prompt(prompt), name)):
             return []
-        request = _Request(np.array(ids, np.int32), self._limit, self._options.seed, tools=tools)
+        request = _Request(np.array(ids, np.int64), self._limit, self._options.seed, tools=tools)
         if not self.generator.sampling.temperature:
             return [request]
         of_prompt = derive_seed(request.seed, *ids)

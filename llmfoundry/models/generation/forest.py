@@ -15,12 +15,11 @@ from torch import Tensor
 
 from llmfoundry.data.batch.forest import Forest, build_forest
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
-from llmfoundry.models.attention.choice import BLOCKS, FLEX
 from llmfoundry.models.families import attention_cap, family_of, short_context
 from llmfoundry.models.generation.cache import Indices, KeyValueCache, RecordedLayer, Sharing, on
 from llmfoundry.models.generation.recurrent import MixerCache, MixerRecording
 from llmfoundry.models.graphs import ReplayedStep
-from llmfoundry.models.runner import ForestRunner, ModelRunner
+from llmfoundry.models.runner import ModelRunner
 
 # The cache grows by this many tokens at a time. A CPU pays for the empty columns, and a GPU for each new shape.
 _ROOM_ON_A_CPU, _ROOM = 32, 128
@@ -38,6 +37,8 @@ class Recording:
     """What the prompts of one forest have left behind. It is no dataclass, or the engines would search and copy it."""
 
     last_states: Tensor  # [prompts, width]
+    next_positions: Indices
+    """The position of the token that follows each prompt. Under M-RoPE, an image takes fewer positions than tokens."""
 
     def __init__(self, tokens: int, mixers: MixerRecording) -> None:
         self.tokens, self.mixers = tokens, mixers
@@ -61,24 +62,21 @@ def paths_in(forest: Forest) -> list[Indices]:
     return [np.flatnonzero(ends[: leaf + 1] > leaf) for leaf in leaves]
 
 
-def read_forest(runner: ForestRunner, forest: Forest, paths: Sequence[Indices]) -> tuple[Tensor, list[ReadPrompt]]:
+def read_forest(runner: ModelRunner, forest: Forest, paths: Sequence[Indices]) -> tuple[Tensor, list[ReadPrompt]]:
     """Returns the states that predict the forest's labels, and the prompts at `paths` as they were read on the way."""
-    labels, ids, positions, device = forest.labels, forest.input_ids, forest.position_ids, forest.input_ids.device
-    tokens = np.unique(np.concatenate(paths))
+    assert runner.forest
+    device, tokens = forest.input_ids.device, np.unique(np.concatenate(paths))
     ends = [path[-1] for path in paths]
     recording, recorded = Recording(len(tokens), MixerRecording(forest, ends)), on(device, tokens)
-    # FlexAttention is worth nothing uncompiled.
-    plan = (BLOCKS if runner.make_attention_plan is FLEX else runner.make_attention_plan)(forest)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, window: int | None, *options: Any) -> Tensor:
+    def record(key: Tensor, value: Tensor, window: int | None) -> None:
         keys, values = (each[0].index_select(1, recorded) for each in (key, value))
         recording.layers.append(RecordedLayer(keys, values, window))
-        return plan(query, key, value, window, *options)
 
-    kept = on(device, np.append(labels.host_sources, ends))
+    kept = on(device, np.append(forest.labels.host_sources, ends))
     with torch.compiler.set_stance("force_eager"):
-        states = runner.states(ids, positions, attend, kept, mixer_plan=recording.mixers)  # type: ignore[arg-type]
-    recording.last_states = states[-len(paths) :].clone()
+        states, next_positions = runner.forest.read(forest, kept, runner.vision, recording.mixers, record)
+    recording.last_states, recording.next_positions = states[-len(paths) :].clone(), next_positions[ends]
     read = [ReadPrompt(recording, number, tokens.searchsorted(path)) for number, path in enumerate(paths)]
     return states[: -len(paths)], read
 
@@ -90,23 +88,21 @@ class ForestDecoder:
 
     def __init__(self, runner: ModelRunner, device: torch.device) -> None:
         assert runner.forest
-        self._forest, self._logits_of, self._device = runner.forest, runner.head_logits, device
+        self._runner, self._forest, self._logits_of, self._device = runner, runner.forest, runner.head_logits, device
 
     def read(self, prompts: Sequence[Tokens]) -> list[ReadPrompt]:
         # A forest holds the tokens before each sequence's last label.
-        labelled = [
-            TokenSequence(np.append(ids, 0).astype(np.int32), np.arange(len(ids) + 1) == len(ids)) for ids in prompts
-        ]
+        labelled = [TokenSequence(np.append(ids, 0), np.arange(len(ids) + 1) == len(ids)) for ids in prompts]
         forest = build_forest(labelled).to(self._device)
-        return read_forest(self._forest, forest, paths_in(forest))[1]
+        return read_forest(self._runner, forest, paths_in(forest))[1]
 
     def start(self, prompts: Sequence[Tokens], read: Sequence[ReadPrompt], limits: Sequence[int]) -> Tensor:
         """Prompts that start alike should be side by side. They may have been read in different forests."""
-        sharing = Sharing.of(prompts)
-        self._cache = KeyValueCache(*_joined(read), sharing, self._device)
+        starts = np.array([each.recording.next_positions[each.number] for each in read])
+        self._cache = KeyValueCache(*_joined(read), Sharing.of(prompts), self._device)
         self._mixers = MixerCache([(each.recording.mixers, each.number) for each in read], self._device)
-        self._steps_left, self._last_position = max(limits) - 1, int((sharing.lengths + limits).max()) - 2
-        self._positions = on(self._device, sharing.lengths - 1)
+        self._steps_left, self._last_position = max(limits) - 1, int((starts + limits).max()) - 2
+        self._positions = on(self._device, starts - 1)
         self._reshaped()
         return self._logits_of(torch.stack([each.recording.last_states[each.number] for each in read]))
 

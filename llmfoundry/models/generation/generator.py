@@ -136,10 +136,10 @@ class Generator:
         Returns the states that predict its labels, and the requests, in which each prompt that its sequence starts
         with has been read. If there is no such prompt, or decoding cannot go on from it, nothing is run.
         """
-        changed, forest = [list(each) for each in requests], self.runner.forest
-        if not (forest and self._uses_forest and any(requests)) or isinstance(self.runner.own_tokens, EveryNthToken):
+        changed = [list(each) for each in requests]
+        if not (self._uses_forest and any(requests)) or isinstance(self.runner.own_tokens, EveryNthToken):
             return None, changed
-        ids = batch.input_ids.cpu().numpy()
+        ids = batch.host_ids.numpy()
         paths = {
             (sequence, turn): path[: len(request.prompt)]
             for sequence, path in enumerate(paths_in(batch))
@@ -148,7 +148,7 @@ class Generator:
         }
         if not paths:
             return None, changed
-        states, prompts = read_forest(forest, batch, [*paths.values()])
+        states, prompts = read_forest(self.runner, batch, [*paths.values()])
         for (sequence, turn), prompt in zip(paths, prompts, strict=True):
             changed[sequence][turn] = replace(requests[sequence][turn], read=prompt)
         return states, changed
@@ -260,9 +260,11 @@ class Generator:
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
         stock_attention = self.runner.forest.stock_attention() if self.runner.forest else nullcontext()
-        with stock_attention, _without_published_settings(self.runner.model):
+        ids, vision = ids.to(self.device), self.runner.vision
+        with_pixels = vision.stock_inputs(ids) if vision else nullcontext({"input_ids": ids})
+        with stock_attention, with_pixels as inputs, _without_published_settings(self.runner.model):
             written = self.runner.model.generate(
-                input_ids=ids.to(self.device),
+                **inputs,
                 attention_mask=mask.to(self.device),
                 max_new_tokens=max(each.limit for each in requests),
                 num_beams=self._beams,

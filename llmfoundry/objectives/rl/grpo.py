@@ -41,7 +41,7 @@ class _Sample(NamedTuple):
         )
 
     def sequence(self, weight: float) -> TokenSequence:
-        return TokenSequence(np.array(self.ids, np.int32), np.array(self.labelled), weight=weight)
+        return TokenSequence(np.array(self.ids, np.int64), np.array(self.labelled), weight=weight)
 
 
 class GRPO(SamplingObjective):

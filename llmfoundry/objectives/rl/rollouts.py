@@ -170,7 +170,7 @@ def places_in(step: Step) -> list[int]:
 
 
 def continued(prompt: TokenSequence, reply: Sequence[int]) -> TokenSequence:
-    ids = np.concatenate([prompt.ids, reply], dtype=np.int32)
+    ids = np.concatenate([prompt.ids, reply], dtype=np.int64)
     return TokenSequence(ids, np.arange(len(ids)) >= len(prompt.ids), weight=prompt.weight)
 
 

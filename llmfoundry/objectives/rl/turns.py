@@ -39,7 +39,7 @@ class Conversation:
         first = self._first
         if not self.ids:
             return first
-        prompt = np.concatenate([first.prompt, self.ids], dtype=np.int32)
+        prompt = np.concatenate([first.prompt, self.ids], dtype=np.int64)
         return Request(prompt, self._room, derive_seed(first.seed, "turn", len(self.earlier)))
 
     @property
