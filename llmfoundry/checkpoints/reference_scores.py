@@ -86,5 +86,8 @@ def _keys_of(example: Example) -> list[int]:
     """
     digest = hashlib.blake2b(digest_size=8)
     for sequence in example.sequences:
-        digest.update(sequence.ids.astype("<i4").tobytes() + sequence.labelled.tobytes())
+        # An image's token needs all its bits.
+        digest.update(
+            sequence.ids.astype("<i8" if sequence.ids.min() < 0 else "<i4").tobytes() + sequence.labelled.tobytes()
+        )
     return [int.from_bytes(digest.digest(), "little") ^ number for number in range(len(example.sequences))]

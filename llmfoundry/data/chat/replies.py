@@ -67,6 +67,8 @@ class ReplyParser:
         self, prompt: Sequence[int], reply: Sequence[int], ends: Collection[int], tools: Tools = None
     ) -> ParsedReply:
         """`reply` goes up to the first of the tokens `ends`. If it has none, it was cut off."""
+        # The tokens of images have no text.
+        prompt = [token for token in prompt if token >= 0]
         ids = [*itertools.takewhile(lambda token: token not in ends, reply)]
         text = decode(self._tokenizer, ids)
         if self._has_response_template:
