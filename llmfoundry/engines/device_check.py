@@ -22,6 +22,7 @@ from llmfoundry.engines.replicated import SingleEngine
 from llmfoundry.models import stand_in
 from llmfoundry.models.attention.forest import without_cudnn_attention
 from llmfoundry.models.capabilities import MOST_PARAMETERS, PARTS, Capabilities, quietly
+from llmfoundry.models.families import image_tokens_of
 from llmfoundry.models.generation.generator import Decoding, Generator, Request
 from llmfoundry.models.optimize import Stage
 from llmfoundry.tasks.task import Task
@@ -109,7 +110,11 @@ class _Comparison:
         task, model = self.task, self.task.config.model
         chosen = choose_optimizations(task, self.world, self.precision, self.engine)
         settings = repr(model.peft_config), model.quantization, task.architecture.to_json_string()
-        return type(task), *settings, chosen, task.capabilities, self.generates
+        return type(task), *settings, chosen, task.capabilities, self.generates, self._has_images
+
+    @property
+    def _has_images(self) -> bool:
+        return self.task.has_images and bool(image_tokens_of(self.task.architecture))
 
     def run_the_stock_path(self) -> bool:
         """Returns whether there is a stand-in that it works on. Some configs do not allow for fewer layers."""
@@ -150,6 +155,8 @@ class _Comparison:
         chosen = replace(choose_optimizations(task, self.world, precision, self.engine), keeps_freed_memory=False)
         engine = SingleEngine(Setup(task, self.world, chosen, lambda trained: torch.optim.SGD(trained.values())))
         stand_in.make_faults_show(engine.module.model)
+        if self._has_images:
+            engine.module.vision = stand_in.MadeUpVision(engine.module.model, task)
         if quantization := self.task.config.model.quantization:
             stand_in.quantize(engine.module.model, quantization, chosen.dtype, chosen.device)
         engine.optimize(Stage.AFTER_SHARDING)
@@ -168,7 +175,8 @@ class _Comparison:
         earlier = [(self._sequences(shortened_by=1), 0.5)] * 2 if engine.optimizations.may_replay_training else []
         for sequences, scale in [*earlier, (self._sequences(), 1.0)]:
             engine.module.zero_grad()
-            loss = engine.wrapped(engine.setup.task.layout.collate(sequences))["loss"]
+            shown = [*map(stand_in.with_an_image, sequences)] if self._has_images else sequences
+            loss = engine.wrapped(engine.setup.task.layout.collate(shown))["loss"]
             (loss * scale).backward()
         gradients = {
             f"the gradient of {name}": torch.zeros_like(each) if each.grad is None else each.grad

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,9 +23,7 @@ from llmfoundry.models.lora.adapter import share_configs_with_copies
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.towers import text_decoder
 from llmfoundry.models.vision.forest import ForestImages
-
-if TYPE_CHECKING:
-    from llmfoundry.models.vision.features import Vision
+from llmfoundry.models.vision.features import Vision
 
 
 class ModelRunner(torch.nn.Module):
@@ -92,7 +90,7 @@ class ForestRunner:
         self.decoder.set_attn_implementation(self._forest_attention)
         use_mixer_plans(self.decoder)
 
-    def __call__(self, forest: Forest, own: AllTokens, kept: Tensor, vision: "Vision | None" = None) -> Tensor:
+    def __call__(self, forest: Forest, own: AllTokens, kept: Tensor, vision: Vision | None = None) -> Tensor:
         """Runs this rank's tokens of the forest, and returns the last states of those at the indices `kept`."""
         images = ForestImages.of(forest, vision)
         may_replay = self.decoder.training and torch.is_grad_enabled() and not images
@@ -105,7 +103,7 @@ class ForestRunner:
         self,
         forest: Forest,
         kept: Tensor,
-        vision: "Vision | None",
+        vision: Vision | None,
         mixer_plan: MixerPlan,
         on_keys: Callable[[Tensor, Tensor, int | None], None],
     ) -> tuple[Tensor, NDArray[np.int64]]:

@@ -3,14 +3,22 @@
 It has the run's kinds of layer, size of heads, adapters and quantization, and so it calls the same kernels.
 """
 
+import inspect
+import math
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from llmfoundry.config.schema.model import ModelConfig, Quantization
+from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.models.capabilities import CHOSEN_EXPERTS, DELTA_HEADS, EXPERTS, MLP_WIDTHS, shrunken
 from llmfoundry.models.dropout import disable_dropout
 from llmfoundry.models.quantization import (
@@ -20,10 +28,12 @@ from llmfoundry.models.quantization import (
     quantizable_layers,
     without_quantization,
 )
+from llmfoundry.models.vision.features import ImageFeatures, Vision
 
 # The kernels for 4 bits need whole blocks, and a window has to be shorter than the rows to have any effect.
 _LIMITS = {MLP_WIDTHS: 128, "sliding_window|attention_chunk_size": 48, "mamba_num_heads": 4, "n_groups": 2}
 _FEWEST_LAYERS = 2
+_IMAGE_TOKEN, _GRID = -1, (6, 8)
 
 
 def small_architecture(architecture: Any, keeps_all_layers: bool) -> Any:
@@ -64,6 +74,39 @@ def make_faults_show(model: Any) -> None:
         else:
             parameter.copy_(noise * parameter.shape[-1] ** -0.5 * (0.2 if "lora_B" in name else 1))
     disable_dropout(model)
+
+
+def with_an_image(sequence: TokenSequence) -> TokenSequence:
+    """Puts the image of `MadeUpVision` just before the token that predicts the first label."""
+    ids, end = sequence.ids.astype(np.int64), int(sequence.labelled.argmax()) - 1
+    ids[end - math.prod(_GRID) : end] = _IMAGE_TOKEN
+    return replace(sequence, ids=ids)
+
+
+class MadeUpVision(Vision):
+    """Knows one image, whose features are noise. So the check needs no processor, and runs no tower."""
+
+    def features_of(self, token: int) -> ImageFeatures:
+        width = self._model.config.get_text_config().hidden_size
+        noise = torch.randn(1, math.prod(_GRID), width, generator=torch.Generator().manual_seed(0))
+        return ImageFeatures(noise.to(self.device) * width**-0.5, _GRID)
+
+    @contextmanager
+    def stock_inputs(self, ids: Tensor) -> Iterator[dict[str, Tensor]]:
+        """Without pixels, the stock forward still makes its own masks and positions from the tokens' types."""
+        config, is_image = self._model.config, ids == _IMAGE_TOKEN
+        count, merged = int(is_image.any(1).sum()), getattr(config.vision_config, "spatial_merge_size", 1)
+        inputs = {
+            "input_ids": ids.masked_fill(is_image, config.image_token_id),
+            "image_grid_thw": torch.tensor([1, *(merged * side for side in _GRID)]).repeat(count, 1),
+            **dict.fromkeys(("token_type_ids", "mm_token_type_ids"), is_image.long()),
+        }
+        known = inspect.signature(self._model.base_model.forward).parameters
+        states = self.features_of(_IMAGE_TOKEN).states.repeat(count, 1, 1)
+        with self._model.get_input_embeddings().register_forward_hook(
+            lambda _, __, embedded: embedded.masked_scatter(is_image[..., None], states.to(embedded.dtype))
+        ):
+            yield {name: each for name, each in inputs.items() if name in known}
 
 
 def quantize(model: Any, quantization: Quantization, dtype: torch.dtype, device: torch.device) -> None:

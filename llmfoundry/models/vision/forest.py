@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,7 @@ from llmfoundry.data.batch.labels import to_device
 from llmfoundry.models.attention.blocks import BlockAttention
 from llmfoundry.models.attention.context_parallel import AllTokens
 from llmfoundry.models.attention.forest import AttentionPlan, PerWindow
-
-if TYPE_CHECKING:
-    from llmfoundry.models.vision.features import ImageFeatures, Vision
+from llmfoundry.models.vision.features import ImageFeatures, Vision
 
 
 class ForestImages:
@@ -37,11 +35,10 @@ class ForestImages:
     @classmethod
     def of(cls, forest: Forest, vision: Vision | None) -> ForestImages | None:
         """Returns None for a forest without images."""
-        if vision is None:
-            return None
         ids = forest.host_ids.numpy()
-        tokens = np.unique(ids[ids < 0]).tolist()
-        return cls(forest, tokens, features) if (features := vision.features(tokens)) else None
+        if vision is None or not (tokens := np.unique(ids[ids < 0]).tolist()):
+            return None
+        return cls(forest, tokens, vision.features(tokens))
 
     @contextmanager
     def put_into(self, embeddings: torch.nn.Module, own: AllTokens) -> Iterator[dict[str, Any]]:
