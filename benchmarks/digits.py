@@ -1,0 +1,74 @@
+"""Teaches SmolVLM to read scikit-learn's handwritten digits, and scores it beside its base on held-out pictures.
+
+python -m benchmarks.digits
+"""
+
+import json
+import re
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import numpy as np
+import typer
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import llmfoundry
+from benchmarks.learning import print_learning
+from benchmarks.measuring import VISION_MODEL
+
+_QUESTION = "Which digit is this? Answer with the digit alone."
+_NUMBERS = [*"0123456789", "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+_MOST_TOKENS = 24
+
+
+def main(
+    trained: Annotated[int, typer.Option(help="How many pictures are trained.")] = 200,
+    held_out: Annotated[int, typer.Option(help="How many others are scored.")] = 120,
+    epochs: int = 3,
+    seed: int = 1,
+) -> None:
+    with TemporaryDirectory() as scratch:
+        folder, rows = Path(scratch), _write_pictures(Path(scratch), trained + held_out)
+        (folder / "train.jsonl").write_text("".join(rows[:trained]))
+        (folder / "held-out.jsonl").write_text("".join(rows[trained:]))
+        config = {
+            "model": {"pretrained_model_name_or_path": VISION_MODEL, "peft_config": {}},
+            "processor": {"kwargs": {"do_image_splitting": False}},
+            "train_loader": {"dataset": {"path": str(folder / "train.jsonl")}},
+            "global_train_batch_size": 8,
+            "max_duration": f"{epochs}ep",
+            "seed": seed,
+            "save_folder": str(folder / "run"),
+        }
+        started = time.process_time()
+        run = llmfoundry.train(config)
+        found = {"seed": seed, "steps": run.metrics["step"], "seconds": time.process_time() - started}
+        scorers = ["exact_match", first_number]
+        found |= llmfoundry.evaluate(run, data=folder / "held-out.jsonl", metrics=scorers, max_new_tokens=_MOST_TOKENS)[0]
+    print_learning("Replies that are the right digit and no more", "exact_match", [found], VISION_MODEL)
+    print_learning("Replies whose first digit or number word is right", "first_number", [found], VISION_MODEL)
+
+
+def first_number(completions: list[object], reference: list[str], **others: object) -> list[float]:
+    """Reads a reply leniently, so that the base loses nothing by its wording."""
+    found = (re.search(rf"\d|\b({'|'.join(_NUMBERS[10:])})\b", str(each).lower()) for each in completions)
+    return [float(bool(each) and _NUMBERS.index(each[0]) % 10 == int(right)) for each, right in zip(found, reference, strict=True)]
+
+
+def _write_pictures(folder: Path, count: int) -> list[str]:
+    """Returns a line of JSON for each. They have 8 x 8 pixels of 17 shades, and are drawn dark on white."""
+    digits, lines = load_digits(), []
+    for number in np.random.default_rng(0).permutation(len(digits.images))[:count]:
+        picture = Image.fromarray((255 - digits.images[number] * 255 / 16).astype(np.uint8))
+        picture.resize((128, 128), Image.Resampling.BICUBIC).save(folder / f"{number}.png")
+        turns = {"user": _QUESTION, "assistant": str(digits.target[number])}
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        lines.append(json.dumps({"image": f"{number}.png", "messages": messages}) + "\n")
+    return lines
+
+
+if __name__ == "__main__":
+    typer.run(main)
