@@ -47,7 +47,9 @@ def main(
         run = llmfoundry.train(config)
         found = {"seed": seed, "steps": run.metrics["step"], "seconds": time.process_time() - started}
         scorers = ["exact_match", first_number]
-        found |= llmfoundry.evaluate(run, data=folder / "held-out.jsonl", metrics=scorers, max_new_tokens=_MOST_TOKENS)[0]
+        found |= llmfoundry.evaluate(run, data=folder / "held-out.jsonl", metrics=scorers, max_new_tokens=_MOST_TOKENS)[
+            0
+        ]
     print_learning("Replies that are the right digit and no more", "exact_match", [found], VISION_MODEL)
     print_learning("Replies whose first digit or number word is right", "first_number", [found], VISION_MODEL)
 
@@ -55,7 +57,10 @@ def main(
 def first_number(completions: list[object], reference: list[str], **others: object) -> list[float]:
     """Reads a reply leniently, so that the base loses nothing by its wording."""
     found = (re.search(rf"\d|\b({'|'.join(_NUMBERS[10:])})\b", str(each).lower()) for each in completions)
-    return [float(bool(each) and _NUMBERS.index(each[0]) % 10 == int(right)) for each, right in zip(found, reference, strict=True)]
+    return [
+        float(bool(each) and _NUMBERS.index(each[0]) % 10 == int(right))
+        for each, right in zip(found, reference, strict=True)
+    ]
 
 
 def _write_pictures(folder: Path, count: int) -> list[str]:

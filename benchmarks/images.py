@@ -3,7 +3,6 @@
 python -m benchmarks.images
 """
 
-import json
 import os
 import tempfile
 from functools import partial
@@ -29,7 +28,9 @@ _TOWERS = {
 
 def main(
     pictures: Annotated[int | None, typer.Option(help="By default 8, or 512 on a GPU.")] = None,
-    tiles: Annotated[bool, typer.Option(help="Splits each picture into 13 tiles, as the model does by default.")] = False,
+    tiles: Annotated[
+        bool, typer.Option(help="Splits each picture into 13 tiles, as the model does by default.")
+    ] = False,
     runs: Runs = 1,
     shape: Annotated[str | None, typer.Option(help="A random model in place of SmolVLM: 1b or tiny.")] = None,
     tokenizer: Annotated[str, typer.Option(help="A folder with SmolLM2's, for a random model.")] = MODEL,

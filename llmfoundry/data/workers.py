@@ -1,4 +1,4 @@
-"""Background work: an ordered map over worker processes, and a thread that prefetches one item."""
+"""Background work: an ordered map over worker processes or threads, and a thread that prefetches one item."""
 
 import gc
 import math
@@ -7,7 +7,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, islice, product
 from typing import Any, TypeVar
@@ -32,13 +32,24 @@ def map_in_workers(work: Callable[[In], Out], items: Iterable[In]) -> Iterator[O
         yield from map(work, chain(head, stream))
         return
     with ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(work,)) as pool:
-        pending: deque[Future[Out]] = deque()
-        for item in chain(head, stream):
-            pending.append(pool.submit(_do_work, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
+        yield from _in_order(pool, _do_work, chain(head, stream), 2 * workers)
+
+
+def map_in_threads(work: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+    """The same in threads, for work that releases the interpreter's lock. The node's ranks share its cores."""
+    threads = min(math.ceil(usable_cores() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))), _MOST_WORKERS)
+    with ThreadPoolExecutor(threads, thread_name_prefix="llmfoundry-data") as pool:
+        yield from _in_order(pool, work, items, threads)
+
+
+def _in_order(pool: Executor, work: Callable[[In], Out], items: Iterable[In], ahead: int) -> Iterator[Out]:
+    pending: deque[Future[Out]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    for future in pending:
+        yield future.result()
 
 
 def batched(items: Iterable[In], most_items: int, most_size: int, size_of: Callable[[In], int]) -> Iterator[list[In]]:

@@ -28,6 +28,7 @@ from llmfoundry.optim.optimizers import decay_warning, parameter_groups
 from llmfoundry.optim.schedules import Schedule, StepCountSchedule, schedule_for
 from llmfoundry.preflight import resolve
 from llmfoundry.preflight.data.evaluation_formats import with_inherited_formats
+from llmfoundry.preflight.features import feature_figures
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.losses import try_objective, try_token_loss
 from llmfoundry.preflight.memory.remedies import check_memory
@@ -292,7 +293,7 @@ def _check_start(start: Start, plan: Plan, folder: RunFolder) -> list[str]:
 def _log_plan(run: CheckedRun, findings: Findings, with_histogram: bool) -> dict[str, Any] | None:
     if not run.plan.world.is_main:
         return None
-    figures = plan_figures(run.plan, disk_needed(run.plan))
+    figures = plan_figures(run.plan, disk_needed(run.plan)) | feature_figures(run.plan, run.start.state.clock)
     log.info(describe_plan(run.plan, figures, with_histogram))
     findings.log_warnings()
     if checkpoint := run.start.checkpoint:

@@ -93,7 +93,10 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
             *_describe_savings(figures),
             *_describe_sampling(figures.get("sampling"), plan),
         ],
-        "disk": [f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/"],
+        "disk": [
+            f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/",
+            *_describe_features(figures.get("features")),
+        ],
     }
     return "\n".join(
         f"{'' if index else name:8}{line}" for name, lines in rows.items() for index, line in enumerate(lines)
@@ -112,6 +115,17 @@ def _describe_sampling(sampling: Mapping[str, int] | None, plan: Plan) -> Iterat
         yield "ZeRO-3 gathers all weights for each token, which is slow; fsdp_config: {} does so once, if they fit"
     elif plan.config.fsdp_config and plan.engine.is_sharded and not sampling["gathered"]:
         yield "the whole model does not fit beside the cache, so each token gathers it again, which is slow"
+
+
+def _describe_features(features: Mapping[str, int] | None) -> Iterator[str]:
+    if not features:
+        return
+    pictures, cached = features["pictures"], features["cached_pictures"]
+    yield f"{_in_gigabytes(features['bytes'])} GB in the cache for the features of {counted(pictures, 'picture')}"
+    if cached < pictures:
+        room = f"the cache may have {_in_gigabytes(features['capacity'])} GB, so only {cached:,} are kept"
+        yield f"{room}; the tower stays on the device, and computes the others at each use"
+        yield "to keep them all, raise max_feature_cache_gb, or set LLMFOUNDRY_CACHE to a folder on a larger disk"
 
 
 def _describe_savings(figures: Mapping[str, Any]) -> Iterator[str]:

@@ -31,6 +31,7 @@ from llmfoundry.models.lora.stored import ADAPTER_FOLDER
 from llmfoundry.models.runner import ModelRunner
 from llmfoundry.models.save import USAGE_FILE, save_adapter, save_generation_settings, save_side_files, save_whole
 from llmfoundry.models.stand_in import small_architecture, small_model_settings
+from llmfoundry.models.vision.cache import FeatureCache
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.scoring.scorer import Completion
 from llmfoundry.tasks.metrics import mean_scores
@@ -73,6 +74,15 @@ class TaskModule(ModelRunner):
 
     def begin_step(self, step: int) -> None:
         """Update whatever follows a schedule, such as dropout, before each step. Steps count from 1."""
+
+    def read_features_from(self, cache: FeatureCache | None) -> None:
+        if self.vision:
+            self.vision.cache = cache
+
+    def read_ahead(self, examples: Sequence[Example]) -> None:
+        """Read from the disk what the next step's examples need. Another thread calls this during a step."""
+        if self.vision and isinstance(self.vision.cache, FeatureCache):
+            self.vision.cache.read_ahead(examples)
 
     def borrowed_modules(self) -> list[torch.nn.Module]:
         """Return the submodules whose weights this forward reads directly, or that it calls a varying number of times.

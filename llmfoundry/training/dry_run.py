@@ -12,6 +12,7 @@ from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.models.activations import ActivationSavings
 from llmfoundry.models.fused.head import LABELS_PER_SLICE
 from llmfoundry.models.optimize import Stage
+from llmfoundry.models.vision.cache import rehearsing
 from llmfoundry.preflight.memory import ladder, remedies
 from llmfoundry.preflight.memory.estimate import USABLE_SHARE, Activations, Load, fit_of
 from llmfoundry.preflight.plan import Plan, microbatch_limit
@@ -25,6 +26,7 @@ _TRIALS_OF_LAYERS = 6
 _AMPLE_MARGIN = 4
 
 
+@rehearsing()
 def dry_run(engine: Engine, plan: Plan) -> int:
     """Fails now if a step will not fit. Returns the token budget of a micro-batch, the same on every rank.
 

@@ -61,7 +61,9 @@ def _fill(cache: FeatureCache, tokens: NDArray[np.int64], world: World) -> None:
         for first in range(0, len(tokens), per_round):
             for number, share in enumerate(shares):
                 with world.together():
-                    own = cache.fill(tokens[first : first + per_round][share], partial(advance, world.size * (not number)))
+                    own = cache.fill(
+                        tokens[first : first + per_round][share], partial(advance, world.size * (not number))
+                    )
                 computed += int(world.sum([own])[0])
             if computed and (done := first + per_round) < len(tokens) and _PROGRESS_LINES * done // len(tokens) > lines:
                 lines = _PROGRESS_LINES * done // len(tokens)

@@ -49,6 +49,7 @@ from llmfoundry.training.callbacks.users import UsersCallback
 from llmfoundry.training.callbacks.utilization import Utilization
 from llmfoundry.training.dry_run import dry_run
 from llmfoundry.training.evaluate import Evaluator
+from llmfoundry.training.features import filled_cache
 from llmfoundry.training.loop import Loop
 from llmfoundry.training.out_of_memory import if_out_of_memory
 from llmfoundry.training.policy import EnginePolicy
@@ -116,6 +117,7 @@ def _train(
     given_callbacks: Sequence[CheckedCallback],
 ) -> TrainState:
     plan, start, config, world = run.plan, run.start, run.plan.config, run.plan.world
+    features = filled_cache(plan, plan.task, start.state.clock, plan.eval_loaders.values())
     policy = _policy_for(plan, start.state, folder)
     setup = plan.setup(partial(_make_optimizer, plan))
     with if_out_of_memory(lambda: model_does_not_fit(plan)):
@@ -125,6 +127,7 @@ def _train(
                 classifier_named(code).load()
         engine = plan.engine.build(setup)
     with closing(engine):
+        engine.module.read_features_from(features)
         state = _prepare_state(engine, policy, plan, start)
         folder.begin(start.checkpoint if start.is_own else None, plan.task, plan.digests, report)
         records, trackers = Records(folder.path, world, config.ledger), trackers_for(config, folder.info)

@@ -274,6 +274,7 @@ class Loop:
             write_final(self._engine, self._folder)
 
     def _collate(self, step: Step) -> CollatedStep:
+        self._engine.module.read_ahead(step.examples)
         return CollatedStep.of(step, self._task.layout, self._microbatch_limit())
 
     def _microbatch_limit(self) -> MicroBatchLimit:

@@ -31,6 +31,7 @@ from llmfoundry.preflight.memory.remedies import frozen_model_does_not_fit
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.preflight.task import starting_checkpoint
 from llmfoundry.tasks.causal_lm import CausalLM
+from llmfoundry.training.features import filled_cache
 from llmfoundry.training.out_of_memory import ForwardPasses, if_out_of_memory, until_it_fits
 from llmfoundry.training.signals import StopRequest
 from llmfoundry.utils.exceptions import OutOfMemoryError
@@ -81,9 +82,9 @@ class EnginePolicy:
         ):
             self._objective.resume_from(states)
         if plan.config.objective.has_teacher:
-            self._teacher = _Teacher(_load_frozen_model(plan))
+            self._teacher = _Teacher(_load_frozen_model(plan, state, eval_loaders))
         elif plan.task.frozen_task:
-            self._score_ahead(_load_frozen_model(plan))
+            self._score_ahead(_load_frozen_model(plan, state, eval_loaders))
             clear_device_cache(garbage_collection=True)
 
     def attach(self, engine: Engine) -> None:
@@ -286,11 +287,13 @@ class _Teacher:
         return _read_scores(self.engine, batch, lambda scores: scores)
 
 
-def _load_frozen_model(plan: Plan) -> Engine:
+def _load_frozen_model(plan: Plan, state: TrainState | None, eval_loaders: Mapping[str, IndexedLoader]) -> Engine:
     """Loads the run's teacher or named reference."""
     assert plan.task.frozen_task
+    features = filled_cache(plan, plan.task.frozen_task, state.clock if state else None, eval_loaders.values())
     with if_out_of_memory(lambda: frozen_model_does_not_fit(plan)):
         engine = build_frozen_engine(plan.task.frozen_task, plan.world, plan.precision, plan.engine.is_sharded)
+    engine.module.read_features_from(features)
     engine.set_training(False)
     return engine
 

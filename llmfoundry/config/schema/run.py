@@ -169,6 +169,10 @@ class UserConfig(Section):
     ort: Free[bool] = False
     """Runs the model's forward and backward in ONNX Runtime."""
 
+    max_feature_cache_gb: Free[Annotated[float, Field(ge=0, le=1e6)]] = 100.0
+    """The most gigabytes of pictures' features in the cache, which never takes over half of its disk's free space.
+    Pictures that do not fit go through the frozen tower whenever they are needed. 0 keeps none."""
+
     dist_timeout: Free[Annotated[Positive, Field(le=1e6)]] = 600.0
     """The seconds that a rank waits in a collective of a training step."""
 

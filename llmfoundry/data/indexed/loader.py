@@ -216,6 +216,17 @@ class IndexedLoader:
     def one_epoch(self) -> Iterator[Step]:
         return itertools.islice(self.steps(), self.steps_per_epoch)
 
+    def examples_between(self, start: Clock, end: Clock) -> ExampleSet:
+        """Returns the examples of the steps between these readings, each once."""
+        per_epoch, is_used = self.steps_per_epoch, np.zeros(self.examples.indices.max() + 1, np.bool_)
+        first, last = math.floor(round(start.epochs * per_epoch, 3)), math.ceil(round(end.epochs * per_epoch, 3))
+        for number, epoch in enumerate(range(first // per_epoch, math.ceil(last / per_epoch))):
+            if number == _MOST_EPOCHS_COUNTED or is_used[self.examples.indices].all():
+                return self.examples
+            begin, stop = (max(0, each - epoch * per_epoch) * self.batch_size for each in (first, last))
+            is_used[self._order(epoch).indices[begin:stop]] = True
+        return self.examples.take(is_used[self.examples.indices])
+
     def clock_after(self, duration: Duration) -> Clock:
         trains_all = self.steps_per_epoch * self.batch_size >= self.examples_per_epoch
         clock, are_epochs_alike = Clock(), trains_all and not (self.mix and self.mix.rotates)

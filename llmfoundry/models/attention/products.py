@@ -4,12 +4,16 @@ That kernel multiplies in MKL, which leaves the bf16 instructions of AMD's AVX-5
 scores are in fp32, and backward computes them again.
 """
 
+import itertools
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from llmfoundry.models.fused import matmul
+
+TOWER_ATTENTION = "llmfoundry_tower"
 
 # With fewer multiplications for each key head, the calls cost more than they save.
 FEWEST_MULTIPLICATIONS = 2**19
@@ -56,3 +60,23 @@ def _shares(rows: Tensor, key: Tensor, mask: Tensor | None, scale: float, querie
     )
     scores.view(-1, queries, key.shape[1])[..., -hidden.shape[1] :].add_(hidden)
     return torch.softmax(scores, -1, out=scores)
+
+
+def _tower_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
+    """For a frozen vision tower, also in fp32. Whatever has a mask or is small goes to torch's kernel."""
+    mask = arguments[0] if arguments else options.get("attention_mask")
+    (pictures, heads, length, size), is_causal = query.shape, options.get("is_causal", module.is_causal)
+    if mask is not None or is_causal or key.shape != query.shape or length**2 * size < FEWEST_MULTIPLICATIONS:
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, *arguments, **options)
+    output, scale = value.new_empty(pictures, length, heads, size), options.get("scaling") or size**-0.5
+    rows = max(1, _MOST_SCORES // length)
+    for picture, head in itertools.product(range(pictures), range(heads)):
+        keys, values = key[picture, head].float() * scale, value[picture, head].contiguous()
+        for queries, result in zip(query[picture, head].split(rows), output[picture, :, head].split(rows), strict=True):
+            scores = matmul.linear(queries.float(), keys)
+            result.copy_(matmul.linear(torch.softmax(scores, -1, out=scores).to(values.dtype), values.T))
+    return output, None
+
+
+transformers.AttentionInterface.register(TOWER_ATTENTION, _tower_attention)
+transformers.AttentionMaskInterface.register(TOWER_ATTENTION, transformers.AttentionMaskInterface()["sdpa"])

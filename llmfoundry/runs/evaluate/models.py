@@ -42,6 +42,7 @@ from llmfoundry.storage.location import locate
 from llmfoundry.tasks import TASKS
 from llmfoundry.tasks.task import Prediction, Task
 from llmfoundry.training.evaluate import Evaluator
+from llmfoundry.training.features import filled_cache
 from llmfoundry.training.policy import EnginePolicy
 from llmfoundry.utils.exceptions import ConfigError, EvalDataLoaderLocation, RunFolderError, UserError, raise_together
 from llmfoundry.utils.terminal import log
@@ -325,7 +326,10 @@ def score(
     plan = trial.plan
     fall_back_on_faults(task, plan.world, plan.precision, generates=predicts)
     share_layout_with_teacher(task, plan.task.frozen_task)
+    with without_cudnn_attention():
+        features = filled_cache(plan, task, None, loaders.values())
     engine = build_for_evaluation(task, plan.world, plan.precision, replace(ONE_PROCESS, build=trial.engine_type))
+    engine.module.read_features_from(features)
     if isinstance(weights, Checkpoint):
         weights.restore_weights(engine)
     elif weights:
