@@ -41,11 +41,14 @@ ifndef OPTIONS
 	$(BENCH).models $(DATA) --runs $(RUNS)
 	$(if $(TASK_DATA),$(BENCH).tasks $(TASK_DATA) --runs $(RUNS))
 	$(if $(and $(TASK_DATA),$(EOLE)),$(BENCH).translating $(TASK_DATA) $(EOLE) --runs $(RUNS))
+	$(BENCH).images --runs $(RUNS)
+	$(BENCH).many_pictures
 	$(BENCH).evaluating $(DATA) --runs $(RUNS)
 	$(BENCH).wide $(DATA)
 	$(BENCH).kernels
 	$(BENCH).learning
 	$(BENCH).tool_use
+	$(BENCH).digits
 endif
 
 NO_TIME_LIMIT := --override-ini faulthandler_timeout=0

@@ -149,7 +149,10 @@ def trl_model(job: Job, is_packed: bool = False) -> Any:
         loading |= {"quantization_config": settings, "device_map": {"": "cuda" if job.on_gpu else "cpu"}}
     if is_packed:
         loading["attn_implementation"] = _register_packed_attention()
-    model: peft.PeftModel = transformers.AutoModelForCausalLM.from_pretrained(job.model, use_kernels=False, **loading)
+    kind = (
+        transformers.AutoModelForImageTextToText if "processor" in job.settings else transformers.AutoModelForCausalLM
+    )
+    model: peft.PeftModel = kind.from_pretrained(job.model, use_kernels=False, **loading)
     if not job.is_full:
         model = add_lora(model, LoraConfig(task_type="CAUSAL_LM"), None)
         draw_adapters(model, LoraConfig(), _SEED)
@@ -180,7 +183,8 @@ def train_in_trl(job: Job, model: Any, tokenizer: Any, options: dict[str, Any], 
         settings = config_type(
             folder, max_steps=job.steps, logging_steps=1, **same, **device, **{"save_strategy": "no"} | options
         )
-        rows = datasets.Dataset.from_json(str(job.file)).take(job.steps * job.batch_size)
+        rows = datasets.Dataset.from_json(str(job.file))
+        rows = rows.take(min(len(rows), job.steps * job.batch_size))
         trainer = trainer_type(
             model, args=settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Stopwatch], **arguments
         )

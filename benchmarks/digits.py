@@ -20,7 +20,8 @@ from benchmarks.learning import print_learning
 from benchmarks.measuring import VISION_MODEL
 
 _QUESTION = "Which digit is this? Answer with the digit alone."
-_NUMBERS = [*"0123456789", "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+_WORDS = "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"
+_NUMBER = re.compile(rf"\d|\b({'|'.join(_WORDS)})\b")
 _MOST_TOKENS = 24
 
 
@@ -46,21 +47,17 @@ def main(
         started = time.process_time()
         run = llmfoundry.train(config)
         found = {"seed": seed, "steps": run.metrics["step"], "seconds": time.process_time() - started}
-        scorers = ["exact_match", first_number]
-        found |= llmfoundry.evaluate(run, data=folder / "held-out.jsonl", metrics=scorers, max_new_tokens=_MOST_TOKENS)[
-            0
-        ]
+        file, scorers = folder / "held-out.jsonl", ["exact_match", first_number]
+        found |= llmfoundry.evaluate(run, data=file, metrics=scorers, max_new_tokens=_MOST_TOKENS)[0]
     print_learning("Replies that are the right digit and no more", "exact_match", [found], VISION_MODEL)
     print_learning("Replies whose first digit or number word is right", "first_number", [found], VISION_MODEL)
 
 
-def first_number(completions: list[object], reference: list[str], **others: object) -> list[float]:
+def first_number(completions: list[list[dict[str, str]]], references: list[str]) -> list[float]:
     """Reads a reply leniently, so that the base loses nothing by its wording."""
-    found = (re.search(rf"\d|\b({'|'.join(_NUMBERS[10:])})\b", str(each).lower()) for each in completions)
-    return [
-        float(bool(each) and _NUMBERS.index(each[0]) % 10 == int(right))
-        for each, right in zip(found, reference, strict=True)
-    ]
+    found = (_NUMBER.search(message["content"].lower()) for (message,) in completions)
+    digits = (each and str(_WORDS.index(each[0]) if each[0] in _WORDS else each[0]) for each in found)
+    return [float(digit == right.strip()) for digit, right in zip(digits, references, strict=True)]
 
 
 def _write_pictures(folder: Path, count: int) -> list[str]:

@@ -3,6 +3,7 @@
 python -m benchmarks.images
 """
 
+import importlib
 import os
 import tempfile
 from functools import partial
@@ -11,36 +12,46 @@ from time import perf_counter
 from typing import Annotated, Any
 from unittest import mock
 
+import torch
+import transformers
 import typer
 
-from benchmarks import made_up, measuring
+from benchmarks import made_up
 from benchmarks.contenders import Job, ours, train_in_trl, trl_model
-from benchmarks.measuring import MODEL, VISION_MODEL, Figures, Runs, Table
+from benchmarks.gpu import SHAPES, for_trl
+from benchmarks.measuring import LIBRARIES, MODEL, VISION_MODEL, Figures, Runs, Table
 
 # The questions for each picture, and the epochs.
 _WORKLOADS = {"one epoch": (1, 1), "three epochs": (1, 3), "four questions, three epochs": (4, 3)}
-# The text models have the shapes of benchmarks/gpu.py. These towers are SmolVLM-256M's and SigLIP 400M's.
+# Importing them is not timed.
+_TRAINERS = "llmfoundry.training.job", "trl.trainer.sft_trainer"
+# The text models have the shapes of benchmarks/gpu.py. The larger tower has that of SigLIP 400M.
 _TOWERS = {
     "1b": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16},
     "tiny": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1},
 }
+_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] }}:{% for part in message['content'] %}"
+    "{{ '<image>' if part['type'] == 'image' else ' ' + part['text'] }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
 
 
 def main(
     pictures: Annotated[int | None, typer.Option(help="By default 8, or 512 on a GPU.")] = None,
-    tiles: Annotated[
-        bool, typer.Option(help="Splits each picture into 13 tiles, as the model does by default.")
-    ] = False,
+    tiles: Annotated[bool, typer.Option(help="Splits each picture into 13 tiles, as by default.")] = False,
     runs: Runs = 1,
     shape: Annotated[str | None, typer.Option(help="A random model in place of SmolVLM: 1b or tiny.")] = None,
     tokenizer: Annotated[str, typer.Option(help="A folder with SmolLM2's, for a random model.")] = MODEL,
 ) -> None:
-    import torch
-
     on_gpu = torch.cuda.is_available()
     is_large = on_gpu and shape != "tiny"
     pictures = pictures or (512 if is_large else 2 if shape == "tiny" else 8)
-    measuring.LIBRARIES += ["trl.trainer.sft_trainer", "llmfoundry.training.job"]
+    os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
+    if not on_gpu:
+        # A process that may have started CUDA cannot be forked.
+        LIBRARIES.extend(_TRAINERS)
+    sizes: tuple[int, ...] = (16, 64) if is_large else (2,) if shape == "tiny" else (1, 4, 8)
     with tempfile.TemporaryDirectory() as scratch:
         model = random_model(Path(scratch, "model"), shape, tokenizer) if shape else VISION_MODEL
         name, size = shape or VISION_MODEL, "13 tiles" if tiles else "one tile"
@@ -57,24 +68,22 @@ def main(
                 precision="auto",
                 settings={"processor": {"kwargs": {"do_image_splitting": tiles}}},
             )
-            # The best size for the first workload is the best for the others, whose rows are as long.
-            if workload == "one epoch" or shape == "tiny":
-                sizes = sorted({min(each, batch_size) for each in ((16, 64) if is_large else (1, 2, 4))})
-            peers = {f"TRL, {each} at a time": partial(_trl, job, each, shape == "tiny") for each in sizes}
+            theirs, possible = for_trl(job, shape or ""), sorted({min(each, batch_size) for each in sizes})
+            peers = {f"TRL, {each} at a time": partial(_trl, theirs, each) for each in possible}
             _, best = table.race(workload, partial(_ours, job), peers, tolerance=0.02 if job.is_bf16 else 1e-3)
-            sizes = [best["size"]]
+            # The later workloads have rows of the same lengths, and so the same best size.
+            sizes = (best["size"],)
 
 
 def _ours(job: Job) -> Figures:
+    importlib.import_module(_TRAINERS[0])
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, LLMFOUNDRY_CACHE=cache):
         figures = ours(job)
     return figures | {"seconds": figures["ended"][-1]}
 
 
-def _trl(job: Job, size: int, stays_on_cpu: bool) -> Figures:
-    """TRL's loss has kernels that a simulated device lacks."""
-    import transformers
-
+def _trl(job: Job, size: int) -> Figures:
+    importlib.import_module(_TRAINERS[1])
     started = perf_counter()
     model = trl_model(job)
     processor = transformers.AutoProcessor.from_pretrained(job.model, **job.settings["processor"]["kwargs"])
@@ -91,11 +100,6 @@ def _trl(job: Job, size: int, stays_on_cpu: bool) -> Figures:
 
 def random_model(folder: Path, shape: str, tokenizer_name: str) -> str:
     """Writes an Idefics3 with its processor, for a machine without a network."""
-    import torch
-    import transformers
-
-    from benchmarks.gpu import SHAPES
-
     markers = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
@@ -115,12 +119,6 @@ def random_model(folder: Path, shape: str, tokenizer_name: str) -> str:
     transformers.Idefics3Processor(images, tokenizer, (side // 64) ** 2, _TEMPLATE).save_pretrained(folder)
     return str(folder)
 
-
-_TEMPLATE = (
-    "{% for message in messages %}{{ message['role'] }}:{% for part in message['content'] %}"
-    "{{ '<image>' if part['type'] == 'image' else ' ' + part['text'] }}{% endfor %}<end_of_utterance>\n{% endfor %}"
-    "{{ 'assistant:' if add_generation_prompt }}"
-)
 
 if __name__ == "__main__":
     typer.run(main)

@@ -47,9 +47,9 @@ def learn(config: str | Path, seed: int, held_out: str | None = None) -> Figures
     }
 
 
-def print_learning(title: str, figure: str, results: Sequence[Figures]) -> None:
+def print_learning(title: str, figure: str, results: Sequence[Figures], model: str = MODEL) -> None:
     """`figure` is a score that each greedy reply gets or misses."""
-    heading = f"{title}, by {MODEL} on {processor()}. The intervals are Wilson's and paired, at 95%."
+    heading = f"{title}, by {model} on {processor()}. The intervals are Wilson's and paired, at 95%."
     print_table(heading, _COLUMNS, [_row(each, figure) for each in results])
 
 

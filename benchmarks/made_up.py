@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 _WORDS = 30_000
 _STREAM_WORDS = 2**22
@@ -80,6 +81,20 @@ def rows_for(kind: str, chats: Path) -> Iterator[dict[str, Any]]:
             "translation": {"en": request, "de": reply["content"]},
             "summarization": {"document": whole, "summary": reply["content"]},
         }[kind]
+
+
+def write_pictures(file: Path, count: int, questions: int, size: tuple[int, int] = (640, 480)) -> Path:
+    """Writes pictures of coloured clouds beside `file`, and in it short questions about each, one after another."""
+    writer = Writer()
+    with file.open("w") as rows:
+        for number in range(count):
+            picture = file.with_name(f"{number}.png")
+            Image.fromarray(writer.random.integers(256, size=(64, 64, 3), dtype=np.uint8)).resize(size).save(picture)
+            for _ in range(questions):
+                prompt = [{"role": "user", "content": writer.text(20, 50)}]
+                completion = [{"role": "assistant", "content": writer.text(5, 30)}]
+                print(json.dumps({"images": [str(picture)], "prompt": prompt, "completion": completion}), file=rows)
+    return file
 
 
 def workload(name: str, data: Path | None, scratch: Path) -> Path:

@@ -18,6 +18,7 @@ import psutil
 import typer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 Figures = dict[str, Any]
 Contender = Callable[[], Figures]

@@ -30,6 +30,7 @@ _BENCHMARKS: dict[str, tuple[str, list[str], list[str]]] = {
     "published-8b": ("published", ["--shape=8b"], []),
     "short-runs": ("short_runs", [], []),
     "rl": ("rl", [], ["--only=math, 4"]),
+    "images": ("images", ["--shape=1b"], []),
     "8b": ("speed", ["--shape=8b"], ["--only=intents, QLoRA"]),
     "optimizations": ("speed", ["--only=optimizations"], ["--only=optimizations"]),
 }
@@ -132,8 +133,8 @@ def _benchmark(part: str, options: argparse.Namespace, tokenizer: Path | None) -
         ]
     module, on_a_gpu, in_a_rehearsal = _BENCHMARKS[part]
     arguments = on_a_gpu if options.device == "cuda" else ["--shape=tiny", *in_a_rehearsal]
-    # The published setting has rows of its own.
-    data = [str(options.data.resolve())] if options.data and module != "published" else []
+    # The published setting and the pictures have rows of their own.
+    data = [str(options.data.resolve())] if options.data and module not in ("published", "images") else []
     return ["-m", f"benchmarks.{module}", *data, f"--tokenizer={tokenizer}", *arguments]
 
 

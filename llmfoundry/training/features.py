@@ -59,11 +59,10 @@ def _fill(cache: FeatureCache, tokens: NDArray[np.int64], world: World) -> None:
     per_round, computed, lines = _PICTURES_PER_ROUND * world.size, 0, 0
     with counting(_LABEL, "pictures", len(tokens)) as advance:
         for first in range(0, len(tokens), per_round):
-            for number, share in enumerate(shares):
+            for share in shares:
+                show = partial(advance, world.size if share is shares[0] else 0)
                 with world.together():
-                    own = cache.fill(
-                        tokens[first : first + per_round][share], partial(advance, world.size * (not number))
-                    )
+                    own = cache.fill(tokens[first : first + per_round][share], show)
                 computed += int(world.sum([own])[0])
             if computed and (done := first + per_round) < len(tokens) and _PROGRESS_LINES * done // len(tokens) > lines:
                 lines = _PROGRESS_LINES * done // len(tokens)
