@@ -22,8 +22,8 @@ from llmfoundry.models.hybrid.plan import ForestPlan, MixerPlan
 from llmfoundry.models.lora.adapter import share_configs_with_copies
 from llmfoundry.models.neftune import EmbeddingNoise
 from llmfoundry.models.towers import text_decoder
-from llmfoundry.models.vision.forest import ForestImages
 from llmfoundry.models.vision.features import Vision
+from llmfoundry.models.vision.forest import ForestImages
 
 
 class ModelRunner(torch.nn.Module):
