@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from llmfoundry.models.dropout import has_dropout
+from llmfoundry.models.towers import is_in_a_tower
 from llmfoundry.utils.compat import enable_activation_checkpointing
 
 TILES = 16
@@ -52,7 +53,9 @@ class ActivationSavings:
 
 def checkpointable_layers(model: Any) -> list[Any]:
     """A model without transformers' class of layers has one switch for all of them, and this list is empty."""
-    return [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    layers = ((name, each) for name, each in model.named_modules() if isinstance(each, GradientCheckpointingLayer))
+    # A frozen tower keeps no activations.
+    return [each for name, each in layers if not is_in_a_tower(name) or any(w.requires_grad for w in each.parameters())]
 
 
 def checkpoint_first_layers(model: Any, count: int, device: torch.device) -> None:

@@ -77,6 +77,17 @@ class ModelKind:
 CAUSAL_LM = ModelKind("CausalLM", "CAUSAL_LM")
 
 
+def check_has_its_tower(spec: ModelSpec, architecture: Any) -> None:
+    """Raises if a model of a type that reads images is built in its class for text alone."""
+    if towers.has_text_only_class(architecture) and CAUSAL_LM.class_for(spec, architecture) is CAUSAL_LM.auto_class:
+        problem = "the model's text-only class, which has no vision tower."
+        if spec.model.pretrained_lora_id_or_path:
+            advice = "For images, train a new adapter without it."
+            raise ConfigError("model.pretrained_lora_id_or_path", f"it was made for {problem} {advice}")
+        advice = "For images, name the model that was published with its tower."
+        raise ConfigError("model.pretrained_model_name_or_path", f"it is stored in {problem} {advice}")
+
+
 def build_empty_model(spec: ModelSpec, architecture: Any, kind: ModelKind) -> Any:
     """Builds the model with parameters that have their shape and `requires_grad`, and no memory. Buffers are real."""
     quantization.check_setting(spec.model, architecture)

@@ -5,7 +5,7 @@ are then taken out of the module tree. Engines do not see them, so they are not 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -61,10 +61,19 @@ def vision_names(model: Any) -> list[str]:
     return [name for name in tower_names(model) if "audio" not in name]
 
 
+def vision_parameters(model: Any) -> set[torch.nn.Parameter]:
+    """Return those of the vision tower and of its projector, even if they are set aside."""
+    with with_towers(model := without_peft(model)):
+        return parameters_in(model, vision_names(model))
+
+
+def parameters_in(model: Any, names: Iterable[str]) -> set[torch.nn.Parameter]:
+    return {each for name in names for each in model.get_submodule(name).parameters()}
+
+
 def reads_images(model: Any) -> bool:
     """Whether the model has a vision tower whose features replace placeholder tokens."""
-    with with_towers(model):
-        return hasattr(without_peft(model).base_model, "get_image_features") and bool(vision_names(without_peft(model)))
+    return bool(vision_parameters(model)) and hasattr(without_peft(model).base_model, "get_image_features")
 
 
 def projector_names(model: Any) -> list[str]:
@@ -91,8 +100,7 @@ def set_towers_aside(model: Any, train_vision: TrainVision = False) -> None:
     """
     kept = vision_names(model) if train_vision else []
     if train_vision == "projector":
-        trained = {each for name in projector_names(model) for each in model.get_submodule(name).parameters()}
-        for parameter in {each for name in kept for each in model.get_submodule(name).parameters()} - trained:
+        for parameter in parameters_in(model, kept) - parameters_in(model, projector_names(model)):
             parameter.requires_grad_(False)
     for full_name in (each for each in tower_names(model) if each not in kept):
         path, _, name = full_name.rpartition(".")

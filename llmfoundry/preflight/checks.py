@@ -22,6 +22,7 @@ from llmfoundry.distributed.world import World, planned_world, with_context_rank
 from llmfoundry.engines.choice import check_experts, choose_engine, why_no_fp8, why_no_graphs
 from llmfoundry.engines.device_check import check_on_device
 from llmfoundry.engines.precision import choose_precision
+from llmfoundry.models.capabilities import for_images
 from llmfoundry.models.families import layer_drop_settings
 from llmfoundry.models.fused.fp8 import has_fp8
 from llmfoundry.optim.optimizers import decay_warning, parameter_groups
@@ -41,6 +42,7 @@ from llmfoundry.preflight.rl import check_rewards
 from llmfoundry.preflight.sampler import check_sampler
 from llmfoundry.preflight.scorers import check_scorers, with_scored_columns
 from llmfoundry.preflight.task import frozen_model_bytes, reference_digest, share_layout_with_teacher
+from llmfoundry.preflight.towers import check_towers
 from llmfoundry.preflight.warnings import advice, model_notices
 from llmfoundry.utils.exceptions import ConfigError, LaunchError, NoModelError, UserError
 from llmfoundry.utils.extras import require
@@ -113,6 +115,11 @@ def make_plan(config: Config, world: World, today: datetime.date, findings: Find
     precision = findings.attempt(choose_precision, config.precision, world.device, world.is_planned)
     task, data, eval_loaders = opener_for(config, findings).prepare(world, today, scans_all)
     config = task.config
+    if task.has_images:
+        for each in filter(None, (task, task.frozen_task)):
+            each.set_capabilities(for_images(each.capabilities, each.architecture))
+    if task.has_images and task.frozen_task:
+        share_layout_with_teacher(task, task.frozen_task)
 
     findings.attempt(check_context_parallel, config, task)
     module = findings.attempt(task.empty_module)
@@ -208,6 +215,7 @@ def _check(
     plan = make_plan(config, world, today, findings, scans_all)
     config = plan.config
     findings.attempt(try_objective, plan.task)
+    check_towers(plan, findings)
     if config.cuda_graphs is True and (reason := why_no_graphs(plan.task, world, plan.engine)):
         findings.errors.append(ConfigError("cuda_graphs", f"{reason}. Set cuda_graphs to false."))
     elif config.cuda_graphs is True and world.device.type != "cuda":

@@ -199,6 +199,10 @@ class Work:
         """Returns the largest micro-batch of the first steps, or that of the longest example if it is larger."""
         return max(*self._microbatches(limit), *runs_within([self.longest], self.layout, limit), key=lambda run: run[1])
 
+    def fullest_of_images(self, limit: MicroBatchLimit) -> Run:
+        """Returns the micro-batch of the first steps that has the most tokens of images."""
+        return max(self._microbatches(limit), key=lambda run: sum(each.image_tokens for each in run[0]))
+
     def _microbatches(self, limit: MicroBatchLimit) -> list[Run]:
         if limit not in self._runs:
             self._runs[limit] = [run for share in self.shares for run in runs_within(share, self.layout, limit)]

@@ -11,6 +11,7 @@ from llmfoundry.preflight.data.untrained_tokens import named_tokens
 from llmfoundry.preflight.memory.estimate import estimate_memory, fit_of, offloaded_bytes
 from llmfoundry.preflight.memory.sampling import estimate_sampling, with_sampling
 from llmfoundry.preflight.plan import Plan
+from llmfoundry.preflight.towers import describe_towers
 from llmfoundry.utils.words import counted
 
 _BAR_WIDTH = 30
@@ -72,8 +73,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
     about_model = [f"LoRA adapts {', '.join(plan.adapted)}"] if plan.adapted else []
     if tokens := plan.config.model.peft_config and plan.config.model.peft_config.trained_tokens:
         about_model.append(f"it also trains the rows of {named_tokens(plan.task.tokenizer, tokens)}")
-    if plan.tower_count:
-        about_model.append(f"its towers, with {plan.tower_count:,} more parameters, stay frozen and off the device")
+    about_model += describe_towers(plan)
     rows = {
         "model": [
             f"{config.model.pretrained_model_name_or_path}, training {plan.trained_count:,} of "

@@ -25,6 +25,7 @@ from llmfoundry.objectives import custom
 from llmfoundry.preflight import resolve
 from llmfoundry.preflight.data.lengths import with_lengths
 from llmfoundry.preflight.findings import Findings, Notice
+from llmfoundry.preflight.memory.tower import frozen_tower_bytes
 from llmfoundry.storage.location import locate
 from llmfoundry.tasks import TASKS
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser, FrozenLMTask
@@ -189,7 +190,7 @@ def frozen_model_bytes(task: Task, world: World, precision: str, is_run_sharded:
     size = width * sum(parameter.numel() for parameter in model.parameters())
     quantization = frozen.config.model.quantization
     size -= saved_bytes(quantized_count(model, quantization), quantization, width)
-    return size // world.size if is_run_sharded else size
+    return (size // world.size if is_run_sharded else size) + frozen_tower_bytes(frozen, model, width)
 
 
 def starting_checkpoint(config: Config) -> Checkpoint | None:

@@ -26,7 +26,7 @@ from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, prompt_of
 from llmfoundry.models.capabilities import Capabilities
 from llmfoundry.models.identity import base_digests, save_base_record
-from llmfoundry.models.load import ModelKind, build_empty_model, load_model
+from llmfoundry.models.load import ModelKind, build_empty_model, check_has_its_tower, load_model
 from llmfoundry.models.lora.stored import ADAPTER_FOLDER
 from llmfoundry.models.runner import ModelRunner
 from llmfoundry.models.save import USAGE_FILE, save_adapter, save_generation_settings, save_side_files, save_whole
@@ -165,6 +165,11 @@ class Task(ABC):
     def has_images(self) -> bool:
         """Whether a row that has been opened, or a prompt that has been encoded, has an image."""
         return bool(self.album)
+
+    @property
+    def runs_tower(self) -> bool:
+        """Whether the vision tower runs in each pass. On the forest, a frozen one runs beforehand."""
+        return self.has_images and bool(self.config.model.train_vision or not self.capabilities.packs)
 
     @property
     def processor(self) -> "Processor":
@@ -352,6 +357,7 @@ class GenerativeTask(Task):
 def _processor_of(config: Config, architecture: Any, tokenizer: Any) -> "Processor":
     from llmfoundry.models.vision.processor import load_processor
 
+    check_has_its_tower(config.model_spec, architecture)
     return load_processor(config.model, config.processor.kwargs, architecture, tokenizer)
 
 

@@ -1,13 +1,13 @@
 """Steps that change nothing, taken before step 1 to create the optimizer's state and to size the micro-batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from llmfoundry.data.batch.layout import MicroBatch, MicroBatchLimit, split_into_microbatches
-from llmfoundry.data.batch.steps import Example, TokenSequence
+from llmfoundry.data.batch.steps import Example, Tokens, TokenSequence
 from llmfoundry.engines.engine import WEIGHT, Engine
 from llmfoundry.models.activations import ActivationSavings
 from llmfoundry.models.fused.head import LABELS_PER_SLICE
@@ -15,7 +15,8 @@ from llmfoundry.models.optimize import Stage
 from llmfoundry.models.vision.cache import rehearsing
 from llmfoundry.preflight.memory import ladder, remedies
 from llmfoundry.preflight.memory.estimate import USABLE_SHARE, Activations, Load, fit_of
-from llmfoundry.preflight.plan import Plan, microbatch_limit
+from llmfoundry.preflight.memory.tower import frozen_tower_bytes
+from llmfoundry.preflight.plan import Plan, Run, microbatch_limit
 from llmfoundry.training.out_of_memory import if_out_of_memory, until_it_fits
 from llmfoundry.utils.memory import free_bytes
 from llmfoundry.utils.terminal import log
@@ -77,12 +78,14 @@ class _BudgetSearch:
         """Takes the first rung on which the least micro-batch is expected to fit on the rank with the least memory."""
         engine, world, activations = self._engine, self._engine.world, self._activations
         unexplained_peak, kept = self._measure()
+        # The probes have no picture, so such a tower has not loaded yet.
+        tower = frozen_tower_bytes(self._plan.task, self._plan.skeleton.model, engine.optimizations.dtype.itemsize)
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
         ample = Load.of(self._plan, self._plan.ample_limit)
         # That copy is made after the dry run.
         reference = gradients if self._plan.copies_reference else 0
         for savings in self._rungs:
-            fixed = max(unexplained_peak, gradients) + reference + activations.of_gathered_keys(ample, savings)
+            fixed = max(unexplained_peak, gradients) + reference + tower + activations.of_gathered_keys(ample, savings)
             fixed += activations.fixed(savings) + activations.fixed_in_graphs(savings)
             usable = USABLE_SHARE[world.device.type] * free_bytes(world.device)
             lack, per_token = world.max([fixed - usable, activations.per_token(savings, self._least, kept)])
@@ -117,8 +120,7 @@ class _BudgetSearch:
 
         longest = max((sequence.ids for sequence in self._plan.data.longest.sequences), key=len)
         lengths = 2, min(2 + _PROBE_TOKENS * engine.world.context.size, len(longest))
-        # The lowest id is valid in both vocabularies of a translator.
-        probes = [TokenSequence(np.full(length, longest.min()), np.arange(length) > 0) for length in lengths]
+        probes = [TokenSequence(np.full(length, _ordinary_id(longest)), np.arange(length) > 0) for length in lengths]
         short, long = (self._collate([probe]) for probe in probes)
         with torch.compiler.set_stance("force_eager"):
             # The difference leaves the weights out.
@@ -153,17 +155,27 @@ class _BudgetSearch:
         engine, costliest = self._engine, self._costliest
         engine.optimize(Stage.AFTER_SHARDING, labels_per_slice=self._labels)
         if not self._tries_the_largest:
-            _empty_step(engine, [costliest.batch])
+            _empty_step(engine, [self._on_a_cpu(costliest)])
             return self._budget
-        self._tried = largest = self._largest(microbatch_limit(self._plan.config, self._budget))
+        limit = microbatch_limit(self._plan.config, self._budget)
+        self._tried = largest = self._largest(limit)
         # The later micro-batches add to an existing gradient, as under gradient accumulation.
         if largest.tokens == costliest.tokens and len(largest.examples) == 1:
             # One very long row can take minutes.
             _empty_step(engine, [self._collate([]), costliest.batch])
         else:
             _empty_step(engine, [largest.batch, largest.batch, costliest.batch])
+        if self._plan.task.runs_tower:
+            _empty_step(engine, [self._collate([]), self._trial(self._plan.work.fullest_of_images(limit), limit).batch])
         # A micro-batch may be larger than the one that was tried only where twice its size would fit.
         return max(largest.tokens, min(self._budget, self._tokens // 2))
+
+    def _on_a_cpu(self, trial: _Trial) -> MicroBatch:
+        """The tower would take most of the time, so it runs only where memory may be short."""
+        if not (self._plan.task.runs_tower and self._has_memory_to_spare()):
+            return trial.batch
+        rows = (each for example in trial.examples for each in example.sequences)
+        return self._collate([replace(row, ids=np.where(row.ids < 0, _ordinary_id(row.ids), row.ids)) for row in rows])
 
     def _shrink(self) -> bool:
         """Makes the cheapest change that needs less memory, and returns whether there was one."""
@@ -188,13 +200,21 @@ class _BudgetSearch:
         return remedies.example_does_not_fit(self._plan, self._costliest.examples[0])
 
     def _largest(self, limit: MicroBatchLimit) -> _Trial:
-        examples, tokens = self._plan.work.largest_microbatch(limit)
+        return self._trial(self._plan.work.largest_microbatch(limit), limit)
+
+    def _trial(self, run: Run, limit: MicroBatchLimit) -> _Trial:
+        examples, tokens = run
         batches = map(self._collate, split_into_microbatches(examples, self._plan.task.layout, limit))
         return _Trial(examples, tokens, max(batches, key=lambda each: each.computed_tokens))
 
     def _collate(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
         task = self._plan.task
         return task.layout.collate(task.objective.for_dry_run(sequences) if task.objective else sequences)
+
+
+def _ordinary_id(ids: Tokens) -> int:
+    """The lowest id that is no image's is valid in both vocabularies of a translator."""
+    return int(ids[ids >= 0].min())
 
 
 def _empty_step(engine: Engine, batches: Sequence[MicroBatch]) -> float:

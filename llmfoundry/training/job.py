@@ -134,7 +134,7 @@ def _train(
         hf_checkpointer, objective = config.callbacks and config.callbacks.hf_checkpointer, plan.task.objective
         # Those that add to a line of the metrics come before those that write or show it.
         ordered = [
-            Utilization(plan),
+            Utilization(plan, engine.module.vision),
             *(UsersCallback(each, world, engine.module) for each in (*run.callbacks, *given_callbacks)),
             Listener(records.add_metrics),
             *([KeptRollouts(objective, records, world)] if isinstance(objective, SamplingObjective) else []),

@@ -80,6 +80,10 @@ class Example:
         return sum(int(np.count_nonzero(sequence.labelled)) for sequence in self.sequences)
 
     @property
+    def image_tokens(self) -> int:
+        return sum(int(np.count_nonzero(sequence.ids < 0)) for sequence in self.sequences)
+
+    @property
     def weight(self) -> float:
         return self.sequences[0].weight
 

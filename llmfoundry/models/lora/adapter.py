@@ -161,7 +161,7 @@ def settings_of_adapter(model: ModelConfig) -> LoraConfig:
     if model.peft_config and isinstance(model.peft_config.target_modules, list):
         written["target_modules"] = sorted(model.peft_config.target_modules)
     for each, value in written.items():
-        if value is not None and not agrees_with_stored(each, value, own):
+        if value is not None and not agrees_with_stored(each, value, own, model.train_vision):
             raise ConfigError(f"model.peft_config.{each}", f"it is {value}, and {name} has {getattr(own, each)}.")
     return own.with_changes({_TOKENS: written.get(_TOKENS) or own.trainable_token_indices})
 

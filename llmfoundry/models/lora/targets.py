@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.schema.model import LoraConfig, TrainVision
 from llmfoundry.models.families import family_of
-from llmfoundry.models.towers import projector_names, tower_names, vision_names
+from llmfoundry.models.towers import is_in_a_tower, projector_names, tower_names, vision_names
 from llmfoundry.utils.exceptions import ConfigError
 
 ALL_LINEAR = "all-linear"
@@ -89,7 +89,7 @@ def with_explicit_targets(model: Any, config: LoraConfig, train_vision: TrainVis
     layers = [name for name in modules if is_in(named, name) or ((wants_all or lists_all) and is_usual(name))]
     if train_vision is True:
         adaptable = [name for name in _tower_layers(model) if check_target_module_exists(allowed, name)]
-        layers += named_in_tower(config, adaptable) or adaptable
+        layers += _named_in_tower(config, adaptable) or adaptable
     if special := [name for name in layers if _is_special_linear(modules[name])]:
         reason = f"{special[0]} is a {type(modules[special[0]]).__name__}, which LoRA cannot adapt. Leave it out."
         raise ConfigError("model.peft_config.target_modules", reason)
@@ -126,7 +126,7 @@ def with_explicit_targets(model: Any, config: LoraConfig, train_vision: TrainVis
     return config.model_copy(update=changes)
 
 
-def named_in_tower(config: LoraConfig, layers: Collection[str]) -> list[str]:
+def _named_in_tower(config: LoraConfig, layers: Collection[str]) -> list[str]:
     """Return those of a tower's layers that `target_modules` names. Gemma 4 has each in a wrapper of the usual name."""
     named = peft.LoraConfig(target_modules=config.target_modules)
     return [
@@ -136,6 +136,25 @@ def named_in_tower(config: LoraConfig, layers: Collection[str]) -> list[str]:
     ]
 
 
+def tower_targets(model: Any, config: LoraConfig) -> dict[str, list[str]]:
+    """Return the vision layers that each setting asks for. A plain name that the text model has too means only that."""
+    names, inside = [name for name, _ in model.named_modules()], tuple(f"{name}." for name in vision_names(model))
+
+    def asked_for_by(target: str | list[str]) -> list[str]:
+        settings = peft.LoraConfig(target_modules=target, exclude_modules=config.exclude_modules)
+        matched = [name for name in names if check_target_module_exists(settings, name)]
+        in_text = {name.rpartition(".")[2] for name in matched if not is_in_a_tower(name)}
+        meant = (name for name in matched if is_in_a_tower(str(target)) or name.rpartition(".")[2] not in in_text)
+        return [name for name in meant if f"{name}.".startswith(inside)]
+
+    found = {}
+    for key in "target_modules", "modules_to_save":
+        targets = getattr(config, key) or []
+        alone = [targets] if isinstance(targets, str) else [[each] for each in targets]
+        found[key] = [name for each in alone for name in asked_for_by(each)]
+    return found
+
+
 def _tower_layers(model: Any) -> list[str]:
     """Return the names of the vision tower's linear layers, without the projector's."""
     inside, outside = (tuple(f"{name}." for name in names(model)) for names in (vision_names, projector_names))
@@ -143,13 +162,15 @@ def _tower_layers(model: Any) -> list[str]:
     return [name for name in linear if name.startswith(inside) and not f"{name}.".startswith(outside)]
 
 
-def agrees_with_stored(key: str, written: Any, stored: LoraConfig) -> bool:
+def agrees_with_stored(key: str, written: Any, stored: LoraConfig, train_vision: TrainVision = False) -> bool:
     """Whether a setting, once its targets are made explicit, can have given a stored adapter's."""
     value = getattr(stored, key)
     if key in ("target_modules", "target_parameters") and isinstance(value, list):
         moved = _EXPERT_LAYER_NAMES if key == "target_modules" and stored.target_parameters else frozenset()
         ours, theirs = ({name.rpartition(".")[2] for name in names} - moved for names in (written, value))
-        return ours - {ALL_LINEAR} <= theirs if ALL_LINEAR in ours else ours == theirs
+        return ours - {ALL_LINEAR} <= theirs if ALL_LINEAR in ours or train_vision is True else ours == theirs
+    if key == "modules_to_save" and train_vision:
+        return {*written} <= {*(value or ())} and all(map(is_in_a_tower, {*(value or ())} - {*written}))
     if key in ("rank_pattern", "alpha_pattern"):
         return value in (written, {**written, _GATE_AND_UP: value.get(_GATE_AND_UP)})
     if key == "ensure_weight_tying":

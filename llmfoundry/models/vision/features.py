@@ -56,6 +56,9 @@ class Vision:
         self.cache: FeatureSource | None = None
         """Takes the place of a frozen tower on the forest."""
 
+        self.tokens_in_training = 0
+        """Counts the tokens of the pictures that the tower has read in training passes."""
+
         self._frozen: Any = None
 
     @property
@@ -124,7 +127,9 @@ class Vision:
         return self._frozen
 
     def _pixels(self, tokens: Sequence[int]) -> dict[str, Tensor]:
-        return self._task.processor.inputs([self._task.album[token].open() for token in tokens])
+        processor, images = self._task.processor, [self._task.album[token] for token in tokens]
+        self.tokens_in_training += torch.is_grad_enabled() * sum(processor.token_count(each.size) for each in images)
+        return processor.inputs([each.open() for each in images])
 
     def _pictures_in(self, ids: Tensor) -> list[int]:
         """Returns the token of each picture, row after row. One picture may stand twice with nothing between."""

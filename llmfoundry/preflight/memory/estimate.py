@@ -11,11 +11,12 @@ from llmfoundry.data.batch.forest import CHUNK_TOKENS, MOST_CHUNK_EXPANSION
 from llmfoundry.data.batch.layout import MicroBatchLimit
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import choose_engine
+from llmfoundry.engines.engine import sharded_layers
 from llmfoundry.models.activations import FEWEST_TOKENS_PER_TILE, TILES, ActivationSavings
 from llmfoundry.models.attention.blocks import BLOCK_TOKENS
 from llmfoundry.models.attention.choice import FLASH_ATTENTION
 from llmfoundry.models.attention.flash import KEYS_PER_CALL, REPEATED_KEYS_IN_A_GRAPH
-from llmfoundry.models.families import family_of, head_shape, repeated_layers, untied_embeddings
+from llmfoundry.models.families import family_of, head_shape, untied_embeddings
 from llmfoundry.models.fused.head import LABELS_PER_SLICE, logit_cap
 from llmfoundry.models.graphs import LENGTHS_PER_DOUBLING
 from llmfoundry.models.hybrid.mixers import mixers_in, state_shape
@@ -23,6 +24,7 @@ from llmfoundry.models.lora.targets import fused_experts
 from llmfoundry.models.optimize import Optimizations
 from llmfoundry.models.quantization import saved_bytes
 from llmfoundry.preflight.memory import ladder
+from llmfoundry.preflight.memory.tower import TowerActivations, frozen_tower_bytes
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.utils.memory import total_host_bytes
 
@@ -123,6 +125,7 @@ def memory_of_model(plan: Plan) -> Memory:
     if plan.copies_reference:
         # The copy of the starting weights is sharded and offloaded as the moments are.
         frozen += int(fractions.moments * 4 * trained)
+    frozen += frozen_tower_bytes(plan.task, plan.skeleton.model, width)
     return Memory(
         weights=int(fractions.weights * weights) + plan.classifier_bytes + frozen,
         gradients=int(fractions.gradients * 4 * trained),
@@ -180,10 +183,11 @@ class Activations:
         self._has_flash = self._chosen.attention[0] == FLASH_ATTENTION
         # A token of the residual stream, which has the dtype of the embeddings.
         self._residual = self._hidden * (self._width if self._lora else 4)
-        self._buffers = _engine_buffers(plan)
+        self._buffers, self._tower = _engine_buffers(plan), TowerActivations(plan)
 
     def peak(self, savings: ActivationSavings, load: Load, labels_per_slice: int) -> int:
         """The peak comes at the output head, or in a layer's backward while the earlier layers' are still kept."""
+        of_tower, savings = self._tower.per_token(savings) * load.tokens, self._tower.of_text(savings)
         tokens, (kept, passing) = load.tokens / self._ranks, self._of_a_layer(load)
         of_layers = self._layers * (1 - savings.checkpointed_share) * kept + self._of_checkpoints(savings)
         if savings.checkpointed_share == 1:
@@ -197,7 +201,7 @@ class Activations:
         at_head = outside + logits + self._of_head_gradient
         in_layer = (0 if savings.is_tiled else outside) + passing * tokens
         in_layer += self.of_gathered_keys(load, savings) + self._buffers.in_a_layer
-        peak = of_layers * tokens + self._of_weight_copies(savings) + max(at_head, in_layer)
+        peak = of_tower + of_layers * tokens + self._of_weight_copies(savings) + max(at_head, in_layer)
         peak += (self._copies_of_a_pass(savings) - 1) * (of_layers + passing) * tokens + self.fixed_in_graphs(savings)
         return int(max(peak, self._buffers.at_the_ends) * (_FRAGMENTATION if self._chosen.keeps_freed_memory else 1))
 
@@ -207,10 +211,11 @@ class Activations:
 
     def per_token(self, savings: ActivationSavings, load: Load, kept: float) -> float:
         """Returns what a token takes under `savings`, given a measurement in place of `kept_per_token`."""
+        of_tower, savings = self._tower.per_token(savings), self._tower.of_text(savings)
         # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
         at_work = 2 * kept / self._layers * self._share_of_a_layer(savings, load)
         of_layers = (1 - savings.checkpointed_share) * kept + self._of_checkpoints(savings) / self._ranks
-        return (of_layers + at_work) * self._copies_of_a_pass(savings) + self._of_full_logits
+        return (of_layers + at_work) * self._copies_of_a_pass(savings) + self._of_full_logits + of_tower
 
     def fixed(self, savings: ActivationSavings) -> int:
         """Returns what a micro-batch takes regardless of its number of tokens."""
@@ -366,7 +371,7 @@ class _Buffers:
 def _engine_buffers(plan: Plan) -> _Buffers:
     if not plan.engine.is_sharded:
         return _Buffers()
-    layers = [set(each.parameters()) for each in repeated_layers(plan.skeleton)]
+    layers = [set(each.parameters()) for each in sharded_layers(plan.skeleton)]
     embeddings = set(module.parameters()) if (module := untied_embeddings(plan.skeleton.model)) else set()
     outer = set(plan.skeleton.parameters()).difference(*layers, embeddings)
     layer = max(layers, key=_count, default=set())

@@ -161,7 +161,9 @@ def changed_plan(plan: Plan, settings: dict[str, Any], ranks: int | None = None)
     try:
         engine = choose_engine(config, world)
         precision = choose_precision(config.precision, world.device, world.is_planned)
-        skeleton = task.empty_module() if "model.peft_config" in settings else plan.skeleton
+        skeleton = (
+            task.empty_module() if settings.keys() & {"model.peft_config", "model.train_vision"} else plan.skeleton
+        )
         frozen_bytes = frozen_model_bytes(task, world, precision, engine.is_sharded)
     except UserError:
         return None
@@ -181,6 +183,9 @@ def _changed_settings(plan: Plan) -> Iterator[_Change]:
         # It keeps masks for backward, and rules tiles out.
         without_dropout = {"model.peft_config": lora.with_changes({"lora_dropout": 0.0})}
         yield f"set {user_key('model.peft_config.lora_dropout')}: 0", changed_plan(plan, without_dropout)
+    if config.model.train_vision is True:
+        key = "model.train_vision"
+        yield f"set {user_key(key)}: projector", changed_plan(plan, {key: "projector"})
     if plan.precision == "fp32" and choose_precision("auto", plan.world.device, plan.world.is_planned) != "fp32":
         yield "set precision: auto", changed_plan(plan, {"precision": "auto"})
     if config.optimizer.name == "adamw" and not config.optimizer.amsgrad and config.origin.takes_our_keys:
