@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from llmfoundry.data.images.pixels import decoded
-from llmfoundry.data.images.places import WORKING_FOLDER, Lookup, content_of, located, stamp_of
+from llmfoundry.data.images.places import WORKING_FOLDER, Lookup, content_of, located, watcher
 from llmfoundry.utils.exceptions import BadImageError
 
 if TYPE_CHECKING:
@@ -60,15 +60,16 @@ class Image:
 
 def read_image(written: object, lookup: Lookup = WORKING_FOLDER) -> Image:
     """Decodes a path, a URL, bytes, base64, a Pillow image or a cell of `datasets`, or raises `BadImageError`."""
+    watcher.get()(None)
     if isinstance(written, Image):
         return written
-    source, name = located(written, lookup)
-    key = xxhash.xxh3_128_digest(source) if isinstance(source, bytes) else (source, stamp_of(source))
-    try:
-        return Image(*_remembering(key, lambda: _identity_of(decoded(content_of(source), name))), source)
-    except BadImageError as error:
-        error.image_files = [source] if isinstance(source, str) else []
-        raise
+    source, name, stamp = located(written, lookup)
+    # Several rows often ask about one picture. `lru_cache` would keep the bytes of embedded ones alive.
+    key = xxhash.xxh3_128_digest(source) if isinstance(source, bytes) else (source, stamp)
+    identity = _remembered[key] = _remembered.pop(key, None) or _identity_of(decoded(content_of(source), name))
+    if len(_remembered) > _MOST_REMEMBERED:
+        _remembered.popitem(last=False)
+    return Image(*identity, source)
 
 
 def images_of(example: object) -> list[Image]:
@@ -95,11 +96,3 @@ def _identity_of(pixels: Pixels) -> tuple[str, tuple[int, int]]:
     digest = xxhash.xxh3_128(b"%d x %d" % pixels.size)
     digest.update(pixels.tobytes())
     return digest.hexdigest(), pixels.size
-
-
-def _remembering(key: object, identify: Callable[[], tuple[str, tuple[int, int]]]) -> tuple[str, tuple[int, int]]:
-    """Several rows often ask about one picture. `lru_cache` would keep the bytes of embedded ones alive."""
-    identity = _remembered[key] = _remembered.pop(key, None) or identify()
-    if len(_remembered) > _MOST_REMEMBERED:
-        _remembered.popitem(last=False)
-    return identity

@@ -18,6 +18,10 @@ MAX_PIXELS = 89_478_485
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
 _HEADER_BYTES = 16
 
+SUFFIXES = ".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm"
+IN_ROW = "in the row"
+"""What messages call an image that has no file."""
+
 
 def is_pillow(value: object) -> TypeGuard[Pixels]:
     pillow = sys.modules.get("PIL.Image")
@@ -66,7 +70,7 @@ def decoded(content: bytes, name: str) -> Pixels:
         raise _damaged(name, error) from None
 
 
-def encoded(picture: Pixels, name: str) -> bytes:
+def encoded(picture: Pixels) -> bytes:
     """Returns the bytes of a file that shows the same as this Pillow image, which is not changed."""
     try:
         # Pillow has not decoded such an image yet, so nothing can have changed it.
@@ -75,11 +79,11 @@ def encoded(picture: Pixels, name: str) -> bytes:
             stream.seek(0)
             return stream.read()
         if picture.width * picture.height > MAX_PIXELS:
-            raise _too_large(name, f"{picture.width:,} x {picture.height:,}")
+            raise _too_large(IN_ROW, f"{picture.width:,} x {picture.height:,}")
         _as_viewed(picture.copy()).save(stream := io.BytesIO(), "PNG", compress_level=1)
         return stream.getvalue()
     except (OSError, ValueError, AttributeError, SyntaxError) as error:
-        raise BadImageError(name, "is closed or damaged", str(error)) from None
+        raise BadImageError(IN_ROW, "is closed or damaged", str(error)) from None
 
 
 def _as_viewed(picture: Pixels) -> Pixels:

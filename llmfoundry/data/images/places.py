@@ -5,13 +5,15 @@ import os
 import re
 import stat
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
-from llmfoundry.data.images.pixels import encoded, is_pillow, opener_of
+from llmfoundry.data.images.pixels import IN_ROW, encoded, is_pillow, opener_of
 from llmfoundry.storage.location import Url, is_url, reason_of
 from llmfoundry.utils.exceptions import BadImageError, UserError
 from llmfoundry.utils.secrets import redact_urls
@@ -19,12 +21,12 @@ from llmfoundry.utils.secrets import redact_urls
 MAX_BYTES = 2**28
 FETCH_SECONDS = 60.0
 
-# axolotl, OpenAI, Anthropic, Gemini, Bedrock and `datasets` keep an image under these. Its own bytes come first.
+# The keys under which a content part or a cell holds its image. The image's own bytes come first.
 HOLDERS = "bytes", "base64", "data", "image", "image_url", "source", "path", "url", "file_uri", "fileUri"
-_IN_ROW = "in the row"
 _WEB = re.compile("https?://", re.IGNORECASE)
 _BASE64 = re.compile(r"[\w+/\s-]{32,}={0,2}\s*", re.ASCII)
 _LONGEST_PATH = 4096
+watcher: ContextVar[Callable[[str | None], object]] = ContextVar("watcher", default=lambda file: None)
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,44 @@ class Lookup:
 WORKING_FOLDER = Lookup()
 
 
-def located(written: object, lookup: Lookup) -> tuple[str | bytes, str]:
-    """Returns an image's absolute path, store URL or bytes, and its name for messages."""
+@dataclass(frozen=True)
+class ImageCell:
+    """The bytes or the path of what the user's own code sees as a Pillow image, such as a cell of `datasets.Image`."""
+
+    written: bytes | str
+
+
+@contextmanager
+def watching(note: Callable[[str | None], object]) -> Iterator[None]:
+    """Calls `note` with None before any image is read, and with each file before it is looked for."""
+    token = watcher.set(note)
+    try:
+        yield
+    finally:
+        watcher.reset(token)
+
+
+class Located(NamedTuple):
+    source: str | bytes
+    """An absolute path, a URL in an object store, or the bytes of a file."""
+
+    name: str = IN_ROW
+    stamp: str | None = None
+
+
+def located(written: object, lookup: Lookup) -> Located:
+    if isinstance(written, ImageCell):
+        return located(written.written, lookup)
     if isinstance(written, Mapping) and (key := next((key for key in HOLDERS if written.get(key)), None)):
         return located(written[key], lookup)
     if isinstance(written, bytes | bytearray | memoryview):
-        return bytes(written), _IN_ROW
+        return Located(bytes(written))
     if is_pillow(written):
-        return encoded(written, _IN_ROW), _IN_ROW
+        return Located(encoded(written))
     if not isinstance(written, str | os.PathLike):
-        raise BadImageError(_IN_ROW, "must be a path, bytes, base64 or a Pillow image", type(written).__name__)
-    if (content := _from_base64(text := str(written))) is not None:
-        return content, _IN_ROW
-    place = _found(text.strip(), lookup)
-    # The web has no stamp that tells of a change, and a URL may hold a secret, so only the bytes are kept.
-    return _fetched(place) if _WEB.match(place) else place, redact_urls(place)
+        raise BadImageError(IN_ROW, "must be a path, bytes, base64 or a Pillow image", type(written).__name__)
+    content = _from_base64(text := str(written).strip())
+    return _found(text, lookup) if content is None else Located(content)
 
 
 def stamp_of(file: str) -> str | None:
@@ -94,7 +119,7 @@ def _from_base64(text: str) -> bytes | None:
     return content if is_data_url or len(text) > _LONGEST_PATH or opener_of(content) else None
 
 
-def _found(text: str, lookup: Lookup) -> str:
+def _found(text: str, lookup: Lookup) -> Located:
     if is_url(text):
         is_beside_the_data = any(text.startswith(f"{folder}/") for folder in lookup.folders)
         if not (lookup.may_fetch or is_beside_the_data):
@@ -108,11 +133,14 @@ def _found(text: str, lookup: Lookup) -> str:
         path = unquote(text.removeprefix("file://")) if text.startswith("file://") else os.path.expanduser(text)  # noqa: PTH111 - never raises
         places = list(dict.fromkeys(_within(folder, path) for folder in lookup.folders))
         advice = "" if Path(path).is_absolute() else "If its path starts at another folder, set dataset.image_folder."
-    if found := next((place for place in places if _WEB.match(place) or stamp_of(place)), None):
-        return found
-    error = BadImageError(places[0][:_LONGEST_PATH], "is missing", advice=advice)
-    error.image_files = places
-    raise error
+    for place in places:
+        if _WEB.match(place):
+            # The web has no stamp that tells of a change, and a URL may hold a secret, so only the bytes are kept.
+            return Located(_fetched(place), redact_urls(place))
+        watcher.get()(place)
+        if stamp := stamp_of(place):
+            return Located(place, place, stamp)
+    raise BadImageError(places[0][:_LONGEST_PATH], "is missing", advice=advice)
 
 
 def _within(folder: str, path: str) -> str:

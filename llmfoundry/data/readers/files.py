@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 
 from llmfoundry.config.schema.data import SourceConfig
+from llmfoundry.data.images.pixels import SUFFIXES as IMAGE_SUFFIXES
 from llmfoundry.data.readers.excel import read_workbook
 from llmfoundry.data.readers.json_files import read_json
 from llmfoundry.data.readers.parquet import read_parquet
@@ -22,11 +23,13 @@ from llmfoundry.data.readers.reader import (
     ReadOptions,
     Rows,
     format_suffix,
+    in_folder,
     open_bytes,
     reporting_unreadable,
 )
 from llmfoundry.data.readers.tables import read_delimited
 from llmfoundry.data.readers.text import read_text
+from llmfoundry.storage.folders import cache_folder
 from llmfoundry.storage.location import file_system, is_url
 from llmfoundry.utils.exceptions import ConfigError, InputFileError
 
@@ -50,6 +53,8 @@ _HIDDEN = re.compile(r"(^|/)([.~]|__MACOSX/)")
 
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
+# The parts of the cache that hold rows from Python.
+TRAINED_ROWS, ASKED_ROWS = "rows", "given-prompts"
 
 _KEYWORDS = {
     TRAIN: ("train", "training"),
@@ -139,7 +144,9 @@ class FileChoice:
                 f"{folder} is read for its {self._config.split or self._purpose} data, which leaves out "
                 f"{_some(others)}. To read other files, list them in dataset.path."
             )
-        if unread := [name for name in left_out if format_suffix(name) not in (*READERS, *_CODE_SUFFIXES)]:
+        if unread := [
+            name for name in left_out if format_suffix(name) not in (*READERS, *_CODE_SUFFIXES, *IMAGE_SUFFIXES)
+        ]:
             yield f"{folder} also holds {_some(unread)}, in a format that is not read. {_advice_for(unread[0])}"
         if (below := [name for name in chosen if "/" in name]) and below != chosen:
             advice = "To leave them out, set dataset.subfolders: false."
@@ -152,8 +159,22 @@ def find_files(patterns: Sequence[str]) -> list[str]:
 
 
 def read_rows(file: str, options: ReadOptions) -> Rows:
+    folder = folder_around(file)
     with reporting_unreadable(file):
-        yield from READERS.get(options.suffix or format_suffix(file), read_json)(file, options)
+        for line, row in READERS.get(options.suffix or format_suffix(file), read_json)(file, options):
+            yield line, in_folder(row, folder)
+
+
+def folder_around(file: str) -> str | None:
+    """Returns the folder of a data file, or None for rows from Python, which were only stored in the cache."""
+    if is_url(file):
+        return file.partition("?")[0].rpartition("/")[0]
+    folder = Path(file.removeprefix("file://")).absolute().parent
+    return None if folder in (stored_rows_folder(TRAINED_ROWS), stored_rows_folder(ASKED_ROWS)) else str(folder)
+
+
+def stored_rows_folder(part: str) -> Path:
+    return (cache_folder() / part).absolute()
 
 
 def fingerprint(file: str) -> str:

@@ -20,8 +20,9 @@ import numpy as np
 import xxhash
 
 from llmfoundry.config.schema.data import SourceConfig
+from llmfoundry.data.images.places import ImageCell
 from llmfoundry.data.readers import files
-from llmfoundry.data.readers.reader import ZSTD, RawRow, SourceRows, open_bytes, reporting_unreadable
+from llmfoundry.data.readers.reader import ZSTD, RawRow, SourceRows, in_folder, open_bytes, reporting_unreadable
 from llmfoundry.data.rows.examples import IGNORE_INDEX, join_turns
 from llmfoundry.storage.location import is_url, locate
 from llmfoundry.utils.exceptions import BrokenLineError, InputFileError
@@ -37,6 +38,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "str_int": int,
     "str_float": float,
     **dict.fromkeys(("str", "str_decimal"), bytes.decode),
+    **dict.fromkeys(("jpeg", "png"), ImageCell),
 }
 _DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "bz2": bz2.decompress,
@@ -59,9 +61,10 @@ class MdsStream:
 
     def rows(self) -> SourceRows:
         for index, (file, shard) in enumerate(zip(self.files, self.shards, strict=True)):
+            folder = files.folder_around(file)
             with reporting_unreadable(file):
                 for number, sample in enumerate(_samples(_read_shard(file, shard), shard), start=1):
-                    yield index, number, self._row(sample, shard)
+                    yield index, number, in_folder(self._row(sample, shard), folder)
 
     def _row(self, sample: bytes, shard: Mapping[str, Any]) -> RawRow:
         try:
@@ -88,7 +91,9 @@ def _check_readable(shard: Mapping[str, Any]) -> None:
         if encoding == "pkl":
             raise InputFileError(f"The column {name!r} is a pickle, which can run code. Write it as json.")
         if encoding.partition(":")[0] not in {*_DECODERS, *_SCALARS, "ndarray"}:
-            raise InputFileError(f"The column {name!r} has the encoding {encoding}, which is not text or numbers.")
+            raise InputFileError(
+                f"The column {name!r} has the encoding {encoding}, which is not text, numbers, jpeg or png."
+            )
     if (compression := shard["compression"]) and compression.partition(":")[0] not in _DECOMPRESSORS:
         raise InputFileError(f"{compression} is not read. Compress the shards with {', '.join(_DECOMPRESSORS)}.")
 

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from llmfoundry.data.readers import files
-from llmfoundry.data.readers.reader import RawRow, ReadOptions, Remark, SourceRows, parsed
+from llmfoundry.data.readers.reader import RawRow, ReadOptions, Remark, SourceRows, in_folder, parsed
 from llmfoundry.data.rows.examples import as_mapping
 from llmfoundry.utils.exceptions import InputFileError, MissingColumnError, UserError
 
@@ -86,7 +86,8 @@ class MLTable:
         rows = self._read()
         for step in self.steps:
             rows = _transformed(rows, step)
-        return rows
+        folders = [*map(files.folder_around, self.files)]
+        return ((index, line, in_folder(row, folders[index])) for index, line, row in rows)
 
     def _read(self) -> SourceRows:
         for index, file in enumerate(self.files):

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import fsspec
 
+from llmfoundry.data.images.cells import is_packed, unpacked
 from llmfoundry.storage.location import file_system
 from llmfoundry.utils.exceptions import BrokenLineError, InputFileError, UserError
 
@@ -69,9 +70,39 @@ class Dropped(Remark):
 
 
 class Item(dict[str, Any]):
-    """One of the rows that `preprocessing_fn` has made of a line."""
+    """A row that knows where it is from."""
 
     number = 0
+    """Its place among the rows that `preprocessing_fn` has made of one line."""
+
+    folder: str | None = None
+    """That of its data file, where the paths of its images start."""
+
+
+class _Line(str):
+    folder: str | None = None
+
+
+class _Messages(list[Any]):
+    folder: str | None = None
+
+
+def in_folder(row: Any, folder: str | None) -> Any:
+    """Returns a copy of a row, or of a line of JSON, that knows its folder. Anything else is returned as it is."""
+    if not (folder and isinstance(row, str | dict | list)):
+        return row
+    placed = _Line(row) if isinstance(row, str) else Item(row) if isinstance(row, dict) else _Messages(row)
+    placed.folder = folder
+    return placed
+
+
+def folder_of(row: object) -> str | None:
+    return getattr(row, "folder", None)
+
+
+def like(row: object, changed: Any) -> Any:
+    """Returns a changed copy of `row` with that one's folder, which copying has lost."""
+    return in_folder(changed, folder_of(row))
 
 
 def item_number(row: object) -> int:
@@ -89,7 +120,9 @@ def parsed(row: Any) -> Any:
     """Parses a reader's row if it is a line of JSON, raises it if it is an error, and otherwise returns it."""
     if isinstance(row, UserError):
         raise row
-    return parse_line(row) if isinstance(row, str) else row
+    if not isinstance(row, str):
+        return row
+    return in_folder(*unpacked(row)) if is_packed(row) else like(row, parse_line(row))
 
 
 def parse_line(line: str) -> Any:

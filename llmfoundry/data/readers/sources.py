@@ -15,9 +15,8 @@ from pydantic import ValidationError
 
 from llmfoundry.config.schema.data import FormatConfig, SourceConfig, names_in
 from llmfoundry.data.readers import files, mds, mltable
-from llmfoundry.data.readers.cells import class_names_in, with_class_names
 from llmfoundry.data.readers.files import TRAIN, FileChoice, choose_split, split_named_in
-from llmfoundry.data.readers.parquet import without_borrowed_nulls
+from llmfoundry.data.readers.parquet import rows_of_dataset, without_borrowed_nulls
 from llmfoundry.data.readers.reader import (
     ENCODING_KEY,
     Dropped,
@@ -25,6 +24,7 @@ from llmfoundry.data.readers.reader import (
     Remark,
     SourceRows,
     format_suffix,
+    in_folder,
     parsed,
     reporting_unreadable,
 )
@@ -157,15 +157,16 @@ class HfDataset:
     """The commit that was read, if it is from the hub."""
 
     remarks: Sequence[str] = ()
+    folder: str | None = None
+    """Where the paths of its images start, unless that is the working directory."""
 
     def fingerprint(self) -> list[str]:
         return [self.dataset._fingerprint, *map(files.fingerprint, self.local_files), *self.remarks]
 
     def rows(self) -> SourceRows:
         yield from ((0, 1, Remark(text)) for text in self.remarks)
-        class_names = class_names_in(self.dataset.features.to_dict())
-        for number, row in enumerate(self.dataset, start=1):
-            yield 0, number, with_class_names(without_borrowed_nulls(row), class_names)
+        for number, row in enumerate(rows_of_dataset(self.dataset), start=1):
+            yield 0, number, in_folder(row, self.folder)
 
 
 @dataclass(frozen=True)
@@ -266,7 +267,8 @@ def _open_saved_dataset(folder: str, split: str | None, purpose: str) -> HfDatas
     elif split not in (None, TRAIN):
         raise ConfigError("dataset.split", f"{folder} holds one data set, without splits.")
     stored = [each["filename"] for each in dataset.cache_files]
-    return HfDataset([name], dataset.with_format(None), stored, remarks=remarks)
+    around = files.folder_around(f"{folder.rstrip('/')}/state.json")
+    return HfDataset([name], dataset.with_format(None), stored, remarks=remarks, folder=around)
 
 
 def _split_file_at(url: str, split: str) -> str:
@@ -300,7 +302,8 @@ def _open_hf_dataset(config: SourceConfig, options: ReadOptions) -> Source:
     if not isinstance(dataset, datasets.Dataset):
         raise MisconfiguredHfDatasetError(name, config.split, "This loader indexes every row, so it cannot stream.")
     is_one_whole_file = len(local) == 1 and config.split in by_split
-    return HfDataset(local if is_one_whole_file else [f"{name}/{config.split}"], dataset, local, revision)
+    names = local if is_one_whole_file else [f"{name}/{config.split}"]
+    return HfDataset(names, dataset, local, revision, folder=files.folder_around(local[0]) if local else None)
 
 
 def _local(names: Iterable[str]) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from llmfoundry.config.schema.data import FormatConfig
+from llmfoundry.data.images.image import shown
 from llmfoundry.data.rows.tools import parse_calls, parse_tools
 from llmfoundry.utils import exceptions as errors
 
@@ -97,7 +98,7 @@ def prompt_of(example: object) -> Any:
     if isinstance(example, Segments):
         return example.prompt
     if isinstance(example, Chat):
-        return "".join(each["content"] for each in example.messages[-2:-1])
+        return "".join(map(shown, example.messages[-2:-1]))
     first = next(iter(vars(example).values()))
     # A classifier reads one text or a pair.
     return (first[0] if len(first) == 1 else list(first)) if isinstance(first, tuple) else first
@@ -149,7 +150,8 @@ def _parse_message(written: object) -> Message:
     keys = as_mapping(written)
     if "role" not in keys or not ("content" in keys or keys.get("tool_calls")):
         raise errors.UnknownExampleTypeError(keys, "A message must have both 'role' and 'content'.")
-    if set(keys) - MESSAGE_KEYS:
+    # Only `parse_messages` makes a tuple of images.
+    if set(keys) - MESSAGE_KEYS - ({"images"} if isinstance(keys.get("images"), tuple) else set()):
         raise errors.IncorrectMessageKeyQuantityError(list(keys))
     if not isinstance(keys["role"], str) or keys["role"] not in ROLES:
         raise errors.InvalidRoleError(keys["role"], ROLES)

@@ -10,7 +10,9 @@ from itertools import chain
 from typing import Any
 
 from llmfoundry.config.schema.data import FormatConfig
+from llmfoundry.data.images.image import Image
 from llmfoundry.data.readers.cells import ClassNumber, decode_cell
+from llmfoundry.data.readers.reader import like
 from llmfoundry.data.rows.examples import (
     IGNORE_INDEX,
     Chat,
@@ -26,6 +28,7 @@ from llmfoundry.data.rows.examples import (
     exchange,
     parse_chat,
 )
+from llmfoundry.data.rows.images import columns_with_images, image_key, is_image_key, listed_images, with_images
 from llmfoundry.data.rows.keys import (
     CHOSEN,
     PROMPTS,
@@ -60,6 +63,7 @@ _NO_FORMAT = (
     "'instruction' and 'output'; or ShareGPT's 'conversations'; or a document's 'text'; or 'input_ids'. Name your "
     "keys in dataset.columns, as in {prompt: question, response: answer}."
 )
+_OF_A_QUESTION = {"prompt": "question", "response": "answer"}
 _SYSTEM_KEYS = "system", "system_prompt", "system_instruction"
 _CHAT_OPTIONS = (*_SYSTEM_KEYS, "history", "tools", "functions", "tool_config", "chat_template_kwargs")
 
@@ -78,10 +82,11 @@ def parse_row(written: object, config: FormatConfig) -> ParsedExample:
 
 def read_row(written: object, config: FormatConfig) -> tuple[ParsedExample, list[str]]:
     """Returns a row's example, and a description of each key that was left out of it."""
-    row, extras = picked_row(written, config), ExtraKeys(config)
+    row, extras = picked_row(written, config), ExtraKeys(config, written)
     if config.columns:
         extras.settle_unpicked(written, config.columns)
         if "segments" in config.columns:
+            extras.refuse_media_and_masks(row.as_written(filter(is_image_key, row)))
             return _segments_in(row), extras.left_out
     return example_in(row, written, config, extras), extras.left_out
 
@@ -90,7 +95,8 @@ def picked_row(written: object, config: FormatConfig) -> Cells:
     """Applies `columns` or `ignore_keys`, and then `message_keys` and `roles`."""
     if config.keys_outside_the_example and not config.columns:
         written = without_keys(as_row(written), config.keys_outside_the_example)
-    return with_our_messages(cells_of(written, config.columns), config)
+    row = cells_of(written, columns_with_images(as_row(written), config))
+    return with_our_messages(row if config.columns else _with_question_as_prompt(row), config)
 
 
 def example_in(row: Cells, written: object, config: FormatConfig, extras: ExtraKeys) -> ParsedExample:
@@ -100,6 +106,8 @@ def example_in(row: Cells, written: object, config: FormatConfig, extras: ExtraK
     filled = [key for key, value in row.items() if key not in _KEYS or not _is_blank(value)]
     found = _format_of(row, set(filled))
     own = (*found.required, *found.optional) if found else ()
+    images = [] if found is _DOCUMENT or found is _TOKENIZED else _pop_images(row, extras)
+    filled = [key for key in filled if key in row]
     unused = [key for key in filled if key not in own and row.written_name(key) not in (config.scored_columns or ())]
     if extra := row.as_written(unused):
         extras.refuse_media_and_masks(extra)
@@ -120,6 +128,9 @@ def example_in(row: Cells, written: object, config: FormatConfig, extras: ExtraK
             extras.leave_out(copies)
             extra = {key: value for key, value in extra.items() if key not in copies}
         extras.settle_row(extra, row.as_written(row))
+    if images or (isinstance(example, Chat) and any("images" in message for message in example.messages)):
+        assert isinstance(example, PromptResponse | Chat)
+        return with_images(as_chat(example), images)
     return example
 
 
@@ -152,15 +163,16 @@ def _request_in(written: object, config: FormatConfig) -> Chat | str:
         raise errors.InvalidCellError("prompt", "must not be empty")
     if found and len(found.required) == 2:
         row[found.required[1]] = "-"
-    kept = config.model_dump(include={"prompt_template", "verbatim"})
+    kept = config.model_dump(include={"prompt_template", "verbatim", "image_folder", "fetch_images"})
     settings = FormatConfig(ignore_extra_keys=True, ignore_keys=[ALL_OTHERS], **kept).as_evaluated()
     try:
-        example = parse_row(row, settings)
+        example = parse_row(like(written, row), settings)
     except (errors.InvalidLastChatMessageRoleError, errors.NotEnoughChatDataError):
         if not found or found.convert is not _from_messages:
             raise
         key = found.required[0]
-        example = parse_row({**row, key: [*decode_cell(row[key]), {"role": "assistant", "content": "-"}]}, settings)
+        row[key] = [*decode_cell(row[key]), {"role": "assistant", "content": "-"}]
+        example = parse_row(like(written, row), settings)
     if isinstance(example, Chat):
         return replace(example, messages=example.messages[:-1])
     assert not isinstance(example, Tokenized | Segments)
@@ -195,6 +207,24 @@ def _with_request_as_prompt(row: Cells) -> Cells:
     if has_reply and not row.get("prompt") and roles_in(row["messages"])[-1:] in (["user"], ["tool"]):
         row["prompt"] = row.pop("messages")
     return row
+
+
+def _with_question_as_prompt(row: Cells) -> Cells:
+    """A table of images, questions and answers needs no `columns`."""
+    if not any(map(is_image_key, row)) or any(each.required[0] in row for each in _FORMATS):
+        return row
+    ours = {name: key for key, name in _OF_A_QUESTION.items() if key not in row}
+    renamed = Cells({ours.get(snake_case(name), name): value for name, value in row.items()})
+    renamed.written_names = dict(zip(renamed, map(row.written_name, row), strict=False))
+    return renamed if "prompt" in renamed else row
+
+
+def _pop_images(row: Cells, extras: ExtraKeys) -> list[Image]:
+    """Reads the column of the row's images, and removes it and those that hold none."""
+    images = extras.images_in(row.pop(key), row.written_name(key)) if (key := image_key(row)) else []
+    for key in [key for key in row if is_image_key(key) and not listed_images(row[key])]:
+        extras.leave_out({row.written_name(key): row.pop(key)})
+    return images
 
 
 def _is_blank(value: Any) -> bool:

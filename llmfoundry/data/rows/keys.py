@@ -27,7 +27,10 @@ _GOOD = "good", "desirable", "chosen", "up", "thumbs_up"
 _VERDICTS = (*_GOOD, "bad", "undesirable", "rejected", "down", "thumbs_down")
 
 
-_OPTIONAL_COLUMNS = "tools", "input", "system", "history", "reasoning"
+IMAGE_KEYS = "image", "images"
+_OPTIONAL_COLUMNS = "tools", "input", "system", "history", "reasoning", *IMAGE_KEYS
+# What people and programs write into a cell that has nothing to hold.
+_PLACEHOLDER = re.compile(r"-+|n/?a|nan|none|null|<no_?input>|no|false|0")
 _CAMEL_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "1", "1.0", "1.00", "1,0", "1,00"), True),
@@ -102,7 +105,7 @@ def _cell_at(row: Cells, name: str, is_optional: bool) -> Any:
 
 def _combined(key: str, cells: Mapping[str, Any]) -> Any:
     """Returns the one value that `key` gets from a list of columns."""
-    if key == "choices":
+    if key in ("choices", *IMAGE_KEYS):
         return list(cells.values())
     if key == "labels":
         return [label for name, cell in cells.items() for label in _labels_in(name, cell)]
@@ -165,6 +168,10 @@ def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return value in ("", "[]", "{}")
     return value is None or (isinstance(value, list | dict) and not value) or (type(value) is float and value != value)
+
+
+def is_placeholder(value: Any) -> bool:
+    return isinstance(value, str | int) and bool(_PLACEHOLDER.fullmatch(str(value).strip().lower()))
 
 
 def truth_of(value: Any) -> bool | None:

@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmfoundry.config.schema.data import FormatConfig
+from llmfoundry.data.images.image import IMAGE_MARK, Image
+from llmfoundry.data.images.places import HOLDERS
 from llmfoundry.data.readers.cells import decode_cell, decode_cell_if_possible
 from llmfoundry.data.rows.examples import MESSAGE_KEYS, ROLES, Message, as_mapping
+from llmfoundry.data.rows.images import image_key, is_image_key, placed
 from llmfoundry.data.rows.keys import Cells, is_empty, normalize_keys, snake_case, truth_of
 from llmfoundry.data.rows.tools import CALL_KEYS, FUNCTION_KEYS, parse_calls
 from llmfoundry.data.rows.unused_keys import ExtraKeys, is_media
@@ -211,6 +214,8 @@ def _append(messages: list[Message], written: Cells, extras: ExtraKeys) -> None:
         if (value := _take(written, key)) is not None:
             message[key] = value
     message |= _take_weight(written, message["role"], extras)
+    # Ollama keeps a message's images beside its text.
+    beside = extras.images_in(written.pop(name), name) if (name := image_key(extras.unnamed(written))) else []
     extras.settle_message(written.as_written(written), all_keys)
 
     body = _read_call_turn(content) if role == _CALL else _read_content(content, role, extras)
@@ -218,6 +223,11 @@ def _append(messages: list[Message], written: Cells, extras: ExtraKeys) -> None:
     listed = [] if is_empty(calls) else parse_calls(calls)
     calls = [call for call in body.calls if call not in listed] + listed
     message["content"] = body.text
+    # A message that was parsed before has its images' marks.
+    if images := body.images or [None] * (body.text.count(IMAGE_MARK) if beside else 0):
+        message["images"] = tuple(images)
+    if beside:
+        (message,) = placed([message], beside)
     if body.reasoning:
         message["reasoning_content"] = f"{message.get('reasoning_content', '')}{body.reasoning}"
     if calls:
@@ -232,7 +242,7 @@ def _append(messages: list[Message], written: Cells, extras: ExtraKeys) -> None:
     messages += body.results
     if role == _CALL and messages and messages[-1]["role"] == "assistant":
         messages[-1] = _join_call(messages[-1], message)
-    elif body.text or calls or not body.results:
+    elif message["content"] or calls or not body.results:
         messages.append(message)
 
 
@@ -275,6 +285,8 @@ class _Body:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    images: list[Image | None] = field(default_factory=list)
+    """None stands for a bare part, whose image is beside the messages."""
 
 
 def _read_call_turn(content: Any) -> _Body:
@@ -301,8 +313,10 @@ def _read_content(content: Any, role: str, extras: ExtraKeys) -> _Body:
             raise errors.InvalidContentTypeError(f"a list that holds {type(written).__name__}")
         part = {"text": written} if isinstance(written, str) else written
         kind, fields = _kind_and_fields(part)
-        if is_media(kind) or kind in ("document", "file", "input_file"):
-            rule = "Training on images, audio, video and files is not offered. Content must be text"
+        if is_image_key(kind) or str(fields.get("mime_type") or fields.get("mimeType")).startswith("image/"):
+            kind = "image"
+        elif is_media(kind) or kind in ("document", "file", "input_file"):
+            rule = "Training on audio, video and files is not offered. Content must be text or images"
             raise errors.InvalidContentTypeError(f"a part of type {kind!r}", rule)
         if kind not in _PARTS:
             raise errors.InvalidContentTypeError(f"a list with a part of type {kind!r}")
@@ -336,7 +350,7 @@ def _kind_and_fields(part: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
 
 def _text_alone(content: Any, extras: ExtraKeys, role: str = "system") -> str:
     body = _read_content(content, role, extras)
-    if body.reasoning or body.calls or body.results:
+    if body.reasoning or body.calls or body.results or body.images:
         raise errors.InvalidConversationError("A system prompt or a tool's result can hold only text.")
     return body.text
 
@@ -364,6 +378,14 @@ def _read_text(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
         body.reasoning += text
     else:
         body.text += text
+
+
+def _read_image(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
+    holders = {key: fields.pop(key) for key in HOLDERS if key in fields}
+    for key in ("mime_type", "mimeType", "format"):
+        fields.pop(key, None)
+    body.images += extras.images_in(holders) or [None]
+    body.text += IMAGE_MARK
 
 
 def _read_json(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
@@ -404,6 +426,7 @@ def _read_nothing(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> Non
 
 _PARTS: dict[str, Callable[[_Body, dict[str, Any], ExtraKeys], None]] = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), _read_text),
+    "image": _read_image,
     "json": _read_json,
     **dict.fromkeys(("thinking", "reasoning", "reasoning_content"), _read_reasoning),
     **dict.fromkeys(("tool_use", "tool_call", "tool_calls", "function_call"), _read_call),

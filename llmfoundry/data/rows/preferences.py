@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llmfoundry.config.schema.data import FormatConfig
+from llmfoundry.data.images.image import shown
 from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.rows.examples import (
     Chat,
@@ -21,6 +22,7 @@ from llmfoundry.data.rows.examples import (
     is_trained_reply,
 )
 from llmfoundry.data.rows.formats import ABOUT_THE_MESSAGES, cells_of, example_in, picked_row
+from llmfoundry.data.rows.images import is_image_key
 from llmfoundry.data.rows.keys import (
     CHOSEN,
     PROMPTS,
@@ -98,16 +100,21 @@ def read_pair(written: object, config: FormatConfig) -> tuple[Pair, list[str]]:
         rest, copies = _prompt_keys(rest, row[chosen_key])
         rest, replaced = _without_replaced_keys(rest, [row[chosen_key], row[rejected_key]], config)
         left_out += copies + replaced
-        chosen, more = _read_reply(_with_answer(rest, row[chosen_key], chosen_key), config, chosen_key)
-        rejected, others = _read_reply(_with_answer(rest, row[rejected_key], rejected_key), config, rejected_key)
+        chosen, more = _read_reply(_with_answer(rest, row[chosen_key], chosen_key), written, config, chosen_key)
+        rejected, others = _read_reply(
+            _with_answer(rest, row[rejected_key], rejected_key), written, config, rejected_key
+        )
     elif snake_case(rejected_key) == "rejected" and truth_of(row[rejected_key]) is not None:
         reason = f"{rejected_key!r} is true or false, and not a reply. For kto, give each row a 'label' in its place"
         raise errors.PreferenceDataError(row, f"{reason}, which is true for a good reply.")
     else:
         # ms-swift keeps the better reply where a supervised row has it.
-        chosen, more = _read_reply(rest, config, "chosen")
+        chosen, more = _read_reply(rest, written, config, "chosen")
         context = _context_keys(chosen, keeps_prompt=not _is_whole_conversation(row[rejected_key]))
-        rejected, others = _read_reply(_with_answer(context, row[rejected_key], rejected_key), config, rejected_key)
+        context |= {key: value for key, value in rest.items() if is_image_key(key)}
+        rejected, others = _read_reply(
+            _with_answer(context, row[rejected_key], rejected_key), written, config, rejected_key
+        )
     if isinstance(chosen, Chat) or isinstance(rejected, Chat):
         chosen, rejected = _scoring_only_where_they_differ(as_chat(chosen), as_chat(rejected))
     elif is_implicit:
@@ -126,7 +133,7 @@ def read_rated(written: object, config: FormatConfig) -> tuple[Rated, list[str]]
             reason += " For pairs, set objective: dpo."
         raise errors.PreferenceDataError(row, reason)
     rating = row.pop(key)
-    reply, more = _read_reply(row, config, "completion")
+    reply, more = _read_reply(row, written, config, "completion")
     if isinstance(reply, Chat):
         last_request = max((n for n, each in enumerate(reply.messages) if each["role"] == "user"), default=0)
         reply = _scoring_from(reply, last_request)
@@ -256,8 +263,10 @@ def _context_keys(chosen: Reply, keeps_prompt: bool) -> dict[str, Any]:
     return {**keys, "prompt": chosen.messages[:-1]} if keeps_prompt else keys
 
 
-def _read_reply(row: Mapping[str, Any], config: FormatConfig, answer_key: str) -> tuple[Reply, list[str]]:
-    extras = ExtraKeys(config)
+def _read_reply(
+    row: Mapping[str, Any], written: object, config: FormatConfig, answer_key: str
+) -> tuple[Reply, list[str]]:
+    extras = ExtraKeys(config, written)
     try:
         example = example_in(cells_of(row, None), row, config, extras)
     except errors.InvalidResponseTypeError:
@@ -288,4 +297,4 @@ def _scoring_from(chat: Chat, first: int) -> Chat:
 
 
 def _last_request(reply: Reply) -> str:
-    return next((each["content"] for each in reversed(context_of(reply).messages)), "")
+    return next(map(shown, reversed(context_of(reply).messages)), "")

@@ -11,8 +11,10 @@ import xxhash
 
 from llmfoundry.config.schema.data import PreprocessingSetup, SourceConfig
 from llmfoundry.config.user_code import UserCode, describe_error
+from llmfoundry.data.images.cells import with_pillow, without_pillow
+from llmfoundry.data.images.places import Lookup
 from llmfoundry.data.readers.files import TRAIN
-from llmfoundry.data.readers.reader import Dropped, Item, RawRow, SourceRows, parsed
+from llmfoundry.data.readers.reader import Dropped, Item, RawRow, SourceRows, folder_of, parsed
 from llmfoundry.data.readers.sources import Source, open_source
 from llmfoundry.data.rows.formats import EXAMPLE_KEYS
 from llmfoundry.utils.exceptions import (
@@ -70,9 +72,11 @@ class Preprocessed:
 def preprocess(function: Preprocessor, row: str | dict[str, Any]) -> Sequence[RawRow]:
     """Returns the rows that `function` makes of one row, or else an error or a `Dropped`."""
     try:
-        result = function(parsed(row))
+        given = parsed(row)
+        folder = folder_of(given)
+        result = function(with_pillow(given, Lookup((folder or ".",))))
         listed = () if result is None else result if isinstance(result, list | tuple | Iterator) else [result]
-        made = [_as_item(each, number) for number, each in enumerate(listed)]
+        made = [_as_item(each, number, folder) for number, each in enumerate(listed)]
     except UserError as error:
         return [error]
     except Exception as error:
@@ -80,12 +84,12 @@ def preprocess(function: Preprocessor, row: str | dict[str, Any]) -> Sequence[Ra
     return made or [Dropped(f"dropped by {_KEY}")]
 
 
-def _as_item(row: object, number: int) -> Item:
+def _as_item(row: object, number: int, folder: str | None) -> Item:
     if not isinstance(row, Mapping):
         expected = f"{_KEY} must return a row, a list of rows, or None. "
         raise InvalidExampleTypeError(type(row).__name__).prefixed(expected)
-    item = Item(row)
-    item.number = number
+    item = Item(without_pillow(dict(row)))
+    item.number, item.folder = number, folder
     return item
 
 

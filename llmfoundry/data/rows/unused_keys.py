@@ -10,13 +10,23 @@ from functools import lru_cache
 from typing import Any
 
 from llmfoundry.config.schema.data import FormatConfig, names_in
+from llmfoundry.data.images.image import Image
 from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.readers.files import TRAIN, split_named_in
+from llmfoundry.data.rows.images import (
+    columns_with_images,
+    is_image_key,
+    listed_images,
+    looks_like_an_image,
+    read_images,
+)
 from llmfoundry.data.rows.keys import (
+    IMAGE_KEYS,
     Columns,
     as_row,
     is_empty,
     is_good,
+    is_placeholder,
     is_preference_key,
     normalize_keys,
     rating_key,
@@ -68,8 +78,6 @@ _PROMPT_PARTS = {
     **dict.fromkeys(("history", "chat_history"), "history"),
     **dict.fromkeys(("input", "context"), "input"),
 }
-# What people and programs write into a cell that has nothing to hold.
-_PLACEHOLDER = _one_of(r"-+ n/?a nan none null <no_?input> no false 0")
 _AS_ALPACA = {"prompt": "instruction", "response": "output", "completion": "output"}
 _REQUESTS = {"prompt", "instruction"}
 _CONVERSATIONS = {"messages", "conversations", "chosen"}
@@ -79,10 +87,19 @@ _REPLIES = {"response", "completion", "output", "summary", "target", *_CONVERSAT
 class ExtraKeys:
     """Refuses or leaves out each key of a row that its example does not use, and collects those that are left out."""
 
-    def __init__(self, config: FormatConfig) -> None:
-        self._config = config
+    def __init__(self, config: FormatConfig, row: object = None) -> None:
+        self._config, self._row = config, row
         self._ignored = config.ignore_keys or []
         self.left_out: list[str] = []
+
+    def images_in(self, cell: Any, key: str | None = None) -> list[Image]:
+        """Reads the images of a part, or those under `key`. Their paths start at the folder of the row's file."""
+        try:
+            return read_images(listed_images(cell), self._row, self._config)
+        except errors.BadImageError as error:
+            if key and (self._config.columns or {}).keys().isdisjoint(IMAGE_KEYS):
+                error.error += f" To train without {key!r}, {self._how_to_ignore([key])}."
+            raise
 
     def unnamed(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns `values` without the keys that `ignore_keys` names, or that have another use."""
@@ -114,10 +131,16 @@ class ExtraKeys:
 
     def settle_unpicked(self, written: object, columns: Columns) -> None:
         """Leaves out the keys that `columns` does not pick, unless the row would be trained wrongly without one."""
+        if columns is self._config.columns:
+            columns = columns_with_images(as_row(written), self._config) or columns
         picked = frozenset(names_in(columns))
         row = normalize_keys(as_row(written), picked)
         used = picked.union(self._config.scored_columns or ())
         others = self.unnamed({key: value for key, value in row.items() if key not in used and not is_empty(value)})
+        for name in (columns[key] for key in IMAGE_KEYS if key in columns):
+            # A row of text may lack the column. A misspelled name must not turn every row into one.
+            if row.keys().isdisjoint(names_in({"": name})) and any(map(looks_like_an_image, others.values())):
+                raise errors.MissingColumnError(str(name), row)
         if ALL_OTHERS not in self._ignored and any(map(is_guarded, others)):
             # Web corpora link to each page's illustration, and the page's text is whole without it.
             links = [key for key in others if "text" in columns and snake_case(key).endswith(("_url", "_urls"))]
@@ -132,11 +155,17 @@ class ExtraKeys:
         for key, value in extra.items():
             if not is_guarded(key) or is_empty(value):
                 continue
-            if is_media(key) and not _is_placeholder(value):
+            if is_image_key(key) and listed_images(value):
                 raise self._refusal(
                     key,
-                    "holds images, audio or video, and training on those is not offered. The text alone would teach "
-                    "replies about what the model cannot see, so remove such rows",
+                    "holds images that would not be seen. Images are read for text generation, beside a prompt or "
+                    "messages, and from one column unless dataset.columns lists several under images",
+                )
+            if is_media(key) and not (is_image_key(key) or is_placeholder(value)):
+                raise self._refusal(
+                    key,
+                    "holds audio, video or other media, and training on those is not offered. The text alone would "
+                    "teach replies about what the model cannot perceive, so remove such rows",
                 )
             if _is_loss_mask(snake_case(key), value):
                 raise self._refusal(
@@ -228,7 +257,7 @@ def with_prompt_parts(columns: Columns, row: Mapping[str, Any], others: Iterable
         return columns
     for key in others:
         part = _PROMPT_PARTS.get(snake_case(key))
-        if not part or part in columns or isinstance(row[key], int | float) or _is_placeholder(row[key]):
+        if not part or part in columns or isinstance(row[key], int | float) or is_placeholder(row[key]):
             continue
         if _is_within(row[key], [row.get(name) for name in names_in(columns)]):
             continue
@@ -264,10 +293,6 @@ def _is_loss_mask(name: str, value: Any) -> bool:
     is_switched_on = truth and "mask" not in name
     is_measurement = name == "loss" and re.fullmatch(r"\d+\.\d+(e-\d+)?", str(value))
     return bool(_LOSS_MASK.fullmatch(name)) and not (is_switched_on or is_measurement)
-
-
-def _is_placeholder(value: Any) -> bool:
-    return isinstance(value, str | int) and bool(_PLACEHOLDER.fullmatch(str(value).strip().lower()))
 
 
 def _is_within(value: Any, cells: list[Any]) -> bool:

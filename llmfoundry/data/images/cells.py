@@ -1,0 +1,103 @@
+"""The images in a row's cells, on their way between the user's code, the readers and a file of stored rows.
+
+Rows hold encoded pictures, which are small, and can be hashed and sent to workers. Only the user's code sees Pillow's.
+"""
+
+import base64
+import json
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llmfoundry.data.images.pixels import SUFFIXES, encoded, is_pillow, opened
+from llmfoundry.data.images.places import ImageCell, Lookup, content_of, located
+from llmfoundry.utils.exceptions import BrokenLineError
+
+_FOLDER, _ROW, _BYTES, _IMAGE = (f"llmfoundry:{name}" for name in ("folder", "row", "bytes", "image"))
+_PACKED = f'{{"{_FOLDER}"'
+_NEEDS_PACKING = re.compile(rf'"{_BYTES}"|"{_IMAGE}"|({"|".join(map(re.escape, SUFFIXES))})\\?"', re.IGNORECASE)
+
+
+def as_image_cells(cell: Any) -> Any:
+    """Marks the images in a column that `datasets` would decode."""
+
+    def marked(value: Any) -> Any:
+        is_image = isinstance(value, dict) and value and value.keys() <= {"bytes", "path"}
+        return ImageCell(value.get("bytes") or value.get("path", b"")) if is_image else value
+
+    return _mapped(cell, marked)
+
+
+def with_pillow(row: Any, lookup: Lookup) -> Any:
+    """Returns the row with Pillow images, as `datasets` gives them. Most are decoded only when they are used."""
+
+    def as_pillow(value: Any) -> Any:
+        if not isinstance(value, ImageCell):
+            return value
+        from PIL.ImageOps import exif_transpose
+
+        source, name, _ = located(value, lookup)
+        picture = opened(content_of(source), name)
+        return exif_transpose(picture) if "exif" in picture.info else picture
+
+    return _mapped(row, as_pillow)
+
+
+def without_pillow(row: Any) -> Any:
+    return _mapped(row, lambda value: ImageCell(encoded(value)) if is_pillow(value) else value)
+
+
+def packed(row: Any, folder: str | None, plain: Callable[[Any], Any]) -> str:
+    """Returns a row as one line of JSON, which keeps its pictures and the folder at which their paths start.
+
+    `plain` converts the other values that JSON does not have.
+    """
+
+    def as_json(value: Any) -> Any:
+        if is_pillow(value) or isinstance(value, ImageCell):
+            return {_IMAGE: value.written if isinstance(value, ImageCell) else encoded(value)}
+        if not isinstance(value, bytes | bytearray):
+            return plain(value)
+        with suppress(UnicodeDecodeError):
+            if b"\0" not in value:
+                return value.decode()
+        return {_BYTES: base64.b64encode(value).decode()}
+
+    line = json.dumps(row, default=as_json)
+    if not (folder or _NEEDS_PACKING.search(line)):
+        return line
+    return f'{_PACKED}: {json.dumps(folder or str(Path.cwd()))}, "{_ROW}": {line}}}'
+
+
+def is_packed(line: str) -> bool:
+    return line.startswith(_PACKED)
+
+
+def unpacked(line: str) -> tuple[Any, str]:
+    """Returns the row and the folder of a line that `is_packed`."""
+
+    def restored(mapping: dict[str, Any]) -> Any:
+        if _IMAGE in mapping:
+            return ImageCell(mapping[_IMAGE])
+        return base64.b64decode(mapping[_BYTES]) if _BYTES in mapping else mapping
+
+    try:
+        stored = json.loads(line, object_hook=restored)
+        return stored[_ROW], stored[_FOLDER]
+    except (ValueError, LookupError, TypeError):
+        raise BrokenLineError("The stored row is damaged.") from None
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Lets `change` replace each value in nested cells. Only what holds a replaced value is copied."""
+    if isinstance(value, str) or not isinstance(value := change(value), dict | list | tuple):
+        return value
+    old = [*value.values()] if isinstance(value, dict) else value
+    # Lists of token ids are long, and hold no pictures.
+    is_numbers = isinstance(value, list) and value and isinstance(value[0], int)
+    if is_numbers or all(map(operator.is_, old, new := [_mapped(item, change) for item in old])):
+        return value
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else new
