@@ -48,8 +48,8 @@ def template_writing(picture):
     return (
         "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
         "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
-        f"{{% if part['type'] == 'image' %}}{{{{ {json.dumps(picture)} }}}}{{% else %}}{{{{ part['text'] }}}}{{% endif %}}"
-        "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
+        f"{{% if part['type'] == 'image' %}}{{{{ {json.dumps(picture)} }}}}"
+        "{% else %}{{ part['text'] }}{% endif %}{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     )
 

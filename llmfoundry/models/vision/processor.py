@@ -29,7 +29,7 @@ Size = tuple[int, int]
 
 _MODEL = "model.pretrained_model_name_or_path"
 _SIZES_REMEMBERED = 4096
-_TRIAL_SIZE = (96, 24)
+_TRIAL_SIZE = (97, 23)
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 # The image processors that are tested to give the right sizes without pixels, and the setting that saves tokens.
 _TESTED = {
@@ -58,7 +58,7 @@ class Processor:
     def __init__(self, files: ProcessorFiles, kind: Any, image_kind: Any, tokenizer: Any, token_id: int) -> None:
         self.files, self.token_id = files, token_id
         self._token = tokenizer.convert_ids_to_tokens(token_id)
-        self._stock = _assembled(kind, image_kind, files, tokenizer)
+        self._stock = _assembled(kind, _with_planes(image_kind), files, tokenizer)
         self.placeholder = self._stock.image_token
         self.chat_template = for_training(files.chat_template)
         self._per_call = {**call_defaults(kind), **files.per_call, "return_tensors": "pt"}
@@ -129,7 +129,7 @@ def load_processor(model: ModelConfig, kwargs: Mapping[str, Any], architecture: 
     model_type, token_id = architecture.model_type, getattr(architecture, "image_token_id", None)
     if not has_vision_tower(architecture):
         advice = "For images, choose a model that has one, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-        raise ConfigError(_MODEL, f"this {model_type} model has no vision tower. {advice}")
+        raise ConfigError(_MODEL, f"transformers knows no vision tower in this {model_type} model. {advice}")
     files = ProcessorFiles.of(model)
     if not files.image:
         raise ConfigError(_MODEL, "it has no preprocessor_config.json, which says how its tower reads images. Add it.")
@@ -140,6 +140,8 @@ def load_processor(model: ModelConfig, kwargs: Mapping[str, Any], architecture: 
             raise ValueError("its config names no image token")
         processor = Processor(files.changed(kwargs, kind, image_kind), kind, image_kind, tokenizer, token_id)
         processor.try_out()
+        if model_type in ("idefics3", "smolvlm"):
+            _check_tiles(processor, architecture)
         return processor
 
     try:
@@ -195,6 +197,16 @@ def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     return kind, image_kind
 
 
+def _check_tiles(processor: Processor, architecture: Any) -> None:
+    """Idefics3's tower takes tiles of any size, but its processor has to be told how many tokens one gives."""
+    stock, side = processor._stock, architecture.vision_config.patch_size * architecture.scale_factor
+    edge = stock.image_processor.max_image_size["longest_edge"]
+    if edge % side:
+        raise ValueError(f"the longest_edge of max_image_size must be a multiple of {side}")
+    if stock.image_seq_len != (tokens := (edge // side) ** 2):
+        raise ValueError(f"a tile of {edge} pixels needs image_seq_len: {tokens}")
+
+
 def _assembled(kind: Any, image_kind: Any, files: ProcessorFiles, tokenizer: Any) -> Any:
     # Some processors add tokens, but the vocabulary is the run's.
     tokenizer = copy.copy(tokenizer)
@@ -204,6 +216,15 @@ def _assembled(kind: Any, image_kind: Any, files: ProcessorFiles, tokenizer: Any
     settings = {key: value for key, value in files.whole.items() if key in own_settings(kind)}
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda self, name, part: None})
     return lenient(**dict.fromkeys(kind.get_attributes()) | parts, **settings)
+
+
+def _with_planes(image_kind: Any) -> Any:
+    """Lays each colour out by itself while the pixels are still bytes. The same arithmetic then runs much faster."""
+
+    def rescale(self: Any, image: np.ndarray, *arguments: Any, **kwargs: Any) -> np.ndarray:
+        return image_kind.rescale(self, np.ascontiguousarray(image), *arguments, **kwargs)
+
+    return type(image_kind.__name__, (image_kind,), {"rescale": rescale})
 
 
 class _Shapes(PilBackend):

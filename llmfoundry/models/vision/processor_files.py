@@ -2,8 +2,9 @@
 
 import inspect
 import json
+import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.lora.stored import merged_model_around
 from llmfoundry.models.towers import has_towers
 from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.terminal import log
 from llmfoundry.utils.words import nearest_name
 
 KEY = "processor.kwargs"
@@ -25,12 +27,17 @@ LONGEST_EDGE = 1024
 
 _WHOLE, _IMAGE, _VIDEO = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 _TOKENIZER = "tokenizer_config.json"
-_NESTED = "image_processor"
+_NESTED, _CLASS = "image_processor", "processor_class"
 # A run writes this beside its limit, so that a run which goes on from it does not apply the default.
 _IS_CHOSEN = "is_pixel_limit_chosen"
 # Qwen's `size` holds areas, which also have these names.
 _AREAS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _NO_SETTINGS = {"self", "kwargs", "chat_template", "return_tensors", "return_row_col_info"}
+# The tower's weights are made for these, so they may be given only where the model's files have none.
+_OF_THE_TOWER = {
+    *("patch_size", "temporal_patch_size", "merge_size", "spatial_merge_size", "pooling_kernel_size", "crop_size"),
+    *("image_seq_length", "num_additional_image_tokens", "vision_feature_select_strategy", "do_resize", "do_pad"),
+}
 
 Settings = dict[str, Any]
 
@@ -42,33 +49,27 @@ class ProcessorFiles:
 
     image: Settings
     video: Settings
-    per_call: Settings
+    tokenizer: Settings
+    chat_template: Any
+    per_call: Settings = field(default_factory=dict)
     """Some processors ignore an image setting unless each call repeats it, or the tokenizer's settings have it."""
-
-    chat_template: Any = None
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
-        """Reads those of the adapter that is trained further, or else the model's. A missing file counts as empty."""
-        if adapter := model.pretrained_lora_id_or_path:
-            files = cls._read(merged_model_around(adapter) or adapter, None)
-            if files.image:
-                return files
-        return cls._read(model.pretrained_model_name_or_path, model.revision)
-
-    @classmethod
-    def _read(cls, name: str, revision: str | None) -> Self:
+        """A file that is missing counts as empty."""
+        name, revision = _source(model)
         with reporting_unavailable(name):
             whole, _ = transformers.ProcessorMixin.get_processor_dict(name, revision=revision)
-            image, video, tokenizer = (_settings_in(name, revision, file) for file in (_IMAGE, _VIDEO, _TOKENIZER))
+            image, video, tokenizer = (_read(_found(name, revision, file)) for file in (_IMAGE, _VIDEO, _TOKENIZER))
         template = whole.pop("chat_template", None) or tokenizer.get("chat_template")
-        if named := whole.get("processor_class") or image.get("processor_class") or tokenizer.get("processor_class"):
-            whole["processor_class"] = named
+        if named := whole.get(_CLASS) or image.get(_CLASS) or tokenizer.get(_CLASS):
+            whole[_CLASS] = named
         return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)
 
     def changed(self, kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> Self:
         """Returns the settings of a run that gives these `kwargs` to a processor of these two classes."""
         of_whole, of_image = _check(kwargs, kind, image_kind)
+        self._check_fit(kwargs, image_kind)
         image = self.image | {key: value for key, value in kwargs.items() if key in of_image}
         if image_kind.__name__.startswith("Qwen2VL"):
             image |= _areas(self.image, kwargs, image_kind.size)
@@ -76,20 +77,39 @@ class ProcessorFiles:
             edge = max((image.get("size") or image_kind.size).values())
             image |= {"size": {"longest_edge": LONGEST_EDGE}} if edge > LONGEST_EDGE else {}
         whole = self.whole | {key: value for key, value in kwargs.items() if key in of_whole}
-        repeated = of_image & {*call_defaults(kind), *self.per_call}
-        per_call = {key: value for key, value in (self.per_call | dict(kwargs)).items() if key in repeated}
+        repeated = of_image & {*call_defaults(kind), *self.tokenizer}
+        per_call = {key: value for key, value in (self.tokenizer | dict(kwargs)).items() if key in repeated}
         return replace(self, whole=whole, image=image | per_call | {_IS_CHOSEN: True}, per_call=per_call)
 
     def save(self, folder: Path) -> None:
         """The tokenizer must be saved first. Its template is the processor's too, since no other is written."""
-        named = {key: self.whole[key] for key in ("processor_class",) if key in self.whole}
+        named = {_CLASS: self.whole[_CLASS]} if _CLASS in self.whole else {}
         whole = self.whole | ({_NESTED: self.image} if _NESTED in self.whole else {})
-        tokenizer = _settings_in(str(folder), None, _TOKENIZER) | self.per_call
+        tokenizer = _read(folder / _TOKENIZER) | self.per_call
         files = {_WHOLE: whole, _IMAGE: self.image | named, _VIDEO: self.video, _TOKENIZER: tokenizer}
         for name, settings in files.items():
             if settings:
                 text = json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False)
                 (folder / name).write_text(text + "\n", encoding="utf-8")
+
+    def _check_fit(self, kwargs: Mapping[str, Any], image_kind: Any) -> None:
+        fixed = _OF_THE_TOWER | ({"size"} if image_kind.__name__.startswith(("Gemma3", "Siglip")) else set())
+        # A processor that cuts tiles gives each the right size in any case.
+        fixed -= {"do_resize"} if hasattr(image_kind, "max_image_size") else set()
+        for key in sorted(fixed & set(kwargs)):
+            own = (self.image | self.whole).get(key, getattr(image_kind, key, None))
+            if own is not None and own != kwargs[key]:
+                raise ConfigError(f"{KEY}.{key}", f"the model's tower is made for {json.dumps(own)}. Remove this key.")
+
+
+def copy_processor_files(model: ModelConfig, folder: Path) -> None:
+    """A run that has never used the processor passes its files on as they are."""
+    name, revision = _source(model)
+    found = {file: source for file in (_WHOLE, _IMAGE, _VIDEO) if (source := _found(name, revision, file))}
+    for file, source in found.items():
+        shutil.copyfile(source, folder / file)
+    if not found:
+        log.warning(f"No processor settings were found in {name}, so none are saved.")
 
 
 def has_vision_tower(architecture: Any) -> bool:
@@ -117,9 +137,9 @@ def _check(kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> tuple[set[s
     of_whole = {key for key in own_settings(kind) if not key.startswith(("audio", "video"))}
     for key, value in kwargs.items():
         if key not in (known := of_whole | of_image):
-            advice = f"Did you mean {near}?" if (near := nearest_name(key, known)) else ""
-            reason = f"this model's processor has no such setting. {advice} It has {', '.join(sorted(known))}."
-            raise ConfigError(f"{KEY}.{key}", reason.replace("  ", " "))
+            near = nearest_name(key, known)
+            advice = f"Did you mean {near}?" if near else f"It has {', '.join(sorted(known))}."
+            raise ConfigError(f"{KEY}.{key}", f"this model's processor has no such setting. {advice}")
         try:
             validate_typed_dict(image_kind.valid_kwargs, {key: value} if key in of_image else {})
         except StrictDataclassError as error:
@@ -145,7 +165,20 @@ def _areas(stored: Mapping[str, Any], kwargs: Mapping[str, Any], usual: Mapping[
     return {"size": size, **{name: size[edge] for name, edge in _AREAS.items()}}
 
 
-def _settings_in(name: str, revision: str | None, file: str) -> Settings:
+def _source(model: ModelConfig) -> tuple[str, str | None]:
+    """Returns the name and the revision of the adapter that is trained further if it has a processor, or the model's."""
+    if adapter := model.pretrained_lora_id_or_path:
+        adapter = merged_model_around(adapter) or adapter
+        if any(_found(adapter, None, file) for file in (_WHOLE, _IMAGE)):
+            return adapter, None
+    return model.pretrained_model_name_or_path, model.revision
+
+
+def _found(name: str, revision: str | None, file: str) -> Path | None:
     quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     found = hub.cached_file(name, file, revision=revision, **quietly)
-    return json.loads(Path(found).read_text(encoding="utf-8")) if found else {}
+    return Path(found) if found else None
+
+
+def _read(file: Path | None) -> Settings:
+    return json.loads(file.read_text(encoding="utf-8")) if file else {}
