@@ -83,9 +83,10 @@ class LazyModel:
     @torch.no_grad()
     def logits(self, inputs: Inputs) -> Tensor:
         """Runs the model on the CPU in fp32, and returns the logits of all rows without those of their padding."""
-        with _ReadingWeights(self):
+        with with_towers(self.model), _ReadingWeights(self):
             output = self.model(**inputs)
         is_token = inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()
+        is_token = is_token[:, inputs.get("logits_to_keep", slice(None))]
         if "start_logits" in output:
             return torch.stack([output.start_logits, output.end_logits], -1)[is_token]
         return output.logits[is_token] if output.logits.dim() > 2 else output.logits
@@ -97,7 +98,7 @@ class LazyModel:
         def note(layer: Any, arguments: tuple[Any, ...], output: Any) -> None:
             peaks.extend(each.abs().max() for each in (*arguments, output) if _is_float(each) and each.numel())
 
-        with ExitStack() as hooks:
+        with with_towers(self.model), ExitStack() as hooks:
             for layer in (each for each in self.model.modules() if hasattr(each, "weight")):
                 hooks.enter_context(layer.register_forward_hook(note))
             self.logits(inputs)

@@ -20,15 +20,13 @@ from llmfoundry.config.schema.model import ModelConfig
 from llmfoundry.data.translation.vocabulary import VOCABULARY_FILE
 from llmfoundry.models.lora.stored import ADAPTER_FOLDER, ADAPTER_WEIGHTS
 from llmfoundry.models.merge import LazyModel, merged
-from llmfoundry.models.towers import has_towers, with_towers
+from llmfoundry.models.towers import with_towers
 from llmfoundry.storage.spill import scratch_beside, spilled, spilling_conversions
 from llmfoundry.utils.compat import without_unwrapping
-from llmfoundry.utils.terminal import log
 
 USAGE_FILE = "llmfoundry.json"
 """Says how a saved model's rows were read, so that it can be used without its run."""
 
-_PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 _SENTENCEPIECE_FILE = "tokenizer.model"
 _MODEL_FILE = re.compile(
     r"(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
@@ -82,42 +80,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
         shutil.copyfile(source, folder / source.name)
 
 
-def save_side_files(model: Any, base: ModelConfig, folder: Path) -> None:
-    """Adds what the base model's folder has and transformers does not write. Other tools expect it again."""
-    if has_towers(model.config) and model.config.sub_configs:
-        _copy_processor_files(base, folder)
-    if not base.has_adapter:
-        _copy_unread_weights(model, base, folder)
-
-
-def model_files(folder: Path) -> list[Path]:
-    """Returns the files in the folder that saving a model writes, as against those that a user has put there."""
-    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir()]
-    return [folder / name for name in model_names(names)]
-
-
-def model_names(names: Collection[str]) -> list[str]:
-    """Returns those of a folder's relative paths that saving a model writes. peft's card comes first."""
-
-    def is_card_of_adapter(name: str) -> bool:
-        path = PurePosixPath(name)
-        is_card = name.removeprefix(f"{ADAPTER_FOLDER}/") == "README.md"
-        return is_card and str(path.with_name("adapter_config.json")) in names
-
-    own = (name for name in names if _MODEL_FILE.fullmatch(name.removeprefix(f"{ADAPTER_FOLDER}/")))
-    return [*filter(is_card_of_adapter, names), *sorted(own)]
-
-
-def _copy_processor_files(base: ModelConfig, folder: Path) -> None:
-    """Copy the base model's processor settings, which say how images and sound are prepared for the towers."""
-    found = {name: source for name in _PROCESSOR_FILES if (source := _published_file(base, name))}
-    for name, source in found.items():
-        shutil.copyfile(source, folder / name)
-    if not found:
-        log.warning(f"No processor settings were found in {base.pretrained_model_name_or_path}, so none are saved.")
-
-
-def _copy_unread_weights(model: Any, base: ModelConfig, folder: Path) -> None:
+def copy_unread_weights(model: Any, base: ModelConfig, folder: Path) -> None:
     """Add the published tensors that transformers skips, such as the layers that a server drafts tokens with."""
     patterns = model._keys_to_ignore_on_load_unexpected
     if not patterns or not base.pretrained or not base.use_safetensors:
@@ -141,6 +104,24 @@ def _copy_unread_weights(model: Any, base: ModelConfig, folder: Path) -> None:
     size = sum((folder / file).stat().st_size for file in (*renamed, added))
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Returns the files in the folder that saving a model writes, as against those that a user has put there."""
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir()]
+    return [folder / name for name in model_names(names)]
+
+
+def model_names(names: Collection[str]) -> list[str]:
+    """Returns those of a folder's relative paths that saving a model writes. peft's card comes first."""
+
+    def is_card_of_adapter(name: str) -> bool:
+        path = PurePosixPath(name)
+        is_card = name.removeprefix(f"{ADAPTER_FOLDER}/") == "README.md"
+        return is_card and str(path.with_name("adapter_config.json")) in names
+
+    own = (name for name in names if _MODEL_FILE.fullmatch(name.removeprefix(f"{ADAPTER_FOLDER}/")))
+    return [*filter(is_card_of_adapter, names), *sorted(own)]
 
 
 def _weight_files(model: ModelConfig) -> dict[str, str]:

@@ -103,7 +103,7 @@ class DataSetOpener(Opener):
         pinned = findings.attempt(with_pinned_frozen_model, config)
         config = pinned or config
         parser = prepare_parser(config, opened.indexed, findings)
-        task = prepare_task(config, parser, today, findings)
+        task = prepare_task(config, parser, today, findings, opened.indexed)
         if config.ort:
             findings.attempt(check_ort, task.config if task else config, task and task.architecture, world)
         if not task:
@@ -132,7 +132,7 @@ class DataSetOpener(Opener):
 
     def new_task(self) -> Task:
         config = with_objective(self._config, self._opened.indexed, self._findings)
-        return self._task(config, prepare_parser(config, self._opened.indexed, self._findings))
+        return self._task(config, prepare_parser(config, self._opened.indexed, self._findings), self._opened.indexed)
 
     def stored_task(self, run_info: Path, parser: RowParser | None = None) -> Task:
         config = self._config
@@ -143,7 +143,7 @@ class DataSetOpener(Opener):
                 # The rows still say it, if they are there.
                 sources = open_data(config, Findings()).indexed
             parser = prepare_parser(config, sources, self._findings)
-        return self._task(config, parser)
+        return self._task(config, parser, {})
 
     def with_weights_in(self, final: Path | None) -> Config:
         config = self._config
@@ -170,8 +170,8 @@ class DataSetOpener(Opener):
     def untrained_rows(self, task: Task, first: int | None) -> Mapping[str, ExampleSet]:
         return untrained_rows(self._opened, task, first)
 
-    def _task(self, config: Config, parser: RowParser) -> Task:
-        task = prepare_task(config, parser, datetime.date.today(), self._findings)
+    def _task(self, config: Config, parser: RowParser, sources: Mapping[str, Source]) -> Task:
+        task = prepare_task(config, parser, datetime.date.today(), self._findings, sources)
         self._findings.raise_errors()
         assert task
         return task

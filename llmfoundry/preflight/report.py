@@ -31,6 +31,7 @@ def plan_figures(plan: Plan, disk_bytes: int) -> dict[str, Any]:
         "templated_examples": plan.data.templated_rows,
         "eval_examples": {label: len(loader.examples) for label, loader in plan.eval_loaders.items()},
         **({"labels": plan.task.parser.labels} if plan.task.parser.labels else {}),
+        **({"has_images": True} if plan.task.has_images else {}),
         **({"tools": plan.task.tools} if plan.task.tools else {}),
         "length_histogram": _histogram(plan.data.lengths),
         "parameters": plan.parameter_count,

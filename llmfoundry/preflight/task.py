@@ -13,6 +13,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.conflicts import objective_conflicts
 from llmfoundry.config.schema.model import NO_MODEL, TokenizerConfig
 from llmfoundry.config.schema.objective import OBJECTIVE_FOR_ROWS, CustomConfig, ObjectiveConfig, read_objective
+from llmfoundry.data.images.image import images_of
 from llmfoundry.data.readers.sources import Source, good_rows
 from llmfoundry.data.rows.preferences import kind_of
 from llmfoundry.distributed.world import World
@@ -21,6 +22,7 @@ from llmfoundry.models import hub
 from llmfoundry.models.identity import adapter_file, base_digests, files_digest
 from llmfoundry.models.lora.stored import architecture_of_adapter, embedding_rows_of_adapter
 from llmfoundry.models.quantization import quantized_count, saved_bytes
+from llmfoundry.models.vision.processor_files import template_for_images
 from llmfoundry.objectives import custom
 from llmfoundry.preflight import resolve
 from llmfoundry.preflight.data.lengths import with_lengths
@@ -33,7 +35,7 @@ from llmfoundry.tasks.class_labels import LabelParser
 from llmfoundry.tasks.task import RowParser, Task
 from llmfoundry.utils.exceptions import ConfigError
 
-_ROWS_SAMPLED = 100
+_ROWS_SAMPLED, _ROWS_SEARCHED = 100, 1000
 
 
 def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Findings) -> RowParser:
@@ -49,8 +51,17 @@ def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Find
     return parser
 
 
-def prepare_task(config: Config, parser: RowParser, today: datetime.date, findings: Findings) -> Task | None:
-    """Returns the task, with the settings that depend on the model resolved in its `config`, or None on an error."""
+def prepare_task(
+    config: Config,
+    parser: RowParser,
+    today: datetime.date,
+    findings: Findings,
+    sources: Mapping[str, Source] | None = None,
+) -> Task | None:
+    """Returns the task, with the settings that depend on the model resolved in its `config`, or None on an error.
+
+    A run that has been stored needs no `sources`.
+    """
     if config.model.pretrained_model_name_or_path == NO_MODEL:
         return None
     task_type = TASKS[config.task.name]
@@ -80,6 +91,8 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
         architecture.id2label, architecture.architectures = merged.id2label, merged.architectures
 
     config = findings.attempt(resolve.with_class_of_adapter, config, architecture) or config
+    if template := _template_of_processor(config, architecture, tokenizer, parser, sources or {}):
+        config, tokenizer.chat_template = config.with_changes({"tokenizer.chat_template": template}), template
     if config.origin.check_own_template and not config.tokenizer.chat_template:
         findings.attempt(config.origin.check_own_template, architecture.model_type, bool(tokenizer.chat_template))
     config = resolve.with_template(config, tokenizer, today)
@@ -91,7 +104,25 @@ def prepare_task(config: Config, parser: RowParser, today: datetime.date, findin
     task = findings.attempt(task_type, resolved, architecture, tokenizer, parser)
     if task_type.KIND.has_new_head and stored_labels:
         _about_head(config, stored_labels, [*architecture.id2label.values()], findings)
+    if task and config.processor.kwargs and not findings.attempt(lambda: task.processor):
+        return None
     return task
+
+
+def _template_of_processor(
+    config: Config, architecture: Any, tokenizer: Any, parser: RowParser, sources: Mapping[str, Source]
+) -> str | None:
+    """A run on images takes the template that was published for them, unless the user has chosen one."""
+    has_own = bool(tokenizer.chat_template)
+    if not (sources and config.task.is_causal) or config.tokenizer.chat_template or (has_own and config.tokenizer.name):
+        return None
+    if (template := template_for_images(config.model, architecture)) in (None, tokenizer.chat_template):
+        return None
+    # The tokenizer's template can be taught to write an image, so a run on text need not read all its rows here.
+    first = _ROWS_SEARCHED if has_own else None
+    parts = config.train_loader.sources("train_loader").items()
+    examples = (each for key, dataset in parts for each in good_rows(sources.get(key), parser.parse, dataset, first))
+    return template if any(map(images_of, examples)) else None
 
 
 def _about_head(config: Config, stored: list[str], wanted: list[str], findings: Findings) -> None:

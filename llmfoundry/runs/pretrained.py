@@ -24,7 +24,7 @@ from llmfoundry.checkpoints.store import CHECKPOINTS
 from llmfoundry.checkpoints.stored_config import CONFIG
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
-from llmfoundry.config.schema.model import QUANTIZATIONS, ModelConfig, TokenizerConfig
+from llmfoundry.config.schema.model import QUANTIZATIONS, ModelConfig, ProcessorConfig, TokenizerConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION, TEXT_TO_TEXT, TaskConfig
 from llmfoundry.data.rows.tools import parse_tools
 from llmfoundry.distributed.world import settle_deepspeed_device
@@ -38,6 +38,7 @@ from llmfoundry.models.lora.stored import merged_model_around, tokenizer_of_adap
 from llmfoundry.models.quantization import compute_in_fp32
 from llmfoundry.models.save import USAGE_FILE, model_names
 from llmfoundry.models.translator import TranslatorConfig
+from llmfoundry.models.vision.processor_files import template_for_images
 from llmfoundry.preflight.openers import opener_for
 from llmfoundry.runs.run import Run, opened_run, reading
 from llmfoundry.storage import folders
@@ -94,18 +95,23 @@ class Pretrained:
         return self.with_model(config)
 
     def with_model(self, config: Config) -> Config:
-        """Returns any config with this model and its tokenizer in place of its own."""
+        """Returns any config with this model, its tokenizer and its processor in place of its own."""
         with reporting_unavailable(self.location):
             # Where an adapter has no tokenizer, that of its base is used.
             name = tokenizer_of_adapter(self.name) if self._adapter else None
             tokenizer = TokenizerConfig(name=name, chat_template_date=self._usage.get("chat_template_date"))
         own = {"model": self._model, "tokenizer": tokenizer, "is_stock_model": False, "optimizer.disable_grad": []}
-        return config.with_changes(own)
+        return config.with_changes({**own, "processor": ProcessorConfig()})
 
     def tuned_task(self, config: Config) -> Task:
         """Returns the task whose `load_module` gives this model."""
         self._check_remote_code()
         task = opener_for(self.with_model(config)).stored_task(Path())
+        if not (task.has_own_template or self._usage):
+            # Some models are published with a template for their processor alone.
+            template = template_for_images(task.config.model, task.architecture)
+            templated = self.with_model(config).with_changes({"tokenizer.chat_template": template})
+            task = opener_for(templated).stored_task(Path()) if template else task
         if self._adapter:
             try:
                 check_same_base(task.config.model, task.architecture)
@@ -116,7 +122,7 @@ class Pretrained:
         if self._usage.get("is_preprocessed"):
             log.warning(f"{self.location} was trained on what a preprocessing_fn wrote, and only its run applies that.")
         task.is_templated = bool(self._usage.get("is_templated", task.has_own_template))
-        task.tools = parse_tools(self._usage.get("tools"))
+        task.tools, task.had_images = parse_tools(self._usage.get("tools")), bool(self._usage.get("has_images"))
         return task
 
     def restore(self, module: TaskModule) -> TaskModule:

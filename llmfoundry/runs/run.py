@@ -92,6 +92,10 @@ class Run:
         return {"warnings": [], "plan": {}, **(read_report(file) if file.exists() else {})}
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.report["plan"].get("has_images"))
+
+    @property
     def longest_sequence(self) -> int:
         """The number of tokens in the longest sequence of the training data, or 0 if the run has no report."""
         return max((each["up_to"] for each in self.report["plan"].get("length_histogram", ())), default=0)
@@ -154,7 +158,7 @@ class Run:
             raise RunFolderError(f"{reason} {advice}").at(config.model.pretrained_model_name_or_path)
         counted = self.report["plan"].get("templated_examples")
         task.is_templated = _starts_with_chats(config) if counted is None and task.template else bool(counted)
-        task.tools = self.report["plan"].get("tools")
+        task.tools, task.had_images = self.report["plan"].get("tools"), self.has_images
         return task
 
     def restore(self, module: TaskModule) -> TaskModule:

@@ -199,6 +199,7 @@ class CausalLMTask(GenerativeTask):
         tokenizer.chat_template = self.saved_template
         self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
         save_tokenizer(tokenizer, folder)
+        self._save_processor(folder)
 
     @cached_property
     def _prompt_encoder(self) -> RowEncoder:

@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -29,9 +29,10 @@ from llmfoundry.models.identity import base_digests, save_base_record
 from llmfoundry.models.load import ModelKind, build_empty_model, check_has_its_tower, load_model
 from llmfoundry.models.lora.stored import ADAPTER_FOLDER
 from llmfoundry.models.runner import ModelRunner
-from llmfoundry.models.save import USAGE_FILE, save_adapter, save_generation_settings, save_side_files, save_whole
+from llmfoundry.models.save import USAGE_FILE, copy_unread_weights, save_adapter, save_generation_settings, save_whole
 from llmfoundry.models.stand_in import small_architecture, small_model_settings
 from llmfoundry.models.vision.cache import FeatureCache
+from llmfoundry.models.vision.processor_files import copy_processor_files
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.scoring.scorer import Completion
 from llmfoundry.tasks.metrics import mean_scores
@@ -152,19 +153,23 @@ class Task(ABC):
     is_templated = False
     """Set once it is known that some training row goes through a chat template."""
 
+    had_images = False
+    """Set for a trained model whose run had images."""
+
     tools: list[dict[str, Any]] | None = None
     """The schemas of `objective.tools`, which every prompt was given. They are stored, so that no code has to run."""
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
         self._load_processor = cache(lambda: _processor_of(config, architecture, tokenizer))
+        self._copy_processor_files = partial(copy_processor_files, config.model, architecture)
         self.album = Album()
         """The task's copies and its frozen task share it."""
 
     @property
     def has_images(self) -> bool:
-        """Whether a row that has been opened, or a prompt that has been encoded, has an image."""
-        return bool(self.album)
+        """Whether a row that has been opened, or a prompt that has been encoded, has an image, or the run had any."""
+        return self.had_images or bool(self.album)
 
     @property
     def runs_tower(self) -> bool:
@@ -309,8 +314,14 @@ class Task(ABC):
         if not self.config.saves_adapter:
             save_whole(model, folder, dtype)
             self._save_usage(folder)
-        if self.config.task.is_causal:
-            save_side_files(model, self.config.model, folder)
+        if self.config.task.is_causal and not self.config.model.has_adapter:
+            copy_unread_weights(model, self.config.model, folder)
+
+    def _save_processor(self, folder: Path) -> None:
+        if self.has_images or self.config.processor.kwargs:
+            self.processor.save(folder)
+        else:
+            self._copy_processor_files(folder)
 
     def _save_usage(self, folder: Path, **of_base: Any) -> None:
         """A model is meant to be published, so this has no path and names no code."""
@@ -322,6 +333,7 @@ class Task(ABC):
             "is_preprocessed": bool(config.first_dataset.preprocessing_fn),
             "chat_template_date": date and date.isoformat(),
             **({"reads_pairs": True} if self.parser.reads_pairs else {}),
+            **({"has_images": True} if self.has_images else {}),
             **({"tools": self.tools} if self.tools else {}),
             **of_base,
         }

@@ -4,6 +4,7 @@ import inspect
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,10 +15,11 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers.utils import hub
 
 from llmfoundry.config.schema.model import ModelConfig
+from llmfoundry.data.chat.served_template import for_training
 from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.lora.stored import merged_model_around
 from llmfoundry.models.towers import has_towers
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.exceptions import ConfigError, UserError
 from llmfoundry.utils.terminal import log
 from llmfoundry.utils.words import nearest_name
 
@@ -102,8 +104,10 @@ class ProcessorFiles:
                 raise ConfigError(f"{KEY}.{key}", f"the model's tower is made for {json.dumps(own)}. Remove this key.")
 
 
-def copy_processor_files(model: ModelConfig, folder: Path) -> None:
-    """A run that has never used the processor passes its files on as they are."""
+def copy_processor_files(model: ModelConfig, architecture: Any, folder: Path) -> None:
+    """A run that has never used the processor passes its files on as they are, if the model has towers."""
+    if not (has_towers(architecture) and architecture.sub_configs):
+        return
     name, revision = _source(model)
     found = {file: source for file in (_WHOLE, _IMAGE, _VIDEO) if (source := _found(name, revision, file))}
     for file, source in found.items():
@@ -114,6 +118,15 @@ def copy_processor_files(model: ModelConfig, folder: Path) -> None:
 
 def has_vision_tower(architecture: Any) -> bool:
     return has_towers(architecture) and getattr(architecture, "vision_config", True) is not None
+
+
+def template_for_images(model: ModelConfig, architecture: Any) -> str | None:
+    """Returns the template that `AutoProcessor` has for a model with a vision tower. Its tokenizer may have another."""
+    with suppress(UserError):
+        template = for_training(ProcessorFiles.of(model).chat_template) if has_vision_tower(architecture) else None
+        # `tokenizer.chat_template` would take any other text for the name of a file.
+        return template if isinstance(template, str) and "{" in template else None
+    return None
 
 
 def own_settings(kind: Any) -> set[str]:
@@ -166,7 +179,7 @@ def _areas(stored: Mapping[str, Any], kwargs: Mapping[str, Any], usual: Mapping[
 
 
 def _source(model: ModelConfig) -> tuple[str, str | None]:
-    """Returns the name and the revision of the adapter that is trained further if it has a processor, or the model's."""
+    """Returns where the files are, with the revision: in the adapter that is trained further, or else in the model."""
     if adapter := model.pretrained_lora_id_or_path:
         adapter = merged_model_around(adapter) or adapter
         if any(_found(adapter, None, file) for file in (_WHOLE, _IMAGE)):

@@ -18,6 +18,7 @@ from llmfoundry.data.batch.padded import pad
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
 from llmfoundry.data.chat.encoding import EncodedRow, encode_raw
 from llmfoundry.models.merge import Inputs, LazyModel, Survival, merged
+from llmfoundry.models.vision.features import Vision
 from llmfoundry.preflight.openers import opener_for
 from llmfoundry.runs.run import Run
 from llmfoundry.storage.location import locate
@@ -26,6 +27,9 @@ from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import log
 
 _SEQUENCES, _TOKENS_EACH = 8, 64
+# The tower runs on each picture in every pass, so no more rows with pictures are taken once they have this many tokens.
+_PICTURE_TOKENS = 128
+_MARKERS = 2
 _ROWS_READ, _BYTES_READ = 100, 2**16
 # A pass over the rows takes a larger model longer than its export does.
 _MOST_PARAMETERS_RUN = 4e9
@@ -45,6 +49,7 @@ class ExportCheck:
     """The model before training. A run that holds all of its weights is also exported if that one is gone."""
 
     own_rows: Sequence[TokenSequence]
+    vision: Vision | None
 
     @cached_property
     def exact(self) -> LazyModel:
@@ -116,7 +121,12 @@ class ExportCheck:
             return _padded([source for source, _ in self.pairs], 0) | _padded(earlier, 0, "decoder_")
         # A decoder that classifies finds a row's last token by this id.
         filler = getattr(architecture.get_text_config(), "pad_token_id", None) or 0
-        return _padded([_cut(each.ids) for each in self._rows], max(filler, 0))
+        rows = [_cut(each.ids) for each in self._rows]
+        inputs = _padded(rows, max(filler, 0))
+        if not (self.vision and (inputs["input_ids"] < 0).any()):
+            return inputs
+        ends = torch.cat([torch.arange(len(each))[-_TOKENS_EACH:] for each in rows]).unique()
+        return inputs | self.vision.pixel_inputs(inputs["input_ids"]) | {"logits_to_keep": ends}
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -143,7 +153,12 @@ def first_sequences(task: Task) -> list[TokenSequence]:
     """Returns the sequences of the first training rows, or none if the data is gone."""
     with suppress(UserError):
         encoded = (row for row in islice(_encoded_rows(task), _ROWS_READ) if isinstance(row, EncodedRow))
-        return list(islice((each for row in encoded for each in row.sequences), _SEQUENCES))
+        first = list(islice((each for row in encoded for each in row.sequences), _SEQUENCES))
+        costs = [int((each.ids < 0).sum()) for each in first]
+        if task.config.model.train_vision and not any(costs):
+            # Text would show nothing of what the tower has learned.
+            return []
+        return [each for number, each in enumerate(first) if not costs[number] or sum(costs[:number]) < _PICTURE_TOKENS]
     return []
 
 
@@ -153,8 +168,12 @@ def _encoded_rows(task: Task) -> Iterator[EncodedRow | UserError]:
 
 
 def _cut(ids: Tokens) -> Tokens:
-    """Keeps the end, where the reply is, and the first token, on which models rest their attention."""
-    return np.append(ids[:1], ids[1:][1 - _TOKENS_EACH :])
+    """Keeps the end, where the reply is, and the first token, on which models rest their attention.
+
+    A row with pictures keeps all up to the last of them and its markers.
+    """
+    start = np.flatnonzero(ids < 0).max(initial=-_MARKERS) + _MARKERS + 1
+    return np.append(ids[:start], ids[start:][1 - _TOKENS_EACH :])
 
 
 def _padded(rows: Sequence[Tokens], filler: int, prefix: str = "") -> dict[str, Tensor]:

@@ -43,6 +43,13 @@ _CHOICES = {
 # By the base model's type. A narrower one than that would also round the weights that training has left alone.
 _CANDIDATES = {torch.bfloat16: (torch.bfloat16, torch.float16), torch.float16: (torch.float16,)}
 _GGUF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+_WITHOUT_IMAGES = {
+    "gguf": (
+        "and a GGUF file holds no vision tower. Export merged, and run llama.cpp's convert_hf_to_gguf.py on that "
+        "folder twice: as it is for the text model, and with --mmproj for the tower."
+    ),
+    "mlflow": "and MLflow's pipeline for text generation takes none. Export merged, and serve that folder.",
+}
 _PROMPT = "llmfoundryprompt"
 
 
@@ -76,6 +83,8 @@ class ExportOptions:
 def export(run: Run, out: Location, options: ExportOptions) -> None:
     if options.push and not isinstance(out, Path):
         raise ConfigError("--push", "it uploads a folder on this machine, so --out cannot be a URL.")
+    if run.has_images and options.format in _WITHOUT_IMAGES:
+        raise ConfigError("--format", f"the run was trained on images, {_WITHOUT_IMAGES[options.format]}")
     options.check()
     writers = {"merged": _write_merged, "gguf": _write_gguf, "mlflow": _write_mlflow, "ctranslate2": _write_ctranslate2}
     try:
@@ -182,7 +191,7 @@ def _load(run: Run, options: ExportOptions, scratch: Path) -> tuple[Task, TaskMo
         round_as_quantized(
             filter(None, (module.model, start)), model.quantization, run.training_dtype, scratch / "base"
         )
-    check = ExportCheck(module.model, start, first_sequences(task))
+    check = ExportCheck(module.model, start, first_sequences(task), module.vision)
     whole = task.config.with_changes({"model.peft_config": None, "model.pretrained_lora_id_or_path": None})
     return task.with_config(whole), module, check
 

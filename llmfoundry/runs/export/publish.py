@@ -38,6 +38,19 @@ _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("optimizer", "scheduler", "algorithms", "keep_best"), True),
     "model": {"revision", "peft_config", "load_in_4bit", "load_in_8bit", "config_overrides"},
 }
+_WITH_AN_IMAGE = """\
+The processor here has the size limit and the chat template of training. In this folder, run:
+
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(".", backend="pil")
+    model = AutoModelForImageTextToText.from_pretrained(".", dtype="auto")
+    parts = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "What is this?"}]
+    chat = [{"role": "user", "content": parts}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template(chat, **options).to(model.dtype)
+    reply = model.generate(**inputs, max_new_tokens=200)[0, inputs["input_ids"].shape[1] :]
+    print(processor.decode(reply, skip_special_tokens=True))"""
 
 
 def public_name(run: Run) -> str:
@@ -53,6 +66,8 @@ def model_card(run: Run, serving: str) -> str:
     shown = config.origin.redacted({"model": {_NAME: base}})["model"][_NAME]
     is_on_hub = config.model.pretrained and shown == base and not Path(base).is_absolute()
     about = {"tags": ["llmfoundry"], **({"base_model": base} if is_on_hub else {})}
+    if run.has_images:
+        about["pipeline_tag"], serving = "image-text-to-text", f"{serving}\n\n{_WITH_AN_IMAGE}"
     origin = f"Finetuned from {_as_text(_without_path(shown))}" if config.model.pretrained else "Trained"
     figures = (f"| {_as_text(name)} | {_as_figure(value)} |" for name, value in _figures(run, config).items())
     settings = yaml.safe_dump(_settings(config), sort_keys=False, default_flow_style=None, allow_unicode=True)
@@ -118,6 +133,10 @@ def _settings(config: Config) -> dict[str, Any]:
     if stored := config.origin.stored_file:
         return config.origin.redacted(dict(stored.shareable))
     settings = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
+    if config.processor.kwargs:
+        settings["processor"] = config.processor.model_dump(mode="json")
+    if config.model.train_vision:
+        settings["model"]["train_vision"] = config.model.train_vision
     # The place of the user's code is of no use to others, and may be private.
     if code_in(config.objective) or not config.objective.is_supervised:
         named = with_each_code(config.objective, lambda _, code: UserCode(code.name))
