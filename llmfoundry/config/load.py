@@ -282,6 +282,8 @@ def _with_anchored_paths(config: Config, folder: Path) -> Config:
     for key, dataset in config.datasets.items():
         paths = [anchored(path, folder) for path in dataset.paths]
         changes[f"{key}.path"] = paths[0] if len(paths) == 1 else paths or None
+        if dataset.image_folder:
+            changes[f"{key}.image_folder"] = anchored(dataset.image_folder, folder)
         if dataset.stream:
             changes[f"{key}.{'remote' if dataset.remote else 'local'}"] = anchored(dataset.stream, folder)
     if root := config.train_loader.dataset.root_dir:

@@ -326,9 +326,10 @@ class Task(ABC):
     def _save_usage(self, folder: Path, **of_base: Any) -> None:
         """A model is meant to be published, so this has no path and names no code."""
         config, date = self.config, self.config.tokenizer.chat_template_date
+        of_rows = FormatConfig.model_fields.keys() - {"image_folder", "fetch_images"}
         usage = {
             "task": config.task.with_changes({"labels": self.parser.labels}).model_dump(exclude_none=True),
-            "dataset": config.first_dataset.model_dump(include=set(FormatConfig.model_fields), exclude_none=True),
+            "dataset": config.first_dataset.model_dump(include=of_rows, exclude_none=True),
             "is_templated": self.is_templated,
             "is_preprocessed": bool(config.first_dataset.preprocessing_fn),
             "chat_template_date": date and date.isoformat(),

@@ -298,9 +298,6 @@ class InvalidCellError(UserError):
 
 
 class BadImageError(UserError):
-    image_files: Sequence[str] = ()
-    """The paths or store URLs at which a change may mend the row."""
-
     may_pass = False
     """Whether a download has failed, which may succeed later."""
 

@@ -12,8 +12,11 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.data.chat.encoding import EncodedRow, RowEncoder, Shortfall
 from llmfoundry.data.digests import content_hash
+from llmfoundry.data.images.image import images_of
+from llmfoundry.data.readers.reader import like
 from llmfoundry.data.rows.examples import Chat, Message, PromptResponse, as_chat, as_context
 from llmfoundry.data.rows.formats import parse_request, read_row
+from llmfoundry.data.rows.images import image_columns, image_key
 from llmfoundry.data.rows.keys import as_row, is_empty, is_preference_key, without_keys
 from llmfoundry.data.rows.messages import roles_in
 from llmfoundry.data.rows.unused_keys import ExtraKeys, is_guarded
@@ -38,7 +41,7 @@ def read_prompt(written: object, config: FormatConfig) -> tuple[Prompt, list[str
         if value is not None or config.columns
     }
     try:
-        prompt, left_out_keys = _prompt_in(row, config)
+        prompt, left_out_keys = _prompt_in(like(written, row), config)
     except errors.ConsecutiveRepeatedChatRolesError:
         if isinstance(row.get("prompt"), list) and roles_in(row["prompt"])[-1:] == ["assistant"]:
             raise errors.InvalidConversationError(
@@ -49,7 +52,7 @@ def read_prompt(written: object, config: FormatConfig) -> tuple[Prompt, list[str
     if config.columns or is_empty(row.get("prompt")) or row.keys().isdisjoint(_OF_OTHER_FORMATS):
         return prompt, left_out_keys
     # Scripts for TRL add a `prompt` to supervised rows, and it must win unless it only repeats a part of them.
-    own, left_out_of_own = _prompt_in(without_keys(row, _OF_OTHER_FORMATS), config)
+    own, left_out_of_own = _prompt_in(like(written, without_keys(row, _OF_OTHER_FORMATS)), config)
     *asked, reference = as_chat(prompt).messages
     if {each["content"] for each in as_chat(own).messages[:-1]} <= {each["content"] for each in asked}:
         return prompt, left_out_keys
@@ -74,7 +77,8 @@ def _prompt_in(row: Mapping[str, Any], config: FormatConfig) -> tuple[Prompt, li
     else:
         read = ("system", "system_prompt", "tools", "functions", "history")
         in_alpaca = ("instruction", "input") if "instruction" in row and "prompt" not in row else ()
-        extras.settle_row(extras.unnamed(without_keys(guarded, [*scored, *read, *in_alpaca])), row)
+        used = [*scored, *read, *in_alpaca, *filter(None, [image_key(extras.unnamed(row))])]
+        extras.settle_row(extras.unnamed(without_keys(guarded, used)), row)
     if isinstance(request, str):
         return PromptResponse(request, ""), extras.left_out
     return replace(request, messages=[*request.messages, {**_STAND_IN, "content": ""}]), extras.left_out
@@ -113,7 +117,7 @@ class PromptEncoder:
             if config.on_too_long != "truncate":
                 return EncodedRow([], shortfalls=[Shortfall.NO_ROOM])
             shortfalls.add(Shortfall.CUT)
-        sequence = TokenSequence(ids, np.zeros(len(ids), bool), _hash_of(as_row(row), config))
+        sequence = TokenSequence(ids, np.zeros(len(ids), bool), _hash_of(as_row(row), prompt, config))
         return replace(encoded, sequences=[sequence], shortfalls=shortfalls, content_hash=content_hash(prompt))
 
     def _read(self, row: object) -> tuple[Prompt, list[str]]:
@@ -128,6 +132,10 @@ def _with_stand_in(prompt: Prompt) -> Prompt:
     return replace(prompt, response=_STAND_IN["content"])
 
 
-def _hash_of(row: Mapping[str, Any], config: FormatConfig) -> np.ndarray:
+def _hash_of(row: Mapping[str, Any], prompt: Prompt, config: FormatConfig) -> np.ndarray:
+    if images_of(prompt):
+        # An image counts by its pixels, so that its file may move.
+        holders = [*image_columns(row, config), *(key for key in row if "user" in roles_in(row[key]))]
+        row = {**without_keys(row, holders), "": content_hash(prompt)}
     cells = json.dumps(sorted(map(repr, without_keys(row, config.keys_outside_the_example).items())))
     return np.array([derive_seed(0, cells) % 2**31], np.int32)

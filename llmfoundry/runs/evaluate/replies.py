@@ -10,6 +10,7 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import SFTConfig, SimPOConfig
 from llmfoundry.data.batch.steps import BatchSize
 from llmfoundry.data.chat.encoding import EncodedRow, Encoder, RowEncoder, Shortfall
+from llmfoundry.data.readers.reader import like
 from llmfoundry.data.rows.examples import ParsedExample
 from llmfoundry.data.rows.formats import read_row
 from llmfoundry.data.rows.keys import normalize_keys
@@ -93,4 +94,5 @@ def _with_reply_as_text(row: object, dataset: FormatConfig) -> object:
         return row
     names = frozenset({str((dataset.columns or {}).get("response", "response")), *ALLOWED_RESPONSE_KEYS})
     cells = normalize_keys(row, names)
-    return row | {cells.written_name(key): str(cells[key]) for key in names if type(cells.get(key)) in (int, float)}
+    texts = {cells.written_name(key): str(cells[key]) for key in names if type(cells.get(key)) in (int, float)}
+    return like(row, row | texts)

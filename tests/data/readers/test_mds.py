@@ -67,7 +67,7 @@ def test_streams_are_mixed_by_their_weights(config, weights, counts):
     ("file", "old", "new", "words"),
     [
         ("index.json", b'["json"]', b'["pkl"]', "is a pickle"),
-        ("index.json", b'["json"]', b'["jpeg"]', "not text or numbers"),
+        ("index.json", b'["json"]', b'["pil"]', "not text, numbers"),
         ("index.json", b'"shard.', b'"../shard.', "outside the folder"),
         ("shard.00000.mds", b"[9, 11]", b"[9, 13]", "does not match the xxh3_64 hash"),
         ("shard.00000.mds", b"[9, 11]", b"[9]", "its index says"),

@@ -99,7 +99,7 @@ def test_a_text_is_trained_whole():
         ({"instruction": "a", "output": None}, errors.InvalidResponseTypeError, "NoneType"),
         ({"instruction": "a", "output": None, "text": "a"}, errors.InvalidResponseTypeError, "NoneType"),
         ({"text": 7}, errors.InvalidContentTypeError, "must be a string, not int"),
-        (chat([{"type": "image_url"}], "b"), errors.InvalidContentTypeError, "image_url"),
+        (chat([{"type": "video_url"}], "b"), errors.InvalidContentTypeError, "video_url"),
         (chat(*["a"] * 5000), errors.InvalidConversationError, "more than 4,096 messages"),
     ],
 )

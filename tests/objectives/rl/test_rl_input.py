@@ -70,7 +70,7 @@ def test_a_row_needs_only_a_prompt(row, columns, texts):
     [
         ({"question": "Q"}, "dataset.columns"),
         ({"prompt": [ASKED, ANSWERED]}, "apply_chat_template: false"),
-        ({"prompt": "Q", "image": "a.png"}, "images"),
+        ({"prompt": "Q", "image": "a.png"}, "a.png is missing"),
         ({"prompt": "Q", "split": "test"}, "test data"),
     ],
 )
