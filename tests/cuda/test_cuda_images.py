@@ -1,0 +1,32 @@
+"""Whole runs on pictures, on the device, against the stock path on the CPU."""
+
+import pytest
+from cuda_support import assert_near, need_precision, train
+from support.configs import LORA, changed
+from support.data import write_jsonl
+from support.vision import make_image_chats, save_vision_model
+
+# The sections of M-RoPE add up to half of a head.
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
+TEXT_MODELS = {"gemma3": {}, "qwen3_vl": {"rope_parameters": MROPE}}
+
+
+@pytest.fixture(params=TEXT_MODELS)
+def config(request, base_config, tmp_path):
+    """Three steps of two micro-batches or more. The heads are those that FlashAttention takes."""
+    text = {"head_dim": 64, **TEXT_MODELS[request.param]}
+    model = save_vision_model(tmp_path / "model", request.param, **text)
+    rows = write_jsonl(tmp_path / "rows.jsonl", make_image_chats(tmp_path))
+    changes = {"model.pretrained_model_name_or_path": model, "model.peft_config": LORA, "max_duration": "3ba"}
+    sizes = {"global_train_batch_size": 6, "device_train_microbatch_size": 3, "save_interval": "1dur"}
+    return changed(base_config, {**changes, **sizes, "train_loader.dataset.path": rows})
+
+
+def test_it_has_the_curve_of_the_stock_path_and_waits_once_in_a_step(card, config, reference, tmp_path):
+    need_precision("amp_bf16")
+    assert_near(train(config, tmp_path / "fp32", {"precision": "fp32"}), reference(config))
+    waits = []
+    with card.counting() as counts:
+        run = train(config, tmp_path / "bf16", {"precision": "amp_bf16"}, lambda line: waits.append(counts.waits))
+    assert_near(run, reference(config), "amp_bf16")
+    assert len(counts.places[waits[-2] : waits[-1]]) == 1, counts.places[waits[-2] :]
