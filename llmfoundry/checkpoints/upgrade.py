@@ -58,6 +58,7 @@ _OF_RUN: dict[str, Any] = {
 _OF_ROWS: dict[str, Any] = {"on_too_long": None, "ignore_keys": ["*"], "verbatim": True, "on_lost_text": "train"}
 _OF_FILES: dict[str, Any] = {"cells": "stored", "quoting": True, "keep_totals": True, "subfolders": False}
 _PADDED_TYPES = "idefics3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl_moe", "smolvlm"
+_UNFUSED_TYPES = "qwen3_5", "qwen3_next", "qwen3_vl"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -100,8 +101,7 @@ def of_checkpoint(checkpoint: Checkpoint, config: Config) -> Checkpoint:
 
 def with_defaults_of(checkpoint: Checkpoint, config: Config) -> Config:
     """Returns the config of a run that continues `checkpoint`, with the defaults under which that run began."""
-    keeps_padding = checkpoint.settings.get("keeps_padding", True) and _has_lost_its_padding(config)
-    config = config.with_changes({"keeps_padding": keeps_padding})
+    config = config.with_changes(_for_the_same_dropout(checkpoint.settings, config))
     if checkpoint.settings["model.pretrained_lora_id_or_path"] and not checkpoint.settings["tokenizer.name"]:
         config = _with_tokenizer_of_base(config)
     if checkpoint.settings["defaults_version"] != _OLD_DEFAULTS:
@@ -180,14 +180,18 @@ def final_step(config: Config, folder: Location, metrics: list[dict[str, Any]]) 
     return metrics[-1]["step"] if metrics else 0
 
 
-def _has_lost_its_padding(config: Config) -> bool:
-    """Whether 0.1 gave this run padded rows, although it needs none today."""
-    if not config.task.is_causal:
-        return True
+def _for_the_same_dropout(stored: Mapping[str, Any], config: Config) -> dict[str, bool]:
+    """Returns what keeps a run on the path that it began on. One that skips more tokens would draw other masks."""
+    if "keeps_padding" in stored:
+        return {key: stored.get(key, False) for key in ("keeps_padding", "keeps_stock_layers")}
+    types = set()
     # A model that cannot be read is reported when the run opens it.
     with suppress(UserError):
-        return any(load_architecture(each).model_type in _PADDED_TYPES for each in config.models.values())
-    return False
+        types = {load_architecture(each).model_type for each in config.models.values() if config.task.is_causal}
+    return {
+        "keeps_padding": not config.task.is_causal or not types.isdisjoint(_PADDED_TYPES),
+        "keeps_stock_layers": any(each.startswith(_UNFUSED_TYPES) for each in types),
+    }
 
 
 def _with_tokenizer_of_base(config: Config) -> Config:

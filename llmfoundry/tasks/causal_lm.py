@@ -87,6 +87,8 @@ class CausalLMTask(GenerativeTask):
         self.capabilities = capabilities_of(config.model_spec, architecture)
         if config.keeps_padding:
             self.capabilities = self.capabilities.padded(BEGAN_WITH_PADDING)
+        if config.keeps_stock_layers:
+            self.capabilities = replace(self.capabilities, fuses_layers=False)
         if config.neftune_noise_alpha:
             # The noise on a token depends on the length of its sequence.
             self.capabilities = replace(self.capabilities, shares_prefixes=False)

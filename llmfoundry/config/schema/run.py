@@ -388,6 +388,9 @@ class Config(UserConfig):
     keeps_padding: Free[bool] = False
     """Whether the model reads padded rows, since the run began with the dropout masks of those."""
 
+    keeps_stock_layers: Free[bool] = False
+    """Whether the layers are not fused, since the run began with the dropout masks of the stock ones."""
+
     stored_weights: Free[frozenset[str]] = Field(default=frozenset(), exclude=True)
     """The weights in the checkpoint that is read, by name. Those that the model's class freezes are trained too."""
 

@@ -194,14 +194,15 @@ def test_untested_images_take_the_padded_path(model_type):
     assert f"images of {model_type} are not tested" in left.limited_because
 
 
-def test_a_run_that_began_before_its_type_had_a_forest_keeps_its_dropout_masks(config, vision_model, tmp_path):
-    changes = {MODEL: vision_model("idefics3"), "model.peft_config": {**LORA, "lora_dropout": 0.3}}
+@pytest.mark.parametrize(("name", "listed"), [("idefics3", None), ("qwen3_vl", families.Family("Unfused"))])
+def test_a_run_that_began_on_a_slower_path_keeps_its_dropout_masks(config, vision_model, name, listed, tmp_path):
+    changes = {MODEL: vision_model(name), "model.peft_config": {**LORA, "lora_dropout": 0.3}}
     config = changed(config, {**changes, "scheduler": {"name": "constant_with_warmup", "t_warmup": "0ba"}})
     config |= {"max_duration": "2ba", "save_num_checkpoints_to_keep": 1}
-    with mock.patch.dict(families.FAMILIES):
-        del families.FAMILIES["idefics3"]
+    text_type = transformers.AutoConfig.from_pretrained(vision_model(name)).text_config.model_type
+    with mock.patch.dict(families.FAMILIES, {text_type: listed}):
         whole = llmfoundry.train(config | {"save_folder": str(tmp_path / "whole")}).folder
         run = llmfoundry.train(config | {"max_duration": "1ba"}).folder
-    drop_stored_settings(run, 1, "keeps_padding")
+    drop_stored_settings(run, 1, "keeps_padding", "keeps_stock_layers")
     llmfoundry.train(config | {"autoresume": True})
     assert_same_curve(run, whole)
