@@ -87,21 +87,24 @@ class Vision:
         is_image = ids < 0
         return ids.masked_fill(is_image, self._task.processor.token_id) if is_image.any() else ids
 
+    def pixel_inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        """Returns the arguments for padded rows with pictures, for a model that runs its own tower."""
+        plain = self.plain_ids(ids)
+        inputs = {"input_ids": plain, **self._pixels(self._pictures_in(ids)), **self._task.processor.token_types(plain)}
+        return {name: each.to(ids.device) for name, each in inputs.items()}
+
     @contextmanager
     def stock_inputs(self, ids: Tensor) -> Iterator[dict[str, Tensor]]:
         """Yields the arguments for padded rows of the stock forward or `generate`, which must run in this block."""
         # Qwen would give the rows the offsets of position that its last pictures have caused.
         if hasattr(self._model.base_model, "rope_deltas"):
             self._model.base_model.rope_deltas = None
-        if not (tokens := self._pictures_in(ids)):
+        if not (ids < 0).any():
             yield {"input_ids": ids}
             return
-        processor = self._task.processor
         lent = nullcontext() if self.is_trained else towers.lending(self._frozen_tower(), self._model)
-        with lent, self._hiding(ids, processor.token_id) as hidden:
-            plain = self.plain_ids(hidden)
-            inputs = {"input_ids": plain, **self._pixels(tokens), **processor.token_types(plain)}
-            yield {name: each.to(ids.device) for name, each in inputs.items()}
+        with lent, self._hiding(ids, self._task.processor.token_id) as hidden:
+            yield self.pixel_inputs(hidden)
 
     @contextmanager
     def in_a_pass(self) -> Iterator[None]:
