@@ -138,10 +138,8 @@ def load_processor(model: ModelConfig, kwargs: Mapping[str, Any], architecture: 
         kind, image_kind = _classes(files, model_type)
         if token_id is None:
             raise ValueError("its config names no image token")
-        processor = Processor(files.changed(kwargs, kind, image_kind), kind, image_kind, tokenizer, token_id)
+        processor = Processor(files.changed(kwargs, kind, image_kind, architecture), kind, image_kind, tokenizer, token_id)
         processor.try_out()
-        if model_type in ("idefics3", "smolvlm"):
-            _check_tiles(processor, architecture)
         return processor
 
     try:
@@ -195,16 +193,6 @@ def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     if kind.replace_image_token is transformers.ProcessorMixin.replace_image_token:
         raise ValueError("it cannot tell the text of one picture")
     return kind, image_kind
-
-
-def _check_tiles(processor: Processor, architecture: Any) -> None:
-    """Idefics3's tower takes tiles of any size, but its processor has to be told how many tokens one gives."""
-    stock, side = processor._stock, architecture.vision_config.patch_size * architecture.scale_factor
-    edge = stock.image_processor.max_image_size["longest_edge"]
-    if edge % side:
-        raise ValueError(f"the longest_edge of max_image_size must be a multiple of {side}")
-    if stock.image_seq_len != (tokens := (edge // side) ** 2):
-        raise ValueError(f"a tile of {edge} pixels needs image_seq_len: {tokens}")
 
 
 def _assembled(kind: Any, image_kind: Any, files: ProcessorFiles, tokenizer: Any) -> Any:

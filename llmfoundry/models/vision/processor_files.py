@@ -68,7 +68,7 @@ class ProcessorFiles:
             whole[_CLASS] = named
         return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)
 
-    def changed(self, kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> Self:
+    def changed(self, kwargs: Mapping[str, Any], kind: Any, image_kind: Any, architecture: Any) -> Self:
         """Returns the settings of a run that gives these `kwargs` to a processor of these two classes."""
         of_whole, of_image = _check(kwargs, kind, image_kind)
         self._check_fit(kwargs, image_kind)
@@ -78,7 +78,11 @@ class ProcessorFiles:
         elif image_kind.__name__.startswith("Pixtral") and "size" not in kwargs and not image.get(_IS_CHOSEN):
             edge = max((image.get("size") or image_kind.size).values())
             image |= {"size": {"longest_edge": LONGEST_EDGE}} if edge > LONGEST_EDGE else {}
-        whole = self.whole | {key: value for key, value in kwargs.items() if key in of_whole}
+        implied = {key: value for key, value in _implied(architecture).items() if key in of_whole and value}
+        whole = implied | self.whole | {key: value for key, value in kwargs.items() if key in of_whole}
+        if architecture.model_type in ("idefics3", "smolvlm"):
+            edge = (image.get("max_image_size") or image_kind.max_image_size)["longest_edge"]
+            whole["image_seq_len"] = _tokens_of_tile(edge, architecture, kwargs)
         repeated = of_image & {*call_defaults(kind), *self.tokenizer}
         per_call = {key: value for key, value in (self.tokenizer | dict(kwargs)).items() if key in repeated}
         return replace(self, whole=whole, image=image | per_call | {_IS_CHOSEN: True}, per_call=per_call)
@@ -159,6 +163,25 @@ def _check(kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> tuple[set[s
             reason = " ".join(str(error.__cause__ or error).split()).rstrip(".")
             raise ConfigError(f"{KEY}.{key}", f"the processor cannot take {value!r}. {reason}.") from None
     return of_whole, of_image
+
+
+def _implied(architecture: Any) -> Settings:
+    """Returns what the model's config says of its processor. A folder may have only the image processor's settings."""
+    return {
+        "patch_size": getattr(getattr(architecture, "vision_config", None), "patch_size", None),
+        "image_seq_length": getattr(architecture, "mm_tokens_per_image", None),
+        **{key: getattr(architecture, key, None) for key in ("spatial_merge_size", "vision_feature_select_strategy")},
+    }
+
+
+def _tokens_of_tile(edge: int, architecture: Any, kwargs: Mapping[str, Any]) -> int:
+    """Idefics3's tower takes tiles of any size, but its processor has to be told how many tokens one gives."""
+    side = architecture.vision_config.patch_size * architecture.scale_factor
+    if edge % side:
+        raise ConfigError(f"{KEY}.max_image_size", f"its longest_edge must be a multiple of {side}.")
+    if kwargs.get("image_seq_len", tokens := (edge // side) ** 2) != tokens:
+        raise ConfigError(f"{KEY}.image_seq_len", f"a tile of {edge} pixels gives {tokens} tokens. Remove this key.")
+    return tokens
 
 
 def _areas(stored: Mapping[str, Any], kwargs: Mapping[str, Any], usual: Mapping[str, int]) -> Settings:

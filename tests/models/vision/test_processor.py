@@ -124,7 +124,8 @@ def test_the_default_limit_gives_way_to_the_users_for_good(name, usual, larger, 
         ("gemma4", {"size": {"height": 8, "width": 8}}, "no such setting"),
         ("idefics3", {"do_image_splitting": "no"}, "kwargs.do_image_splitting: the processor cannot take 'no'"),
         ("idefics3", {"size": {"shortest_edge": 8}}, "kwargs: the processor cannot work with them"),
-        ("idefics3", {"max_image_size": {"longest_edge": 8}}, "needs image_seq_len: 1"),
+        ("idefics3", {"max_image_size": {"longest_edge": 12}}, "multiple of 8"),
+        ("idefics3", {"image_seq_len": 9}, "a tile of 16 pixels gives 4 tokens"),
         ("qwen3_vl", {"size": {"height": 8, "width": 8}}, "Limit its area with max_pixels"),
         ("qwen3_vl", {"max_pixels": -1}, "cannot work with them"),
         ("qwen3_vl", {"patch_size": 8}, "tower is made for 4"),
@@ -152,7 +153,7 @@ def test_a_model_that_cannot_take_images_says_why(llama, vision_model, tmp_path)
             _load(folder)
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3"])
 def test_the_image_processor_and_the_tokenizer_alone_are_enough(name, vision_model, tmp_path):
     base = vision_model(name)
     folder = Path(shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("*processor_config.json")))
