@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from llmfoundry.config.schema.data import FormatConfig
-from llmfoundry.data.batch.steps import Tokens, TokenSequence
+from llmfoundry.data.batch.steps import Tokens, TokenSequence, as_tokens
+from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.chat.repairs import Repairs, Templated, opening_of
 from llmfoundry.data.chat.template import ChatTemplate, RenderedReply
 from llmfoundry.data.chat.tokenization import ChatTokenizer, adds_bos, encode_texts
 from llmfoundry.data.digests import content_hash
+from llmfoundry.data.images.image import Image, images_of
 from llmfoundry.data.readers.reader import parsed
 from llmfoundry.data.rows.examples import (
     Chat,
@@ -111,6 +113,9 @@ class EncodedRow:
     example: Any = None
     """The parsed row. Splits go by its prompt."""
 
+    images: Sequence[Image] = ()
+    """The images of the row, including any that did not fit."""
+
     @property
     def holdout_hash(self) -> int:
         return self.content_hash if self.context_hash is None else self.context_hash
@@ -133,8 +138,10 @@ class _Span(NamedTuple):
 
 
 class RowEncoder:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, config: FormatConfig) -> None:
-        self._tokenizer, self.template, self.config = tokenizer, template, config
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, config: FormatConfig, images: ImageEncoder | None = None
+    ) -> None:
+        self._tokenizer, self.template, self.config, self._images = tokenizer, template, config, images
         self._chat_tokenizer = ChatTokenizer(tokenizer, template.renderer.text)
         self.repairs = Repairs(tokenizer, template, config)
         self._markers = self.repairs.markers
@@ -171,7 +178,8 @@ class RowEncoder:
             drafts = self._given_spans(example)
         else:
             drafts = self._plain_spans(example)
-        fitted = [self._fit(spans) for spans in drafts]
+        images = images_of(example) if isinstance(example, Chat) else []
+        fitted = [self._fit(spans, images) for spans in drafts]
         sequences = [sequence for sequence, _ in fitted if sequence.labelled.any()]
         cut_ids = next((cut for _, cut in fitted if cut), [])
         limit = self.config.max_seq_len or 0
@@ -182,7 +190,7 @@ class RowEncoder:
         if cut_ids:
             shortfalls.add(Shortfall.CUT)
         if Shortfall.CUT in shortfalls and self.config.on_too_long == "stop":
-            raise ExampleTooLongError(limit)
+            raise ExampleTooLongError(limit, self._image_encoder.about_cost(images)[1] if images else "")
         if not sequences:
             dropped = Shortfall.UNLABELLED if drafts else Shortfall.EMPTY
             shortfalls = {Shortfall.TOO_LONG if Shortfall.CUT in shortfalls else dropped}
@@ -203,17 +211,33 @@ class RowEncoder:
             lost_tokens=len(cut_ids) if is_document else 0,
             left_out_keys=left_out_keys,
             example=self._without_system_prompt(example),
+            images=images,
         )
 
     def prompt(self, request: Chat | str) -> list[int]:
         """Returns the tokens that training puts before a reply to this chat, or to this text without the template."""
         if isinstance(request, str):
             return self._plain_sides(PromptResponse(request, ""))[0]
-        if len(request.messages) == 1 and self._markers.is_templated(text := request.messages[0]["content"]):
+        images, text = images_of(request), request.messages[0]["content"]
+        if len(request.messages) == 1 and not images and self._markers.is_templated(text):
             return self._chat_tokenizer.encode(self._markers.completed(text)[0])
         chat = self._with_system_prompt(self.repairs.with_bare_messages(request))
-        renderer = self.template.renderer
-        return self._chat_tokenizer.encode(renderer.render(chat, [*map(renderer.adapted, chat.messages)], True))
+        template, tokenizer = self._writers_of(chat)
+        ids = tokenizer.encode(template.renderer.render(chat, [*map(template.renderer.adapted, chat.messages)], True))
+        for image in images:
+            self._image_encoder.album.add(image)
+        return ids
+
+    @property
+    def _image_encoder(self) -> ImageEncoder:
+        if not self._images:
+            raise InvalidConversationError("The row has an image, and only llmfoundry's indexed loader takes those.")
+        return self._images
+
+    def _writers_of(self, chat: Chat) -> tuple[ChatTemplate, ChatTokenizer | ImageEncoder]:
+        if any("images" in message for message in chat.messages):
+            return self._image_encoder.template, self._image_encoder
+        return self.template, self._chat_tokenizer
 
     def _repaired(
         self, written: ParsedExample, alternatives: Sequence[PromptResponse | Chat]
@@ -318,9 +342,10 @@ class RowEncoder:
         targets = self._target_replies(chat.messages, shortfalls)
         if any(_is_empty(chat.messages[index]) for index in targets) or _has_no_request(chat.messages):
             return []
-        encode_after, history, after_turn, length = self._chat_tokenizer.encode_after, "", "", 0
+        template, tokenizer = self._writers_of(chat)
+        encode_after, history, after_turn, length = tokenizer.encode_after, "", "", 0
         drafts: list[list[_Span]] = []
-        for rendered in self.template.replies(chat):
+        for rendered in template.replies(chat):
             if not rendered.context:
                 return []
             is_trained = rendered.index in targets
@@ -328,13 +353,13 @@ class RowEncoder:
             if drafts and reply.context.startswith(history):
                 prompt = encode_after(history, reply.context[len(history) :])
             else:
-                prompt = self._chat_tokenizer.encode(reply.context)
+                prompt = tokenizer.encode(reply.context)
                 # Prompt tokens that an earlier sequence holds are trained there, not again.
                 seen = [token for span in drafts[-1] for token in span.ids] if drafts else []
                 length = len(os.path.commonprefix([seen, prompt]))
                 drafts.append([_Span(prompt[:length], False)])
                 prompt = prompt[length:]
-            text, after_turn = self.template.split_at_end_of_turn(reply.text)
+            text, after_turn = template.split_at_end_of_turn(reply.text)
             ids = encode_after(reply.context, text)
             drafts[-1] += (
                 _Span(prompt, self.config.trains_prompt_of(len(prompt))),
@@ -377,19 +402,28 @@ class RowEncoder:
             return []
         return windows_of(np.array([token for span in document for token in span.ids], np.int32), length)
 
-    def _fit(self, spans: list[_Span]) -> tuple[TokenSequence, list[int]]:
-        """Returns the sequence cut to `max_seq_len`, and the ids that were cut off if any of them is labelled."""
-        ids, labels = [], b""
+    def _fit(self, spans: list[_Span], images: Sequence[Image]) -> tuple[TokenSequence, list[int]]:
+        """Returns the sequence cut to `max_seq_len`, and the ids that were cut off if any of them is labelled.
+
+        An image is never labelled, and is kept whole or not at all.
+        """
+        ids, labels = [], bytearray()
         for span in spans:
             ids += span.ids
             labels += bytes([span.labelled]) * len(span.ids)
-        labelled = np.frombuffer(b"\0" + labels[1:], np.bool_)
+        labelled = np.frombuffer(bytearray(1) + labels[1:], np.bool_)
+        places = [place for place, _ in self._image_encoder.places(ids, images)] if images else []
+        for place in places:
+            labelled[place] = False
         keep = self.config.max_seq_len or len(ids)
-        loses_labels = any(labels[keep:])
+        loses_labels = labelled[keep:].any()
         if loses_labels and self.config.on_too_long != "truncate":
             reply_ends = np.cumsum([len(span.ids) for span in spans])[[span.is_reply for span in spans]]
             keep = int(reply_ends[reply_ends <= keep].max(initial=0))
-        return TokenSequence(np.array(ids[:keep], np.int32), labelled[:keep]), ids[keep:] if loses_labels else []
+        for place in reversed(places):
+            keep = place.start if place.start < keep < place.stop else keep
+        kept = as_tokens(ids[:keep]) if images else np.array(ids[:keep], np.int32)
+        return TokenSequence(kept, labelled[:keep]), ids[keep:] if loses_labels else []
 
 
 class UnknownTokens:

@@ -17,6 +17,7 @@ from typing import Any, Self
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from llmfoundry.data.chat.tokenization import adds_bos
+from llmfoundry.data.images.image import IMAGE_MARK
 from llmfoundry.data.rows.examples import Chat, Message
 from llmfoundry.utils.exceptions import ChatTemplateError, InvalidConversationError, UserError
 
@@ -35,8 +36,8 @@ _LANDMARK = "llmfoundrylandmark"
 # Two texts are compared in these units, so that they never diverge inside a tag or a word.
 _UNITS = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+]|\w+|.", re.DOTALL)
 _OPEN_TAG = re.compile(r"<(\w+)>\s*$")
-# Templates act on these, and so may not write them: tags, and the switches for thinking.
-_DIRECTIVES = re.compile(r"<[^<>\s]+>|\[/?THINK]|/(?:no_?)?think|/system_override")
+# Templates act on these, and so may not write them: tags, the switches for thinking, and the mark of an image.
+_DIRECTIVES = re.compile(rf"<[^<>\s]+>|\[/?THINK]|/(?:no_?)?think|/system_override|{IMAGE_MARK}")
 # Templates trim white space and escape ASCII punctuation. They keep what lies between, in any script.
 _KEPT_PIECES = re.compile(rf"[^\s{re.escape(string.punctuation)}]+")
 _ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
@@ -59,7 +60,92 @@ class RenderedReply:
         return self
 
 
+class Renderer:
+    """Gives the text of `tokenizer.apply_chat_template`, without that method's copy of the chat for each call."""
+
+    def __init__(self, tokenizer: Any, source: str | None, switches: Mapping[str, Any], date: datetime.date) -> None:
+        self._tokenizer, self._source, self._switches, self._date = tokenizer, source, dict(switches), date
+        today: dict[str, Any] = {"strftime_now": date.strftime}
+        # A template that has its own default for `date_string` uses that default at inference, so it must here too.
+        if not re.search(r"date_string is (not )?defined", self.text):
+            today["date_string"] = date.strftime("%d %b %Y")
+        self._variables = {**tokenizer.special_tokens_map, "documents": None, **today, **switches}
+
+    @property
+    def text(self) -> str:
+        return str(self._source or self._tokenizer.chat_template)
+
+    def identity(self) -> list[Any]:
+        """Returns everything besides the chat that decides the rendered text."""
+        reads_date = any(name in self.text and name in self._variables for name in ("date_string", "strftime_now"))
+        return [self.text, self._switches, self._date.isoformat() if reads_date else None]
+
+    def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        """Renders `messages`, which must have been passed through `adapted`, with the chat's tools and options."""
+        source, tools = "", chat.tools
+        if tools and self._needs_bare_tools:
+            tools = [tool.get("function", tool) for tool in tools]
+        try:
+            source = self._tokenizer.get_chat_template(self._source, chat.tools)
+            own = {"messages": list(messages), "tools": tools, "add_generation_prompt": add_generation_prompt}
+            return _compiled(source)({**self._variables, **chat.template_kwargs, **own})
+        except Exception as error:
+            # A template is a program, and can fail in any way.
+            raise ChatTemplateError(source, list(messages), str(error).rstrip(".")) from None
+
+    def adapted(self, message: Message) -> Message:
+        if "tool_calls" in message:
+            message = _with_calls(message, *self._call_style)
+        if "reasoning_content" in message:
+            message = {**message, "thinking": message["reasoning_content"]}
+        return _with_parts(message) if self._needs_parts else message
+
+    @cached_property
+    def writes_names(self) -> bool:
+        """Whether the template shows the `name` of a message's speaker."""
+        return "probe_name" in self._try([self.adapted({**_QUESTION, "name": "probe_name"})])
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template needs content as a list of parts. Templates of vision models ignore a plain string."""
+        as_string, as_parts = (self._try([each]) for each in (_QUESTION, _with_parts(_QUESTION)))
+        return _QUESTION["content"] in as_parts and _QUESTION["content"] not in as_string
+
+    @cached_property
+    def _needs_bare_tools(self) -> bool:
+        """Whether the template finds a tool's name only outside OpenAI's `function` wrapper."""
+
+        def is_named(tool: dict[str, Any]) -> bool:
+            variables = {"messages": [self.adapted(_QUESTION)], "tools": [tool], "add_generation_prompt": False}
+            try:
+                template = _compiled(self._tokenizer.get_chat_template(self._source, [tool]))
+                return "probe_function" in template(self._variables | variables)
+            except Exception:
+                return False
+
+        return not is_named({"type": "function", "function": _TOOL}) and is_named(_TOOL)
+
+    @cached_property
+    def _call_style(self) -> tuple[bool, bool]:
+        """Whether the template needs a call's arguments as JSON text, and whether it needs empty content as null."""
+        question = self.adapted(_QUESTION)
+        for style in ((False, False), (False, True), (True, False), (True, True)):
+            call = _with_calls(PROBE_CALL, *style)
+            text = self._try([question, _with_parts(call) if self._needs_parts else call])
+            if "probe_value" in text and str(_FUNCTION["arguments"]) not in text:
+                return style
+        return False, False
+
+    def _try(self, messages: list[Message]) -> str:
+        try:
+            return self.render(Chat(messages), messages)
+        except ChatTemplateError:
+            return ""
+
+
 class ChatTemplate:
+    RENDERER = Renderer
+
     def __init__(
         self,
         tokenizer: Any,
@@ -69,7 +155,7 @@ class ChatTemplate:
     ) -> None:
         """`source` replaces the tokenizer's template. `date` is given to the template as today's date."""
         self._tokenizer = tokenizer
-        self.renderer = Renderer(tokenizer, source, switches or {}, date or datetime.date.today())
+        self.renderer = self.RENDERER(tokenizer, source, switches or {}, date or datetime.date.today())
 
     def replies(self, chat: Chat) -> Iterator[RenderedReply]:
         render, messages, since = self.renderer.render, [*map(self.renderer.adapted, chat.messages)], 0
@@ -186,89 +272,6 @@ class ChatTemplate:
         reply = self.renderer.render(chat, [*marked, messages[index]]).rpartition(_LANDMARK)[2]
         shared = os.path.commonprefix([_UNITS.findall(prompt), _UNITS.findall(reply[: len(prompt) + 64])])
         return reply[len("".join(shared)) :]
-
-
-class Renderer:
-    """Gives the text of `tokenizer.apply_chat_template`, without that method's copy of the chat for each call."""
-
-    def __init__(self, tokenizer: Any, source: str | None, switches: Mapping[str, Any], date: datetime.date) -> None:
-        self._tokenizer, self._source, self._switches, self._date = tokenizer, source, dict(switches), date
-        today: dict[str, Any] = {"strftime_now": date.strftime}
-        # A template that has its own default for `date_string` uses that default at inference, so it must here too.
-        if not re.search(r"date_string is (not )?defined", self.text):
-            today["date_string"] = date.strftime("%d %b %Y")
-        self._variables = {**tokenizer.special_tokens_map, "documents": None, **today, **switches}
-
-    @property
-    def text(self) -> str:
-        return str(self._source or self._tokenizer.chat_template)
-
-    def identity(self) -> list[Any]:
-        """Returns everything besides the chat that decides the rendered text."""
-        reads_date = any(name in self.text and name in self._variables for name in ("date_string", "strftime_now"))
-        return [self.text, self._switches, self._date.isoformat() if reads_date else None]
-
-    def render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        """Renders `messages`, which must have been passed through `adapted`, with the chat's tools and options."""
-        source, tools = "", chat.tools
-        if tools and self._needs_bare_tools:
-            tools = [tool.get("function", tool) for tool in tools]
-        try:
-            source = self._tokenizer.get_chat_template(self._source, chat.tools)
-            own = {"messages": list(messages), "tools": tools, "add_generation_prompt": add_generation_prompt}
-            return _compiled(source)({**self._variables, **chat.template_kwargs, **own})
-        except Exception as error:
-            # A template is a program, and can fail in any way.
-            raise ChatTemplateError(source, list(messages), str(error).rstrip(".")) from None
-
-    def adapted(self, message: Message) -> Message:
-        if "tool_calls" in message:
-            message = _with_calls(message, *self._call_style)
-        if "reasoning_content" in message:
-            message = {**message, "thinking": message["reasoning_content"]}
-        return _with_parts(message) if self._needs_parts else message
-
-    @cached_property
-    def writes_names(self) -> bool:
-        """Whether the template shows the `name` of a message's speaker."""
-        return "probe_name" in self._try([self.adapted({**_QUESTION, "name": "probe_name"})])
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Whether the template needs content as a list of parts. Templates of vision models ignore a plain string."""
-        as_string, as_parts = (self._try([each]) for each in (_QUESTION, _with_parts(_QUESTION)))
-        return _QUESTION["content"] in as_parts and _QUESTION["content"] not in as_string
-
-    @cached_property
-    def _needs_bare_tools(self) -> bool:
-        """Whether the template finds a tool's name only outside OpenAI's `function` wrapper."""
-
-        def is_named(tool: dict[str, Any]) -> bool:
-            variables = {"messages": [self.adapted(_QUESTION)], "tools": [tool], "add_generation_prompt": False}
-            try:
-                template = _compiled(self._tokenizer.get_chat_template(self._source, [tool]))
-                return "probe_function" in template(self._variables | variables)
-            except Exception:
-                return False
-
-        return not is_named({"type": "function", "function": _TOOL}) and is_named(_TOOL)
-
-    @cached_property
-    def _call_style(self) -> tuple[bool, bool]:
-        """Whether the template needs a call's arguments as JSON text, and whether it needs empty content as null."""
-        question = self.adapted(_QUESTION)
-        for style in ((False, False), (False, True), (True, False), (True, True)):
-            call = _with_calls(PROBE_CALL, *style)
-            text = self._try([question, _with_parts(call) if self._needs_parts else call])
-            if "probe_value" in text and str(_FUNCTION["arguments"]) not in text:
-                return style
-        return False, False
-
-    def _try(self, messages: list[Message]) -> str:
-        try:
-            return self.render(Chat(messages), messages)
-        except ChatTemplateError:
-            return ""
 
 
 def chatml(end_of_turn: str = "'<|im_end|>'", opening: str = "''") -> str:
