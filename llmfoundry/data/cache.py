@@ -52,19 +52,25 @@ class FileStamps:
                 raise InputFileError("The file changed while it was being read. Start again.").at(name)
 
 
-def built_once(identity: list[Any], build: Callable[[Path], None], stamps: FileStamps) -> Path:
+def built_once(
+    identity: list[Any],
+    build: Callable[[Path], None],
+    stamps: FileStamps,
+    is_current: Callable[[Path], bool] = lambda entry: True,
+) -> Path:
     """Returns the cache entry for `identity`. Unless it is intact, one process builds it while the others wait.
 
     `stamps` were taken before the identity, so that tokens are never stored under the identity of other content.
+    `is_current` checks an entry against what only its rows can name, such as the files of their images.
     """
     key = json.dumps([__version__, *identity], sort_keys=True, default=str)
     folder = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        is_ready = _is_intact(folder)
+        is_ready = _is_intact(folder) and is_current(folder)
         # A process that loses its lease waits for the one that took it, and then finds the entry.
         while not is_ready:
             with suppress(LockedError):
-                _build_under_lock(folder, build, stamps)
+                _build_under_lock(folder, build, stamps, is_current)
                 is_ready = True
     except OSError as error:
         message = f"Cannot write the token cache: {error.strerror}. Set LLMFOUNDRY_CACHE to another folder."
@@ -122,12 +128,15 @@ def _stamp(name: str) -> object:
     return None
 
 
-def _build_under_lock(folder: Path, build: Callable[[Path], None], stamps: FileStamps) -> None:
+def _build_under_lock(
+    folder: Path, build: Callable[[Path], None], stamps: FileStamps, is_current: Callable[[Path], bool]
+) -> None:
     with locked(folder.with_suffix(".lock"), waits=True) as check_lock:
         if folders.is_listed(folder):
-            if _is_intact(folder):
+            if not _is_intact(folder):
+                log.warning(f"The cached tokens in {folder} are damaged, so the rows are tokenized again.")
+            elif is_current(folder):
                 return
-            log.warning(f"The cached tokens in {folder} are damaged, so the rows are tokenized again.")
         with folders.private_staging(folder, check_lock) as staging:
             build(staging)
             stamps.check_unchanged()

@@ -9,7 +9,7 @@ from typing import Any
 from llmfoundry.data.chat.encoding import EncodedRow, Shortfall
 from llmfoundry.data.rows.examples import Text
 from llmfoundry.utils import exceptions
-from llmfoundry.utils.exceptions import BaseContextualError, UserError, restore_error
+from llmfoundry.utils.exceptions import BadImageError, BaseContextualError, UserError, restore_error
 
 MOST_KINDS = 50
 MOST_LISTED_PER_KIND = 1000
@@ -41,6 +41,10 @@ class Census:
     """How many rows were encoded, whether or not they have something to train."""
 
     blank_documents: int = 0
+    costliest_images: tuple[int, str] = (0, "")
+    """The most tokens that images take in a row that is too long, and a sentence that says so."""
+
+    has_failed_download: bool = False
 
     def note_encoded(self, row: EncodedRow, file: int, line: int) -> None:
         self.rows += 1
@@ -59,9 +63,12 @@ class Census:
 
     def note_bad_row(self, error: UserError, file: int, line: int) -> None:
         self.bad_count += 1
+        self.has_failed_download |= isinstance(error, BadImageError) and error.may_pass
         _add(self.bad_rows, error.kind, Tally(1, [[file, line, type(error).__name__, vars(error)]]))
 
     def add(self, other: Census) -> None:
+        self.costliest_images = max(self.costliest_images, other.costliest_images)
+        self.has_failed_download |= other.has_failed_download
         for name in ("bad_count", "lost_tokens", "rows", "blank_documents"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in ("shortfalls", "remarks", "bad_rows", "left_out_keys"):

@@ -82,7 +82,9 @@ def sequence_streams(sequences: Sequence[TokenSequence]) -> dict[str, bytes]:
     streams = {"lengths": np.array(lengths, _INT32).tobytes()}
     for name, dtype in _SEQUENCE_FIELDS.items():
         streams[name] = b"".join(np.asarray(getattr(sequence, name), dtype).tobytes() for sequence in sequences)
-    return streams
+    # The stream of ids has only half of an image's token.
+    wide = (sequence.ids for sequence in sequences if sequence.ids.itemsize > _INT32.itemsize)
+    return streams | {"images": b"".join(ids[ids < 0].astype("<i8").tobytes() for ids in wide)}
 
 
 def pair_streams(source_lengths: NDArray[Any], target_lengths: NDArray[Any], ids: NDArray[Any]) -> dict[str, bytes]:
@@ -122,7 +124,7 @@ def prompt_hashes(example: Any) -> tuple[int, int]:
         return prompt_hashes(example.chosen if isinstance(example, Pair) else example.reply)
     if not isinstance(example, Chat):
         return (hashed := _hash(_inputs_of(example))), hashed
-    texts = [message["content"] for message in example.messages]
+    texts = [message["content"] + "".join(map(str, message.get("images", ()))) for message in example.messages]
     replies = [
         number
         for number, (before, message) in enumerate(pairwise(example.messages), start=1)

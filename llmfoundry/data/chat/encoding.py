@@ -72,10 +72,9 @@ class Shortfall(StrEnum):
         return self.value.format(user_key(_SETTING_OF[self])) if self in _SETTING_OF else self.value
 
 
+TOO_LONG = frozenset([Shortfall.CUT, Shortfall.TOO_LONG, Shortfall.NO_ROOM])
 _SETTING_OF = {
-    Shortfall.CUT: "max_seq_len",
-    Shortfall.TOO_LONG: "max_seq_len",
-    Shortfall.NO_ROOM: "max_seq_len",
+    **dict.fromkeys(TOO_LONG, "max_seq_len"),
     Shortfall.TOO_SHORT: "dataset.min_seq_len",
     Shortfall.LOW_SCORE: "translator.corpora.lowest_score",
     Shortfall.FILTERED: "translator.corpora.length_limits",

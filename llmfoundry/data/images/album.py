@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from numpy.typing import NDArray
 from llmfoundry.data.images.image import Image
 
 _NUMBERS = [(name, np.int32) for name in ("width", "height", "cost", "source_length")]
-IMAGE_DTYPES: dict[str, np.dtype[Any]] = {
+TABLE_DTYPES: dict[str, np.dtype[Any]] = {
     "images": np.dtype([("token", np.int64), ("digest", "S32"), *_NUMBERS, ("is_embedded", np.bool_)]),
     "image_sources": np.dtype(np.uint8),
 }
@@ -22,9 +24,12 @@ IMAGE_DTYPES: dict[str, np.dtype[Any]] = {
 class ImageTable:
     """The distinct images of an entry of the token cache: a record for each, and their paths or bytes end to end."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.records, self._sources = arrays["images"], arrays["image_sources"]
-        self.tokens: NDArray[np.int64] = np.ascontiguousarray(self.records["token"])
+    def __init__(self, records: NDArray[Any], sources: Path) -> None:
+        self.records = records
+        self.tokens: NDArray[np.int64] = np.ascontiguousarray(records["token"])
+        # The pages of a mapped file would stay in memory once read. Kept open, this one outlasts a rebuilt entry.
+        self._sources = os.open(sources, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._sources)
 
     @staticmethod
     def arrays_of(costs: Mapping[Image, int]) -> dict[str, NDArray[Any]]:
@@ -35,7 +40,7 @@ class ImageTable:
             for (image, cost), source in zip(costs.items(), sources, strict=True)
         ]
         return {
-            "images": np.array(records, IMAGE_DTYPES["images"]),
+            "images": np.array(records, TABLE_DTYPES["images"]),
             "image_sources": np.frombuffer(b"".join(sources), np.uint8),
         }
 
@@ -43,7 +48,8 @@ class ImageTable:
         place = np.searchsorted(self.tokens, token, sorter=self._order)
         if place == len(self.tokens) or self.tokens[number := self._order[place]] != token:
             return None
-        record, source = self.records[number], self._sources[slice(*self._starts[number : number + 2])].tobytes()
+        record = self.records[number]
+        source = os.pread(self._sources, record["source_length"], self._starts[number])
         size = int(record["width"]), int(record["height"])
         return Image(record["digest"].decode(), size, source if record["is_embedded"] else os.fsdecode(source))
 

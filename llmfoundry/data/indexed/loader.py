@@ -24,6 +24,8 @@ from llmfoundry.utils.seeds import derive_seed
 
 # If each epoch leaves out other rows, only this many epochs are counted. Later ones are assumed to equal the last.
 _MOST_EPOCHS_COUNTED = 1000
+# An image that goes with more sets of other images than both of these is a standing example.
+_MOST_COMPANIES, _LARGEST_SHARE_OF_COMPANIES = 8, 0.1
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,43 @@ class ExampleSet:
             kept.append(part.split_off([most], derive_seed(seed, "max_rows", number))[0] if most else part)
         return ExampleSet(self.parts, np.concatenate([part.indices for part in kept]))
 
+    def images(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Returns the distinct images of each row in their order: the position of each one's row, and its token."""
+        counts = np.concatenate([part.table["images"] for part in self.parts])
+        ends, own = np.cumsum(counts)[self.indices], counts[self.indices]
+        positions = np.repeat(np.arange(len(self)), own)
+        places = np.arange(len(positions)) + (ends - np.cumsum(own))[positions]
+        return positions, np.concatenate([part.row_images for part in self.parts])[places]
+
+    def image_tokens(self) -> NDArray[np.int64]:
+        """Returns the token of each distinct image, sorted."""
+        return np.unique(self.images()[1])
+
+    def subjects(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Returns those of `images` that their rows are about.
+
+        A logo or a few-shot example is not: it is in most rows, or in the company of many different images.
+        """
+        positions, tokens = self.images()
+        _, numbers, rows = np.unique(tokens, return_inverse=True, return_counts=True)
+        companies = self.sum_by_row(positions, tokens)[positions]
+        in_companies = np.bincount(np.unique(np.stack([numbers, companies]), axis=1)[0])
+        most = max(_MOST_COMPANIES, _LARGEST_SHARE_OF_COMPANIES * len(np.unique(companies)))
+        is_subject = ((rows <= len(self) / 2) & (in_companies <= most))[numbers]
+        return positions[is_subject], tokens[is_subject]
+
+    def sum_by_row(self, positions: NDArray[np.int64], tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns a hash of each row's set of images, in the range of `content_hash`."""
+        sums = np.zeros(len(self), np.int64)
+        np.add.at(sums, positions, tokens)
+        return sums % CONTENT_HASHES
+
     def prefix_groups(self, step_size: int) -> PrefixGroups:
         """Finds the rows that share a long prefix. All sequences of a row start alike, so its first one decides."""
         owners, rows = self.locate()
 
-        def read_tokens(positions: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int32]:
-            tokens = np.empty((len(positions), stop - start), np.int32)
+        def read_tokens(positions: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int64]:
+            tokens = np.empty((len(positions), stop - start), np.int64)
             for number, part in enumerate(self.parts):
                 is_own = owners[positions] == number
                 tokens[is_own] = part.first_tokens(rows[positions[is_own]], start, stop)

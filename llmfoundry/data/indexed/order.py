@@ -7,7 +7,7 @@ is a set of examples that share a long prefix and fit in one step, such as the p
 that shares one and is larger than a step, such as a hundred questions about one document. In each epoch a family's
 clusters are shuffled and joined into groups of at most a step. Any other cluster is a group by itself. The groups are
 shuffled, and steps are filled with whole groups where their sizes allow it. A prefix that most examples have, such as a
-system prompt, does not count, because any step shares it anyway.
+system prompt, does not count, because any step shares it anyway. The questions about one image are a family too.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from llmfoundry.utils.seeds import derive_seed
 
 T = TypeVar("T")
 Positions = NDArray[np.int64]
-ReadTokens = Callable[[Positions, int, int], NDArray[np.int32]]
+ReadTokens = Callable[[Positions, int, int], NDArray[np.int64]]
 """Returns [examples, stop - start] tokens, given the examples' positions, `start` and `stop`."""
 
 
@@ -119,6 +119,18 @@ class PrefixGroups:
             active, nodes = active[goes_on], nodes[goes_on]
         return cls(clusters, families)
 
+    @classmethod
+    def by_image(cls, count: int, positions: Positions, images: NDArray[np.int64]) -> PrefixGroups | None:
+        """Makes a family of the examples that have the same first image. It is None if no two have.
+
+        `images` has the images of all examples in their order, and `positions` the example of each.
+        """
+        members, firsts = np.unique(positions, return_index=True)
+        distinct, numbers = np.unique(images[firsts], return_inverse=True)
+        families = np.full(count, _NO_FAMILY)
+        families[members] = numbers
+        return cls(np.arange(count), families) if len(distinct) < len(members) else None
+
     @property
     def is_empty(self) -> bool:
         """Whether no examples share a long prefix."""
@@ -169,7 +181,7 @@ def repeats_of(parts: Sequence[SourceConfig], sizes: Sequence[int]) -> list[floa
 
 def _distinct_rows(table: NDArray[np.integer]) -> tuple[Positions, Positions, Positions]:
     """Returns the first index of each distinct row, the inverse mapping, and the counts, as `np.unique` does."""
-    as_bytes = np.ascontiguousarray(table, np.int32).view(f"V{4 * table.shape[1]}")[:, 0]
+    as_bytes = np.ascontiguousarray(table, np.int64).view(f"V{8 * table.shape[1]}")[:, 0]
     return np.unique(as_bytes, return_index=True, return_inverse=True, return_counts=True)[1:]
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from llmfoundry.config.schema.data import FormatConfig
-from llmfoundry.data.batch.steps import Example, TokenSequence
+from llmfoundry.data.batch.steps import Example, Tokens, TokenSequence
 from llmfoundry.data.cache import (
     EncodedBatch,
     EntryWriter,
@@ -26,19 +28,24 @@ from llmfoundry.data.cache import (
 )
 from llmfoundry.data.census import Census
 from llmfoundry.data.chat.encoding import Encoder, Shortfall, encode_raw
+from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.digests import SEQUENCE_STREAMS, prompt_hashes, sequence_streams
+from llmfoundry.data.images.album import ImageTable
+from llmfoundry.data.images.places import watching
+from llmfoundry.data.indexed.images import IMAGE_DTYPES, BatchImages, Numbering, are_files_unchanged
 from llmfoundry.data.readers.in_memory import check_stored_rows
 from llmfoundry.data.readers.reader import Dropped, Remark, item_number, parsed
 from llmfoundry.data.readers.sources import Source
-from llmfoundry.utils.exceptions import UserError
+from llmfoundry.utils.exceptions import UserError, describe_place
 
 # Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
-CACHE_VERSION = 16
+CACHE_VERSION = 17
 
-_ROWS_PER_BATCH = 512
+# Decoding a photo takes as long as tokenizing a hundred rows.
+_ROWS_PER_BATCH, _ROWS_WITH_IMAGES_PER_BATCH = 512, 32
 _ROW_FIELDS = "file", "line", "item", "is_templated", "is_untemplated_pair"
 _HASH_FIELDS = "content_hash", "holdout_hash", "prompt_hash", "follow_up_hash"
-_SIZE_FIELDS = "sequences", "tokens", "labelled_tokens", "longest", "window"
+_SIZE_FIELDS = "sequences", "tokens", "labelled_tokens", "longest", "window", "images"
 _SEQUENCE_FIELDS = "ids", "labelled", "targets", "token_types"
 _DTYPES: dict[str, np.dtype[Any]] = {
     "rows": np.dtype([(name, np.int64) for name in (*_ROW_FIELDS, *_HASH_FIELDS, *_SIZE_FIELDS)]),
@@ -46,7 +53,12 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "weights": np.dtype("<f8"),
     "lengths": np.dtype([(name, np.int32) for name in _SEQUENCE_FIELDS]),
     **{name: np.dtype(np.bool_ if name == "labelled" else np.int32) for name in _SEQUENCE_FIELDS},
+    **IMAGE_DTYPES,
 }
+
+
+class _ImageFoundError(Exception):
+    """Ends the tokenizing of a source as text. Its arguments are the file's index and the line."""
 
 
 class SourceRow(NamedTuple):
@@ -75,8 +87,12 @@ class TokenizedRows:
         self.table = self._arrays["rows"]
         self._first_sequence = np.concatenate([[0], np.cumsum(self.table["sequences"])])
         self._starts = {name: np.append(0, np.cumsum(self._arrays["lengths"][name])) for name in _SEQUENCE_FIELDS}
+        self.images = ImageTable(self._arrays["images"], folder / "image_sources")
         summary = read_summary(folder)
-        self.digest: str = summary["digest"]
+        self.digest_of_images: str = summary["digest_of_images"]
+        """Covers their content and the processor's settings. It is empty if there are none."""
+
+        self.digest: str = summary["digest"] + self.digest_of_images
         self.used_ids = set(summary["used_ids"])
         self.census = TypeAdapter(Census).validate_python(summary["census"])
 
@@ -84,7 +100,8 @@ class TokenizedRows:
         weights = self._arrays["weights"]
         sequences = tuple(
             TokenSequence(
-                *(self._arrays[name][slice(*starts[number : number + 2])] for name, starts in self._starts.items()),
+                self._with_images(self._values("ids", number)),
+                *(self._values(name, number) for name in _SEQUENCE_FIELDS[1:]),
                 weight=float(weights[number]) if is_weighted and len(weights) else 1.0,
             )
             for number in range(*self._first_sequence[row : row + 2])
@@ -96,9 +113,15 @@ class TokenizedRows:
         """Returns the length of each row's first sequence."""
         return self._arrays["lengths"]["ids"][self._first_sequence[:-1]]
 
-    def first_tokens(self, rows: NDArray[np.int64], start: int, stop: int) -> NDArray[np.int32]:
+    def first_tokens(self, rows: NDArray[np.int64], start: int, stop: int) -> Tokens:
         """Returns [rows, stop - start] tokens of the first sequences of these rows, which must be that long."""
-        return self._arrays["ids"][self._starts["ids"][self._first_sequence[rows], None] + np.arange(start, stop)]
+        places = self._starts["ids"][self._first_sequence[rows], None] + np.arange(start, stop)
+        return self._with_images(self._arrays["ids"][places])
+
+    @property
+    def row_images(self) -> NDArray[np.int64]:
+        """The tokens of each row's distinct images, end to end. The column `images` counts them."""
+        return self._arrays["row_images"]
 
     def source_rows(self, rows: Sequence[int]) -> list[SourceRow]:
         """Returns these rows as they were before tokenizing, for what their tokens do not hold.
@@ -117,24 +140,60 @@ class TokenizedRows:
                 self._stamps.check_unchanged()
         return [self._parsed[place] for place in places]
 
+    def _values(self, name: str, sequence: int) -> NDArray[Any]:
+        return self._arrays[name][slice(*self._starts[name][sequence : sequence + 2])]
 
-def tokenize_once(source: Source, encoder: Encoder, tokenizer_digest: str, dataset: FormatConfig) -> TokenizedRows:
-    """Returns the source's rows from the cache, after tokenizing them if they are not there."""
+    def _with_images(self, stored: Tokens) -> Tokens:
+        if not (len(self.images.tokens) and (is_image := stored < 0).any()):
+            return stored
+        ids = stored.astype(np.int64)
+        ids[is_image] = self.images.tokens[~stored[is_image]]
+        return ids
+
+
+def tokenize_once(
+    source: Source, encoder: Encoder, tokenizer_digest: str, dataset: FormatConfig, images: ImageEncoder | None = None
+) -> TokenizedRows:
+    """Returns the source's rows from the cache, after tokenizing them if they are not there.
+
+    `images` is the one that `encoder` uses, and its album gets those of the rows. Images depend on much that text does
+    not. So the entry of a source that has any only says so, and its rows are in a second one.
+    """
     stamps = FileStamps(source.files)
     check_stored_rows(source.files)
     versions = CACHE_VERSION, transformers.__version__, tokenizers.__version__
     identity = [*versions, source.fingerprint(), tokenizer_digest, encoder.identity()]
-    return TokenizedRows(
-        built_once(identity, partial(_build, source, encoder), stamps), source, encoder, stamps, dataset
-    )
+    entry = built_once(identity, partial(_build_text, source, encoder), stamps)
+    if first := read_summary(entry).get("first_image"):
+        try:
+            identity += [Path.cwd(), source.files, images and images.identity()]
+        except UserError as error:
+            error.error += f" The first image is in {describe_place(source.files[first[0]], first[1])}."
+            raise
+        entry = built_once(identity, partial(_build, source, encoder, images), stamps, partial(_is_current, dataset))
+    rows = TokenizedRows(entry, source, encoder, stamps, dataset)
+    if images:
+        images.album.include(rows.images)
+    return rows
+
+
+def _is_current(dataset: FormatConfig, entry: Path) -> bool:
+    """A run that skips a row whose download has failed keeps skipping it, so that it can resume."""
+    tries_again = dataset.on_bad_rows == "stop" and read_summary(entry)["census"]["has_failed_download"]
+    return not tries_again and are_files_unchanged(entry)
 
 
 def _map(file: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.asarray(np.memmap(file, dtype, mode="r")) if file.stat().st_size else np.empty(0, dtype)
 
 
-def _encode_batch(encoder: Encoder, batch: RowBatch) -> EncodedBatch:
-    rows, sequences, weights, census = [], [], [], Census()
+def _encode_batch(encoder: Encoder, images: ImageEncoder | None, is_text: bool, batch: RowBatch) -> EncodedBatch:
+    def note_image(name: str | None) -> None:
+        if is_text:
+            raise _ImageFoundError(file, line)
+        found.stamp(name)
+
+    rows, sequences, weights, census, found = [], [], [], Census(), BatchImages(images)
     for file, line, row in batch:
         if isinstance(row, Dropped):
             census.note_shortfall(Shortfall.DROPPED_BY_FUNCTION.name, file, line)
@@ -142,11 +201,13 @@ def _encode_batch(encoder: Encoder, batch: RowBatch) -> EncodedBatch:
         if isinstance(row, Remark):
             census.note_remark(row.text, file, line)
             continue
-        encoded = encode_raw(encoder, row)
+        with watching(note_image):
+            encoded = encode_raw(encoder, row)
         if isinstance(encoded, UserError):
             census.note_bad_row(encoded, file, line)
             continue
         census.note_encoded(encoded, file, line)
+        image_count = found.add(encoded)
         if not encoded.sequences:
             continue
         hashes = encoded.content_hash, encoded.holdout_hash, *prompt_hashes(encoded.example)
@@ -154,7 +215,7 @@ def _encode_batch(encoder: Encoder, batch: RowBatch) -> EncodedBatch:
         for window, of_example in enumerate(examples):
             lengths = [len(sequence.ids) for sequence in of_example]
             labelled = sum(np.count_nonzero(sequence.labelled) for sequence in of_example)
-            sizes = len(lengths), sum(lengths), labelled, max(lengths), window
+            sizes = len(lengths), sum(lengths), labelled, max(lengths), window, image_count
             rows.append(
                 (file, line, item_number(row), encoded.is_templated, encoded.is_untemplated_pair, *hashes, *sizes)
             )
@@ -166,13 +227,31 @@ def _encode_batch(encoder: Encoder, batch: RowBatch) -> EncodedBatch:
         arrays[name] = np.concatenate([np.empty(0, _DTYPES[name]), *values])
         arrays["lengths"][name] = [*map(len, values)]
     arrays["weights"] = np.array(weights, _DTYPES["weights"])
+    arrays |= found.arrays()
+    census.costliest_images = found.costliest
     return EncodedBatch(arrays, {**sequence_streams(sequences), "weights": arrays["weights"].tobytes()}, census)
 
 
-def _build(source: Source, encoder: Encoder, folder: Path) -> None:
-    used_ids: set[int] = set()
+def _build_text(source: Source, encoder: Encoder, folder: Path) -> None:
+    try:
+        _build(source, encoder, None, folder, is_text=True)
+    except _ImageFoundError as found:
+        for file in folder.iterdir():
+            file.unlink()
+        with EntryWriter(folder, ["rows"], ()) as writer:
+            writer.write_summary(first_image=found.args)
+
+
+def _build(source: Source, encoder: Encoder, images: ImageEncoder | None, folder: Path, is_text: bool = False) -> None:
+    used_ids, numbering = set[int](), Numbering()
+    encode = partial(_encode_batch, encoder, images, is_text)
     with EntryWriter(folder, list(_DTYPES), SEQUENCE_STREAMS) as writer:
-        for batch in encoded_batches(source, partial(_encode_batch, encoder), _ROWS_PER_BATCH):
-            writer.write(batch)
-            used_ids.update(np.flatnonzero(np.bincount(batch.arrays["ids"])).tolist())
-        writer.write_summary(used_ids=sorted(used_ids))
+        for batch in encoded_batches(source, encode, _ROWS_PER_BATCH if is_text else _ROWS_WITH_IMAGES_PER_BATCH):
+            writer.write(batch._replace(arrays=numbering.stored(batch.arrays)))
+            ids = batch.arrays["ids"]
+            used_ids.update(np.flatnonzero(np.bincount(ids[ids >= 0])).tolist())
+        digest_of_images = ""
+        if images and numbering.numbers:
+            content = json.dumps([images.processor.identity(), [*numbering.numbers]], sort_keys=True, default=str)
+            digest_of_images = hashlib.sha256(content.encode()).hexdigest()
+        writer.write_summary(used_ids=sorted(used_ids), digest_of_images=digest_of_images)

@@ -1,4 +1,4 @@
-"""Divides the rows into those that are trained and those that are evaluated, so that no prompt is among both."""
+"""Divides the rows into those that are trained and those that are evaluated, so that no prompt or image is in both."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import HOLDOUT_LABEL, LoaderConfig
+from llmfoundry.data.digests import CONTENT_HASHES
 from llmfoundry.data.indexed.loader import ExampleSet
 from llmfoundry.preflight.data.row_problems import notices_about
 from llmfoundry.preflight.findings import Notice
@@ -97,17 +98,21 @@ def _set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, 
         return rows, {}
     by_prompt = dataset.split_by == "prompt"
     groups = _joined_by_line(rows, _groups(rows)[0]) if by_prompt else rows.column("holdout_hash")
+    if has_images := rows.column("images").any():
+        groups = _joined_by_image(rows, groups)
     if dataset.holdout:
         rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout, groups)
     if dataset.carve and rows:
         shares = dict(sorted(dataset.carve.items(), reverse=True))
         counts = [int(share) if share >= 1 else max(1, round(share * rows.row_count)) for share in shares.values()]
-        *carved, rows = rows.split_off(counts, config.seed, groups[rows.indices] if by_prompt else None)
+        *carved, rows = rows.split_off(counts, config.seed, groups[rows.indices] if by_prompt or has_images else None)
         taken |= zip(shares, carved, strict=True)
     if not rows:
         reason = "the rows that are set aside for evaluation leave none to train on."
         if by_prompt:
             reason += " A document is set aside as a whole, and so are all rows that have one prompt."
+        if has_images:
+            reason += " The rows about one image are set aside together."
         raise ConfigError(f"{_DATASET}.{'carve' if dataset.carve else 'holdout'}", reason)
     return rows, taken
 
@@ -140,6 +145,10 @@ def _leaks(train: ExampleSet, label: str, rows: ExampleSet) -> Iterator[Notice]:
     shares_prompt = np.isin(evaluated, trained) & ~is_leaked
     what = f"in {label!r} with a prompt that is also trained"
     yield from notices_about(rows, shares_prompt, "evaluation_overlap", what)
+    positions, images = rows.images()
+    shares_image = np.isin(np.arange(len(rows)), positions[np.isin(images, train.subjects()[1])])
+    what = f"in {label!r} with an image that is also trained"
+    yield from notices_about(rows, shares_image & ~shares_prompt & ~is_leaked, "evaluation_overlap", what)
 
 
 def _prompts(*sets: ExampleSet) -> list[_Hashes]:
@@ -159,16 +168,35 @@ def _joined_by_line(rows: ExampleSet, groups: _Hashes) -> _Hashes:
     if not rows.column("item").any():
         return groups
     places = np.stack([rows.locate()[0], rows.column("file"), rows.column("line")], axis=1)
-    ties = [np.unique(each, axis=0, return_inverse=True)[1].ravel() for each in (places, groups)]
-    # Each row points to the first row that it is tied to, through any number of lines and prompts.
-    firsts, before = np.arange(len(rows)), np.arange(0)
+    everyone = np.arange(len(rows))
+    return _without_instructions(groups[_first_tied(len(rows), (everyone, places), (everyone, groups))], groups)
+
+
+def _joined_by_image(rows: ExampleSet, groups: _Hashes) -> _Hashes:
+    """Joins the groups of the rows that are about one image, whose hash then decides their side.
+
+    If images that overlap tie most rows together, only the rows with the very same images stay joined.
+    """
+    positions, images = rows.subjects()
+    members, starts = np.unique(positions, return_index=True)
+    hashes, of_sets = groups.copy(), groups.copy()
+    hashes[members], of_sets[members] = images[starts] % CONTENT_HASHES, rows.sum_by_row(positions, images)[members]
+    firsts = _first_tied(len(rows), (positions, images), (np.arange(len(rows)), groups))
+    return np.where(np.bincount(firsts)[firsts] > len(rows) / 2, of_sets, hashes[firsts])
+
+
+def _first_tied(count: int, *ties: tuple[NDArray[np.int64], _Hashes]) -> NDArray[np.int64]:
+    """Returns the first row that each is tied to, through any number of others. A tie gives some rows a key each."""
+    numbered = [(positions, np.unique(keys, axis=0, return_inverse=True)[1].ravel()) for positions, keys in ties]
+    firsts, before = np.arange(count), np.arange(0)
     while not np.array_equal(firsts, before):
-        before = firsts
-        for numbers in ties:
-            lowest = np.full(len(rows), len(rows))
-            np.minimum.at(lowest, numbers, firsts)
-            firsts = firsts[lowest[numbers]]
-    return _without_instructions(groups[firsts], groups)
+        before = firsts.copy()
+        for positions, numbers in numbered:
+            lowest = np.full(len(numbers), count)
+            np.minimum.at(lowest, numbers, firsts[positions])
+            np.minimum.at(firsts, firsts[positions], lowest[numbers])
+            firsts = firsts[firsts]
+    return firsts
 
 
 def _without_greetings(prompts: _Hashes, follow_ups: _Hashes) -> _Hashes:

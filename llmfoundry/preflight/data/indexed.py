@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from llmfoundry.config import Config
-from llmfoundry.config.schema.data import FormatConfig
+from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.steps import Example, TokenSequence
 from llmfoundry.data.chat.encoding import EncodedRow, Encoder
+from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.digests import content_hash
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
-from llmfoundry.data.indexed.order import Mix, repeats_of
+from llmfoundry.data.indexed.order import Mix, PrefixGroups, repeats_of
 from llmfoundry.data.indexed.store import TokenizedRows, tokenize_once
 from llmfoundry.data.readers.sources import Source
 from llmfoundry.data.weights import weight_of, with_weight
@@ -53,9 +54,14 @@ class RowChecker:
 
 
 def read_rows(
-    config: FormatConfig, source: Source, encoder: Encoder, tokenizer_digest: str, findings: Findings
+    config: FormatConfig,
+    source: Source,
+    encoder: Encoder,
+    tokenizer_digest: str,
+    findings: Findings,
+    images: ImageEncoder | None = None,
 ) -> TokenizedRows:
-    rows = tokenize_once(source, encoder, tokenizer_digest, config)
+    rows = tokenize_once(source, encoder, tokenizer_digest, config, images)
     notes = report_row_problems(rows.census, rows.files, config, findings)
     if not len(rows.table):
         reason = f"nothing is left to train or evaluate: {notes or 'it has no rows.'}"
@@ -84,7 +90,7 @@ def indexed_data(config: Config, split: Split, layout: Layout, world: World, fin
         drop_last=config.train_loader.drop_last,
         most_steps_per_epoch=config.train_subset_num_batches if config.train_subset_num_batches > 0 else None,
         mix=mix,
-        groups=rows.prefix_groups(batch_size) if dataset.keep_together else None,
+        groups=_groups(dataset, rows, batch_size),
         is_weighted=True,
     )
     findings.warnings += _warnings(loader)
@@ -96,9 +102,15 @@ def indexed_data(config: Config, split: Split, layout: Layout, world: World, fin
         figures["left_out_as_evaluated"] = split.overlap.row_count
     if len(parts) > 1 or dataset.repeat or dataset.choose or dataset.max_rows:
         figures["parts"] = [_part_figures(number, part.source, rows, first_epoch) for number, part in enumerate(parts)]
+    details, identity = [*map(_describe_part, figures.get("parts", ()))], {"tokens": split.digest}
+    if of_images := "".join(part.digest_of_images for part in rows.parts):
+        identity["images"] = of_images
+    if images := _image_figures(rows):
+        figures |= images
+        details.append(_describe_images(images))
     return TrainingData(
         loader,
-        identity={"tokens": split.digest},
+        identity=identity,
         examples=len(first_epoch),
         step_size=counted(batch_size, "example"),
         lengths=Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True))),
@@ -107,8 +119,34 @@ def indexed_data(config: Config, split: Split, layout: Layout, world: World, fin
         used_ids=set().union(*(part.used_ids for part in rows.parts)),
         templated_rows=int(rows.column("is_templated").sum()),
         untemplated_pairs=int(rows.column("is_untemplated_pair").sum()),
-        details=[*map(_describe_part, figures.get("parts", ()))],
+        details=details,
         figures=figures,
+    )
+
+
+def _groups(dataset: DatasetConfig, rows: ExampleSet, batch_size: int) -> PrefixGroups | None:
+    """An image is a long prefix too. Rows that are not shuffled keep their order, unless `keep_together` asks."""
+    if dataset.keep_together:
+        return rows.prefix_groups(batch_size)
+    return PrefixGroups.by_image(len(rows), *rows.subjects()) if dataset.keep_images_together and dataset.shuffle else None
+
+
+def _image_figures(rows: ExampleSet) -> dict[str, Any]:
+    """Counts the images of the training rows. The tokens of an image include its markers."""
+    if not len(tokens := rows.images()[1]):
+        return {}
+    known, costs = (np.concatenate([part.images.records[name] for part in rows.parts]) for name in ("token", "cost"))
+    distinct, firsts = np.unique(known, return_index=True)
+    costs = np.sort(costs[firsts[np.isin(distinct, tokens)]])
+    per_image = {"median": int(costs[len(costs) // 2]), "largest": int(costs[-1])}
+    return {"images": len(tokens), "distinct_images": len(costs), "tokens_per_image": per_image}
+
+
+def _describe_images(figures: dict[str, Any]) -> str:
+    median, largest = figures["tokens_per_image"].values()
+    return (
+        f"{counted(figures['images'], 'image')}, {figures['distinct_images']:,} of them distinct; "
+        f"typically {median:,} tokens each, and at most {largest:,}"
     )
 
 

@@ -11,6 +11,7 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.padded import PaddedLayout
 from llmfoundry.data.chat.encoding import Encoder
+from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.chunked.chunks import ChunkedSource, find_sources
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.indexed.store import TokenizedRows, tokenize_once
@@ -68,7 +69,7 @@ def build_loaders(
 ) -> tuple[TrainingData | None, dict[str, IndexedLoader]]:
     """Returns the training data unless it has errors, and the evaluation loaders by label."""
     config, digest = task.config, tokenizer_digest(task.tokenizer)
-    data, evaluated = _read_indexed(config, opened, task.encoder, digest, task.layout, world, findings)
+    data, evaluated = _read_indexed(config, opened, task.encoder, digest, task.layout, world, findings, task.images)
     if opened.chunked:
         with findings.located("train_loader"):
             evaluated = _validation_sets(config, opened.chunked, task, digest, findings) | evaluated
@@ -99,7 +100,7 @@ def untrained_rows(opened: OpenedData, task: Task, first: int | None = None) -> 
         sources |= {key: FirstRows(sources[key], first) for key in config.train_loader.sources("train_loader")}
     datasets = config.datasets
     rows = {
-        key: tokenize_once(each, task.encoder(datasets[key]), digest, datasets[key]) for key, each in sources.items()
+        key: tokenize_once(each, task.encoder(datasets[key]), digest, datasets[key], task.images) for key, each in sources.items()
     }
     whole, evaluated = _of_loaders(config, rows)
     if not whole:
@@ -119,11 +120,12 @@ def _read_indexed(
     layout: Layout,
     world: World,
     findings: Findings,
+    images: ImageEncoder | None = None,
 ) -> tuple[TrainingData | None, dict[str, ExampleSet]]:
     rows = {}
     for key, source in opened.indexed.items():
         with findings.located(key):
-            rows[key] = _read(config, key, source, encoder_for(config.datasets[key]), digest, findings)
+            rows[key] = _read(config, key, source, encoder_for(config.datasets[key]), digest, findings, images)
     whole, evaluated = _of_loaders(config, rows)
     with findings.located("train_loader"):
         if not (whole and (split := findings.attempt(split_rows, config, whole, evaluated))):
@@ -133,9 +135,9 @@ def _read_indexed(
 
 
 def _read(
-    config: Config, key: str, source: Source, encoder: Encoder, digest: str, findings: Findings
+    config: Config, key: str, source: Source, encoder: Encoder, digest: str, findings: Findings, images: ImageEncoder | None = None
 ) -> TokenizedRows | None:
-    rows = findings.attempt(indexed.read_rows, config.datasets[key], source, encoder, digest, findings)
+    rows = findings.attempt(indexed.read_rows, config.datasets[key], source, encoder, digest, findings, images)
     if rows and (error := lost_rows_error(config, key, rows.census, rows.files)):
         findings.errors.append(error)
     return rows

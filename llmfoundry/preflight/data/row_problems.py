@@ -9,7 +9,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION
 from llmfoundry.data.census import MOST_KINDS, Census
-from llmfoundry.data.chat.encoding import Shortfall
+from llmfoundry.data.chat.encoding import TOO_LONG, Shortfall
 from llmfoundry.data.indexed.loader import ExampleSet
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.utils.exceptions import (
@@ -84,6 +84,7 @@ def lost_rows_error(config: Config, key: str, census: Census, files: Sequence[st
             f"Raise {limit} if the model's context has room. To go on without what does not fit, set "
             f"{user_key(f'{key}.on_too_long')} to drop or truncate."
         )
+        advice = f"{census.costliest_images[1]} {advice}".lstrip()
     else:
         kinds = [kind for kind in _UNUSABLE if census.count([kind])]
         cause = ", and ".join(f"{census.count([kind]):,} {kind.describe()}" for kind in kinds)
@@ -140,4 +141,6 @@ def _notices(census: Census, files: Sequence[str], place: Callable[[str, int], s
                 f" Documents lose {counted(census.lost_tokens, 'token')} that way. To cut them into windows and lose "
                 "none, set dataset.on_too_long: split."
             )
+        if Shortfall[name] in TOO_LONG:
+            message = f"{message} {census.costliest_images[1]}".rstrip()
         yield Notice(name.lower(), message, *first_line(*tally.first[0]))
