@@ -34,12 +34,13 @@ from llmfoundry.utils.exceptions import CheckpointError, ConfigError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.secrets import redact_settings, with_variables
 
-_REFERENCE, _TOKENS, _CHUNK, _CODE = "reference", "tokens", "chunk ", "code of "
+_REFERENCE, _TOKENS, _IMAGES, _CHUNK, _CODE = "reference", "tokens", "images", "chunk ", "code of "
 _DIGESTS = {
     WEIGHTS: "the base model's weights (its folder, or its revision on the hub)",
     ARCHITECTURE: "the settings in the base model's config.json",
     _REFERENCE: "the weights or settings of the teacher or the reference (the named model, or the run's own start)",
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
+    _IMAGES: "the training data's images (a file's content, which of them the rows name, or the processor's settings)",
 }
 # With other values of these, an adapter's weights are scaled in another way.
 _ADAPTER_SCALE = tuple(f"model.peft_config.{name}" for name in ("lora_alpha", "alpha_pattern", "use_rslora"))
@@ -207,7 +208,8 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
     refused = describe(OnResume.FIXED)
     refused += [f"{_DIGESTS[key]} have changed" for key in (WEIGHTS, ARCHITECTURE, _REFERENCE) if key in changed]
     if _TOKENS in changed:
-        refused.append(f"{_DIGESTS[_TOKENS]} have changed in {config.train_loader.dataset.source}")
+        what = _DIGESTS[_IMAGES if _IMAGES in changed else _TOKENS]
+        refused.append(f"{what} have changed in {config.train_loader.dataset.source}")
         refused += describe(OnResume.DIGESTED, under="train_loader.dataset")
     for key in (key for key in changed if key.startswith(_CHUNK)):
         refused.append(f"{key} {'is new' if key not in then else 'is gone' if key not in now else 'has changed'}")

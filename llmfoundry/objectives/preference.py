@@ -54,7 +54,7 @@ def encode_whole(
     parts = [encoder.encode(reply, list(left_out_keys), replies) for reply in replies]
     for part in parts:
         if Shortfall.CUT in part.shortfalls:
-            return EncodedRow([], shortfalls=[Shortfall.TOO_LONG], cut_ids=part.cut_ids)
+            return EncodedRow([], shortfalls=[Shortfall.TOO_LONG], cut_ids=part.cut_ids, images=part.images)
         if not part.sequences:
             return part
         if len(part.sequences) > 1:
@@ -68,4 +68,5 @@ def encode_whole(
         content_hash=content_hash(example),
         context_hash=content_hash(context_of(replies[0])),
         shortfalls={each for part in parts for each in part.shortfalls},
+        images=[each for part in parts for each in part.images],
     )

@@ -146,7 +146,7 @@ def _about_keeping_together(plan: Plan) -> Iterator[Notice]:
     loader, shares_prefixes = plan.data.loader, plan.task.capabilities.packs and plan.task.capabilities.shares_prefixes
     if not isinstance(loader, IndexedLoader):
         return
-    if loader.groups:
+    if loader.groups and plan.config.train_loader.dataset.keep_together:
         if loader.groups.is_empty:
             reason = "no rows share a long prefix, apart from one that most rows have"
             yield Notice("no_effect", f"dataset.keep_together has no effect: {reason}.")

@@ -192,7 +192,8 @@ class CausalLMTask(GenerativeTask):
         """The chat template that is saved with the model, or a dict of them, or None."""
         template, switches = self.tokenizer.chat_template, self.config.tokenizer.chat_template_kwargs
         if self.is_templated:
-            template = with_defaults(template or self._default_template, switches)
+            template = template or self._default_template
+            template = with_defaults(self.images.taught(template) if self.has_images else template, switches)
         dataset = self.config.first_dataset
         return served_template(template, self.tokenizer, self.template.renderer, dataset, self.is_templated)
 
@@ -208,7 +209,7 @@ class CausalLMTask(GenerativeTask):
         return self._row_encoder(self.config.first_dataset)
 
     def _row_encoder(self, dataset: FormatConfig) -> RowEncoder:
-        return RowEncoder(self.tokenizer, self.template, dataset)
+        return RowEncoder(self.tokenizer, self.template, dataset, self.images)
 
     def _layout(self, short_context: int | None) -> Layout:
         keeps_whole = self.objective.keeps_examples_whole

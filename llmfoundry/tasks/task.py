@@ -5,10 +5,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 
@@ -17,6 +17,7 @@ from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.steps import BatchSize, Example, Tokens, TokenSequence
 from llmfoundry.data.chat.encoding import Encoder
+from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.chat.template import ChatTemplate
 from llmfoundry.data.chat.tokenization import decode
@@ -161,10 +162,12 @@ class Task(ABC):
 
     def __init__(self, config: Config, architecture: Any, tokenizer: Any, parser: RowParser) -> None:
         self.config, self.architecture, self.tokenizer, self.parser = config, architecture, tokenizer, parser
-        self._load_processor = cache(lambda: _processor_of(config, architecture, tokenizer))
         self._copy_processor_files = partial(copy_processor_files, config.model, architecture)
         self.album = Album()
         """The task's copies and its frozen task share it."""
+
+        load_processor = partial(_processor_of, config, architecture, tokenizer)
+        self.images = ImageEncoder(load_processor, tokenizer, config.tokenizer, self.album)
 
     @property
     def has_images(self) -> bool:
@@ -179,7 +182,7 @@ class Task(ABC):
     @property
     def processor(self) -> "Processor":
         """It is loaded when a picture first needs it, once for this task and its copies."""
-        return self._load_processor()
+        return cast("Processor", self.images.processor)
 
     @classmethod
     def with_defaults(cls, config: Config, architecture: Any, tokenizer: Any) -> Config:

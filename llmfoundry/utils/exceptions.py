@@ -390,12 +390,12 @@ class InvalidConversationError(UserError):
 class ExampleTooLongError(UserError):
     _keys_named = ("max_seq_len",)
 
-    def __init__(self, max_seq_len: int) -> None:
-        super().__init__(
+    def __init__(self, max_seq_len: int, about_images: str = "") -> None:
+        message = (
             f"The example is longer than max_seq_len ({max_seq_len} tokens). Raise that, or set dataset.on_too_long "
-            "to drop or truncate.",
-            max_seq_len=max_seq_len,
+            "to drop or truncate."
         )
+        super().__init__(f"{message} {about_images}".rstrip(), max_seq_len=max_seq_len, kind=message)
 
 
 class FinetuningFileNotFoundError(UserError):

@@ -301,7 +301,7 @@ class DatasetConfig(SourceConfig):
 
     split_by: Fixed[Annotated[Literal["prompt", "row"], AnyCase]] = "prompt"
     """`holdout` and `carve` keep the rows of one prompt together. With `row`, `holdout` keeps only equal rows together,
-    and `carve` none."""
+    and `carve` none. The rows about one image stay together with both."""
 
     on_overlap: Digested[Annotated[Literal["drop", "keep"], AnyCase] | None] = None
     """By default, the files and prompts that are evaluated are left out of training. `keep` trains them too."""
@@ -314,6 +314,9 @@ class DatasetConfig(SourceConfig):
 
     keep_together: Fixed[bool] = False
     """Puts rows that share a long prefix into the same step, where it is computed once."""
+
+    keep_images_together: Fixed[bool] = True
+    """Shuffles the rows about one image as a group, so that a step computes its tokens once for all of them."""
 
     decoder_only_format: Free[bool | None] = None
     """It follows from the model. If it is given, it must be `true` for `hf_causal_lm` and `false` for `hf_t5`."""

@@ -115,7 +115,7 @@ class PromptEncoder:
             if config.on_too_long == "stop":
                 raise errors.ExampleTooLongError(config.max_seq_len)
             if config.on_too_long != "truncate":
-                return EncodedRow([], shortfalls=[Shortfall.NO_ROOM])
+                return EncodedRow([], shortfalls=[Shortfall.NO_ROOM], images=encoded.images)
             shortfalls.add(Shortfall.CUT)
         sequence = TokenSequence(ids, np.zeros(len(ids), bool), _hash_of(as_row(row), prompt, config))
         return replace(encoded, sequences=[sequence], shortfalls=shortfalls, content_hash=content_hash(prompt))

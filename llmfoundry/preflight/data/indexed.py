@@ -128,7 +128,9 @@ def _groups(dataset: DatasetConfig, rows: ExampleSet, batch_size: int) -> Prefix
     """An image is a long prefix too. Rows that are not shuffled keep their order, unless `keep_together` asks."""
     if dataset.keep_together:
         return rows.prefix_groups(batch_size)
-    return PrefixGroups.by_image(len(rows), *rows.subjects()) if dataset.keep_images_together and dataset.shuffle else None
+    return (
+        PrefixGroups.by_image(len(rows), *rows.subjects()) if dataset.keep_images_together and dataset.shuffle else None
+    )
 
 
 def _image_figures(rows: ExampleSet) -> dict[str, Any]:

@@ -100,7 +100,8 @@ def untrained_rows(opened: OpenedData, task: Task, first: int | None = None) -> 
         sources |= {key: FirstRows(sources[key], first) for key in config.train_loader.sources("train_loader")}
     datasets = config.datasets
     rows = {
-        key: tokenize_once(each, task.encoder(datasets[key]), digest, datasets[key], task.images) for key, each in sources.items()
+        key: tokenize_once(each, task.encoder(datasets[key]), digest, datasets[key], task.images)
+        for key, each in sources.items()
     }
     whole, evaluated = _of_loaders(config, rows)
     if not whole:
@@ -135,7 +136,13 @@ def _read_indexed(
 
 
 def _read(
-    config: Config, key: str, source: Source, encoder: Encoder, digest: str, findings: Findings, images: ImageEncoder | None = None
+    config: Config,
+    key: str,
+    source: Source,
+    encoder: Encoder,
+    digest: str,
+    findings: Findings,
+    images: ImageEncoder | None = None,
 ) -> TokenizedRows | None:
     rows = findings.attempt(indexed.read_rows, config.datasets[key], source, encoder, digest, findings, images)
     if rows and (error := lost_rows_error(config, key, rows.census, rows.files)):
