@@ -97,6 +97,7 @@ def describe_plan(plan: Plan, figures: Mapping[str, Any], with_histogram: bool) 
         "disk": [
             f"{_in_gigabytes(figures['disk_bytes'])} GB for checkpoints and final/",
             *_describe_features(figures.get("features")),
+            *(["a run on images exports as merged, and not as gguf or mlflow"] if figures.get("has_images") else []),
         ],
     }
     return "\n".join(
