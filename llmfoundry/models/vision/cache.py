@@ -105,8 +105,8 @@ class FeatureCache:
     def tower(self) -> Any:
         if self._tower is None:
             self._tower = load_tower(self._task.config.model_spec, self._task.architecture, self._dtype, self._device)
-            if self._device.type == "cpu" and prefers_onednn():
-                _avoid_mkl(self._tower, self._dtype)
+            if self._device.type == "cpu":
+                _suit_to_a_cpu(self._tower, self._dtype)
         return self._tower
 
     def release_tower(self) -> None:
@@ -201,10 +201,17 @@ def _levels_and_width(task: ImageTask) -> tuple[int, int]:
     return 1 + len(deeper), task.architecture.get_text_config().hidden_size
 
 
-def _avoid_mkl(model: Any, dtype: torch.dtype) -> None:
-    model.set_attn_implementation({"vision_config": TOWER_ATTENTION})
+def _parts(model: Any) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(map(model.get_submodule, vision_names(model)))
+
+
+def _suit_to_a_cpu(model: Any, dtype: torch.dtype) -> None:
+    # Otherwise the patches would be laid out by channel, and every norm would have to transpose them.
+    torch.nn.utils.convert_conv2d_weight_memory_format(_parts(model), torch.channels_last)
+    if prefers_onednn():
+        model.set_attn_implementation({"vision_config": TOWER_ATTENTION})
     if dtype == torch.float32:
-        multiply_in_onednn(map(model.get_submodule, vision_names(model)))
+        multiply_in_onednn(_parts(model))
 
 
 def _files() -> Iterator[tuple[str, os.stat_result]]:
@@ -246,7 +253,7 @@ def _digest(*values: object) -> str:
 
 
 def _weights_digest(model: Any) -> str:
-    parts = torch.nn.ModuleList(map(model.get_submodule, vision_names(model)))
+    parts = _parts(model)
     tensors = {
         name: xxhash.xxh3_128_hexdigest(each.cpu().flatten().view(torch.uint8).numpy())
         for name, each in parts.state_dict().items()
