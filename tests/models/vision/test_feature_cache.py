@@ -1,5 +1,6 @@
 """The cache of a frozen tower's features, in whole runs that count the tower's calls."""
 
+import datetime
 import errno
 import json
 import os
@@ -95,8 +96,8 @@ def _files(root):
 def _cache_of(config, changes=None, dtype=torch.float32, seeds=range(2)):
     """Returns a cache outside any run, with its task and the tokens of a few pictures."""
     config, findings = load_config(changed(config, changes or {})), Findings()
-    task = prepare_task(config, prepare_parser(config, {}, findings), None, findings)
-    images = [read_image(picture(seed), Path()) for seed in seeds]
+    task = prepare_task(config, prepare_parser(config, {}, findings), datetime.date.today(), findings)
+    images = [read_image(picture(seed)) for seed in seeds]
     for image in images:
         task.album.add(image)
     tokens = np.array([image.token for image in images])
