@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.commands import invoke, train_on_ranks
-from support.configs import LORA, changed, write_config
+from support.configs import LORA, changed
 from support.crashes import Disk
 from support.data import write_jsonl
 from support.runs import assert_same_curve, evaluations_of, steps_of
@@ -154,9 +154,8 @@ def test_pictures_that_do_not_fit_are_computed_at_each_use_and_the_plan_says_so(
 
 
 def test_the_cache_leaves_half_of_the_free_disk(pictured, warm, tmp_path, monkeypatch):
-    file = write_config(tmp_path / "run.yaml", pictured | {"save_folder": str(tmp_path / "run")})
     monkeypatch.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=10**7))
-    plan = json.loads(invoke("validate", file, "--json").stdout)["plan"]
+    plan = llmfoundry.validate(pictured | {"save_folder": str(tmp_path / "run")})["plan"]
     assert plan["features"]["capacity"] == (10**7 + cache.held_bytes() - plan["disk_bytes"]) // 2
 
 
