@@ -227,8 +227,7 @@ def _changed_for_generation(config: Config) -> Iterator[str]:
     yield from (
         f"tokenizer.{key}" for key in ("chat_template", "chat_template_kwargs") if getattr(config.tokenizer, key)
     )
-    if config.processor.kwargs:
-        yield "processor.kwargs"
+    yield from (f"processor.{key}" for key in ("kwargs", "image_size") if getattr(config.processor, key))
     usual = {"apply_chat_template": False, "system_prompt": None, "target_prompts": "none"}
     usual |= dict.fromkeys(("message_keys", "roles", "prompt_template", "min_seq_len"))
     for key, dataset in config.datasets.items():

@@ -104,7 +104,7 @@ def prepare_task(
     task = findings.attempt(task_type, resolved, architecture, tokenizer, parser)
     if task_type.KIND.has_new_head and stored_labels:
         _about_head(config, stored_labels, [*architecture.id2label.values()], findings)
-    if task and config.processor.kwargs and not findings.attempt(lambda: task.processor):
+    if task and config.processor.changes_pictures and not findings.attempt(lambda: task.processor):
         return None
     return task
 

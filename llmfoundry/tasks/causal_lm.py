@@ -194,8 +194,8 @@ class CausalLMTask(GenerativeTask):
         if self.is_templated:
             template = template or self._default_template
             template = with_defaults(self.images.taught(template) if self.has_images else template, switches)
-        dataset = self.config.first_dataset
-        return served_template(template, self.tokenizer, self.template.renderer, dataset, self.is_templated)
+        renderer, dataset = self.template.renderer, self.config.first_dataset
+        return served_template(template, self.tokenizer, renderer, dataset, self.is_templated, self.has_images)
 
     def save(self, module: TaskModule, folder: Path, dtype: torch.dtype | None = None) -> None:
         tokenizer = copy.copy(self.tokenizer)

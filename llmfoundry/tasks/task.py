@@ -321,7 +321,7 @@ class Task(ABC):
             copy_unread_weights(model, self.config.model, folder)
 
     def _save_processor(self, folder: Path) -> None:
-        if self.has_images or self.config.processor.kwargs:
+        if self.has_images or self.config.processor.changes_pictures:
             self.processor.save(folder)
         else:
             self._copy_processor_files(folder)
@@ -374,7 +374,7 @@ def _processor_of(config: Config, architecture: Any, tokenizer: Any) -> "Process
     from llmfoundry.models.vision.processor import load_processor
 
     check_has_its_tower(config.model_spec, architecture)
-    return load_processor(config.model, config.processor.kwargs, architecture, tokenizer)
+    return load_processor(config.model, config.processor, architecture, tokenizer)
 
 
 def _as_predicted(example: Example, row: SourceRow, record: Prediction, ids: Sequence[int] = ()) -> Predicted:

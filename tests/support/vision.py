@@ -232,11 +232,11 @@ def _qwen_parts(name, text):
     if name.startswith("qwen3_vl"):
         # DeepStack adds features after each of the first two layers, and a third layer reads the last of them.
         text = {"rope_parameters": dict(MROPE), "num_hidden_layers": 3, **text}
-        tower = dict(depth=2, deepstack_visual_indexes=[0, 1])
+        tower = dict(depth=2, num_hidden_layers=2, deepstack_visual_indexes=[0, 1])
     else:
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
         text = {"rope_parameters": rope, **text}
-        windows = dict(depth=2, window_size=16, fullatt_block_indexes=[1])
+        windows = dict(depth=2, num_hidden_layers=2, window_size=16, fullatt_block_indexes=[1])
         tower = dict(embed_dim=16, hidden_size=32) if name == "qwen2_vl" else windows
     kinds = transformers.CONFIG_MAPPING
     return dict(

@@ -8,6 +8,7 @@ from typing import Any
 from llmfoundry.config.schema.data import FormatConfig, compile_prompt_template
 from llmfoundry.data.chat.template import Renderer
 from llmfoundry.data.chat.tokenization import adds_bos
+from llmfoundry.data.images.image import PLACEHOLDER
 
 # Our own commands apply `prompt_template` and write plain prompts themselves, so they skip what lies between these.
 _BEGIN, _END = "{# llmfoundry: for servers #}", "{# llmfoundry: end #}"
@@ -17,12 +18,15 @@ _CONTENT = "llmfoundrycontent"
 _READ_PROMPT = "{% set prompt = message['content'] if message['content'] is string else message['content'][0].text %}"
 
 
-def served_template(source: Any, tokenizer: Any, renderer: Renderer, dataset: FormatConfig, is_templated: bool) -> Any:
+def served_template(
+    source: Any, tokenizer: Any, renderer: Renderer, dataset: FormatConfig, is_templated: bool, has_images: bool = False
+) -> Any:
     """Returns `source`, or each of a dict of templates, with the run's system prompt and `prompt_template` in it."""
     if isinstance(source, Mapping):
-        return {key: served_template(each, tokenizer, renderer, dataset, is_templated) for key, each in source.items()}
+        run = tokenizer, renderer, dataset, is_templated, has_images
+        return {key: served_template(each, *run) for key, each in source.items()}
     if is_templated:
-        return _writing_prompts(renderer, dataset) + _adding_system_prompt(renderer, dataset) + source
+        return _writing_prompts(renderer, dataset, has_images) + _adding_system_prompt(renderer, dataset) + source
     # A model that was trained on documents keeps its template. One that needs no more than the bare prompt gets none.
     if dataset.apply_chat_template or not (source or dataset.system_prompt or dataset.prompt_template):
         return source
@@ -54,7 +58,7 @@ def _adding_system_prompt(renderer: Renderer, dataset: FormatConfig) -> str:
     )
 
 
-def _writing_prompts(renderer: Renderer, dataset: FormatConfig) -> str:
+def _writing_prompts(renderer: Renderer, dataset: FormatConfig, has_images: bool) -> str:
     if not dataset.prompt_template:
         return ""
     written = _literal(renderer.adapted({"role": "user", "content": _CONTENT})).replace(_literal(_CONTENT), "written")
@@ -64,8 +68,26 @@ def _writing_prompts(renderer: Renderer, dataset: FormatConfig) -> str:
         f"{{% if message['role'] == 'user' and ({is_text}) %}}"
         f"{_READ_PROMPT}{{% set written %}}{_prompt_writer(dataset)}{{% endset %}}"
         f"{{% set rewritten.messages = rewritten.messages + [{written}] %}}"
+        f"{_writing_around_images(dataset) if has_images else ''}"
         "{% else %}{% set rewritten.messages = rewritten.messages + [message] %}{% endif %}"
         f"{{% endfor %}}{{% set messages = rewritten.messages %}}{_END}"
+    )
+
+
+def _writing_around_images(dataset: FormatConfig) -> str:
+    """Returns the branch for a request with images. As in a row, they come first unless the text gives them a place."""
+    place = _literal(PLACEHOLDER)
+    return (
+        "{% elif message['role'] == 'user' %}"
+        "{% set images = message['content'] | rejectattr('type', 'equalto', 'text') | list %}"
+        f"{{% set first = {place} * images | length %}}{{% set asked %}}{{% for part in message['content'] %}}"
+        f"{{{{ part['text'] if part['type'] == 'text' else {place} }}}}{{% endfor %}}{{% endset %}}"
+        "{% set prompt = asked[first | length :] if asked.startswith(first) else asked %}"
+        f"{{% set written %}}{_prompt_writer(dataset)}{{% endset %}}{{% set rewritten.parts = [] %}}"
+        f"{{% for text in (written if {place} in written else first + written).split({place}) %}}"
+        "{% set own = [{'type': 'text', 'text': text}] if text else [] %}"
+        "{% set rewritten.parts = rewritten.parts + own + images[loop.index0 : loop.index] %}{% endfor %}"
+        "{% set rewritten.messages = rewritten.messages + [{'role': 'user', 'content': rewritten.parts}] %}"
     )
 
 

@@ -6,7 +6,7 @@ for video and sound are left out, since those need torchvision.
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from transformers.image_processing_backends import PilBackend
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-from llmfoundry.config.schema.model import ModelConfig
+from llmfoundry.config.schema.model import ModelConfig, ProcessorConfig
 from llmfoundry.data.chat.served_template import for_training
 from llmfoundry.models.vision.processor_files import KEY, ProcessorFiles, call_defaults, has_vision_tower, own_settings
 from llmfoundry.utils.exceptions import ConfigError, UserError
@@ -66,11 +66,12 @@ class Processor:
         self.advice = f"{KEY}.{cheaper}" if cheaper else KEY
         self._measuring = cheaper and _assembled(kind, _without_pixels(image_kind), files, tokenizer)
         self._expansions = functools.lru_cache(_SIZES_REMEMBERED)(self._expand)
+        self._resizing = files.resizing
         self._types_name: str | None = None
 
     def expansion(self, size: Size) -> str:
         """Returns the text of a picture of this size: its tokens and their markers. A bad size is a `UserError`."""
-        return self._expansions(*size)
+        return self._expansions(*(self._resizing or size)[:2])
 
     def token_count(self, size: Size) -> int:
         """Returns how many of the expansion's tokens the features replace."""
@@ -78,7 +79,8 @@ class Processor:
 
     def inputs(self, images: Sequence[PIL.Image.Image]) -> dict[str, Tensor]:
         """Returns `pixel_values` and the like for these pictures, in the order of their tokens in a batch."""
-        found, _ = self._stock._process_images(list(images), **self._per_call)
+        resized = [*map(self._resizing, images)] if self._resizing else list(images)
+        found, _ = self._stock._process_images(resized, **self._per_call)
         unused = {"rows", "cols", *self._stock.unused_input_names}
         return {name: torch.as_tensor(value) for name, value in found.items() if name not in unused}
 
@@ -98,7 +100,7 @@ class Processor:
 
     def try_out(self) -> None:
         """Raises unless a trial picture gets from us just what it gets from the whole processor of transformers."""
-        picture, tokenizer = PIL.Image.new("RGB", _TRIAL_SIZE), self._stock.tokenizer
+        picture, tokenizer = PIL.Image.new("RGB", (self._resizing or _TRIAL_SIZE)[:2]), self._stock.tokenizer
         text = {"text": [f"a{self.placeholder}b"], "add_special_tokens": False, "return_tensors": "pt"}
         theirs = dict(self._stock(images=[picture], **text))
         ids = theirs.pop("input_ids")
@@ -124,7 +126,7 @@ class Processor:
         return found[1][0]
 
 
-def load_processor(model: ModelConfig, kwargs: Mapping[str, Any], architecture: Any, tokenizer: Any) -> Processor:
+def load_processor(model: ModelConfig, settings: ProcessorConfig, architecture: Any, tokenizer: Any) -> Processor:
     """Returns the processor of a pinned model, around the run's tokenizer, or says why the model can take no images."""
     model_type, token_id = architecture.model_type, getattr(architecture, "image_token_id", None)
     if not has_vision_tower(architecture):
@@ -134,23 +136,24 @@ def load_processor(model: ModelConfig, kwargs: Mapping[str, Any], architecture: 
     if not files.image:
         raise ConfigError(_MODEL, "it has no preprocessor_config.json, which says how its tower reads images. Add it.")
 
-    def tried(kwargs: Mapping[str, Any]) -> Processor:
+    try:
         kind, image_kind = _classes(files, model_type)
         if token_id is None:
             raise ValueError("its config names no image token")
-        processor = Processor(files.changed(kwargs, kind, image_kind, architecture), kind, image_kind, tokenizer, token_id)
+        files = files.changed(settings.kwargs, kind, image_kind, architecture).resized(settings)
+        processor = Processor(files, kind, image_kind, tokenizer, token_id)
         processor.try_out()
-        return processor
-
-    try:
-        return tried(kwargs)
     except ConfigError:
         raise
     except Exception as error:
-        if kwargs and load_processor(model, {}, architecture, tokenizer):
-            raise ConfigError(KEY, f"the processor cannot work with them: {_told(error)}.") from None
+        # The settings are to blame if it works without them.
+        if settings.changes_pictures and load_processor(model, ProcessorConfig(), architecture, tokenizer):
+            raise ConfigError(
+                KEY if settings.kwargs else "processor.image_size", f"the processor fails: {_told(error)}."
+            ) from None
         reason = f"images cannot be used with this {model_type} model's processor: {_told(error)}."
         raise ConfigError(_MODEL, f"{reason} Train it on text, or choose a type that docs/images.md lists.") from None
+    return processor
 
 
 class _Pixtral(transformers.ProcessorMixin):

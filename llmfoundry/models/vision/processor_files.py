@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import PIL.Image
+import PIL.ImageOps
 import transformers
 from huggingface_hub.dataclasses import validate_typed_dict
 from huggingface_hub.errors import StrictDataclassError
 from transformers.utils import hub
 
-from llmfoundry.config.schema.model import ModelConfig
+from llmfoundry.config.schema.model import ModelConfig, ProcessorConfig
 from llmfoundry.data.chat.served_template import for_training
 from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.lora.stored import merged_model_around
@@ -32,6 +34,7 @@ _TOKENIZER = "tokenizer_config.json"
 _NESTED, _CLASS = "image_processor", "processor_class"
 # A run writes this beside its limit, so that a run which goes on from it does not apply the default.
 _IS_CHOSEN = "is_pixel_limit_chosen"
+_RESIZING = "llmfoundry_resizing"
 # Qwen's `size` holds areas, which also have these names.
 _AREAS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _NO_SETTINGS = {"self", "kwargs", "chat_template", "return_tensors", "return_row_col_info"}
@@ -42,6 +45,26 @@ _OF_THE_TOWER = {
 }
 
 Settings = dict[str, Any]
+
+
+class Resizing(NamedTuple):
+    """What `processor.image_size` does to a picture before the processor reads it."""
+
+    width: int
+    height: int
+    pads: bool
+    method: str
+
+    def __call__(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        size, method = (self.width, self.height), PIL.Image.Resampling[self.method.upper()]
+        # Pillow would fit a very thin picture into no pixels at all.
+        if self.pads and min(picture.size) * self.width > max(picture.size) / 2:
+            return PIL.ImageOps.pad(picture, size, method, color=(0, 0, 0))
+        return picture.resize(size, method)
+
+    def __str__(self) -> str:
+        how = "fit them into {}, padded with black," if self.pads else "stretch them to {}"
+        return f"{how.format(f'{self.width} x {self.height} pixels')} with the {self.method} filter"
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,17 @@ class ProcessorFiles:
         if named := whole.get(_CLASS) or image.get(_CLASS) or tokenizer.get(_CLASS):
             whole[_CLASS] = named
         return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)
+
+    @property
+    def resizing(self) -> Resizing | None:
+        return Resizing(**self.image[_RESIZING]) if _RESIZING in self.image else None
+
+    def resized(self, settings: ProcessorConfig) -> Self:
+        if not (size := settings.image_size):
+            return self
+        width, height = (size, size) if isinstance(size, int) else size
+        resizing = Resizing(width, height, isinstance(size, int), settings.image_resize_algorithm)
+        return replace(self, image=self.image | {_RESIZING: resizing._asdict()})
 
     def changed(self, kwargs: Mapping[str, Any], kind: Any, image_kind: Any, architecture: Any) -> Self:
         """Returns the settings of a run that gives these `kwargs` to a processor of these two classes."""

@@ -153,7 +153,10 @@ def first_sequences(task: Task) -> list[TokenSequence]:
     """Returns the sequences of the first training rows, or none if the data is gone."""
     with suppress(UserError):
         encoded = (row for row in islice(_encoded_rows(task), _ROWS_READ) if isinstance(row, EncodedRow))
-        first = list(islice((each for row in encoded for each in row.sequences), _SEQUENCES))
+        found = list(islice(((each, row) for row in encoded for each in row.sequences), _SEQUENCES))
+        first = [each for each, _ in found]
+        for image in (each for _, row in found for each in row.images):
+            task.album.add(image)
         costs = [int((each.ids < 0).sum()) for each in first]
         if task.config.model.train_vision and not any(costs):
             # Text would show nothing of what the tower has learned.

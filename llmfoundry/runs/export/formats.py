@@ -109,6 +109,8 @@ def _write_merged(run: Run, folder: Path, options: ExportOptions, scratch: Path)
         f'Serve it in {name}: `dtype="auto"` in transformers, or `--dtype {name}` in vLLM. Loading it in another '
         "16-bit type can round the training away."
     )
+    if task.has_images and (resizing := task.processor.files.resizing):
+        advice += f" Other libraries do not resize pictures as training did, so do that first: {resizing}."
     _describe(run, folder, options, name, survival, advice)
     return task
 

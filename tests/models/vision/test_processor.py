@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import PIL.ImageOps
 import pytest
 import torch
 import transformers
 from support.families import save_tiny_model
 from support.vision import VISION_MODELS, picture, stock_processor
 
-from llmfoundry.config.schema.model import ModelConfig, TokenizerConfig
+from llmfoundry.config.schema.model import ModelConfig, ProcessorConfig, TokenizerConfig
 from llmfoundry.models import hub
 from llmfoundry.models.save import model_files, save_tokenizer
 from llmfoundry.models.vision.processor import load_processor
@@ -34,9 +35,10 @@ SETTINGS = [
 ]
 
 
-def _load(folder, **kwargs):
+def _load(folder, image_size=None, **kwargs):
     model = ModelConfig(pretrained_model_name_or_path=str(folder))
-    return load_processor(model, kwargs, hub.load_architecture(model), hub.load_tokenizer(TokenizerConfig(), model))
+    settings = ProcessorConfig(kwargs=kwargs, image_size=image_size)
+    return load_processor(model, settings, hub.load_architecture(model), hub.load_tokenizer(TokenizerConfig(), model))
 
 
 def _edited(source, folder, file="preprocessor_config.json", **settings):
@@ -123,11 +125,11 @@ def test_the_default_limit_gives_way_to_the_users_for_good(name, usual, larger, 
         ("idefics3", {"max_pixels": 512}, "no such setting. It has .*do_image_splitting"),
         ("gemma4", {"size": {"height": 8, "width": 8}}, "no such setting"),
         ("idefics3", {"do_image_splitting": "no"}, "kwargs.do_image_splitting: the processor cannot take 'no'"),
-        ("idefics3", {"size": {"shortest_edge": 8}}, "kwargs: the processor cannot work with them"),
+        ("idefics3", {"size": {"shortest_edge": 8}}, "kwargs: the processor fails"),
         ("idefics3", {"max_image_size": {"longest_edge": 12}}, "multiple of 8"),
         ("idefics3", {"image_seq_len": 9}, "a tile of 16 pixels gives 4 tokens"),
         ("qwen3_vl", {"size": {"height": 8, "width": 8}}, "Limit its area with max_pixels"),
-        ("qwen3_vl", {"max_pixels": -1}, "cannot work with them"),
+        ("qwen3_vl", {"max_pixels": -1}, "the processor fails"),
         ("qwen3_vl", {"patch_size": 8}, "tower is made for 4"),
         ("gemma3", {"size": {"height": 8, "width": 8}}, "tower is made for"),
         ("gemma4", {"max_soft_tokens": 100}, r"one of \(70, 140"),
@@ -136,6 +138,17 @@ def test_the_default_limit_gives_way_to_the_users_for_good(name, usual, larger, 
 def test_a_setting_that_cannot_work_is_refused(name, kwargs, message, vision_model):
     with pytest.raises(ConfigError, match=message):
         _load(vision_model(name), **kwargs)
+
+
+def test_image_size_resizes_first_and_is_inherited(vision_model, tmp_path):
+    base, image, bilinear = vision_model("qwen3_vl"), picture(0, (101, 37)), PIL.Image.Resampling.BILINEAR
+    cases = {32: PIL.ImageOps.pad(image, (32, 32), bilinear, color="black"), (16, 40): image.resize((16, 40), bilinear)}
+    for size, resized in cases.items():
+        ours = _load(_saved(_load(base, size), base, tmp_path / str(size)))
+        torch.testing.assert_close(ours.inputs([image]), _load(base).inputs([resized]), rtol=0, atol=0)
+        assert ours.expansion(image.size) == _load(base).expansion(resized.size)
+        assert ours.identity() != _load(base).identity()
+        assert ours.inputs([picture(0, (3, 2000))])["image_grid_thw"].equal(ours.inputs([image])["image_grid_thw"])
 
 
 def test_a_model_that_cannot_take_images_says_why(llama, vision_model, tmp_path):
@@ -168,5 +181,5 @@ def test_the_runs_tokenizer_stays_as_it_is_and_no_code_of_the_folder_runs(vision
     model = ModelConfig(pretrained_model_name_or_path=str(folder))
     tokenizer = hub.load_tokenizer(TokenizerConfig(added_tokens=["zebra"]), model)
     before = hub.tokenizer_digest(tokenizer)
-    load_processor(model, {}, hub.load_architecture(model), tokenizer)
+    load_processor(model, ProcessorConfig(), hub.load_architecture(model), tokenizer)
     assert hub.tokenizer_digest(tokenizer) == before

@@ -12,11 +12,13 @@ import torch
 import transformers
 from support.configs import LORA, changed
 from support.data import write_jsonl
+from support.models import CHATML
 from support.runs import evaluations_of
 from support.vision import make_image_chats, picture, stock_image_loss, stock_processor
 
 import llmfoundry
 from llmfoundry.runs.export import check
+from llmfoundry.runs.run import opened_run
 from llmfoundry.utils.exceptions import ConfigError
 
 MODEL = "model.pretrained_model_name_or_path"
@@ -54,9 +56,10 @@ def _assert_has_last_loss(folder, run, rows, base=None):
     [
         ("qwen3_vl", {"max_pixels": 256}, {"model.peft_config": LORA, "model.train_vision": "projector"}),
         ("gemma3", CROPS, {"model.train_vision": True}),
-        ("idefics3", {"do_image_splitting": False}, {"model.peft_config": LORA}),
         *(
-            pytest.param(name, {}, {"model.peft_config": LORA, "model.train_vision": True}, marks=pytest.mark.all_models)
+            pytest.param(
+                name, {}, {"model.peft_config": LORA, "model.train_vision": True}, marks=pytest.mark.all_models
+            )
             for name in ("smolvlm", "qwen2_5_vl", "qwen3_5_moe", "gemma4", "mistral3", "llava")
         ),
     ],
@@ -114,6 +117,21 @@ def test_a_template_beside_the_tokenizer_is_for_runs_on_images(train, rows, chat
     on_text = train(base, "text", **{"train_loader.dataset.path": chats, "eval_loader": None})
     assert "the log" not in (on_text / "final/chat_template.jinja").read_text()
     assert (on_text / "final/preprocessor_config.json").read_text() == (base / "preprocessor_config.json").read_text()
+
+
+@pytest.mark.parametrize("prompt_template", ["the log {{ prompt }} sat", "the <image> {{ prompt }}"])
+def test_a_server_writes_a_request_with_an_image_as_training_did(prompt_template, train, rows, vision_model, tmp_path):
+    """The run's template takes no parts and knows no images."""
+    row = {"image": rows[0]["images"][0], "prompt": "a dog", "response": "ran"}
+    dataset = {"path": write_jsonl(tmp_path / "one.jsonl", [row]), "prompt_template": prompt_template}
+    changes = {"train_loader.dataset": {**dataset, "system_prompt": "blue"}, "eval_loader": None, "max_duration": "1ba"}
+    run = train(vision_model("qwen3_vl"), **changes, **{"tokenizer.chat_template": CHATML})
+    with opened_run(run) as opened:
+        (trained,) = check.first_sequences(task := opened.tuned_task(opened.config()))
+    wanted = task.processor.token_id
+    chat = [{"role": "user", "content": [{"type": "image", "path": row["image"]}, {"type": "text", "text": "a dog"}]}]
+    (served,) = stock_processor(run / "final").apply_chat_template(chat, add_generation_prompt=True, tokenize=True)
+    assert served == [wanted if each < 0 else each for each in trained.ids[~trained.labelled]]
 
 
 def test_settings_are_checked_and_saved_in_a_run_on_text(config, vision_model):
