@@ -9,17 +9,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import OBJECTIVE_FOR_ROWS
 from llmfoundry.config.schema.task import COLUMNS, TEXT_GENERATION, TEXT_TO_TEXT
 from llmfoundry.data.rows.examples import Text
+from llmfoundry.data.rows.images import is_image_key
 from llmfoundry.data.rows.keys import rating_key
 from llmfoundry.data.rows.preferences import kind_of
 from llmfoundry.data.rows.unused_keys import ALL_OTHERS
 from llmfoundry.starter.choices import multiple_choice
 from llmfoundry.starter.classes import classes, classified, no_regression
+from llmfoundry.starter.images import descriptions, pick_images
 from llmfoundry.starter.names import Role, language_named, words_in
 from llmfoundry.starter.picks import Columns, chat_parts, pick_prompt, pick_reasoning, pick_reply, plainest
 from llmfoundry.starter.reading import (
@@ -55,7 +58,8 @@ def guess(table: Table, wishes: Wishes) -> list[Reading]:
     implied = (task for key, task in _TASK_OF_KEY.items() if key in wishes.columns)
     wishes = replace(wishes, task=wishes.task or next(implied, TEXT_GENERATION if wishes.objective else None))
     columns, unwanted = Columns(table, wishes), list[Reading]()
-    for rule in _RULES:
+    images = pick_images(table, wishes)
+    for rule in [partial(_about_images, images)] if images else _RULES:
         found = list(rule(columns))
         if wanted := [each for each in found if wishes.allow(each)]:
             return wanted
@@ -129,6 +133,17 @@ def _objectives(table: Table, config: FormatConfig) -> Counter[str]:
             objective = OBJECTIVE_FOR_ROWS[kind_of(row, config)]
             found[objective] += not isinstance(READERS[objective](row, config)[0], Text)
     return found
+
+
+def _about_images(images: Picks, columns: Columns) -> Iterator[Reading]:
+    """The other columns are read as they would be by themselves, for a model that writes its replies."""
+    names = Reading("", images).names
+    if all(map(is_image_key, names)) and (own := [*_own_format(columns)]):
+        return iter(own)
+    picks = {key: name for key, name in columns.wishes.columns.items() if key not in images}
+    others = Columns(columns.table.without(names), replace(columns.wishes, task=TEXT_GENERATION, columns=picks))
+    found = next(filter(None, ([*rule(others)] for rule in _RULES_FOR_IMAGES)), [])
+    return (replace(each, columns=images | each.columns) for each in found if each.task == TEXT_GENERATION)
 
 
 def _preferences(columns: Columns) -> Iterator[Reading]:
@@ -284,6 +299,7 @@ _RULES: Sequence[Callable[[Columns], Iterator[Reading]]] = (
     _documents,
     _as_wished,
 )
+_RULES_FOR_IMAGES = _preferences, _chats, multiple_choice, _replies, classes, _replies_by_place, descriptions
 
 
 def _rated(columns: Columns, picks: Picks) -> Iterator[Reading]:

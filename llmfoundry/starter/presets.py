@@ -45,13 +45,17 @@ _FOR_ENGLISH = {
     **dict.fromkeys((SUMMARIZATION, TRANSLATION, TEXT_TO_TEXT), _T5),
 }
 _MULTILINGUAL_CHAT = replace(_CHAT, model="Qwen/Qwen2.5-0.5B-Instruct", lr=5e-4, context=32_768)
+VISION = replace(_CHAT, model="HuggingFaceTB/SmolVLM-256M-Instruct", largest_batch=16)
+_MULTILINGUAL_VISION = replace(VISION, model="Qwen/Qwen3-VL-2B-Instruct", lr=2e-4, context=32_768)
 _MULTILINGUAL_ENCODER = "distilbert/distilbert-base-multilingual-cased"
 
 
-def preset_for(task: str, objective: str, is_english: bool, model: str | None) -> Preset:
+def preset_for(task: str, objective: str, is_english: bool, has_images: bool, model: str | None) -> Preset:
     """`model` is the user's choice. Its size is not known, so it gets a careful learning rate."""
     preset = _FOR_ENGLISH[task]
-    if not is_english and preset is _CHAT:
+    if has_images:
+        preset = VISION if is_english else _MULTILINGUAL_VISION
+    elif not is_english and preset is _CHAT:
         preset = _MULTILINGUAL_CHAT
     elif not is_english and preset is not _T5:
         preset = replace(_ENCODER if task == ANSWERING else preset, model=_MULTILINGUAL_ENCODER)

@@ -18,7 +18,7 @@ from llmfoundry.data.rows.examples import Chat, Message, as_chat
 from llmfoundry.data.rows.preferences import Pair, Rated
 from llmfoundry.data.rows.unused_keys import is_guarded, unpicked_keys
 from llmfoundry.starter.names import LANGUAGES, Role, is_english
-from llmfoundry.starter.presets import T5_LANGUAGES, preset_for, writes_with_t5
+from llmfoundry.starter.presets import T5_LANGUAGES, VISION, preset_for, writes_with_t5
 from llmfoundry.starter.reading import ENTITIES, READERS, SINGLE_LABEL, SUMMARIZATION, TRANSLATION, Reading, Wishes
 from llmfoundry.starter.rl import objective_lines
 from llmfoundry.starter.table import Column, Table
@@ -30,6 +30,8 @@ _HOLDOUT, _MOST_HELD_OUT, _FEWEST_ROWS_FOR_HOLDOUT = 0.1, 500, 10
 _LOADERS = {VALIDATION: "eval_loader", TEST: "test_loader"}
 _FEWEST_CHARACTERS_IN_A_TOKEN = 2.5
 _SHARE_OF_A_RARE_LABEL = 0.05
+# Trying a row decodes its images.
+_MOST_TRIED_WITH_IMAGES = 500
 
 Settings = dict[str, tuple[Any, str]]
 """Each key's value, and a comment on it."""
@@ -39,18 +41,21 @@ def config_text(table: Table, reading: Reading, wishes: Wishes) -> str:
     """Returns the config. Raises if most rows could not be trained, and skips and reports a few such rows."""
     unused = reading.left_out_of(table)
     used = [each for each in table.columns if each not in unused]
-    english = is_english(text for each in used if each.role != Role.LABEL for text in each.texts)
+    texts, has_images = [each for each in used if not each.has_images], reading.has_images_in(table)
+    english = is_english(text for each in texts if each.role != Role.LABEL for text in each.texts)
     reading, system_prompt = _within_reach_of_t5(reading, english, wishes)
-    preset = preset_for(reading.task, reading.objective, english and not reading.languages, wishes.model)
-    if reading.task == TEXT_GENERATION and _has_long_rows(reading, used, preset.context):
+    preset = preset_for(reading.task, reading.objective, english and not reading.languages, has_images, wishes.model)
+    # A chat may hold its images, whose bytes are no text.
+    texts = [each for each in texts if not (has_images and each.is_chat)]
+    if reading.task == TEXT_GENERATION and _has_long_rows(reading, texts, preset.context):
         # The model for other languages also has the longer context.
-        preset = preset_for(reading.task, reading.objective, False, wishes.model)
+        preset = preset_for(reading.task, reading.objective, False, has_images, wishes.model)
     task, dataset = _task_settings(reading, wishes), _dataset_settings(table, reading, used, wishes)
     if system_prompt:
         dataset["system_prompt"] = system_prompt, ""
-    if _has_long_rows(reading, used, preset.context):
+    if _has_long_rows(reading, texts, preset.context):
         dataset["on_too_long"] = "drop", "some rows may not fit this model's context; `validate` counts them"
-    trial = _Trial(table, reading, task, dataset)
+    trial = _Trial(table, reading, task, dataset, _MOST_TRIED_WITH_IMAGES if has_images else None)
     beside = dict(_files_beside(table, trial, wishes.encoding))
     if trial.errors:
         log.warning(f"{counted(len(trial.errors), 'row')} cannot be used, and will be skipped. {trial.errors[0]}")
@@ -66,6 +71,8 @@ def config_text(table: Table, reading: Reading, wishes: Wishes) -> str:
     lines += ["model:", f"  pretrained_model_name_or_path: {_as_yaml(preset.model)}  # a hub name, or a folder"]
     if reading.task == TEXT_GENERATION:
         lines.append("  peft_config: {r: 16, lora_alpha: 32}  # LoRA; leave it out to train every weight")
+    if preset.model == VISION.model:
+        lines += ["processor:", "  kwargs: {do_image_splitting: false}  # true reads small print, at 13 times the cost"]
     if reading.objective == "grpo":
         lines += objective_lines(trial.last_replies(table))
     elif reading.objective != "sft":
@@ -144,7 +151,10 @@ def _has_long_rows(reading: Reading, used: Sequence[Column], context: int | None
 class _Trial:
     """Reads rows as a run would, but without a model. It adds the labels to `task` where a run would ask for them."""
 
-    def __init__(self, table: Table, reading: Reading, task: dict[str, Any], dataset: Settings) -> None:
+    def __init__(
+        self, table: Table, reading: Reading, task: dict[str, Any], dataset: Settings, most_rows: int | None
+    ) -> None:
+        self._most_rows = most_rows
         settings = {key: value for key, (value, _) in dataset.items()}
         self._keys = {"model": {"pretrained_model_name_or_path": "-"}, "train_loader": {"dataset": escaped(settings)}}
         self._format = load_config({**self._keys, "task": escaped(task)}).first_dataset
@@ -188,7 +198,7 @@ class _Trial:
     def refusal_of(self, table: Table, config: FormatConfig | None = None) -> UserError | None:
         """Returns the first error if most of the rows have one. Otherwise their errors are added to `errors`."""
         errors, unlabelled, config = [], 0, config or self._format.as_evaluated()
-        for line, raw in table.lines:
+        for line, raw in (lines := table.lines[: self._most_rows]):
             try:
                 example, _ = self._read(parsed(raw), config)
                 unlabelled += example is None
@@ -196,7 +206,7 @@ class _Trial:
                     raise InvalidDatasetError("A text of the row is empty, or its two replies are the same.")
             except UserError as error:
                 errors.append(error.at(table.path, line))
-        if 2 * (len(errors) + unlabelled) > len(table.lines):
+        if 2 * (len(errors) + unlabelled) > len(lines):
             return errors[0] if errors else InvalidDatasetError("Most rows have no label.").at(table.path)
         self.errors += errors
         return None

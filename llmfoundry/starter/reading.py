@@ -7,7 +7,9 @@ from typing import Any
 
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.task import COLUMNS, TEXT_GENERATION
+from llmfoundry.data.images.image import images_of
 from llmfoundry.data.rows.formats import read_row
+from llmfoundry.data.rows.keys import IMAGE_KEYS
 from llmfoundry.data.rows.preferences import read_pair, read_rated
 from llmfoundry.starter.table import Column, Table
 
@@ -54,6 +56,12 @@ class Reading:
     @property
     def is_of_documents(self) -> bool:
         return self.task == TEXT_GENERATION and "text" in self.columns
+
+    def has_images_in(self, table: Table) -> bool:
+        if self.task != TEXT_GENERATION or self.columns.keys() & IMAGE_KEYS:
+            return self.task == TEXT_GENERATION
+        read = table.readable(READERS[self.objective], FormatConfig(columns=self.columns or None), only_sample=True)
+        return any(images_of(example) for example, _ in read)
 
     def left_out_of(self, table: Table) -> list[Column]:
         """Returns the columns that the model never sees. A mapping that is used in part is told by its other parts."""

@@ -3,9 +3,9 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 from typing import Any, Self, TypeVar
@@ -14,6 +14,7 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.readers.cells import ClassNumber, decode_cell_if_possible
 from llmfoundry.data.readers.reader import RawRow, Remark, parsed
 from llmfoundry.data.readers.sources import open_source, source_of_command
+from llmfoundry.data.rows.images import looks_like_an_image
 from llmfoundry.data.rows.keys import as_row, as_text, is_empty, split_labels, truth_of
 from llmfoundry.data.rows.messages import roles_in
 from llmfoundry.data.rows.questions import choices_in
@@ -129,6 +130,10 @@ class Column:
         firsts = (value[0] if isinstance(value, list) else value for value in self.values)
         return mostly([isinstance(each, dict) and each.keys() >= {"text", "answer_start"} for each in firsts])
 
+    @cached_property
+    def has_images(self) -> bool:
+        return mostly([looks_like_an_image(value) for value in self.values])
+
     @property
     def has_choices(self) -> bool:
         return mostly([len(choices_in(value) or ()) > 1 for value in self.values])
@@ -186,6 +191,9 @@ class Table:
             with suppress(UserError):
                 yield read(parsed(raw), config)
 
+    def without(self, names: Collection[str]) -> Self:
+        return replace(self, sample=[{key: row[key] for key in row if key not in names} for row in self.sample])
+
     @cached_property
     def columns(self) -> list[Column]:
         """Those that hold anything. A column of mappings is followed by its parts, under dotted names."""
@@ -203,7 +211,7 @@ def _columns_of(rows: Sequence[Mapping[str, Any]], parent: str = "") -> Iterator
         if not column.values:
             continue
         yield column
-        is_whole = parent or column.has_spans or column.role in (Role.CHOICES, Role.TOOLS)
+        is_whole = parent or column.has_spans or column.has_images or column.role in (Role.CHOICES, Role.TOOLS)
         if column.holds(dict) and not is_whole:
             yield from _columns_of([cell if isinstance(cell, dict) else {} for cell in cells], key)
 

@@ -230,7 +230,7 @@ def test_flags_overrule_the_guess(row, flags, kind, columns):
         ({"question": ASK, "ability": "time"}, "", "hold no replies"),
         ({"sentence1": SAID, "sentence2": PASSAGE, "score": (0.5, 3.2)}, "", "regression is not offered"),
         ({"prompt": ASK, "response_a": NOON, "response_b": SAID, "winner": ("a", "b")}, "", "'winner' seems to say"),
-        ({"question": ASK, "answer": NOON, "image": "{n}.png"}, "", "holds images"),
+        ({"question": ASK, "answer": NOON, "image": "{n}.png"}, "", "is missing"),
         (PUBLISHED["conll2003"][0], "", "--labels"),
         ({"prompt": ASK, "response": NOON}, "--objective dpo", "are for sft"),
         ({"prompt": ASK, "response": NOON}, "--column label=mood", "no column 'mood'"),
