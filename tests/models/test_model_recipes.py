@@ -41,6 +41,13 @@ def test_a_recipe_validates_and_fits_its_gpu(name, tmp_path):
     assert plan["memory_bytes"] < 0.85e9 * gigabytes
 
 
+def test_the_recipe_for_images_validates(vision_model, tmp_path):
+    changes = {"model.pretrained_model_name_or_path": vision_model("qwen3_5"), "save_folder": str(tmp_path / "run")}
+    report, error = validate(load_config(ROOT / "yamls/images.yaml").with_changes(changes))
+    assert error is None
+    assert report["plan"]["fast_path"]
+
+
 def test_the_table_of_models_is_that_of_the_code():
     table = runpy.run_path(str(ROOT / "scripts/model_table.py"))["table"]()
     assert f"\n\n{table}\n\n" in (ROOT / "docs/models.md").read_text()

@@ -21,7 +21,7 @@ ASKED = {"prompt": "question", "response": "answer"}
 def _beside_photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data/photos").mkdir(parents=True)
-    for number in range(41):
+    for number in range(10, 50):
         picture(number, (8, 8)).save(f"data/photos/{number}.png")
 
 
@@ -61,7 +61,7 @@ def test_a_column_of_paths_is_shown_to_a_vision_model(row, objective, columns, v
     config = _written(_as_csv(row))
     assert "SmolVLM" in config.model.pretrained_model_name_or_path
     assert (config.objective.name, config.first_dataset.columns) == (objective, columns)
-    report = llmfoundry.validate("run.yaml", f"model.pretrained_model_name_or_path={vision_model('idefics3')}")
+    report = llmfoundry.validate(config.with_changes({"model.pretrained_model_name_or_path": vision_model("idefics3")}))
     assert report["errors"] == []
 
 
@@ -72,13 +72,13 @@ def test_names_of_files_that_are_not_there_are_only_where_a_text_came_from():
 
 
 def test_images_in_chats_get_a_vision_model():
-    rows = [image_chat([f"photos/{number}.png"], "What is this?", f"Number {number}.") for number in range(12)]
+    rows = [image_chat([f"photos/{number}.png"], "What is this?", f"Number {number}.") for number in range(10, 22)]
     assert "SmolVLM" in _written(write_jsonl("data/rows.jsonl", rows)).model.pretrained_model_name_or_path
 
 
 def test_the_classes_of_a_data_set_are_its_replies_by_name(vision_model):
     features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["cat", "dog"]))
-    rows = [{"image": picture(number, (8, 8)), "label": number % 2} for number in range(12)]
+    rows = [{"image": picture(number, (8, 8)), "label": number % 2} for number in range(10, 22)]
     datasets.Dataset.from_list(rows, features).to_parquet("rows.parquet")
     _written("rows.parquet", "--model", vision_model("idefics3"))
     assert "dog" in invoke("preview", "run.yaml").stdout
