@@ -11,20 +11,21 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
 from llmfoundry.config import Config
 from llmfoundry.data.batch.padded import UNLABELLED
-from llmfoundry.data.batch.steps import TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, encode_raw
-from llmfoundry.data.chat.tokenization import decode
+from llmfoundry.data.batch.steps import TokenSequence, as_tokens
+from llmfoundry.data.chat.encoding import TOO_LONG, EncodedRow, encode_raw
+from llmfoundry.data.images.image import Image
 from llmfoundry.data.readers.reader import Remark, item_number
 from llmfoundry.preflight.data.evaluation_formats import with_inherited_formats
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.openers import Opener, opener_for
 from llmfoundry.preflight.scorers import with_scored_columns
-from llmfoundry.tasks.task import Task
+from llmfoundry.tasks.task import Task, TextSpan
 from llmfoundry.utils.exceptions import ConfigError, InvalidDatasetError, UserError
 from llmfoundry.utils.terminal import printable, show
 
@@ -49,6 +50,7 @@ class PreviewRow:
     """The role of each sequence, such as "chosen", if they have roles."""
 
     item: int = 0
+    images: Sequence[Image] = ()
 
     @property
     def place(self) -> str:
@@ -85,6 +87,46 @@ class Preview:
                 self._findings.errors.append(InvalidDatasetError("it has no row to train.").at(source.files[0]))
         self._findings.raise_errors()
 
+    def spans(self, row: PreviewRow, sequence: TokenSequence) -> Iterator[TextSpan]:
+        """Decodes a sequence of this row. One span stands for all tokens of an image."""
+
+        def text_between(start: int, stop: int | None) -> Iterator[TextSpan]:
+            return self.task.spans(
+                replace(sequence, ids=sequence.ids[start:stop], labelled=sequence.labelled[start:stop])
+            )
+
+        done = 0
+        for place, image in self.task.images.places(sequence.ids, row.images):
+            yield from text_between(done, place.start)
+            (width, height), done = image.size, place.stop
+            about = f"{image.name}, {width} x {height}, {self.task.images.cost(image):,} tokens"
+            yield TextSpan(f"[image: {about}]", is_trained=False, is_special=True)
+        yield from text_between(done, None)
+
+    def cut_text(self, row: PreviewRow) -> str:
+        """Returns the start of what did not fit. An image counts as one token of that."""
+        count = _CUT_TOKENS_SHOWN
+        for place, _ in self.task.images.places(row.cut_ids, row.images):
+            count += (place.stop - place.start - 1) * (place.start < count)
+        ids = as_tokens(row.cut_ids[:count])
+        spans = self.spans(row, TokenSequence(ids, np.zeros(len(ids), bool)))
+        return "".join(span.text for span in spans) + "..." * (len(row.cut_ids) > count)
+
+    def as_json(self, row: PreviewRow) -> Iterator[dict[str, Any]]:
+        """Yields a line for each of the row's sequences. Its ids are those that the stock processor gives."""
+        for number, sequence in enumerate(row.sequences):
+            ids = [self.task.processor.token_id if token < 0 else token for token in sequence.ids.tolist()]
+            labels = np.where(sequence.labelled, sequence.ids, UNLABELLED).tolist()
+            labels = sequence.targets.tolist() if len(sequence.token_types) else labels
+            item = {"item": row.item} if row.item else {}
+            line: dict[str, Any] = {"file": row.file, "line": row.line, **item, "input_ids": ids, "labels": labels}
+            if row.sequence_names:
+                line["role"] = row.sequence_names[number]
+            for place, image in self.task.images.places(sequence.ids, row.images):
+                about = {"name": image.name, "size": [*image.size], "start": place.start}
+                line.setdefault("images", []).append(about | {"tokens": self.task.images.cost(image)})
+            yield line
+
     def _row(self, file: str, line: int, encoded: EncodedRow | UserError | Remark, untrained: str | None) -> PreviewRow:
         if not isinstance(encoded, EncodedRow):
             note = encoded.text if isinstance(encoded, Remark) else f"skipped as bad: {encoded.error}"
@@ -94,6 +136,8 @@ class Preview:
         targets = [each for sequence in encoded.sequences for each in sequence.targets.tolist() if each >= 0]
         names = [self._label_names[each] for each in targets] if self._label_names else [*map(str, targets)]
         notes = sorted(each.describe() for each in encoded.shortfalls)
+        if encoded.images and not TOO_LONG.isdisjoint(encoded.shortfalls):
+            notes.append(self.task.images.about_cost(encoded.images)[1])
         if encoded.left_out_keys:
             notes.append(f"left out: {', '.join(encoded.left_out_keys)}")
         if encoded.has_weight and encoded.sequences:
@@ -102,25 +146,14 @@ class Preview:
         roles = objective.sequence_names(encoded.sequences) if objective and encoded.sequences else []
         if names and not roles:
             notes.append(f"targets: {' '.join(names)}")
-        return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids, roles)
-
-
-def as_json(row: PreviewRow) -> Iterator[dict[str, Any]]:
-    """Yields a line for each of the row's sequences."""
-    for number, sequence in enumerate(row.sequences):
-        ids = sequence.ids.tolist()
-        labels = [token if is_trained else UNLABELLED for token, is_trained in zip(ids, sequence.labelled, strict=True)]
-        labels = sequence.targets.tolist() if len(sequence.token_types) else labels
-        item = {"item": row.item} if row.item else {}
-        role = {"role": row.sequence_names[number]} if row.sequence_names else {}
-        yield {"file": row.file, "line": row.line, **item, "input_ids": ids, "labels": labels, **role}
+        return PreviewRow(file, line, encoded.sequences, notes, encoded.cut_ids, roles, images=encoded.images)
 
 
 def print_json(preview: Preview, rows: int | None) -> None:
     for row in preview.rows(rows):
         if row.notes:
             show(f"{row.place}: {'; '.join(row.notes)}", "yellow")
-        for line in as_json(row):
+        for line in preview.as_json(row):
             print(json.dumps(line))
 
 
@@ -143,17 +176,14 @@ def print_text(preview: Preview, rows: int) -> None:
                 put(Text(f"-- {row.sequence_names[number - 1]}", "bold"))
             elif len(row.sequences) > 1:
                 put(Text(f"-- sequence {number} of {len(row.sequences)}", "bold"))
-            put(_marked(preview, sequence, has_colour))
+            put(_marked(preview.spans(row, sequence), has_colour))
         if row.cut_ids:
-            shown = decode(preview.task.tokenizer, row.cut_ids[:_CUT_TOKENS_SHOWN])
-            if len(row.cut_ids) > _CUT_TOKENS_SHOWN:
-                shown += "..."
-            put(Text(printable(f"-- cut from here: {shown}"), "red"))
+            put(Text(printable(f"-- cut from here: {preview.cut_text(row)}"), "red"))
 
 
-def _marked(preview: Preview, sequence: TokenSequence, has_colour: bool) -> Text:
+def _marked(of_sequence: Iterator[TextSpan], has_colour: bool) -> Text:
     text = Text()
-    for is_trained, spans in groupby(preview.task.spans(sequence), key=lambda span: span.is_trained):
+    for is_trained, spans in groupby(of_sequence, key=lambda span: span.is_trained):
         opening, closing = ("[[", "]]") if is_trained and not has_colour else ("", "")
         style = "green" if is_trained else "dim"
         text.append(opening)

@@ -16,7 +16,7 @@ from llmfoundry.data.readers.in_memory import store_rows
 from llmfoundry.data.readers.reader import UNDECODED
 from llmfoundry.data.rows.examples import Chat
 from llmfoundry.data.rows.prompt_template import write_prompt
-from llmfoundry.preflight.preview import Preview, PreviewRow, as_json
+from llmfoundry.preflight.preview import Preview, PreviewRow
 from llmfoundry.runs import predict as labelling
 from llmfoundry.runs.evaluate import tables
 from llmfoundry.runs.evaluate.compare import compare
@@ -151,7 +151,7 @@ def preview(config: Config, rows: int | None) -> list[dict[str, Any]]:
     with using_key_names(config.origin.key_names):
         shown = Preview(config)
         found = list(shown.rows(rows))
-    lines = [line for row in found for line in as_json(row)]
+    lines = [line for row in found for line in shown.as_json(row)]
     return ShownList(lines, lambda: _long_table(["row", "tokens; the trained are marked"], found, partial(_row, shown)))
 
 
@@ -227,7 +227,7 @@ def _long_table(header: list[str], items: list[Any], cells_of: Callable[[Any], S
 
 def _row(shown: Preview, row: PreviewRow) -> tuple[str, Markup]:
     def marked(sequence: TokenSequence) -> str:
-        texts = ((html.escape(span.text), span.is_trained) for span in shown.task.spans(sequence))
+        texts = ((html.escape(span.text), span.is_trained) for span in shown.spans(row, sequence))
         return "".join(f"<mark>{text}</mark>" if is_trained else text for text, is_trained in texts)
 
     names = [f"<b>{name}</b>\n" for name in row.sequence_names] or [""] * len(row.sequences)

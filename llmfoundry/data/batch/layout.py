@@ -7,7 +7,7 @@ import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -118,8 +118,9 @@ def assign_to_ranks(examples: Sequence[Example], layout: Layout, ranks: int) -> 
     if ranks == 1:
         return [list(examples)]
     ordered, costs = layout.arrange(examples)
-    runs = [list(range(*run)) for run in _even_runs(costs, len(ordered), ranks, len(ordered))]
-    shares = [[ordered[item] for item in items] for items in _even_out(runs, costs.of)]
+    bundles, costs = _bundled_by_image(ordered, costs, costs.of_run(0, len(ordered)) // ranks if ordered else 0)
+    runs = [list(range(*run)) for run in _even_runs(costs, len(bundles), ranks, len(bundles))]
+    shares = [[each for item in items for each in bundles[item]] for items in _even_out(runs, costs.of)]
     return shares + [[] for _ in range(ranks - len(shares))]
 
 
@@ -158,14 +159,15 @@ def runs_within(examples: Sequence[Example], layout: Layout, limit: MicroBatchLi
     if not (examples := [each for each in examples if not each.is_skipped]):
         return []
     ordered, costs = layout.arrange(examples if limit.examples else separable_parts(examples, layout))
-    count, most = len(ordered), limit.examples or len(ordered)
-    budget = limit.tokens or costs.of_run(0, count)
+    budget = limit.tokens or costs.of_run(0, len(ordered))
+    bundles, costs = _bundled_by_image(ordered, costs, 0 if limit.examples else budget)
+    count, most = len(bundles), limit.examples or len(bundles)
 
     def within(tokens: int) -> list[tuple[list[Example], int]]:
         runs = _even_runs(costs, count, len(_fill(costs, count, tokens, most)), most)
         if limit.tokens:
             runs = [part for run in runs for part in _split_to_save_padding(costs, *run, _PASS_OVERHEAD * tokens)]
-        return [(ordered[start:stop], costs.of_run(start, stop)) for start, stop in runs]
+        return [([*chain(*bundles[start:stop])], costs.of_run(start, stop)) for start, stop in runs]
 
     largest = within(budget)
     tolerated = (1 + _TOLERATED_REPEATS) * sum(cost for _, cost in largest)
@@ -183,6 +185,39 @@ def separable_parts(examples: Sequence[Example], layout: Layout) -> list[Example
     if layout.keeps_examples_whole:
         return list(examples)
     return [replace(example, sequences=(sequence,)) for example in examples for sequence in example.sequences]
+
+
+@dataclass(frozen=True)
+class _BundleCosts:
+    of_examples: Costs
+    starts: list[int]
+
+    def of_run(self, start: int, stop: int) -> int:
+        return self.of_examples.of_run(self.starts[start], self.starts[stop])
+
+    def of(self, items: Sequence[int]) -> int:
+        return self.of_examples.of([each for item in items for each in range(*self.starts[item : item + 2])])
+
+
+def _bundled_by_image(ordered: list[Example], costs: Costs, budget: int) -> tuple[list[list[Example]], Costs]:
+    """Bundles the neighbours that share their images' tokens, where all of them together fit in `budget`.
+
+    An image is the longest part of most rows, so a cut between its questions would cost more than it evens out.
+    """
+    ends = [np.flatnonzero(each.sequences[0].ids < 0).max(initial=0) for each in ordered]
+
+    def shares_images(item: int) -> bool:
+        apart = costs.of_run(item - 1, item) + costs.of_run(item, item + 1)
+        return apart - costs.of_run(item - 1, item + 1) > ends[item]
+
+    if not any(ends):
+        return [[each] for each in ordered], costs
+    cuts = [item for item, end in enumerate(ends) if not (item and end and shares_images(item))]
+    starts = []
+    for start, stop in pairwise([*cuts, len(ordered)]):
+        starts += [start] if costs.of_run(start, stop) <= budget else range(start, stop)
+    starts.append(len(ordered))
+    return [ordered[start:stop] for start, stop in pairwise(starts)], _BundleCosts(costs, starts)
 
 
 def _split_to_save_padding(costs: Costs, start: int, stop: int, price: float) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from llmfoundry.config.schema.model import TokenizerConfig
+from llmfoundry.data.batch.steps import Tokens
 from llmfoundry.data.chat.template import ChatTemplate, Renderer, default_template
 from llmfoundry.data.chat.tokenization import ChatTokenizer
 from llmfoundry.data.images.album import Album
@@ -124,11 +125,11 @@ class ImageEncoder:
         cost = sum(map(self.cost, images))
         return cost, f"Images take up to {cost:,} tokens of such a row. For fewer, set {self.processor.advice}."
 
-    def places(self, ids: Sequence[int], images: Iterable[Image]) -> Iterator[tuple[slice, Image]]:
+    def places(self, ids: Sequence[int] | Tokens, images: Iterable[Image]) -> Iterator[tuple[slice, Image]]:
         """Yields each image in `ids` with its place, markers included. Two places may share a token of white space."""
         by_token, positions, done = {image.token: image for image in images}, np.flatnonzero(np.less(ids, 0)), 0
         while done < len(positions):
-            image = by_token[ids[first := int(positions[done])]]
+            image = by_token[int(ids[first := int(positions[done])])]
             expansion = self._expansion(image.size)
             done += len(expansion.replaced)
             stop = int(positions[done - 1]) + expansion.length - expansion.replaced[-1]
