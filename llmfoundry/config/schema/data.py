@@ -90,8 +90,8 @@ class FormatConfig(Section):
     is dropped. Evaluation counts every row once."""
 
     image_folder: Digested[Name | None] = None
-    """The folder or URL at which the relative paths of images start. An image that is not there is looked for beside
-    its data file, as it is by default."""
+    """The folder or URL at which the relative paths of images start. An image may also be beside its data file, as
+    it is by default, but not in both places."""
 
     fetch_images: Digested[bool] = False
     """Downloads the images that rows name by a URL. Without this, such a row is a bad row."""

@@ -34,7 +34,7 @@ class Lookup:
     """Where the images of a row may be."""
 
     folders: tuple[str, ...] = (".",)
-    """Where a relative path may start, in the order in which they are tried."""
+    """Where a relative path may start."""
 
     may_fetch: bool = False
     """Whether a URL outside those folders is fetched."""
@@ -133,14 +133,21 @@ def _found(text: str, lookup: Lookup) -> Located:
         path = unquote(text.removeprefix("file://")) if text.startswith("file://") else os.path.expanduser(text)  # noqa: PTH111 - never raises
         places = list(dict.fromkeys(_within(folder, path) for folder in lookup.folders))
         advice = "" if Path(path).is_absolute() else "If its path starts at another folder, set dataset.image_folder."
+    found = {}
     for place in places:
-        if _WEB.match(place):
+        if not _WEB.match(place):
+            watcher.get()(place)
+            if stamp := stamp_of(place):
+                found[os.path.realpath(place) if len(places) > 1 else place] = Located(place, place, stamp)
+        elif not found:
             # The web has no stamp that tells of a change, and a URL may hold a secret, so only the bytes are kept.
             return Located(_fetched(place), redact_urls(place))
-        watcher.get()(place)
-        if stamp := stamp_of(place):
-            return Located(place, place, stamp)
-    raise BadImageError(places[0][:_LONGEST_PATH], "is missing", advice=advice)
+    if len(found) > 1:
+        advice = "Remove one, or set dataset.image_folder: null."
+        raise BadImageError(text, "is both in dataset.image_folder and beside its data file", advice=advice)
+    if not found:
+        raise BadImageError(places[0][:_LONGEST_PATH], "is missing", advice=advice)
+    return found.popitem()[1]
 
 
 def _within(folder: str, path: str) -> str:

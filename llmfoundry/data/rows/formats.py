@@ -96,7 +96,7 @@ def picked_row(written: object, config: FormatConfig) -> Cells:
     if config.keys_outside_the_example and not config.columns:
         written = without_keys(as_row(written), config.keys_outside_the_example)
     row = cells_of(written, columns_with_images(as_row(written), config))
-    return with_our_messages(row if config.columns else _with_question_as_prompt(row), config)
+    return with_our_messages(_with_prompt_of_image(row, bool(config.columns)), config)
 
 
 def example_in(row: Cells, written: object, config: FormatConfig, extras: ExtraKeys) -> ParsedExample:
@@ -159,7 +159,9 @@ def _request_in(written: object, config: FormatConfig) -> Chat | str:
         if key not in (*REPLY_KEYS, *TOKEN_KEYS) and not is_preference_key(key)
     }
     found = next((each for each in _FORMATS if not is_empty(row.get(each.required[0]))), None)
-    if not found and row.keys() & {"prompt", "instruction"}:
+    if not found and "prompt" in row and image_key(row):
+        row["response"] = "-"
+    elif not found and row.keys() & {"prompt", "instruction"}:
         raise errors.InvalidCellError("prompt", "must not be empty")
     if found and len(found.required) == 2:
         row[found.required[1]] = "-"
@@ -209,13 +211,15 @@ def _with_request_as_prompt(row: Cells) -> Cells:
     return row
 
 
-def _with_question_as_prompt(row: Cells) -> Cells:
-    """A table of images, questions and answers needs no `columns`."""
+def _with_prompt_of_image(row: Cells, is_picked: bool) -> Cells:
+    """A table of images, questions and answers needs no `columns`, and an image needs no question."""
     if not any(map(is_image_key, row)) or any(each.required[0] in row for each in _FORMATS):
         return row
     ours = {name: key for key, name in _OF_A_QUESTION.items() if key not in row}
     renamed = Cells({ours.get(snake_case(name), name): value for name, value in row.items()})
     renamed.written_names = dict(zip(renamed, map(row.written_name, row), strict=False))
+    if "prompt" not in renamed and image_key(row) and (is_picked or all(map(is_image_key, row))):
+        renamed["prompt"] = ""
     return renamed if "prompt" in renamed else row
 
 

@@ -117,7 +117,8 @@ def test_all_bad_images_are_reported_with_their_lines_or_skipped(config, vision_
     names = [*contents, "pipe.png", ".", "gone.png", "nul\0.png", "x" * 300 + ".png"]
     file = write_jsonl(tmp_path / "rows.jsonl", [{"image": each, "question": "cat", "answer": "sat"} for each in names])
     config = changed(
-        config, {"model.pretrained_model_name_or_path": vision_model("idefics3"), "train_loader.dataset": {"path": file}}
+        config,
+        {"model.pretrained_model_name_or_path": vision_model("idefics3"), "train_loader.dataset": {"path": file}},
     )
     faults = ["damaged"] * 2 + ["too large"] + ["none of the formats"] * 2 + ["not a file"] * 2 + ["missing"] * 3
     errors = llmfoundry.validate(config)["errors"]

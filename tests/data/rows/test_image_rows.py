@@ -11,7 +11,7 @@ import pytest
 from support.data import write_jsonl
 from support.vision import picture
 
-from llmfoundry.config.schema.data import DatasetConfig, FormatConfig, SourceConfig
+from llmfoundry.config.schema.data import DatasetConfig, SourceConfig
 from llmfoundry.data.images.image import as_parts, images_of, read_image, shown
 from llmfoundry.data.readers.in_memory import store_rows
 from llmfoundry.data.readers.reader import parsed
@@ -20,6 +20,7 @@ from llmfoundry.data.rows.formats import parse_request, parse_row, read_row
 from llmfoundry.data.rows.preferences import read_pair, read_rated
 from llmfoundry.data.rows.preprocessing import open_examples
 from llmfoundry.objectives.rl.prompts import read_prompt
+from llmfoundry.storage.location import Url
 from llmfoundry.utils.exceptions import UserError
 
 
@@ -117,6 +118,9 @@ def test_columns_pick_images_or_leave_them_to_be_found(read):
     assert _seen(read(row | {"image": "a.png"}, columns=columns)) == ONE
     assert _seen(read(row | {"photo": "a.png"}, columns=columns | {"image": "photo"})) == ONE
     assert _seen(read(row, columns=columns | {"image": "photo"})) == TEXT
+    caption = {"image": "photo", "response": "a"}
+    assert _seen(read(row | {"photo": "a.png"}, columns=caption)) == (["<image>", "cat"], [A])
+    assert _seen(read({"photo": "a.png"}, parse_request, columns=caption)) == (["<image>"], [A])
     two = row | {"x": "b.png", "y": None, "z": "a.png"}
     assert images_of(read(two, columns=columns | {"images": ["x", "y", "z"]})) == [B, A]
     with pytest.raises(UserError, match="no 'foto'"):
@@ -127,7 +131,12 @@ def test_columns_pick_images_or_leave_them_to_be_found(read):
     "row",
     [
         {"prompt": "what", "chosen": "cat", "rejected": "dog", "image": "a.png"},
-        {"prompt": [_user([BARE, ASKED])], "chosen": [REPLY], "rejected": [REPLY | {"content": "dog"}], "image": "a.png"},
+        {
+            "prompt": [_user([BARE, ASKED])],
+            "chosen": [REPLY],
+            "rejected": [REPLY | {"content": "dog"}],
+            "image": "a.png",
+        },
         {"conversations": _sharegpt("<image>what")[:1], "chosen": "cat", "rejected": "dog", "images": ["a.png"]},
         _chat("<image>what", rejected_response="dog", images=["a.png"]),
         _chat([BARE | {"path": "a.png"}, ASKED], rejected_response="dog"),
@@ -189,6 +198,9 @@ def test_a_path_starts_at_its_own_file_or_at_image_folder(folder, tmp_path, monk
     for each in (folder, folder / "more"):
         write_jsonl(each / "rows.jsonl", [TEXTS | {"image": "a.png"}])
     assert [*map(images_of, _read(f"{folder}/**/rows.jsonl"))] == [[B], [A]]
+    with pytest.raises(UserError, match="is both in"):
+        _read(folder / "more", image_folder=str(folder))
+    (folder / "more/a.png").unlink()
     assert [*map(images_of, _read(folder / "more", image_folder=str(folder)))] == [[A]]
     monkeypatch.setenv("HOME", str(folder))
     rows = [TEXTS | {"image": name} for name in ("~/a.png", (folder / "a.png").as_uri(), "data/more/../a.png")]
@@ -196,9 +208,7 @@ def test_a_path_starts_at_its_own_file_or_at_image_folder(folder, tmp_path, monk
 
 
 def test_a_path_starts_at_its_file_in_an_object_store(bucket):
-    from llmfoundry.storage.location import Url
-
-    folder = Url(bucket.url)
+    folder = Url(bucket.root)
     (folder / "pictures/a.png").write_bytes(_png(0))
     (folder / "data/rows.jsonl").write_bytes(json.dumps(TEXTS | {"image": "../pictures/a.png"}).encode())
     (example,) = _read(folder / "data/rows.jsonl")
