@@ -8,7 +8,7 @@ from support.vision import make_image_chats, save_vision_model
 
 # The sections of M-RoPE add up to half of a head.
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
-TEXT_MODELS = {"gemma3": {}, "qwen3_vl": {"rope_parameters": MROPE}}
+TEXT_MODELS = {"gemma3": {"query_pre_attn_scalar": 64}, "qwen3_vl": {"rope_parameters": MROPE}}
 
 
 @pytest.fixture(params=TEXT_MODELS)
