@@ -10,6 +10,7 @@ from support.models import make_model
 from support.preferences import make_pairs, make_rated
 from support.runs import assert_same_curve
 from support.scripts.train_counting_activations import train_counting_activations
+from support.vision import make_image_chats, save_vision_model
 
 import llmfoundry
 from llmfoundry.tasks import task
@@ -20,6 +21,8 @@ SPLIT = {"context_parallel_size": 2}
 # Latent attention, a soft-cap and a window, shared keys, sinks and experts, rotary frequencies that follow the length.
 TYPES = ["deepseek_v3", "gemma2", "gemma4", "gpt_oss", "phi3"]
 RECIPES = ["sft", "dpo", "kto", "distill", "neftune"]
+# With images: two-way attention, and M-RoPE and DeepStack under a tower that is trained.
+IMAGES = {"gemma3": {}, "qwen3_vl": {"model.train_vision": True}}
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,9 @@ def runs(base_config, chats, tmp_path_factory):
         "neftune": {"neftune_noise_alpha": 5, **evaluated, "eval_samples": 2, "task.max_new_tokens": 3},
         **{each: {MODEL: save_tiny_model(root / "models" / each, each), **lora} for each in TYPES},
     }
+    pictured = write_jsonl(root / "pictured.jsonl", make_image_chats(root))
+    for name, changes in IMAGES.items():
+        cases[name] = {MODEL: save_vision_model(root / "models" / name, name), PATH: pictured, **changes}
     jobs = []
     for name, changes in cases.items():
         config = changed(base_config, {**changes, "max_duration": "2ba"})
@@ -47,7 +53,7 @@ def runs(base_config, chats, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("case", [*RECIPES, *TYPES])
+@pytest.mark.parametrize("case", [*RECIPES, *TYPES, *IMAGES])
 @pytest.mark.launches
 def test_the_curve_is_that_of_one_process(runs, case):
     assert_same_curve(runs / case / "split", runs / case / "alone")
