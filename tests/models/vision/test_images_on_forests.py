@@ -11,8 +11,9 @@ import pytest
 import torch
 import transformers
 from support.configs import LORA, changed
+from support.data import write_jsonl
 from support.families import tiny_config, usually_only
-from support.runs import assert_same_curve, drop_stored_settings
+from support.runs import assert_same_curve, drop_stored_settings, steps_of
 from support.vision import (
     FAMILIES,
     VISION_MODELS,
@@ -37,6 +38,7 @@ from llmfoundry.models.attention import blocks
 from llmfoundry.models.attention.choice import FLASH_ATTENTION, FLEX_ATTENTION, KERNELS
 from llmfoundry.models.capabilities import FAST_PATH, for_images
 from llmfoundry.models.optimize import optimize_for_use
+from llmfoundry.models.towers import is_in_a_tower
 from llmfoundry.models.vision.features import ImageFeatures, Vision
 from llmfoundry.models.vision.forest import ForestImages
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
@@ -129,6 +131,20 @@ def test_all_weights_with_the_tower(config, vision_model, rows, name):
     assert max(_differences(config, vision_model(name), rows, ALL_WEIGHTS)) < 1e-4
 
 
+@pytest.mark.parametrize("name", usually_only({"mistral3"}, TYPES))
+def test_the_first_step_of_a_run(config, vision_model, rows, name, tmp_path):
+    """It reads the rows from a file, and the features from the cache."""
+    changes = {MODEL: vision_model(name), "train_loader.dataset.path": write_jsonl(tmp_path / "rows.jsonl", rows)}
+    config = changed(config, {**changes, "global_train_batch_size": len(rows), "max_duration": "1ba"})
+    (step,) = steps_of(llmfoundry.train(config).folder)
+    stock = transformers.AutoModelForImageTextToText.from_pretrained(vision_model(name))
+    loss = stock_image_loss(stock, stock_processor(vision_model(name)), rows)
+    text_weights = [each for each, _ in stock.named_parameters() if not is_in_a_tower(each)]
+    assert step["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert step["grad_norm"] == pytest.approx(_gradient(loss, stock, text_weights).norm().item(), rel=1e-4)
+    assert step["computed_tokens"] < 0.85 * step["tokens"]
+
+
 @pytest.mark.parametrize(("kernel", "most_keys"), [(FLASH_ATTENTION, 2048), (FLEX_ATTENTION, 0)])
 def test_two_way_attention_across_blocks_whichever_kernel_is_chosen(config, vision_model, rows, kernel, most_keys):
     """The blocks are shorter than a picture. They keep their keys, or gather them again in backward."""
@@ -160,7 +176,7 @@ def test_the_check_of_the_device_has_an_image(config, vision_model, rows, name, 
     with mock.patch.object(device_check.log, "info", side_effect=AssertionError):
         with LEFT_OUT[part]():
             assert "packed sequences" in device_check.check_on_device(copy.copy(task), World(), "fp32")
-        assert device_check.check_on_device(task, World(), "fp32") is None
+        assert device_check.check_on_device(task, World(), "fp32", generates=True) is None
 
 
 def test_noise_is_added_only_to_text(config, vision_model, rows):
