@@ -59,6 +59,9 @@ class Origin:
     notes: Sequence[str] = ()
     """How the run differs from what the foreign tool would have made of the same file."""
 
+    for_images: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The settings, by their dotted keys, that the file means only if its training rows have images."""
+
     check_own_template: Callable[[str, bool], None] | None = field(default=None, compare=False)
     """Takes the model's type, and whether its tokenizer has a template. Raises if the file asks for another."""
 

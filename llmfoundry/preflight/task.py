@@ -68,6 +68,8 @@ def prepare_task(
     if not (pinned := findings.attempt(resolve.with_pinned_model, config)):
         return None
     config = pinned.with_changes(parser.learned)
+    if config.origin.for_images and _has_images(config, parser, sources or {}):
+        config = config.with_changes(config.origin.for_images)
     architecture = findings.attempt(hub.load_architecture, config.model)
     if not architecture or not findings.attempt(task_type.KIND.check, architecture, config.task.name):
         return None
@@ -119,10 +121,13 @@ def _template_of_processor(
     if (template := template_for_images(config.model, architecture)) in (None, tokenizer.chat_template):
         return None
     # The tokenizer's template can be taught to write an image, so a run on text need not read all its rows here.
-    first = _ROWS_SEARCHED if has_own else None
+    return template if _has_images(config, parser, sources, _ROWS_SEARCHED if has_own else None) else None
+
+
+def _has_images(config: Config, parser: RowParser, sources: Mapping[str, Source], first: int | None = None) -> bool:
     parts = config.train_loader.sources("train_loader").items()
     examples = (each for key, dataset in parts for each in good_rows(sources.get(key), parser.parse, dataset, first))
-    return template if any(map(images_of, examples)) else None
+    return any(map(images_of, examples))
 
 
 def _about_head(config: Config, stored: list[str], wanted: list[str], findings: Findings) -> None:

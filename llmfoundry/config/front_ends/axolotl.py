@@ -34,6 +34,8 @@ _KEY_NAMES = {
     **{f"model.peft_config.{ours}": theirs for ours, theirs in sections.LORA_KEYS.items()},
     **{f"objective.{ours}": theirs for keys in sections.OBJECTIVE_KEYS.values() for ours, theirs in keys.items()},
     **{f"objective.{key}": f"trl.{key}" for key in sections.GRPO_KEYS},
+    "processor.kwargs": "processor_kwargs",
+    "processor.image_size": "image_size",
     "tokenizer.added_tokens": "tokens",
     "tokenizer.chat_template": "chat_template",
     "model.peft_config.trainable_token_indices: null": "fix_untrained_tokens: true",
@@ -94,6 +96,7 @@ class Axolotl(FrontEnd):
         settings = {
             "model": sections.model(file),
             "tokenizer": sections.tokenizer(file),
+            "processor": sections.processor(file),
             "objective": sections.objective(file, folder),
             "neftune_noise_alpha": file.neftune_noise_alpha or None,
             "max_seq_len": None if file.is_grpo else file.sequence_len,
@@ -115,6 +118,7 @@ class Axolotl(FrontEnd):
             key_names={key: name for key, name in names.items() if key not in overridden},
             idle_keys=[*_idle_keys(file, theirs, _sets_the_batch(ours)), *data.idle_keys],
             notes=[*_notes(file, folder, bool(batch)), *data.notes],
+            for_images={key: value for key, value in _for_images(file).items() if key not in overridden},
             launch=_OnEveryGpu(),
             check_own_template=partial(check_own_template, names_for_own_template(file)),
         )
@@ -145,6 +149,11 @@ def _merged(converted: Any, ours: Any) -> Any:
     if not (isinstance(converted, dict) and isinstance(ours, dict)):
         return ours
     return converted | {key: _merged(converted.get(key), value) for key, value in ours.items()}
+
+
+def _for_images(file: AxolotlFile) -> dict[str, Any]:
+    """axolotl neither cuts nor drops the rows of a multimodal run."""
+    return {"model.train_vision": sections.trained_vision(file), "max_seq_len": None} if file.reads_images else {}
 
 
 def _sets_the_batch(ours: Mapping[str, Any]) -> bool:
@@ -225,6 +234,7 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
         (file.is_quantized, ["deepspeed"], "DeepSpeed cannot shard quantized weights, so each rank holds them all"),
         (bool(file.embedding_lr_scale), ["embedding_lr"], "embedding_lr_scale is set"),
         (not sections.trains_embeddings(file), ["embedding_lr", "embedding_lr_scale"], "no embedding is trained"),
+        (not file.image_size, ["image_resize_algorithm"], "image_size is not set"),
         (not file.adapter, _ADAPTER_KEYS, "there is no adapter"),
         (not sections.evaluation(file), _EVALUATION_KEYS, "there is no data to evaluate on"),
         (file.max_steps > 0 and file.num_epochs != 1, ["num_epochs"], "max_steps is set"),
@@ -261,6 +271,11 @@ def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[st
         yield "optimizer: this is torch's Muon, whose updates are scaled to the size of AdamW's."
     for name in names_for_own_template(file):
         yield f"chat_template: the tokenizer's own is used for axolotl's {name}. `llmfoundry preview` shows the result."
+    if file.reads_images and file.adapter and not file.freeze_mm_modules:
+        if sections.trained_vision(file):
+            yield "adapter: on images, the projector is trained whole, unless freeze_mm_modules is set."
+        elif not all(re.search("language_model|text_model", name) for name in file.named_lora_targets or [""]):
+            yield "lora_target_modules: they adapt the tower only with model.train_vision: true."
     if file.fix_untrained_tokens and file.adapter:
         yield "fix_untrained_tokens: the adapter trains the rows of those tokens, which axolotl only sets to the mean."
     if file.streaming or file.pretraining_dataset:

@@ -123,6 +123,11 @@ class DataConverter:
         }
         if self.file.train_on_inputs and not self.file.rl:
             shared["target_prompts"] = "all"
+        if self.file.reads_images:
+            # axolotl opens a relative path from the working directory.
+            shared["image_folder"] = "."
+            if (columns := settings.get("columns")) and not columns.keys() & {"text", "segments"}:
+                settings = settings | {"columns": columns | {"images": ["images", "image"]}}
         return shared | settings
 
     def _supervised_format(self, dataset: Dataset, kind: Any, key: str) -> tuple[dict[str, Any], Collection[str]]:

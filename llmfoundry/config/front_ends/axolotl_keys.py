@@ -42,9 +42,10 @@ NO_EFFECT = _by_key(
         "each epoch shuffles all data sets together": "shuffle_merged_datasets shuffle_before_merging_datasets",
         "the model's own files decide": """
             model_type type_of_model cls_model_config tokenizer_type tokenizer_use_fast tokenizer_use_mistral_common
-            processor_type is_llama_derived_model is_mistral_derived_model is_qwen_derived_model
+            is_multimodal is_llama_derived_model is_mistral_derived_model is_qwen_derived_model
             is_falcon_derived_model lora_fan_in_fan_out""",
         "the token that ends a turn is found from the chat template": "eot_tokens",
+        "the replies are found from the chat template": "role_boundaries",
         "the engine places the weights and joins the ranks": """
             device device_map local_rank world_size ddp ddp_find_unused_parameters ddp_bucket_cap_mb
             ddp_broadcast_buffers fsdp_version fsdp_final_state_dict_type low_cpu_mem_usage lora_on_cpu
@@ -60,7 +61,6 @@ NO_EFFECT = _by_key(
         "load_in_4bit uses bitsandbytes": "nf4_backend",
         "embeddings grow only by the new tokens, which start near the mean of the others": """
             resize_token_embeddings_to_32x mean_resizing_embeddings""",
-        "towers are always frozen": "freeze_mm_modules",
         "the reference's log-probabilities are computed when that is cheapest": "precompute_ref_log_probs",
         "sequence_len alone limits a row": "max_prompt_len",
         "checkpoints are always whole, in safetensors, at the intervals": """

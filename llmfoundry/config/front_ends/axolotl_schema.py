@@ -218,6 +218,12 @@ class AxolotlFile(_Section):
     chat_template_jinja: Name | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
+    processor_type: Name | None = None
+    processor_kwargs: dict[str, Any] | None = None
+    image_size: Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    image_resize_algorithm: Annotated[Literal["bilinear", "bicubic", "lanczos"], AnyCase] | None = None
+    freeze_mm_modules: bool = False
+
     adapter: Literal["lora", "qlora"] | None = None
     load_in_4bit: bool = False
     load_in_8bit: bool = False
@@ -369,6 +375,10 @@ class AxolotlFile(_Section):
     @property
     def is_quantized(self) -> bool:
         return self.load_in_4bit or self.load_in_8bit or self.adapter == "qlora"
+
+    @property
+    def reads_images(self) -> bool:
+        return bool(self.processor_type or self.image_size)
 
     @property
     def is_grpo(self) -> bool:

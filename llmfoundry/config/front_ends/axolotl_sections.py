@@ -42,6 +42,8 @@ GRPO_KEYS = (
 _SCHEDULES = {"cosine": "cosine_with_warmup", "linear": "linear_decay_with_warmup"}
 _EMBEDDINGS = r"embed_tokens|lm_head|lora_embedding_|modules_to_save\.default\.weight$|trainable_tokens_delta"
 _BIASES_AND_NORMS = r"bias$|norm|\.ln_"
+_TOWER, _PROJECTOR = re.compile("vision|visual"), re.compile("projector|connector|merger|embed_vision")
+_EXCLUSION = re.compile(r"\(\?<?![^)]*\)")
 _OWN_DEEPSPEED_FILE = re.compile(r"zero([123])(_bf16|_torch_compile)?(?:_cpuoffload_(all|params))?\.json")
 # DeepSpeed reads these with and without the prefix `stage3_`.
 _STAGE3_KEYS = "max_live_parameters", "max_reuse_distance", "gather_16bit_weights_on_model_save"
@@ -89,6 +91,24 @@ def tokenizer(file: AxolotlFile) -> dict[str, Any]:
         "chat_template": chat_template(file),
         "chat_template_kwargs": (file.is_grpo and file.trl.chat_template_kwargs) or file.chat_template_kwargs,
     }
+
+
+def processor(file: AxolotlFile) -> dict[str, Any]:
+    return {"kwargs": file.processor_kwargs, **file.model_dump(include={"image_size", "image_resize_algorithm"})}
+
+
+def trained_vision(file: AxolotlFile) -> bool | str:
+    """Returns `model.train_vision` for a run on images. axolotl freezes nothing unless the file says so."""
+    if file.freeze_mm_modules:
+        return False
+    if file.lora_target_linear if file.adapter else not file.unfrozen_parameters:
+        return True
+    names = [*file.named_lora_targets, *(file.lora_modules_to_save or ())] if file.adapter else file.unfrozen_parameters
+    # A pattern may name the tower in order to leave it out.
+    names = [_EXCLUSION.sub("", name) for name in names or ()]
+    if any(_TOWER.search(name) and not _PROJECTOR.search(name) for name in names):
+        return True
+    return "projector" if any(map(_PROJECTOR.search, names)) else False
 
 
 def objective(file: AxolotlFile, folder: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from llmfoundry.utils.exceptions import ConfigError
 
 _OF_THE_TOKENIZER, _WRITTEN = "tokenizer_default", "jinja"
 _WITH_A_FALLBACK = "tokenizer_default_fallback_"
+_OTHER_MODEL_TYPES = {"pixtral": ("llava", "mistral3"), "llama3_2_vision": ("mllama",)}
 
 
 def _turns(opening: str, turn: str, asking: str) -> str:
@@ -63,12 +64,16 @@ def check_own_template(names: list[str], model_type: str, has_template: bool) ->
     for name in names:
         if not has_template:
             reason = f"the tokenizer has no template that could stand for {name}."
-        elif not name.startswith(_WITH_A_FALLBACK) and _family(name) != _family(model_type):
+        elif not name.startswith(_WITH_A_FALLBACK) and not _is_of(name, model_type):
             reason = f"{name} is not the template of a {model_type} model. For its own, write {_OF_THE_TOKENIZER}."
         else:
             continue
         advice = "Write jinja, with the path of axolotl's .jinja file in chat_template_jinja"
         raise ConfigError("chat_template", f"{reason} {advice}, or one of {', '.join(TEMPLATES)}.")
+
+
+def _is_of(name: str, model_type: str) -> bool:
+    return _family(name) == _family(model_type) or model_type in _OTHER_MODEL_TYPES.get(name, ())
 
 
 def _family(name: str) -> str:

@@ -35,10 +35,14 @@ def image_key(row: Mapping[str, Any]) -> str | None:
 def image_columns(row: Mapping[str, Any], config: FormatConfig) -> list[str]:
     """Returns the row's own names of the columns that are read as its images, whether or not they are filled."""
     if columns := columns_with_images(row, config):
-        picked = {*map(snake_case, names_in({key: columns[key] for key in columns if is_image_key(key)}))}
+        picked = {*map(snake_case, image_names_in(columns))}
         return [key for key in row if snake_case(key) in picked]
     ignored = {*map(snake_case, config.keys_outside_the_example)}
     return [key for key in row if is_image_key(key) and snake_case(key) not in ignored]
+
+
+def image_names_in(columns: Columns) -> list[str]:
+    return names_in({key: picked for key, picked in columns.items() if is_image_key(key)})
 
 
 def columns_with_images(row: Mapping[str, Any], config: FormatConfig) -> Columns | None:
@@ -86,9 +90,9 @@ def with_images(chat: Chat, images: Sequence[Image]) -> Chat:
     """Gives a chat the images of its row, and checks that each place has one and each has a place."""
     messages = placed(chat.messages, images)
     for number, message in enumerate(messages, start=1):
-        if "images" in message and message["role"] != "user":
+        if "images" in message and message["role"] == "assistant":
             raise InvalidConversationError(
-                f"Message {number} has an image, and is from the {message['role']}. Only the user's can have one."
+                f"Message {number} has an image, and is from the assistant, who writes only text. Move the image."
             )
         if message["content"].count(IMAGE_MARK) != len(message.get("images", ())):
             raise InvalidConversationError(f"A row with images cannot hold U+{ord(IMAGE_MARK):X}. Remove it.")
@@ -122,7 +126,7 @@ def placed(messages: list[Message], images: Sequence[Image]) -> list[Message]:
 
 def _with_places(messages: list[Message], count: int) -> list[Message]:
     places = [each["content"].count(PLACEHOLDER) for each in messages]
-    asked = [found if each["role"] == "user" else 0 for each, found in zip(messages, places, strict=True)]
+    asked = [0 if each["role"] == "assistant" else found for each, found in zip(messages, places, strict=True)]
     if not any(places):
         first = next((number for number, each in enumerate(messages) if each["role"] == "user"), 0)
         opened = {**messages[first], "content": IMAGE_MARK * count + messages[first]["content"]}

@@ -348,11 +348,15 @@ def _kind_and_fields(part: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     return snake_case(key), fields
 
 
-def _text_alone(content: Any, extras: ExtraKeys, role: str = "system") -> str:
+def _plain_body(content: Any, extras: ExtraKeys, role: str) -> _Body:
     body = _read_content(content, role, extras)
-    if body.reasoning or body.calls or body.results or body.images:
-        raise errors.InvalidConversationError("A system prompt or a tool's result can hold only text.")
-    return body.text
+    if body.reasoning or body.calls or body.results or (body.images and role != "tool"):
+        raise errors.InvalidConversationError("A system prompt can hold only text, and a tool's result also images.")
+    return body
+
+
+def _text_alone(content: Any, extras: ExtraKeys) -> str:
+    return _plain_body(content, extras, "system").text
 
 
 def _as_text(value: Any) -> str:
@@ -411,9 +415,11 @@ def _read_call(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
 
 
 def _read_result(body: _Body, fields: dict[str, Any], extras: ExtraKeys) -> None:
+    returned = _plain_body(_pop_first(fields, "content", "response", "output"), extras, "tool")
     result = {
         "role": "tool",
-        "content": _text_alone(_pop_first(fields, "content", "response", "output"), extras, "tool"),
+        "content": returned.text,
+        "images": tuple(returned.images) or None,
         "name": fields.pop("name", None),
         "tool_call_id": _pop_first(fields, "tool_use_id", "toolUseId", "tool_call_id", "id"),
     }

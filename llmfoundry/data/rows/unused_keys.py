@@ -15,6 +15,7 @@ from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.readers.files import TRAIN, split_named_in
 from llmfoundry.data.rows.images import (
     columns_with_images,
+    image_names_in,
     is_image_key,
     listed_images,
     looks_like_an_image,
@@ -137,10 +138,10 @@ class ExtraKeys:
         row = normalize_keys(as_row(written), picked)
         used = picked.union(self._config.scored_columns or ())
         others = self.unnamed({key: value for key, value in row.items() if key not in used and not is_empty(value)})
-        for name in (columns[key] for key in IMAGE_KEYS if key in columns):
-            # A row of text may lack the column. A misspelled name must not turn every row into one.
-            if row.keys().isdisjoint(names_in({"": name})) and any(map(looks_like_an_image, others.values())):
-                raise errors.MissingColumnError(str(name), row)
+        # A row of text may lack the column of images. A misspelled name must not turn every row into one.
+        names = [] if ALL_OTHERS in self._ignored else image_names_in(columns)
+        if names and row.keys().isdisjoint(names) and any(map(looks_like_an_image, others.values())):
+            raise errors.MissingColumnError(names[0], row)
         if ALL_OTHERS not in self._ignored and any(map(is_guarded, others)):
             # Web corpora link to each page's illustration, and the page's text is whole without it.
             links = [key for key in others if "text" in columns and snake_case(key).endswith(("_url", "_urls"))]

@@ -113,6 +113,13 @@ def test_several_images_keep_their_order_and_places(read):
     assert _seen(with_system) == (["red", "<image><image>what", "cat"], [A, B])
 
 
+def test_a_tool_may_return_an_image(read):
+    call, shot = REPLY | {"tool_calls": [{"name": "look", "arguments": {}}]}, [BARE | {"path": "a.png"}]
+    for result in ({"role": "tool", "content": shot}, _user([{"type": "tool_result", "content": shot}])):
+        returned = read({"messages": [_user("what"), call, result, REPLY]}).messages[2]
+        assert (returned["role"], shown(returned), returned["images"]) == ("tool", "<image>", (A,))
+
+
 def test_columns_pick_images_or_leave_them_to_be_found(read):
     row, columns = {"q": "what", "a": "cat"}, {"prompt": "q", "response": "a"}
     assert _seen(read(row | {"image": "a.png"}, columns=columns)) == ONE
