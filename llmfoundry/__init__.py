@@ -165,6 +165,8 @@ def generate(
     run: StrPath | TrainResult,
     prompts: str | Iterable[str] | Iterable[Sequence[Row]] | Iterable[Row] | None = None,
     *,
+    image: Any = None,
+    images: Sequence[Any] | None = None,
     file: StrPath | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -182,6 +184,9 @@ def generate(
     `run` may also be a folder with a model or an adapter, or a name on the hub. The prompts are texts, lists of
     messages, or rows like the training data's, which need no reply. Each call loads the model, so give all at once.
 
+    `image` is a path or a Pillow image, or a list of them, that every prompt asks about. `images` has one such entry
+    for each prompt. They stand at each `<image>` in a prompt, or else before it.
+
     With `n` above 1, each prompt gets a list of samples. `temperature` is then 1 by default, as it is with `top_p`, and
     otherwise 0. `tools` is a JSON file, or a list of schemas or documented functions. A reply to a prompt with tools is
     a text that also has `tool_calls`, `content` and `reasoning`.
@@ -190,7 +195,7 @@ def generate(
 
     given = None if isinstance(temperature, _Default) else temperature
     options = {"max_new_tokens": max_new_tokens, "temperature": given, "seed": seed, "top_p": top_p, "samples": n}
-    return api.generate(run, prompts, file, encoding, sheet, tools, options, batch_size, trust_code)
+    return api.generate(run, prompts, image, images, file, encoding, sheet, tools, options, batch_size, trust_code)
 
 
 @restoring_the_process()

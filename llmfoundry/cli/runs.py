@@ -15,6 +15,7 @@ from llmfoundry.utils.exceptions import ConfigError, InputFileError
 from llmfoundry.utils.terminal import log, printable, show, start_logging
 
 if TYPE_CHECKING:
+    from llmfoundry.data.images.image import Image
     from llmfoundry.data.rows.examples import Chat
     from llmfoundry.runs.generate import TextGenerator
     from llmfoundry.runs.pretrained import Model
@@ -80,6 +81,9 @@ def generate(
     context: typer.Context,
     path: ModelPath,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Ask about this picture, at <image>. May be repeated.")
+    ] = None,
     file: Annotated[
         Path | None,
         typer.Option(
@@ -102,11 +106,15 @@ def generate(
     trust_code: TrustCode = False,
 ) -> None:
     """Answer a prompt or a file, formatted as in training. With neither, chat."""
+    with _using_libraries():
+        from llmfoundry.runs.user_files import read_images
+
+        images = read_images(image)
     with _using_a_model(path, trust_code) as model:
         from llmfoundry.data.readers.reader import UNDECODED
         from llmfoundry.data.rows.prompt_template import write_prompt
         from llmfoundry.runs.generate import GenerationOptions, TextGenerator, check_writes_text
-        from llmfoundry.runs.user_files import read_requests, read_tools, user_file
+        from llmfoundry.runs.user_files import read_requests, read_tools, user_file, asking_about
 
         check_writes_text(config := model.config())
         if file and prompt is not None:
@@ -124,9 +132,10 @@ def generate(
         if file and not requests:
             raise ConfigError("--file", f"{file} holds no prompt.")
         requests = [(1, write_prompt(config.first_dataset, prompt))] if prompt else requests
+        requests = [(line, asking_about(each, images)) for line, each in requests]
         given = None if getattr(context.get_parameter_source("temperature"), "name", None) == "DEFAULT" else temperature
         options = GenerationOptions(max_new_tokens, None, given, seed, top_p, n, read_tools(tools))
-        generator = TextGenerator(model, options)
+        generator = TextGenerator(model, options, [each for _, each in requests] or [asking_about("-", images)])
         if file or n > 1:
             for (line, _), samples in zip(requests, generator.generate_all(requests, batch_size, file), strict=True):
                 for number, reply in enumerate(samples, start=1):
@@ -135,7 +144,7 @@ def generate(
         elif prompt:
             _answer(generator, requests[0][1])
         else:
-            _chat(generator)
+            _chat(generator, images)
 
 
 @commands.command()
@@ -303,11 +312,13 @@ def _answer(generator: "TextGenerator", prompt: "Chat | str") -> dict[str, Any]:
     return {"role": "assistant", "content": reply.content} | {key: part for key, part in parts.items() if part}
 
 
-def _chat(generator: "TextGenerator") -> None:
+def _chat(generator: "TextGenerator", images: list["Image"]) -> None:
+    """The images go with the first message of each chat."""
     from llmfoundry.data.rows.examples import Chat
     from llmfoundry.data.rows.prompt_template import write_prompt
+    from llmfoundry.runs.user_files import asking_about
 
-    remembers, messages, calls = generator.task.is_templated or generator.tools, list[Any](), list[Any]()
+    remembers, messages, calls = generator.task.is_templated or generator.tools or images, list[Any](), list[Any]()
     new_chat = "An empty line starts a new chat. " if remembers else ""
     show(f"Type a message and Enter. {new_chat}Ctrl-D ends.")
     for typed in sys.stdin.buffer:
@@ -325,7 +336,8 @@ def _chat(generator: "TextGenerator") -> None:
             messages.append(result)
         else:
             line = write_prompt(generator.task.config.first_dataset, line)
-            messages.append({"role": "user", "content": line})
+            asked = asking_about(Chat([{"role": "user", "content": line}]), [] if messages else images)
+            messages += asked.messages
         if not calls:
             messages.append(_answer(generator, Chat(messages) if remembers else line))
             calls = messages[-1].get("tool_calls", [])

@@ -19,7 +19,8 @@ from llmfoundry.preflight.data import TrainingData
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.scorers import NEEDS, unknown_best_metric
 from llmfoundry.scoring.built_in import BUILT_IN
-from llmfoundry.scoring.scorer import Completion, Logged, Scorer
+from llmfoundry.scoring.completion import Completion
+from llmfoundry.scoring.scorer import Logged, Scorer
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.task import Task
 from llmfoundry.utils.exceptions import ConfigError, UserCodeError

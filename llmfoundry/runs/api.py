@@ -3,8 +3,9 @@
 import html
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import transformers
 
 from llmfoundry.config import Config
 from llmfoundry.data.batch.steps import TokenSequence
+from llmfoundry.data.images.image import Image
+from llmfoundry.data.images.image import shown as text_with_marks
 from llmfoundry.data.readers.in_memory import store_rows
 from llmfoundry.data.readers.reader import UNDECODED
 from llmfoundry.data.rows.examples import Chat
@@ -25,13 +28,14 @@ from llmfoundry.runs.export import formats
 from llmfoundry.runs.generate import GenerationOptions, TextGenerator, check_writes_text
 from llmfoundry.runs.pretrained import opened_model
 from llmfoundry.runs.run import Run, opened_run
-from llmfoundry.runs.user_files import UserFile, read_requests, read_tools, user_file
+from llmfoundry.runs.user_files import UserFile, read_images, read_requests, read_tools, user_file, asking_about
 from llmfoundry.storage.location import locate, path_or_text
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.key_names import using_key_names
 from llmfoundry.utils.terminal import Markup, ShownList, html_table, log, start_logging
 
 PathLike = str | os.PathLike[str]
+_ImagesFor = Callable[[int], list[list[Image]]]
 
 # Messages name these flags. A Python caller is shown the argument in their place.
 _FLAGS = (
@@ -40,6 +44,7 @@ _FLAGS = (
     "encoding",
     "file",
     "format",
+    "image",
     "max_new_tokens",
     "n",
     "original_base",
@@ -76,6 +81,8 @@ def evaluate(
 def generate(
     path: PathLike,
     prompts: Any,
+    image: Any,
+    images: Any,
     file: PathLike | None,
     encoding: str | None,
     sheet: str | None,
@@ -89,18 +96,22 @@ def generate(
     _check_at_least(0, temperature=options["temperature"], seed=options["seed"])
     if (prompts is None) == (file is None):
         raise ConfigError("prompts", "give either those or file.")
-    asked = _absolute(file)
+    asked, here = _absolute(file), Path.cwd()
     with _called_from_python():
+        images_for = _images_for(image, images)
         checked = GenerationOptions(**options, tools=read_tools(tools))
         with opened_model(os.fspath(path), trust_code) as model:
             check_writes_text(config := model.config())
-            source = user_file(asked, encoding, sheet)
-            requests = read_requests(source, config) if source else _requests_of(prompts, config)
-            samples = list(TextGenerator(model, checked).generate_all(requests, batch_size, asked))
-    texts = [each.messages[-1]["content"] if isinstance(each, Chat) else each for _, each in requests]
-    shown = [(text, reply) for text, replies in zip(texts, samples, strict=True) for reply in replies]
+            if source := user_file(asked, encoding, sheet):
+                requests = _with_images(read_requests(source, config), images_for)
+            else:
+                requests = _requests_of(prompts, config, images_for, here)
+            generator = TextGenerator(model, checked, (each for _, each in requests))
+            samples = list(generator.generate_all(requests, batch_size, asked))
+    texts = [text_with_marks(each.messages[-1]) if isinstance(each, Chat) else each for _, each in requests]
+    table = [(text, reply) for text, replies in zip(texts, samples, strict=True) for reply in replies]
     replies: list[Any] = samples if checked.samples > 1 else [reply for (reply,) in samples]
-    return ShownList(replies, partial(_long_table, ["prompt", "reply"], shown))
+    return ShownList(replies, partial(_long_table, ["prompt", "reply"], table))
 
 
 def predict(
@@ -200,10 +211,40 @@ def _check_at_least(least: int, **arguments: float | None) -> None:
             raise ConfigError(name, f"expected at least {least}; found {value}.")
 
 
-def _requests_of(prompts: Any, config: Config) -> list[tuple[int, Chat | str]]:
+def _images_for(image: Any, images: Any) -> _ImagesFor:
+    """Opens the images. The result returns those of each prompt, given the number of prompts."""
+    if image is not None and images is not None:
+        raise ConfigError("images", "give either those or image.")
+    if not isinstance(images, list | tuple):
+        of_all = read_images(image) + read_images(images, "images")
+        return lambda count: [of_all] * count
+    of_each = [read_images(each, "images") for each in images]
+
+    def images_for(count: int) -> list[list[Image]]:
+        if count not in (1, len(of_each)):
+            advice = "Give an entry for each prompt, or give as `image` what all prompts ask about."
+            raise ConfigError("images", f"found {len(of_each)} for {count} prompts. {advice}")
+        return [[*chain(*of_each)]] if count == 1 else of_each
+
+    return images_for
+
+
+def _with_images(requests: Sequence[tuple[int, Chat | str]], images_for: _ImagesFor) -> list[tuple[int, Chat | str]]:
+    pairs = zip(requests, images_for(len(requests)), strict=True)
+    return [(number, asking_about(request, images)) for (number, request), images in pairs]
+
+
+def _requests_of(prompts: Any, config: Config, images_for: _ImagesFor, here: Path) -> list[tuple[int, Chat | str]]:
     """Returns each prompt with its number. A text is taken as it is, and anything else as a row of training data."""
+
+    def read(rows: Any) -> list[tuple[int, Chat | str]]:
+        # The paths of images start where the caller is.
+        with chdir(here):
+            file = store_rows(rows)
+        return read_requests(UserFile(file, None, None), config)
+
     if hasattr(prompts, "iterrows"):
-        return read_requests(UserFile(store_rows(prompts), None, None), config)
+        return _with_images(read(prompts), images_for)
     listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     if all(isinstance(each, str) for each in listed):
         if any(map(UNDECODED.search, listed)):
@@ -211,13 +252,15 @@ def _requests_of(prompts: Any, config: Config) -> list[tuple[int, Chat | str]]:
         if config.first_dataset.preprocessing_fn:
             log.warning("Training rows went through preprocessing_fn, and these prompts do not. Write them as it did.")
         texts = (write_prompt(config.first_dataset, each) if each.strip() else each for each in listed)
-        return list(enumerate(texts, start=1))
+        return _with_images([*enumerate(texts, start=1)], images_for)
     if all(isinstance(each, list) for each in listed):
         config = config.with_changes({f"{next(iter(config.datasets))}.{key}": None for key in _ABOUT_WHOLE_ROWS})
-        listed = [{"messages": each} for each in listed]
+        # Bare parts of the type image take theirs from the row.
+        pairs = zip(listed, images_for(len(listed)), strict=True)
+        return read([{"messages": chat, "images": [each.source for each in images]} for chat, images in pairs])
     if not all(isinstance(each, Mapping) for each in listed):
         raise ConfigError("prompts", "expected texts, lists of messages, or rows, and all of the same kind.")
-    return read_requests(UserFile(store_rows(listed), None, None), config)
+    return _with_images(read(listed), images_for)
 
 
 def _long_table(header: list[str], items: list[Any], cells_of: Callable[[Any], Sequence[object]] = tuple) -> str:

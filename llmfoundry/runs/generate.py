@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from llmfoundry.config import Config
+from llmfoundry.data.batch.steps import as_tokens
+from llmfoundry.data.images.image import images_of
 from llmfoundry.data.rows.examples import Chat
 from llmfoundry.data.translation.corpus import MOST_POSITIONS
 from llmfoundry.distributed.world import planned_world
@@ -75,7 +75,8 @@ def check_writes_text(config: Config) -> None:
 
 
 class TextGenerator:
-    def __init__(self, model: Model, options: GenerationOptions) -> None:
+    def __init__(self, model: Model, options: GenerationOptions, prompts: Iterable[Chat | str] = ()) -> None:
+        """If any of `prompts` has an image, a model that cannot read one is refused before its weights load."""
         config, world = model.config(), planned_world(1)
         check_writes_text(config)
         # Of a causal model's fast path only the forest serves decoding, and finding out what else it has takes time.
@@ -84,6 +85,8 @@ class TextGenerator:
         self.task, self._options, self.tools = task, options, options.tools or task.tools
         if self.tools:
             self._check_tools(self._with_tools("-"), "--tools")
+        if with_an_image := next(filter(images_of, prompts), None):
+            task.prompt(with_an_image)
         module, self._precision = load_for_use(model, task, world.device)
         # Only frozen weights are packed for decoding.
         module.requires_grad_(False)
@@ -148,7 +151,7 @@ class TextGenerator:
             self._check_tools(prompt, name)
         if not (ids := self._readable(self.task.prompt(prompt), name)):
             return []
-        request = _Request(np.array(ids, np.int64), self._limit, self._options.seed, tools=tools)
+        request = _Request(as_tokens(ids), self._limit, self._options.seed, tools=tools)
         if not self.generator.sampling.temperature:
             return [request]
         of_prompt = derive_seed(request.seed, *ids)

@@ -87,6 +87,8 @@ class Pretrained:
             try:
                 # A stranger's file must not name code to run, nor have its `${...}` filled in.
                 dataset = FormatConfig.model_validate(self._usage.get("dataset", {})).model_dump(exclude_unset=True)
+                # Nor may it say where images are looked for.
+                dataset |= {"image_folder": None, "fetch_images": False}
                 settings = {"task": TaskConfig.model_validate(self._task_settings()), "model": self._model}
                 config = Config.model_validate({**settings, "train_loader": {"dataset": {**dataset, "path": "rows"}}})
             except ValidationError as error:

@@ -1,12 +1,13 @@
-"""Reads the user's files of prompts, of tools, or of rows to evaluate on."""
+"""Reads the user's files of prompts, of images, of tools, or of rows to evaluate on."""
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
@@ -14,21 +15,25 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 from llmfoundry.config import Config
 from llmfoundry.config.errors import explain
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
+from llmfoundry.data.images.image import Image, images_of, read_image
 from llmfoundry.data.readers.files import TEXT_SUFFIXES
 from llmfoundry.data.readers.reader import Remark, format_suffix, parsed
 from llmfoundry.data.readers.sources import errors_for_command, for_command
 from llmfoundry.data.readers.text import read_text_lines
 from llmfoundry.data.rows.examples import Chat
 from llmfoundry.data.rows.formats import parse_request
+from llmfoundry.data.rows.images import with_images
 from llmfoundry.data.rows.keys import pick_columns, text_in
 from llmfoundry.data.rows.preferences import read_pair, request_of
 from llmfoundry.data.rows.preprocessing import dataset_constructor, open_examples, run_code_file
 from llmfoundry.data.rows.prompt_template import write_prompt
 from llmfoundry.data.rows.tools import parse_tools
-from llmfoundry.utils.exceptions import ConfigError, UserError, raise_together
+from llmfoundry.utils.exceptions import BadImageError, ConfigError, UserError, raise_together
 from llmfoundry.utils.terminal import log
 
 FILE_FLAGS = "--encoding", "--sheet"
+_Request = TypeVar("_Request", bound=Chat | str)
+_ADVICE_ON_A_DATA_SET = re.compile(r"(?<=\.) [^.]*set dataset\..*")
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,28 @@ def as_file(config: Config, file: UserFile, of_rows: Mapping[str, Any] | None = 
         return DatasetConfig.model_validate(settings)
     except ValidationError as error:
         raise explain(error, settings, DatasetConfig)[0] from None
+
+
+def read_images(given: Any, key: str = "--image") -> list[Image]:
+    """Opens one image or a list of them. Call this before a run is opened, which changes the working directory."""
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    try:
+        return [*map(read_image, listed)]
+    except BadImageError as error:
+        raise ConfigError(key, _ADVICE_ON_A_DATA_SET.sub("", error.error.replace("in the row ", "", 1))) from None
+
+
+def asking_about(request: _Request, images: Sequence[Image]) -> _Request | Chat:
+    """Places the images as a row's are placed: at each `<image>`, or else before the first question."""
+    if not images:
+        return request
+    if images_of(request):
+        raise ConfigError("--image", "a prompt has images of its own. Leave this out.")
+    chat = request if isinstance(request, Chat) else Chat([{"role": "user", "content": request}])
+    try:
+        return with_images(chat, images)
+    except UserError as error:
+        raise ConfigError("--image", error.error.replace("The row", "the prompt")) from None
 
 
 def read_tools(given: Any) -> list[dict[str, Any]] | None:

@@ -1,6 +1,7 @@
 """Calls a scorer, built in or the user's, as TRL calls a reward function, and checks what it returns."""
 
 import copy
+import functools
 import inspect
 import math
 import numbers
@@ -8,15 +9,15 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from llmfoundry.config.user_code import UserCode, defined_at, mentions
 from llmfoundry.data.chat.replies import ParsedReply
-from llmfoundry.data.rows.examples import Message
 from llmfoundry.scoring.built_in import BUILT_IN, Score
 from llmfoundry.scoring.classifier import classifier_named
+from llmfoundry.scoring.completion import Completion, LazyPicture
 from llmfoundry.utils.exceptions import UserCodeError
 from llmfoundry.utils.threads import awaited
 
@@ -24,26 +25,6 @@ _KEYWORDS = "prompts", "completions", "completion_ids", "references", "trainer_s
 _THINKING_TAG = re.compile("</?think>")
 # Weighted and summed, rewards of this size still fit into fp32.
 _LARGEST_REWARD = 1e30
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A reply to score, and what a scorer may ask about its row."""
-
-    prompt: str | list[Message]
-    """If this is a chat, scorers get the reply as messages too. Other tasks give their own input, such as words."""
-
-    reply: ParsedReply
-    reference: ParsedReply | None
-    ids: Sequence[int] = ()
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    file: str | None = None
-    line: int | None = None
-    earlier: Sequence[Message] = ()
-    """What came between the prompt and the reply: the model's calls of tools, and their results."""
-
-    chat: list[Message] | None = None
-    """A text prompt as a chat, if the model has read it as one. A classifier then does so too."""
 
 
 @dataclass
@@ -106,8 +87,10 @@ class Scorer:
         """Returns a number or None for each completion. An error names a row on which the scorer fails alone."""
         if not completions:
             return []
-        if self.code.model:
-            completions = [replace(each, prompt=each.chat or each.prompt) for each in completions]
+        picture_of = functools.cache(LazyPicture)
+        completions = [
+            each.for_a_classifier() if self.code.model else each.for_a_function(picture_of) for each in completions
+        ]
         try:
             return self._score(completions, trainer_state, logged or Logged())
         except UserCodeError as error:

@@ -5,7 +5,8 @@ from typing import Any
 
 from llmfoundry.config.user_code import UserCode
 from llmfoundry.scoring.built_in import OF_TEXTS, Score, tool_call_match
-from llmfoundry.scoring.scorer import Completion, Logged, Scorer
+from llmfoundry.scoring.completion import Completion
+from llmfoundry.scoring.scorer import Logged, Scorer
 from llmfoundry.tasks.task import GenerativeTask, Predicted, Prediction, Task
 
 

@@ -35,7 +35,7 @@ from llmfoundry.models.stand_in import small_architecture, small_model_settings
 from llmfoundry.models.vision.cache import FeatureCache
 from llmfoundry.models.vision.processor_files import copy_processor_files
 from llmfoundry.objectives.objective import Objective
-from llmfoundry.scoring.scorer import Completion
+from llmfoundry.scoring.completion import Completion
 from llmfoundry.tasks.metrics import mean_scores
 
 if TYPE_CHECKING:

@@ -17,9 +17,10 @@ from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply, ReplyParser
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, PromptResponse, Tokenized, is_trained_reply, prompt_of
+from llmfoundry.data.rows.images import image_columns
 from llmfoundry.data.rows.preferences import Pair, Rated
 from llmfoundry.models.generation.generator import Reply, Request
-from llmfoundry.scoring.scorer import Completion
+from llmfoundry.scoring.completion import Completion
 from llmfoundry.tasks.task import Predicted
 from llmfoundry.utils.exceptions import UserError
 
@@ -59,17 +60,17 @@ class Turn(Request):
         reference = theirs if self.is_wanted and theirs.shown.strip() else None
 
         history = [{key: each[key] for key in each if key != "weight"} for each in chat.messages[:-1]]
-        prompt = decode(ids) if isinstance(self.example, Tokenized) else prompt_of(self.example)
+        prompt = history or (decode(ids) if isinstance(self.example, Tokenized) else prompt_of(self.example))
+        place, of_images = (example.file, example.line), image_columns(row.columns, row.dataset)
+        completion = Completion(prompt, ours, reference, reply.ids, row.columns, *place, image_columns=of_images)
         record = {
-            "prompt": prompt,
-            **({"messages": history} if len(history) > 1 else {}),
+            **completion.asked(),
             **({"reasoning": ours.reasoning} if ours.reasoning else {}),
             "prediction": ours.shown,
             "reference": reference.shown if reference else "",
             "is_cut_off": not reply.has_ended,
         }
-        place = example.file, example.line
-        return Predicted(record, Completion(history or prompt, ours, reference, reply.ids, row.columns, *place))
+        return Predicted(record, completion)
 
 
 def turns_of(

@@ -248,6 +248,8 @@ class EnginePolicy:
         size = plan.config.model.quantization
         model = plan.config.model.model_dump_json(include=_DECIDE_THE_SCORES | ({size.key} if size else set()))
         digest = f"{plan.reference_digest} {model} {plan.precision}"
+        if plan.task.has_images:
+            digest += str(reference.setup.task.processor.identity())
         self._stored_scores = ReferenceScores(self._folder, digest, plan.world)
         if self._state:
             steps = loader.steps(self._state.loaders)

@@ -10,7 +10,8 @@ import pytest
 from llmfoundry.config.user_code import BUILT_IN_SCORERS, UserCode
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.scoring.built_in import BUILT_IN
-from llmfoundry.scoring.scorer import Completion, Logged, Scorer
+from llmfoundry.scoring.completion import Completion
+from llmfoundry.scoring.scorer import Logged, Scorer
 from llmfoundry.utils.exceptions import UserCodeError
 
 CHAT = [{"role": "user", "content": "2 + 2?"}]

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from llmfoundry.config.schema.objective import GRPOConfig
-from llmfoundry.data.batch.steps import BatchSize, Example, Step, TokenSequence
+from llmfoundry.data.batch.steps import BatchSize, Example, Step, TokenSequence, as_tokens
 from llmfoundry.objectives.objective import Batch, LabelScores, Policy
 from llmfoundry.objectives.preference import with_extras
 from llmfoundry.objectives.rl.losses import policy_loss
@@ -41,7 +41,7 @@ class _Sample(NamedTuple):
         )
 
     def sequence(self, weight: float) -> TokenSequence:
-        return TokenSequence(np.array(self.ids, np.int64), np.array(self.labelled), weight=weight)
+        return TokenSequence(as_tokens(self.ids), np.array(self.labelled), weight=weight)
 
 
 class GRPO(SamplingObjective):

@@ -17,6 +17,7 @@ from llmfoundry.data.chat.encoding import Encoder, RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, as_chat
+from llmfoundry.data.rows.images import image_columns
 from llmfoundry.models.generation.generator import Request
 from llmfoundry.models.generation.sampler import Sampling
 from llmfoundry.objectives.objective import Language, Objective, Policy
@@ -24,7 +25,7 @@ from llmfoundry.objectives.rl.prompts import Prompt, PromptEncoder, read_prompt
 from llmfoundry.objectives.rl.tools import Toolbox
 from llmfoundry.objectives.rl.turns import Conversation, converse
 from llmfoundry.scoring.built_in import Score
-from llmfoundry.scoring.scorer import Completion
+from llmfoundry.scoring.completion import Completion
 from llmfoundry.utils.seeds import derive_seed
 
 
@@ -63,10 +64,9 @@ class Rollout:
 
     def record(self) -> dict[str, Any]:
         """Returns the rollout as JSON, with the keys that predictions.jsonl has."""
-        prompt, reply, reference = self.completion.prompt, self.completion.reply, self.completion.reference
+        reply, reference = self.completion.reply, self.completion.reference
         return {
-            "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"],
-            **({"messages": prompt} if isinstance(prompt, list) and len(prompt) > 1 else {}),
+            **self.completion.asked(),
             **({"earlier": [*self.completion.earlier]} if self.completion.earlier else {}),
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),
             "prediction": reply.shown,
@@ -195,6 +195,7 @@ def rollout_of(example: Example, row: SourceRow, conversation: Conversation, lan
         example.line,
         conversation.earlier,
         chat=history if row.dataset.apply_chat_template else None,
+        image_columns=image_columns(row.columns, row.dataset),
     )
     sequence = continued(prompt, conversation.ids)
     sequence.labelled[len(prompt.ids) :] = conversation.is_sampled

@@ -41,7 +41,7 @@ _ROUNDING = 1e-5
 _MOST_UNEVEN_SHARE = 0.02
 _LONGEST_CLASS_NAME = 64
 _PLACE = "file", "line", "part", "item", "window", "offset"
-_TEXTS = "prompt", "reference", "prediction"
+_TEXTS = "prompt", "images", "reference", "prediction"
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Comparison:
                 name: {"is_right": is_right[name]} | {key: each[key] for key in each if key not in (*_PLACE, *_TEXTS)}
                 for name, each in by_name.items()
             }
-            row = {key: shown[key] for key in (*_PLACE, "prompt", "reference") if key in shown}
+            row = {key: shown[key] for key in (*_PLACE, "prompt", "images", "reference") if key in shown}
             rows.append(row | (replies if self.is_against_base else {"replies": replies}) | {"details": details})
         return rows
 

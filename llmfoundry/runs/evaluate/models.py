@@ -275,6 +275,7 @@ def trial_of(candidate: Candidate, config: Config) -> Trial:
 
 def tuned_task(candidate: Candidate, trial: Trial) -> Task:
     task = candidate.model.tuned_task(trial.config)
+    task.album = trial.plan.task.album
     share_layout_with_teacher(task, trial.plan.task.frozen_task)
     if trial.config.objective.samples_replies:
         # The policy has the plan's objective sample, and the evaluator asks this task's for the rollouts.

@@ -224,7 +224,7 @@ def _replies(rows: Iterable[Mapping[str, Any]]) -> Iterator[Block]:
         replies = row.get("replies") or {name: row[name] for name in (BASE, TUNED)}
         columns = [("reference", row["reference"])] if row["reference"] else []
         columns += [(name + _mark(row["details"][name]), reply) for name, reply in replies.items()]
-        yield f"{row['file']}:{row['line']}\n{cut(row['prompt'])}"
+        yield "\n".join([f"{row['file']}:{row['line']}", *row.get("images", ()), cut(row["prompt"])])
         yield Table([name for name, _ in columns], [[cut(text) for _, text in columns]], has_texts=True)
 
 

@@ -14,7 +14,7 @@ from llmfoundry.distributed.world import World
 from llmfoundry.objectives.rl.rollouts import Rollout, SamplingObjective
 from llmfoundry.utils.seeds import derive_seed
 
-_OF_THE_PROMPT = "prompt", "messages", "reference"
+_OF_THE_PROMPT = "prompt", "images", "messages", "reference"
 
 
 class KeptRollouts(Callback):

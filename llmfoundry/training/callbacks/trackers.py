@@ -70,6 +70,9 @@ class Tracker(Listener, ABC):
 
     def add_samples(self, lines: Sequence[Mapping[str, Any]]) -> None:
         samples = [{name: str(line[name]) for name in _SAMPLE_COLUMNS} for line in lines]
+        for sample, line in zip(samples, lines, strict=True):
+            # Where the data is stays private.
+            sample["prompt"] = "\n".join([*(Path(each).name for each in line.get("images", ())), sample["prompt"]])
         self._lines.put({"step": lines[0]["step"], "samples": samples})
 
     def on_end(self, run: RunView) -> None:

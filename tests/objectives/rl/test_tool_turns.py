@@ -29,7 +29,8 @@ from llmfoundry.models.generation.generator import Reply, Request
 from llmfoundry.objectives.rl.rollouts import SamplingObjective
 from llmfoundry.objectives.rl.tools import TOO_LONG, Toolbox
 from llmfoundry.objectives.rl.turns import Conversation, converse
-from llmfoundry.scoring.scorer import Completion, Scorer
+from llmfoundry.scoring.completion import Completion
+from llmfoundry.scoring.scorer import Scorer
 from llmfoundry.utils.exceptions import ConfigError
 
 CHATML = TEMPLATES["chatml"].source
