@@ -114,7 +114,7 @@ def generate(
         from llmfoundry.data.readers.reader import UNDECODED
         from llmfoundry.data.rows.prompt_template import write_prompt
         from llmfoundry.runs.generate import GenerationOptions, TextGenerator, check_writes_text
-        from llmfoundry.runs.user_files import read_requests, read_tools, user_file, asking_about
+        from llmfoundry.runs.user_files import asking_about, read_requests, read_tools, user_file
 
         check_writes_text(config := model.config())
         if file and prompt is not None:

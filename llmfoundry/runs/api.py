@@ -28,7 +28,7 @@ from llmfoundry.runs.export import formats
 from llmfoundry.runs.generate import GenerationOptions, TextGenerator, check_writes_text
 from llmfoundry.runs.pretrained import opened_model
 from llmfoundry.runs.run import Run, opened_run
-from llmfoundry.runs.user_files import UserFile, read_images, read_requests, read_tools, user_file, asking_about
+from llmfoundry.runs.user_files import UserFile, asking_about, read_images, read_requests, read_tools, user_file
 from llmfoundry.storage.location import locate, path_or_text
 from llmfoundry.utils.exceptions import ConfigError
 from llmfoundry.utils.key_names import using_key_names
