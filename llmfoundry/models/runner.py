@@ -125,9 +125,8 @@ class ForestRunner:
     def states(self, ids: Tensor, positions: Tensor, plan: AttentionPlan, kept: Tensor, **others: Any) -> Tensor:
         """Returns the last states of the tokens at the indices `kept`, under any plan of attention."""
         # DeepStack adds to the states of all tokens after a layer.
-        drops_early = self.has_fused_layers and len(others.get("deepstack_visual_embeds", ())) < len(
-            self.decoder.layers
-        )
+        deep_levels = len(others.get("deepstack_visual_embeds", ()))
+        drops_early = self.has_fused_layers and deep_levels < len(self.decoder.layers)
         if drops_early:
             others["kept_tokens"] = kept
         for placeholder in self._read_as_padding:

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from support.causal import causal_module
 from support.configs import LORA, changed
 from support.data import write_jsonl
 from support.families import tiny_config, usually_only
@@ -189,6 +190,14 @@ def test_noise_is_added_only_to_text(config, vision_model, rows):
         module.train()(forest)
         module.eval()(forest)
     assert (read[0] == read[1]).all(1).equal(forest.input_ids < 0)
+
+
+def test_gemma_4_reads_a_sampled_placeholder_as_padding(vision_model):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(vision_model("gemma4"))
+    ids = torch.tensor([[40, model.config.image_token_id, 41, model.config.audio_token_id, 42]])
+    expected = torch.nn.functional.cross_entropy(model(input_ids=ids).logits[0, :-1], ids[0, 1:], reduction="sum")
+    loss = causal_module(model)(build_forest([TokenSequence(ids[0].numpy(), np.arange(5) > 0)]))["loss"]
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_rows_with_and_without_images_share_their_common_text():
