@@ -131,7 +131,7 @@ def test_a_server_writes_a_request_with_an_image_as_training_did(prompt_template
     wanted = task.processor.token_id
     chat = [{"role": "user", "content": [{"type": "image", "path": row["image"]}, {"type": "text", "text": "a dog"}]}]
     (served,) = stock_processor(run / "final").apply_chat_template(chat, add_generation_prompt=True, tokenize=True)
-    assert served == [wanted if each < 0 else each for each in trained.ids[~trained.labelled]]
+    assert served == [wanted if each < 0 else each for each in trained.ids[: trained.labelled.argmax()]]
 
 
 def test_settings_are_checked_and_saved_in_a_run_on_text(config, vision_model):
