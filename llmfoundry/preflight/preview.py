@@ -72,6 +72,9 @@ class Preview:
             trained = bad = 0
             for position, (file, line, raw) in enumerate(source.rows()):
                 encoded = raw if isinstance(raw, Remark) else encode_raw(encoder, raw)
+                if type(encoded) is ConfigError:
+                    # A model that takes no images is not the fault of one row.
+                    raise encoded
                 if isinstance(encoded, UserError) and dataset.on_bad_rows == "stop":
                     self._findings.errors.append(encoded.at(source.files[file], line))
                     bad += 1
