@@ -173,7 +173,7 @@ def test_rows_that_are_too_long_say_what_their_images_cost(on_too_long, with_mod
 def test_a_model_without_a_tower_refuses_images_in_one_error(with_model, llama, files):
     settings = {"model.pretrained_model_name_or_path": llama, f"{DATASET}.on_bad_rows": "skip"}
     config = with_model("idefics3", settings, [image_chat([]), *(image_chat([file]) for file in files)])
-    assert re.search(r"no vision tower. For images, choose a model.*rows.jsonl:2", _only_error(config)["message"])
+    assert re.search(r"no vision tower.*For images, choose a model.*rows.jsonl:2", _only_error(config)["message"])
     with pytest.raises(UserError, match="no vision tower") as caught:
         llmfoundry.preview(config)
     assert not caught.value.others
@@ -203,3 +203,13 @@ def test_preview_shows_each_image_in_its_place_with_its_cost(with_model, vision_
         printed = invoke("preview", file, f"max_seq_len={limit}").output
         assert f"a dog{shown}<|im_end|>" in printed
         assert "<image>" not in printed
+
+
+def test_a_row_of_text_that_spells_the_placeholder_trains_beside_a_picture(with_model, files):
+    rows = [image_chat(files[:1]), image_chat([], f"{QWEN_IMAGE} sat")]
+    settings = {"max_duration": "1ba", "save_overwrite": True}
+    fast, stock = (
+        llmfoundry.train(with_model("qwen2_5_vl", settings | {"fast_path": each}, rows)).metrics
+        for each in (True, False)
+    )
+    assert (fast["loss"], fast["grad_norm"]) == pytest.approx((stock["loss"], stock["grad_norm"]), rel=1e-4)

@@ -110,7 +110,7 @@ def test_a_moved_folder_resumes_and_a_changed_picture_does_not(with_rows, tmp_pa
     for later in ("final", "checkpoints/step-2"):
         shutil.rmtree(run / later)
 
-    config = with_rows(rows, settings, first.rename(moved))
+    config = with_rows(rows, settings | {"autoresume": True}, first.rename(moved))
     _pictures(moved, [9])
     with pytest.raises(CheckpointError, match=r"the training data's images .* have changed"):
         llmfoundry.train(config)
