@@ -87,6 +87,9 @@ class ProcessorFiles:
             whole, _ = transformers.ProcessorMixin.get_processor_dict(name, revision=revision)
             image, video, tokenizer = (_read(_found(name, revision, file)) for file in (_IMAGE, _VIDEO, _TOKENIZER))
         template = whole.pop("chat_template", None) or tokenizer.get("chat_template")
+        if name != model.pretrained_model_name_or_path:
+            # An adapter that was trained on text may have a template that knows no images.
+            template = cls.of(model.with_changes({"pretrained_lora_id_or_path": None})).chat_template
         if named := whole.get(_CLASS) or image.get(_CLASS) or tokenizer.get(_CLASS):
             whole[_CLASS] = named
         return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)

@@ -88,6 +88,9 @@ def _untrained(task: Task, used_ids: Collection[int]) -> list[int]:
     # Other added tokens are ordinary text, such as Gemma's HTML tags and runs of spaces.
     markers = {number for number, token in added.items() if token.special} | _in_template(tokenizer) | _in_template(own)
     untrained = markers - _learned_markers(own, model, task.architecture)
+    if task.has_images:
+        # The model has learned the markers that its processor writes. A large square gets those of every tile.
+        untrained -= {*tokenizer.encode(task.processor.expansion((2048, 2048)), add_special_tokens=False)}
     untrained |= _blank_in_head(model, (added.keys() - markers).intersection(used_ids))
     return sorted(token for token in used_ids if token >= known or token in untrained)
 

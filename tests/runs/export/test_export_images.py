@@ -92,6 +92,9 @@ def test_a_template_beside_the_tokenizer_is_for_runs_on_images(train, rows, chat
     (base / "chat_template.jinja").unlink()
     (base / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     run = train(base, **{"model.peft_config": LORA, "processor.kwargs": {"do_image_splitting": False}})
+    rows_trained = json.loads((run / "final/adapter_config.json").read_text())["trainable_token_indices"]
+    marker = transformers.AutoTokenizer.from_pretrained(base).convert_tokens_to_ids("<global-img>")
+    assert str(marker) not in str(rows_trained)
     merged = llmfoundry.export(run, out=tmp_path / "merged")
     assert stock_processor(merged).chat_template == template
     _assert_has_last_loss(merged, run, rows)
