@@ -14,10 +14,8 @@ from typing import Any
 
 from llmfoundry.data.images.pixels import SUFFIXES, encoded, is_pillow, opened
 from llmfoundry.data.images.places import ImageCell, Lookup, content_of, located
-from llmfoundry.utils.exceptions import BrokenLineError
 
 _FOLDER, _ROW, _BYTES, _IMAGE = (f"llmfoundry:{name}" for name in ("folder", "row", "bytes", "image"))
-_PACKED = f'{{"{_FOLDER}"'
 _NEEDS_PACKING = re.compile(rf'"{_BYTES}"|"{_IMAGE}"|({"|".join(map(re.escape, SUFFIXES))})\\?"', re.IGNORECASE)
 
 
@@ -69,26 +67,19 @@ def packed(row: Any, folder: str | None, plain: Callable[[Any], Any]) -> str:
     line = json.dumps(row, default=as_json)
     if not (folder or _NEEDS_PACKING.search(line)):
         return line
-    return f'{_PACKED}: {json.dumps(folder or str(Path.cwd()))}, "{_ROW}": {line}}}'
+    return f'{{"{_FOLDER}": {json.dumps(folder or str(Path.cwd()))}, "{_ROW}": {line}}}'
 
 
-def is_packed(line: str) -> bool:
-    return line.startswith(_PACKED)
+def unpacked(stored: Any) -> tuple[Any, str | None]:
+    """Returns the row and the folder in the JSON that `packed` has written."""
 
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict) and _IMAGE in value:
+            return ImageCell(restored(value[_IMAGE]))
+        return base64.b64decode(value[_BYTES]) if isinstance(value, dict) and _BYTES in value else value
 
-def unpacked(line: str) -> tuple[Any, str]:
-    """Returns the row and the folder of a line that `is_packed`."""
-
-    def restored(mapping: dict[str, Any]) -> Any:
-        if _IMAGE in mapping:
-            return ImageCell(mapping[_IMAGE])
-        return base64.b64decode(mapping[_BYTES]) if _BYTES in mapping else mapping
-
-    try:
-        stored = json.loads(line, object_hook=restored)
-        return stored[_ROW], stored[_FOLDER]
-    except (ValueError, LookupError, TypeError):
-        raise BrokenLineError("The stored row is damaged.") from None
+    is_packed = isinstance(stored, dict) and _ROW in stored
+    return (_mapped(stored[_ROW], restored), stored[_FOLDER]) if is_packed else (stored, None)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from llmfoundry.data.images.pixels import IN_ROW, encoded, is_pillow, opener_of
@@ -79,8 +80,9 @@ def located(written: object, lookup: Lookup) -> Located:
         return Located(encoded(written))
     if not isinstance(written, str | os.PathLike):
         raise BadImageError(IN_ROW, "must be a path, bytes, base64 or a Pillow image", type(written).__name__)
-    content = _from_base64(text := str(written).strip())
-    return _found(text, lookup) if content is None else Located(content)
+    if (content := _from_base64(text := str(written).strip())) is not None:
+        return Located(content)
+    return _at_url(text, lookup) if is_url(text) else _at_path(text, lookup)
 
 
 def stamp_of(file: str) -> str | None:
@@ -119,42 +121,51 @@ def _from_base64(text: str) -> bytes | None:
     return content if is_data_url or len(text) > _LONGEST_PATH or opener_of(content) else None
 
 
-def _found(text: str, lookup: Lookup) -> Located:
-    if is_url(text):
-        is_beside_the_data = any(text.startswith(f"{folder}/") for folder in lookup.folders)
-        if not (lookup.may_fetch or is_beside_the_data):
-            advice = "To download the images that rows name, set dataset.fetch_images: true."
-            raise BadImageError(redact_urls(text), "is at a URL", advice=advice)
-        if redact_urls(text) != text and not _WEB.match(text):
-            advice = "Give the store's credentials in the environment."
-            raise BadImageError(redact_urls(text), "has a secret in its URL", advice=advice)
-        places, advice = [text], ""
-    else:
-        path = unquote(text.removeprefix("file://")) if text.startswith("file://") else os.path.expanduser(text)  # noqa: PTH111 - never raises
-        places = list(dict.fromkeys(_within(folder, path) for folder in lookup.folders))
-        advice = "" if Path(path).is_absolute() else "If its path starts at another folder, set dataset.image_folder."
-    found = {}
+def _at_url(url: str, lookup: Lookup) -> Located:
+    name = redact_urls(url)
+    if not (lookup.may_fetch or any(url.startswith(f"{folder}/") for folder in lookup.folders)):
+        advice = "To download the images that rows name, set dataset.fetch_images: true."
+        raise BadImageError(name, "is at a URL", advice=advice)
+    if name != url and not _WEB.match(url):
+        raise BadImageError(name, "has a secret in its URL", advice="Give the store's credentials in the environment.")
+    if not (found := _one_among([url])):
+        raise BadImageError(name, "is missing", advice="If it is there, check the store's credentials.")
+    return found
+
+
+def _at_path(written: str, lookup: Lookup) -> Located:
+    path = unquote(written.removeprefix("file://")) if written.startswith("file://") else written
+    path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    # The rows may have been written on macOS, which composes accents differently, or on Windows.
+    for spelling in dict.fromkeys([path, normalize("NFC", path), normalize("NFD", path), path.replace("\\", "/")]):
+        if found := _one_among([*dict.fromkeys(_within(folder, spelling) for folder in lookup.folders)]):
+            return found
+    advice = "" if Path(path).is_absolute() else "If its path starts at another folder, set dataset.image_folder."
+    raise BadImageError(redact_urls(_within(lookup.folders[0], path))[:_LONGEST_PATH], "is missing", advice=advice)
+
+
+def _one_among(places: list[str]) -> Located | None:
+    found = []
     for place in places:
         if not _WEB.match(place):
             watcher.get()(place)
             if stamp := stamp_of(place):
-                found[os.path.realpath(place) if len(places) > 1 else place] = Located(place, place, stamp)
+                found.append(Located(place, place, stamp))
         elif not found:
             # The web has no stamp that tells of a change, and a URL may hold a secret, so only the bytes are kept.
             return Located(_fetched(place), redact_urls(place))
-    if len(found) > 1:
+    if found[1:] and len({os.path.realpath(each.name) for each in found}) > 1:
         advice = "Remove one, or set dataset.image_folder: null."
-        raise BadImageError(text, "is both in dataset.image_folder and beside its data file", advice=advice)
-    if not found:
-        raise BadImageError(places[0][:_LONGEST_PATH], "is missing", advice=advice)
-    return found.popitem()[1]
+        raise BadImageError(found[0].name, "is both in dataset.image_folder and beside its data file", advice=advice)
+    return next(iter(found), None)
 
 
 def _within(folder: str, path: str) -> str:
     if not is_url(folder) or Path(path).is_absolute():
         return str(Path(folder, path).absolute())
-    scheme, _, rest = folder.partition("://")
-    return f"{scheme}://{os.path.normpath(Path(rest, path))}"
+    # No `..` leads to another host or bucket.
+    scheme, _, host, *inside = folder.split("/")
+    return f"{scheme}//{host}{os.path.normpath(Path('/', *inside, path))}"
 
 
 def _fetched(url: str) -> bytes:

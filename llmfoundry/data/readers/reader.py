@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import fsspec
 
-from llmfoundry.data.images.cells import is_packed, unpacked
+from llmfoundry.data.images.cells import unpacked
 from llmfoundry.storage.location import file_system
 from llmfoundry.utils.exceptions import BrokenLineError, InputFileError, UserError
 
@@ -122,7 +122,8 @@ def parsed(row: Any) -> Any:
         raise row
     if not isinstance(row, str):
         return row
-    return in_folder(*unpacked(row)) if is_packed(row) else like(row, parse_line(row))
+    # Only the lines that we have stored lack a folder, so no file of the user's can name its own.
+    return like(row, parse_line(row)) if folder_of(row) else in_folder(*unpacked(parse_line(row)))
 
 
 def parse_line(line: str) -> Any:

@@ -8,9 +8,11 @@ import pickle
 import datasets
 import pandas as pd
 import pytest
+from support.configs import changed
 from support.data import write_jsonl
 from support.vision import picture
 
+import llmfoundry
 from llmfoundry.config.schema.data import DatasetConfig, SourceConfig
 from llmfoundry.data.images.image import as_parts, images_of, read_image, shown
 from llmfoundry.data.readers.in_memory import store_rows
@@ -210,14 +212,16 @@ def test_a_path_starts_at_its_own_file_or_at_image_folder(folder, tmp_path, monk
     (folder / "more/a.png").unlink()
     assert [*map(images_of, _read(folder / "more", image_folder=str(folder)))] == [[A]]
     monkeypatch.setenv("HOME", str(folder))
-    rows = [TEXTS | {"image": name} for name in ("~/a.png", (folder / "a.png").as_uri(), "data/more/../a.png")]
-    assert [*map(_seen, _read(write_jsonl(tmp_path / "other.jsonl", rows)))] == [ONE] * 3
+    (folder / "\xe9.png").write_bytes(_png(0))
+    names = "~/a.png", (folder / "\xe9.png").as_uri(), "data/more/../a.png", "data\\a.png", "data/e\u0301.png"
+    rows = [TEXTS | {"image": name} for name in names]
+    assert [*map(_seen, _read(write_jsonl(tmp_path / "other.jsonl", rows)))] == [ONE] * 5
 
 
 def test_a_path_starts_at_its_file_in_an_object_store(bucket):
     folder = Url(bucket.root)
     (folder / "pictures/a.png").write_bytes(_png(0))
-    (folder / "data/rows.jsonl").write_bytes(json.dumps(TEXTS | {"image": "../pictures/a.png"}).encode())
+    (folder / "data/rows.jsonl").write_bytes(json.dumps(TEXTS | {"image": "../../pictures/a.png"}).encode())
     (example,) = _read(folder / "data/rows.jsonl")
     assert _seen(example) == ONE
     assert images_of(example)[0].open().tobytes() == picture(0).tobytes()
@@ -240,6 +244,14 @@ def test_tables_and_datasets_give_the_same_rows(folder, monkeypatch):
         again = store_rows([parsed(row) for *_, row in open_examples(SourceConfig(path=str(path))).rows()])
         assert [*map(_seen, _read(again))] == [ONE, TEXT], path
     assert dataset[0]["images"][0].size == A.size
+
+
+def test_a_run_on_rows_from_python_is_evaluated_from_its_folder(config, vision_model, tmp_path):
+    rows = [{"image": picture(seed), "question": "the cat", "answer": "sat"} for seed in range(6)]
+    changes = {"model.pretrained_model_name_or_path": vision_model("idefics3"), "max_duration": "1ba"}
+    config = changed(config, changes | {"train_loader.dataset.carve": {"validation": 2}, "task": {"max_new_tokens": 2}})
+    llmfoundry.train(config, data=datasets.Dataset.from_list(rows))
+    assert llmfoundry.evaluate(config["save_folder"])
 
 
 def test_a_function_gets_and_may_return_pillow_images(folder):
