@@ -80,7 +80,7 @@ def located(written: object, lookup: Lookup) -> Located:
         return Located(encoded(written))
     if not isinstance(written, str | os.PathLike):
         raise BadImageError(IN_ROW, "must be a path, bytes, base64 or a Pillow image", type(written).__name__)
-    if (content := _from_base64(text := str(written).strip())) is not None:
+    if (content := from_base64(text := str(written).strip())) is not None:
         return Located(content)
     return _at_url(text, lookup) if is_url(text) else _at_path(text, lookup)
 
@@ -110,7 +110,7 @@ def content_of(source: str | bytes) -> bytes:
         raise BadImageError(source, "cannot be read", reason_of(error)) from None
 
 
-def _from_base64(text: str) -> bytes | None:
+def from_base64(text: str) -> bytes | None:
     """Returns None for what may be a path. Base64 has no dot, but a path need not have one either."""
     is_data_url = text[:5].lower() == "data:" and "," in text
     if not (is_data_url or _BASE64.fullmatch(text)):

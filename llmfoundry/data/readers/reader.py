@@ -80,7 +80,8 @@ class Item(dict[str, Any]):
 
 
 class _Line(str):
-    folder: str | None = None
+    __slots__ = ("folder",)
+    folder: str | None
 
 
 class _Messages(list[Any]):
