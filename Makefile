@@ -18,15 +18,18 @@ install: .venv/.extras
 test: install
 	$(MAKE) --jobs 2 --keep-going --no-print-directory test-cpu test-simulated
 
+# The end of the output is kept for failures. No test takes half of this limit, even on a busy machine.
+TEST := $(BIN)/pytest --disable-warnings --override-ini faulthandler_timeout=300
+
 test-cpu: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(TEST) --numprocesses 2 --dist loadfile
 
 # It prints only at its end, so that the two do not write into each other's lines.
 test-simulated: install
-	@output=$$($(BIN)/pytest tests/cuda --device simulated 2>&1); status=$$?; printf '\n%s\n' "$$output"; exit $$status
+	@output=$$($(TEST) tests/cuda --device simulated 2>&1); status=$$?; printf '\n%s\n' "$$output"; exit $$status
 
 test-quick: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not launches"
+	$(TEST) --numprocesses 2 --dist loadfile -m "not launches"
 
 # DATA is a folder with math.jsonl, orders.jsonl and intents.jsonl, and PAIRS a file of preference pairs. What is not
 # given is made up. TASK_DATA, a folder with banking77/, wnut17/ and multi30k/, adds the other tasks, and EOLE, the path

@@ -26,8 +26,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all_models"):
-        items[:] = [item for item in items if not item.get_closest_marker("all_models")]
+    for option in ("all_models", "exhaustive"):
+        if not config.getoption(option):
+            items[:] = [item for item in items if not item.get_closest_marker(option)]
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -39,6 +40,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "all_models: runs only with --all-models")
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     if device := config.getoption("device"):
         _leave_the_hub(config)
         _choose(device)
@@ -46,6 +48,7 @@ def pytest_configure(config):
         os.environ |= ON_THE_CPU
         _seed_hypothesis()
     config.pluginmanager.import_plugin("support.fixtures")
+    config.pluginmanager.import_plugin("support.last_stacks")
 
 
 def _leave_the_hub(config):

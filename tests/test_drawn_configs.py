@@ -8,6 +8,7 @@ more seeds. `-k "[17]"` runs one seed.
 import random
 import re
 import typing
+import zlib
 
 import huggingface_hub.constants
 import peft
@@ -202,7 +203,8 @@ def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(EXHAUSTIVE_SEEDS if is_exhaustive else SEEDS))
     if "key" in metafunc.fixturenames:
-        metafunc.parametrize("key", KEYS)
+        # A third of the keys, chosen by name so that a new key leaves the others' cases alone.
+        metafunc.parametrize("key", [key for key in KEYS if is_exhaustive or zlib.crc32(key.encode()) % 3 == 0])
 
 
 @pytest.fixture(scope="module")

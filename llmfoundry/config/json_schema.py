@@ -33,6 +33,7 @@ _OTHER_FORMS: dict[str, Schema] = {
 }
 
 
+@cache
 def json_schema_text() -> str:
     schema = UserConfig.model_json_schema(schema_generator=_Generator)
     schema["properties"]["variables"] = {"type": ["object", "null"], "description": "Values of your own, for ${...}."}

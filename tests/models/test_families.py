@@ -53,13 +53,13 @@ def test_every_listed_type_has_a_case():
 
 
 @pytest.mark.parametrize("model_type", TYPES)
-def test_the_fast_path_with_an_adapter(model_type):
+def test_the_fast_path_with_an_adapter(model_type, onednn_at_any_size):
     """It also has checkpointing and tiles, and an objective that reads each sequence's log-probability."""
     _compare_with_each_sequence_alone(model_type, "lora")
 
 
 @pytest.mark.parametrize("model_type", usually_only({"gemma4", "gpt_oss", "lfm2", "nemotron_h", "qwen3_next"}, TYPES))
-def test_the_fast_path_with_all_weights_trained(model_type):
+def test_the_fast_path_with_all_weights_trained(model_type, onednn_at_any_size):
     _compare_with_each_sequence_alone(model_type, "full")
 
 

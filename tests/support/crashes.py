@@ -5,6 +5,7 @@ before each write, gives the outcome of a kill at every one of them.
 """
 
 import errno
+import functools
 import json
 import os
 import shutil
@@ -21,13 +22,18 @@ _watchers = []
 
 
 def _audit(event, arguments):
+    if not _watchers:
+        return
     # Lines that are appended to the records are tested in test_run_folder.py.
     is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and arguments[1] != "a"
-    if _watchers and (is_write or event in _CHANGES):
+    if is_write or event in _CHANGES:
         _watchers[0](event, str(arguments[0]))
 
 
-sys.addaudithook(_audit)
+@functools.cache
+def _start_auditing():
+    """A hook cannot be removed, and slows the whole process."""
+    sys.addaudithook(_audit)
 
 
 class Disk:
@@ -63,6 +69,7 @@ class Disk:
             watch("os.fsync", str(Path(f"/proc/self/fd/{descriptor}").resolve()))
             fsync(descriptor)
 
+        _start_auditing()
         _watchers.append(watch)
         try:
             with mock.patch("os.fsync", watched_fsync):

@@ -15,8 +15,11 @@ import torch
 from support import ROOT, commands
 from support.commands import environment
 from support.data import make_chats, write_jsonl
+from support.libraries import skip_work_without_effect
 from support.models import make_model
 from support.vision import save_vision_model
+
+skip_work_without_effect()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -51,6 +54,12 @@ def checked_device(_unchecked_device, monkeypatch):
     for module in ("engines.device_check", "preflight.checks"):
         monkeypatch.setattr(f"llmfoundry.{module}.check_on_device", _unchecked_device)
     monkeypatch.setattr("llmfoundry.engines.device_check._passed", set())
+
+
+@pytest.fixture
+def onednn_at_any_size(monkeypatch):
+    """Where the processor prefers oneDNN, it also gets the products of tiny models."""
+    monkeypatch.setattr("llmfoundry.models.fused.matmul.FEWEST_MULTIPLICATIONS", 0)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -21,6 +21,8 @@ from llmfoundry.models.translator import Translator, _dropout
 from llmfoundry.utils.exceptions import CheckpointError
 
 DROPOUT = {"training.dropout": [0.3, 0.1], "training.attention_dropout": [0.1, 0.2], "training.dropout_steps": [0, 4]}
+# An untrained model writes to the limit, which takes longer than the rest of its run.
+TRANSLATING = {"valid_metrics": ["BLEU"]}
 SHARED = {
     "share_vocab": True,
     "model.share_embeddings": True,
@@ -33,7 +35,7 @@ SHARED = {
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):
-    return changed(make_recipe(tmp_path_factory.mktemp("recipe")), {"valid_metrics": ["BLEU"]})
+    return make_recipe(tmp_path_factory.mktemp("recipe"))
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +120,7 @@ def test_a_resumed_run_has_the_unbroken_curve_with_dropout_and_averaging(recipe,
 def test_every_engine_on_two_ranks_has_the_curve_of_one(recipe, tmp_path):
     # Each generated token is a round of collectives, so few and short pairs are translated, and only once.
     few = write_corpus(tmp_path, "valid", ["The bus", "ferry", "Monday"], ["Der Bus", "Bus", "Montag"])
-    recipe = changed(recipe, {"data.valid": few, "training.train_steps": 3})
+    recipe = changed(recipe, {"data.valid": few, "training.train_steps": 3, **TRANSLATING})
     reference = llmfoundry.train(_in(tmp_path / "one", recipe)).folder
     on_two = {"training.world_size": 2, "training.accum_count": [1]}
     train_on_ranks(2, [_in(tmp_path / name, recipe, on_two | engine) for name, engine in ENGINES.items()], tmp_path)
@@ -140,9 +142,8 @@ def test_world_size_starts_that_many_ranks(recipe, reference, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_half_precision_stays_near(recipe, reference, tmp_path, dtype):
-    assert_same_curve(
-        llmfoundry.train(_in(tmp_path, recipe, {"training.compute_dtype": dtype})).folder, reference, rel=0.1
-    )
+    run = llmfoundry.train(_in(tmp_path, recipe, {"training.compute_dtype": dtype, **TRANSLATING})).folder
+    assert_same_curve(run, reference, rel=0.1)
 
 
 @pytest.mark.parametrize("start", ["final", "checkpoints/step-6"])

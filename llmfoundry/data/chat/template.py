@@ -348,7 +348,7 @@ def _contains(rendered: str, text: str) -> bool:
 @lru_cache
 def _compiled(source: str) -> Callable[[dict[str, Any]], str]:
     """Compiles a template in transformers' sandbox, but caches the globals and attribute checks between calls."""
-    stock = _compile_jinja_template(source).environment
+    stock = _compile_jinja_template("").environment
     verdicts: dict[tuple[type, str], bool] = {}
 
     def is_safe_attribute(owner: object, name: str, value: object) -> bool:

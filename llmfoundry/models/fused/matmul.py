@@ -10,21 +10,24 @@ from torch import Tensor
 
 from llmfoundry.models.forwards import replace_forward
 
+# Of a product in oneDNN. A smaller one is over before oneDNN has found its kernel, let alone compiled it.
+FEWEST_MULTIPLICATIONS = 2**18
+
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of two matrices, for code that computes its own gradients."""
-    if _suits_onednn(rows):
+    if _suits_onednn(rows, weight):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return F.linear(rows, weight, bias)
 
 
 def batched_linear(rows: Tensor, weights: Tensor) -> Tensor:
     """`linear` of each of some matrices with its own weight."""
-    return torch.stack([*map(linear, rows, weights)]) if _suits_onednn(rows) else rows @ weights.mT
+    return torch.stack([*map(linear, rows, weights)]) if _suits_onednn(rows, weights) else rows @ weights.mT
 
 
 def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
-    if _suits_onednn(rows) or torch.compiler.is_compiling():
+    if _suits_onednn(rows, weight) or torch.compiler.is_compiling():
         return linear(rows, weight).mul_(scale)
     return torch.addmm(rows.new_empty(()), rows, weight.T, beta=0, alpha=scale)
 
@@ -33,7 +36,7 @@ def add_linear(total: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
     """Returns `total` plus the product, without another pass over it. `total` may be overwritten."""
     if total is None:
         return linear(rows, weight)
-    if _suits_onednn(rows):
+    if _suits_onednn(rows, weight):
         return torch.ops.mkldnn._linear_pointwise.binary(rows, total, weight, None, "add")
     # Compiled by torch 2.11, a result that was written in place gets a gradient of zero, without an error.
     return total.addmm(rows, weight.T) if torch.compiler.is_compiling() else total.addmm_(rows, weight.T)
@@ -74,8 +77,9 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def _suits_onednn(rows: Tensor) -> bool:
-    return rows.is_cpu and rows.dtype == torch.float32 and not torch.compiler.is_compiling() and prefers_onednn()
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+    can_run = rows.is_cpu and rows.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return can_run and prefers_onednn() and rows.shape[-2:].numel() * weight.shape[-2] >= FEWEST_MULTIPLICATIONS
 
 
 @functools.cache

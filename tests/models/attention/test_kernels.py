@@ -113,7 +113,7 @@ def test_plain_products_in_bf16_give_sdpas_output_and_gradients(sequences, windo
         with (
             mock.patch.object(blocks, "BLOCK_TOKENS", {"cpu": block}),
             mock.patch.object(products, "FEWEST_MULTIPLICATIONS", 0),
-            mock.patch.object(products.matmul, "prefers_onednn", return_value=True),
+            mock.patch.multiple(products.matmul, prefers_onednn=lambda: True, FEWEST_MULTIPLICATIONS=0),
             mock.patch.object(blocks, "attend_by_products", wraps=products.attend_by_products) as by_products,
         ):
             output = blocks.BlockAttention(forest, window)(*tensors, *inputs[3:]).float()
@@ -239,7 +239,7 @@ def test_the_heads_gradient_does_not_overflow_in_fp16():
     assert head.weight.grad[0].tolist() == pytest.approx([-400 * 300 * 7 / 8] * 4, rel=1e-2)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_compiled_layers_have_the_plain_curve_and_are_not_compiled_for_each_batch(config, checkpointing, tmp_path):
     config = changed(config, {"model.peft_config": LORA, "global_train_batch_size": 3})
     config["activation_checkpointing"] = checkpointing

@@ -56,7 +56,7 @@ def test_an_operation_has_autograds_values_and_gradients(name, dtype, tolerance)
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
 @pytest.mark.parametrize("tuning", [None, {**LORA, "lora_dropout": 0.2}], ids=["full", "lora"])
-def test_onednn_gives_the_curve_of_torchs_own_products(config, tuning, tmp_path):
+def test_onednn_gives_the_curve_of_torchs_own_products(config, tuning, onednn_at_any_size, tmp_path):
     folders = []
     for is_preferred in (False, True):
         changes = {"model.peft_config": tuning, "save_folder": str(tmp_path / str(is_preferred))}
