@@ -81,7 +81,9 @@ class ForestImages:
         """Returns a plan in which an image's tokens all see each other, but in any layers that get the given plan."""
         last_seen = np.arange(self._forest.computed_tokens)
         for places in self._places:
-            last_seen[places] = places[:, -1:]
+            # Under Gemma 3's pan and scan, markers lie between an image's crops, and none sees a later crop.
+            ends_of_crops = places[np.diff(places, append=-1) != 1]
+            last_seen[places] = ends_of_crops[ends_of_crops.searchsorted(places)]
         two_way = PerWindow(partial(BlockAttention, last_seen=torch.from_numpy(last_seen)), self._forest)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, window: int | None, *options: Any) -> Tensor:

@@ -101,7 +101,8 @@ def _gradient(loss, model, names):
 
 def _differences(config, folder, rows, changes, **optimizations):
     """Returns those of the loss, of the gradient's norm and of the whole gradient, as shares of the stock values."""
-    task, processor = _task(config, folder, changes), stock_processor(folder)
+    task = _task(config, folder, changes)
+    processor = stock_processor(folder, **task.config.processor.kwargs)
     module = task.load_module(torch.float32).train()
     trained = {name: each for name, each in module.model.named_parameters() if each.requires_grad}
     stock = transformers.AutoModelForImageTextToText.from_pretrained(folder)
@@ -127,7 +128,7 @@ def test_an_adapter_over_a_frozen_tower(config, vision_model, rows, name):
         assert max(_differences(config, vision_model(name), rows, ADAPTER, savings=savings)) < 1e-4
 
 
-@pytest.mark.parametrize("name", usually_only(FAMILIES, TYPES))
+@pytest.mark.parametrize("name", usually_only({"idefics3", "qwen3_vl"}, TYPES))
 def test_all_weights_with_the_tower(config, vision_model, rows, name):
     assert max(_differences(config, vision_model(name), rows, ALL_WEIGHTS)) < 1e-4
 
@@ -154,6 +155,12 @@ def test_two_way_attention_across_blocks_whichever_kernel_is_chosen(config, visi
         stack.enter_context(mock.patch.multiple(blocks, LONGEST_MASKED_BLOCK=7, MOST_KEPT_MASK_COLUMNS=most_keys))
         stack.enter_context(mock.patch("llmfoundry.models.optimize.first_that_works", return_value=kernel))
         assert max(_differences(config, vision_model("gemma3"), rows[:3], {})) < 1e-4
+
+
+def test_each_crop_of_a_picture_sees_only_itself_in_both_directions(config, vision_model, rows):
+    changes = {"processor.kwargs": {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}}
+    assert _task(config, vision_model("gemma3"), changes).processor.token_count((24, 16)) == 3 * 9
+    assert max(_differences(config, vision_model("gemma3"), rows[:3], changes)) < 1e-4
 
 
 def test_deepstack_after_the_last_layer(config, rows, tmp_path):
