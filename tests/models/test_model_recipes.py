@@ -43,7 +43,7 @@ def test_a_recipe_validates_and_fits_its_gpu(name, tmp_path):
 
 def test_the_recipe_for_images_validates(vision_model, tmp_path):
     changes = {"model.pretrained_model_name_or_path": vision_model("qwen3_5"), "save_folder": str(tmp_path / "run")}
-    report, error = validate(load_config(ROOT / "yamls/images.yaml").with_changes(changes))
+    report, error = validate(load_config(ROOT / "yamls/images.yaml", ["max_seq_len=512"]).with_changes(changes))
     assert error is None
     assert report["plan"]["fast_path"]
 

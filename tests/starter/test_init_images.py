@@ -10,7 +10,6 @@ from support.data import write_jsonl
 from support.headers import ASK, SAID, rows_like
 from support.vision import image_chat, picture
 
-import llmfoundry
 from llmfoundry.config import load_config
 
 FILE, ANSWER = "photos/{n}.png", "At noon on day {n}."
@@ -61,8 +60,7 @@ def test_a_column_of_paths_is_shown_to_a_vision_model(row, objective, columns, v
     config = _written(_as_csv(row))
     assert "SmolVLM" in config.model.pretrained_model_name_or_path
     assert (config.objective.name, config.first_dataset.columns) == (objective, columns)
-    report = llmfoundry.validate(config.with_changes({"model.pretrained_model_name_or_path": vision_model("idefics3")}))
-    assert report["errors"] == []
+    invoke("validate", "run.yaml", f"model.pretrained_model_name_or_path={vision_model('idefics3')}")
 
 
 def test_names_of_files_that_are_not_there_are_only_where_a_text_came_from():
