@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import save_file
 from support import ROOT
 from support.models import make_tokenizer
+from support.vision import save_vision_model
 
 from llmfoundry.config import load_config
 from llmfoundry.preflight.checks import validate
@@ -41,9 +42,10 @@ def test_a_recipe_validates_and_fits_its_gpu(name, tmp_path):
     assert plan["memory_bytes"] < 0.85e9 * gigabytes
 
 
-def test_the_recipe_for_images_validates(vision_model, tmp_path):
-    changes = {"model.pretrained_model_name_or_path": vision_model("qwen3_5"), "save_folder": str(tmp_path / "run")}
-    report, error = validate(load_config(ROOT / "yamls/images.yaml", ["max_seq_len=512"]).with_changes(changes))
+def test_the_recipe_for_images_validates(tmp_path):
+    model = save_vision_model(tmp_path / "model", "qwen3_5", max_position_embeddings=4096)
+    changes = {"model.pretrained_model_name_or_path": model, "save_folder": str(tmp_path / "run")}
+    report, error = validate(load_config(ROOT / "yamls/images.yaml").with_changes(changes))
     assert error is None
     assert report["plan"]["fast_path"]
 
