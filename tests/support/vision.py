@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import PIL.Image
+import pytest
 import torch
 import transformers
 
@@ -89,6 +90,7 @@ def make_image_chats(folder):
 
 def save_vision_model(folder, name, **text_changes):
     """`text_changes` go to the text model's config."""
+    pytest.importorskip("transformers", "5.27", "Older processors need torchvision.")
     tokens, written = _TOKENS[_kind_of(name)]
     tokenizer = make_tokenizer(template_writing(written))
     if isinstance(tokens, dict):

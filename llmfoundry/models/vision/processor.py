@@ -152,7 +152,9 @@ def load_processor(model: ModelConfig, settings: ProcessorConfig, architecture: 
                 KEY if settings.kwargs else "processor.image_size", f"the processor fails: {_told(error)}."
             ) from None
         reason = f"images cannot be used with this {model_type} model's processor: {_told(error)}."
-        raise ConfigError(_MODEL, f"{reason} Train it on text, or choose a type that docs/images.md lists.") from None
+        raise ConfigError(
+            _MODEL, f"{reason} Upgrade transformers, or choose a type that docs/images.md lists."
+        ) from None
     return processor
 
 
@@ -191,8 +193,8 @@ def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     stored = files.image.get("image_processor_type", "").removesuffix("Fast").removesuffix("Pil")
     names = f"{stored}Pil", IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type, {}).get("pil") or ""
     image_kind = next(filter(None, (getattr(transformers, each, None) for each in names)), None)
-    if not kind or not image_kind or getattr(kind, "is_dummy", False):
-        raise ValueError("transformers has none for it that works with Pillow")
+    if not all(each and not getattr(each, "is_dummy", False) for each in (kind, image_kind)):
+        raise ValueError(f"transformers {transformers.__version__} has none for it that works with Pillow")
     if kind.replace_image_token is transformers.ProcessorMixin.replace_image_token:
         raise ValueError("it cannot tell the text of one picture")
     return kind, image_kind

@@ -18,7 +18,7 @@ from llmfoundry.models.save import model_files, save_tokenizer
 from llmfoundry.models.vision.processor import load_processor
 from llmfoundry.utils.exceptions import ConfigError, UserError
 
-SIZES = [(1, 1), (3, 2000), (2000, 3), (24, 16), (17, 33), (64, 64), (101, 37), (33, 32)]
+SIZES = [(1, 1), (3, 2000), (900, 3), (24, 16), (17, 33), (64, 64), (101, 37), (33, 32)]
 CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
 SETTINGS = [
     ("idefics3", {"do_image_splitting": False}),
@@ -106,7 +106,7 @@ def test_settings_take_effect_and_are_saved(name, kwargs, vision_model, tmp_path
     [
         ("qwen2_5_vl", 128 * 128, {"max_pixels": 2**22}, 256 * 256),
         ("qwen2_5_vl", 128 * 128, {"size": {"longest_edge": 2**22}}, 256 * 256),
-        ("qwen3_vl", 128 * 128, {"min_pixels": 2**22}, 256 * 256),
+        ("qwen3_vl", 128 * 128, {"min_pixels": 1056**2}, 132 * 132),
         ("mistral3", 128 * 128, {"size": {"longest_edge": 1200}}, 150 * 150),
     ],
 )

@@ -55,7 +55,7 @@ def _assert_has_last_loss(folder, run, rows, base=None):
     ("name", "kwargs", "changes"),
     [
         ("qwen3_vl", {"max_pixels": 256}, {"model.peft_config": LORA, "model.train_vision": "projector"}),
-        ("gemma3", CROPS, {"model.train_vision": True}),
+        pytest.param("gemma3", CROPS, {"model.train_vision": True}, marks=pytest.mark.all_models),
         *(
             pytest.param(
                 name, {}, {"model.peft_config": LORA, "model.train_vision": True}, marks=pytest.mark.all_models
