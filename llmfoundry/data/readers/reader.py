@@ -80,8 +80,7 @@ class Item(dict[str, Any]):
 
 
 class _Line(str):
-    __slots__ = ("folder",)
-    folder: str | None
+    folder: str | None = None
 
 
 class _Messages(list[Any]):
