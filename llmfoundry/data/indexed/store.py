@@ -31,12 +31,13 @@ from llmfoundry.data.chat.encoding import Encoder, Shortfall, encode_raw
 from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.digests import SEQUENCE_STREAMS, prompt_hashes, sequence_streams
 from llmfoundry.data.images.album import ImageTable
+from llmfoundry.data.images.image import images_of
 from llmfoundry.data.images.places import watching
 from llmfoundry.data.indexed.images import IMAGE_DTYPES, BatchImages, Numbering, are_files_unchanged
 from llmfoundry.data.readers.in_memory import check_stored_rows
 from llmfoundry.data.readers.reader import Dropped, Remark, item_number, parsed
 from llmfoundry.data.readers.sources import Source
-from llmfoundry.utils.exceptions import UserError, describe_place
+from llmfoundry.utils.exceptions import InputFileError, UserError, describe_place
 
 # Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
 CACHE_VERSION = 17
@@ -129,16 +130,27 @@ class TokenizedRows:
         The source is read again only the first time that a row is asked for, so it may change afterwards.
         """
         places = [tuple(int(self.table[name][row]) for name in ("file", "line", "item")) for row in rows]
-        if unread := set(places).difference(self._parsed):
+        if unread := {place: row for place, row in zip(places, rows, strict=True) if place not in self._parsed}:
             try:
                 for file, line, raw in self.source.rows():
                     if (place := (file, line, item_number(raw))) in unread and not isinstance(raw, Remark):
                         row = parsed(raw)
                         columns = row if isinstance(row, Mapping) else {}
-                        self._parsed[place] = SourceRow(self._encoder.parse(row), columns, self._dataset)
+                        example = self._encoder.parse(row)
+                        self._check_images(unread[place], example)
+                        self._parsed[place] = SourceRow(example, columns, self._dataset)
             finally:
                 self._stamps.check_unchanged()
         return [self._parsed[place] for place in places]
+
+    def _check_images(self, row: int, example: Any) -> None:
+        if not self.table["images"][row]:
+            return
+        stored = self.example(row)
+        tokens = {token for each in stored.sequences for token in each.ids[each.ids < 0].tolist()}
+        if not tokens <= {image.token for image in images_of(example)}:
+            message = "An image of this row has changed since the row was read. Put it back, or start again."
+            raise InputFileError(message).at(stored.file, stored.line)
 
     def _values(self, name: str, sequence: int) -> NDArray[Any]:
         return self._arrays[name][slice(*self._starts[name][sequence : sequence + 2])]

@@ -81,6 +81,14 @@ def test_the_cache_follows_the_files_of_the_pictures(with_rows, tmp_path, monkey
     assert _seen(with_rows(_pictures(other, [4, 5]), folder=other)) == _digests(4, 5)
 
 
+def test_a_picture_that_changes_during_a_run_is_not_evaluated(with_rows, tmp_path):
+    rows = _plan(with_rows(_pictures(tmp_path, [0, 1]))).data.loader.examples
+    picture(2).save(tmp_path / "1.bmp")
+    assert rows.take(slice(1)).parsed()
+    with pytest.raises(UserError, match=r"rows.jsonl:2.*An image of this row has changed"):
+        rows.parsed()
+
+
 def test_a_dropped_row_comes_back_once_its_picture_is_smaller(with_rows, tmp_path):
     settings = {"max_seq_len": 40, f"{DATASET}.on_too_long": "drop"}
     config = with_rows([image_chat([]), image_chat(["a.png"])], settings)
