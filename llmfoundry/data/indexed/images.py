@@ -3,10 +3,16 @@
 On disk, an image's tokens are the complement of its number in the entry's table, so that ids stay 32 bits wide.
 """
 
+import dataclasses
 import json
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +23,7 @@ from llmfoundry.data.images.album import TABLE_DTYPES, ImageTable
 from llmfoundry.data.images.image import Image
 from llmfoundry.data.images.places import stamp_of
 
+_LONGEST_IN_MEMORY = 1024
 IMAGE_DTYPES: dict[str, np.dtype[Any]] = {
     **TABLE_DTYPES,
     # The token of each distinct image of each row.
@@ -78,6 +85,52 @@ class Numbering:
         narrow[ids < 0] = ~numbers[order[np.searchsorted(records["token"], ids[ids < 0], sorter=order)]]
         sources = arrays["image_sources"][np.repeat(is_new, records["source_length"])]
         return arrays | {"ids": narrow, "images": records[is_new], "image_sources": sources}
+
+
+class _Spooled(NamedTuple):
+    length: int
+    offset: int
+    is_text: bool
+
+
+class Spool:
+    """Keeps the long values of parsed rows in a temporary file, so that embedded images do not fill the memory."""
+
+    def put(self, row: Any) -> Callable[[], Any]:
+        """Returns a function that gives the row back."""
+        light = _with_values(row, self._write)
+        return lambda: _with_values(light, self._read)
+
+    @cached_property
+    def _file(self) -> int:
+        descriptor, name = tempfile.mkstemp()
+        Path(name).unlink()
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _write(self, value: Any) -> Any:
+        if not isinstance(value, str | bytes) or len(value) <= _LONGEST_IN_MEMORY:
+            return value
+        content = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        with open(self._file, "ab", closefd=False) as file:
+            offset = file.tell()
+            return _Spooled(file.write(content), offset, isinstance(value, str))
+
+    def _read(self, value: Any) -> Any:
+        if not isinstance(value, _Spooled):
+            return value
+        content = os.pread(self._file, value.length, value.offset)
+        return content.decode(errors="surrogatepass") if value.is_text else content
+
+
+def _with_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_values(each, change) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_with_values(each, change) for each in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **_with_values(vars(value), change))
+    return change(value)
 
 
 def are_files_unchanged(entry: Path) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -49,14 +49,17 @@ class ExampleSet:
         return ExampleSet(self.parts, self.indices[positions])
 
     def examples(self, are_weighted: bool = False) -> list[Example]:
+        return list(self._examples(are_weighted))
+
+    def _examples(self, are_weighted: bool = False) -> Iterator[Example]:
         has_parts, rows = len(self.parts) > 1, self._rows_in_parts()
-        return [self.parts[part].example(row, part if has_parts else None, are_weighted) for part, row in rows]
+        return (self.parts[part].example(row, part if has_parts else None, are_weighted) for part, row in rows)
 
-    def parsed(self) -> list[Any]:
-        """Returns each row as it was before tokenizing. The files are read only for rows not asked for before."""
-        return [each.example for each in self._source_rows()]
+    def parsed(self) -> Iterator[Any]:
+        """Returns each row as it was before tokenizing. The files are read now, for rows not asked for before."""
+        return (each().example for each in self._source_rows())
 
-    def _source_rows(self) -> list[SourceRow]:
+    def _source_rows(self) -> list[Callable[[], SourceRow]]:
         rows = self._rows_in_parts()
         by_part = [
             iter(part.source_rows([row for owner, row in rows if owner == number]))
@@ -70,17 +73,19 @@ class ExampleSet:
 
     def source_of(self, example: Example) -> SourceRow:
         """The same, with the settings of its data set and its columns. One that only other rows have is None."""
-        return self._rows_by_key[example.key]
+        row = self._rows_by_key[example.key]()
+        return row._replace(columns={**self._blank_columns, **row.columns})
 
     @cached_property
-    def _rows_by_key(self) -> dict[RowKey, SourceRow]:
-        rows = self._source_rows()
-        blank = dict.fromkeys(name for row in rows for name in row.columns)
-        filled = (row._replace(columns={**blank, **row.columns}) for row in rows)
-        return dict(zip((each.key for each in self.examples()), filled, strict=True))
+    def _rows_by_key(self) -> dict[RowKey, Callable[[], SourceRow]]:
+        return dict(zip((each.key for each in self._examples()), self._source_rows(), strict=True))
+
+    @cached_property
+    def _blank_columns(self) -> dict[str, None]:
+        return dict.fromkeys(name for row in self._rows_by_key.values() for name in row().columns)
 
     def column_names(self) -> list[str]:
-        return [name for row in itertools.islice(self._rows_by_key.values(), 1) for name in row.columns]
+        return list(self._blank_columns)
 
     def digest(self) -> str:
         """Returns a digest that changes whenever the tokens of these rows do. Checkpoints store it."""

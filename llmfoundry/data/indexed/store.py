@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ from llmfoundry.data.digests import SEQUENCE_STREAMS, prompt_hashes, sequence_st
 from llmfoundry.data.images.album import ImageTable
 from llmfoundry.data.images.image import images_of
 from llmfoundry.data.images.places import watching
-from llmfoundry.data.indexed.images import IMAGE_DTYPES, BatchImages, Numbering, are_files_unchanged
+from llmfoundry.data.indexed.images import IMAGE_DTYPES, BatchImages, Numbering, Spool, are_files_unchanged
 from llmfoundry.data.readers.in_memory import check_stored_rows
 from llmfoundry.data.readers.reader import Dropped, Remark, item_number, parsed
 from llmfoundry.data.readers.sources import Source
@@ -83,7 +83,8 @@ class TokenizedRows:
     ) -> None:
         self.files, self.source, self._encoder, self._stamps = source.files, source, encoder, stamps
         self._dataset = dataset
-        self._parsed: dict[tuple[int, ...], SourceRow] = {}
+        self._parsed: dict[tuple[int, ...], Callable[[], SourceRow]] = {}
+        self._spool = Spool()
         self._arrays = {name: _map(folder / name, dtype) for name, dtype in _DTYPES.items()}
         self.table = self._arrays["rows"]
         self._first_sequence = np.concatenate([[0], np.cumsum(self.table["sequences"])])
@@ -124,8 +125,8 @@ class TokenizedRows:
         """The tokens of each row's distinct images, end to end. The column `images` counts them."""
         return self._arrays["row_images"]
 
-    def source_rows(self, rows: Sequence[int]) -> list[SourceRow]:
-        """Returns these rows as they were before tokenizing, for what their tokens do not hold.
+    def source_rows(self, rows: Sequence[int]) -> list[Callable[[], SourceRow]]:
+        """Returns a function for each row that gives it as it was before tokenizing, for what its tokens do not hold.
 
         The source is read again only the first time that a row is asked for, so it may change afterwards.
         """
@@ -134,23 +135,22 @@ class TokenizedRows:
             try:
                 for file, line, raw in self.source.rows():
                     if (place := (file, line, item_number(raw))) in unread and not isinstance(raw, Remark):
-                        row = parsed(raw)
-                        columns = row if isinstance(row, Mapping) else {}
-                        example = self._encoder.parse(row)
-                        self._check_images(unread[place], example)
-                        self._parsed[place] = SourceRow(example, columns, self._dataset)
+                        self._parsed[place] = self._kept(unread[place], parsed(raw))
             finally:
                 self._stamps.check_unchanged()
         return [self._parsed[place] for place in places]
 
-    def _check_images(self, row: int, example: Any) -> None:
+    def _kept(self, row: int, written: object) -> Callable[[], SourceRow]:
+        example, columns = self._encoder.parse(written), written if isinstance(written, Mapping) else {}
         if not self.table["images"][row]:
-            return
+            return partial(SourceRow, example, columns, self._dataset)
         stored = self.example(row)
         tokens = {token for each in stored.sequences for token in each.ids[each.ids < 0].tolist()}
         if not tokens <= {image.token for image in images_of(example)}:
             message = "An image of this row has changed since the row was read. Put it back, or start again."
             raise InputFileError(message).at(stored.file, stored.line)
+        spooled, dataset = self._spool.put((example, columns)), self._dataset
+        return lambda: SourceRow._make((*spooled(), dataset))
 
     def _values(self, name: str, sequence: int) -> NDArray[Any]:
         return self._arrays[name][slice(*self._starts[name][sequence : sequence + 2])]

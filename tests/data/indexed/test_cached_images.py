@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import tracemalloc
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import PIL.Image
 import pytest
 from support.configs import changed
 from support.data import write_jsonl
@@ -15,7 +17,7 @@ from support.vision import image_chat, picture, save_picture
 import llmfoundry
 from llmfoundry.config import load_config
 from llmfoundry.data.batch.layout import MicroBatchLimit, assign_to_ranks, split_into_microbatches
-from llmfoundry.data.images.image import read_image
+from llmfoundry.data.images.image import images_of, read_image
 from llmfoundry.data.indexed import store
 from llmfoundry.data.readers.in_memory import store_rows
 from llmfoundry.distributed.world import World
@@ -84,7 +86,7 @@ def test_the_cache_follows_the_files_of_the_pictures(with_rows, tmp_path, monkey
 def test_a_picture_that_changes_during_a_run_is_not_evaluated(with_rows, tmp_path):
     rows = _plan(with_rows(_pictures(tmp_path, [0, 1]))).data.loader.examples
     picture(2).save(tmp_path / "1.bmp")
-    assert rows.take(slice(1)).parsed()
+    assert [*rows.take(slice(1)).parsed()]
     with pytest.raises(UserError, match=r"rows.jsonl:2.*An image of this row has changed"):
         rows.parsed()
 
@@ -104,6 +106,20 @@ def test_many_batches_store_each_embedded_picture_once(with_rows, config, monkey
     config = with_rows([], {f"{DATASET}.path": store_rows(rows)})
     assert _seen(config) == _digests(*seeds)
     assert len(_plan(config).data.loader.examples.parts[0].images.tokens) == 4
+
+
+def test_rows_that_are_read_again_do_not_keep_their_embedded_pictures_in_memory(with_rows):
+    pictures = [PIL.Image.effect_noise((400, 400), 64) for _ in range(10)]
+    rows = _plan(with_rows([], {f"{DATASET}.path": store_rows([image_chat([each]) for each in pictures])}))
+    rows = rows.data.loader.examples
+    tracemalloc.start()
+    names, kept = rows.column_names(), tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    example, columns, _ = rows.source_of(rows.examples()[3])
+    (image,) = images_of(example)
+    assert names == ["messages", "images"]
+    assert read_image(image.open()) == read_image(columns["images"][0]) == read_image(pictures[3])
+    assert kept < 2 * len(image.source)
 
 
 def test_a_moved_folder_resumes_and_a_changed_picture_does_not(with_rows, tmp_path):
