@@ -104,9 +104,9 @@ def _try_reward(
 
 def _made_up(task: CausalLMTask, rows: ExampleSet, texts: Sequence[str]) -> Iterator[Completion]:
     """Yields these replies to the first rows whose prompts are text, and to the first chats."""
-    examples, tokenizer = rows.examples(), task.tokenizer
-    chats = (each for each in examples if isinstance(rows.row_of(each), Chat))
-    others = (each for each in examples if not isinstance(rows.row_of(each), Chat))
+    tokenizer = task.tokenizer
+    chats = (each for each in rows if isinstance(rows.row_of(each), Chat))
+    others = (each for each in rows if not isinstance(rows.row_of(each), Chat))
     for example in chain(islice(others, _ROWS_TRIED), islice(chats, _ROWS_TRIED)):
         row = rows.source_of(example)
         for text in texts:

@@ -70,7 +70,7 @@ def check_scorers(task: Task, loaders: Mapping[str, IndexedLoader], findings: Fi
 
 def _as_if_right(task: Task, loader: IndexedLoader) -> Iterator[list[Predicted]]:
     """Yields each row's turns as a model would give them that always writes the reference."""
-    for example in loader.examples.examples():
+    for example in loader.examples:
         yield task.predicted_if_right(example, loader.examples.source_of(example))
 
 

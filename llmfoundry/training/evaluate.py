@@ -85,7 +85,7 @@ class Evaluator:
         """
         if not self._sums_by_row or self._world.data_parallel.size > 1:
             return self._run(loader, predicts=False).sums
-        return _added_up(self._sums_by_row[example.key] for example in loader.examples.examples())
+        return _added_up(self._sums_by_row[example.key] for example in loader.examples)
 
     def dry_run(self, loader: IndexedLoader, predicts: bool) -> dict[str, float]:
         """Evaluates the longest rows, so that a run whose evaluation does not fit in memory fails before step 1.
@@ -170,7 +170,7 @@ class Evaluator:
     def _of_all_ranks(self, loader: IndexedLoader, own: Mapping[RowKey, Prediction]) -> list[Prediction]:
         """Returns a prediction for each row, in the order of the files."""
         of_all = {key: each for of_rank in self._world.data_parallel.gather(own) for key, each in of_rank.items()}
-        return [example.origin | of_all[example.key] for example in loader.examples.examples()]
+        return [example.origin | of_all[example.key] for example in loader.examples]
 
     def _with_means(self, figures: dict[str, float], logged: Logged) -> dict[str, float]:
         """Adds the mean of each figure that scorers have given to `log_metric`, unless its name is taken."""

@@ -42,6 +42,10 @@ class ExampleSet:
     def __len__(self) -> int:
         return len(self.indices)
 
+    def __iter__(self) -> Iterator[Example]:
+        """Yields the examples singly. Those with images have their ids in memory, and not in a mapped file."""
+        return self._examples(are_weighted=False)
+
     def column(self, name: str) -> NDArray[np.int64]:
         return np.concatenate([part.table[name] for part in self.parts])[self.indices]
 
@@ -51,7 +55,7 @@ class ExampleSet:
     def examples(self, are_weighted: bool = False) -> list[Example]:
         return list(self._examples(are_weighted))
 
-    def _examples(self, are_weighted: bool = False) -> Iterator[Example]:
+    def _examples(self, are_weighted: bool) -> Iterator[Example]:
         has_parts, rows = len(self.parts) > 1, self._rows_in_parts()
         return (self.parts[part].example(row, part if has_parts else None, are_weighted) for part, row in rows)
 
@@ -78,7 +82,7 @@ class ExampleSet:
 
     @cached_property
     def _rows_by_key(self) -> dict[RowKey, Callable[[], SourceRow]]:
-        return dict(zip((each.key for each in self._examples()), self._source_rows(), strict=True))
+        return dict(zip((each.key for each in self), self._source_rows(), strict=True))
 
     @cached_property
     def _blank_columns(self) -> dict[str, None]:

@@ -296,7 +296,7 @@ def _have_same_targets(loaders: Sequence[IndexedLoader], tasks: Sequence[Task]) 
     def targets(loader: IndexedLoader, task: Task) -> object:
         if task.config.task.name.endswith("classification"):
             return sorted(task.parser.labels or ()), loader.examples.size.labelled_tokens
-        sequences = (each for example in loader.examples.examples() for each in example.sequences)
+        sequences = (each for example in loader.examples for each in example.sequences)
         return [(each.ids[each.labelled].tobytes(), each.targets.tobytes()) for each in sequences]
 
     first, *others = map(targets, loaders, tasks)
