@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.models import towers
 from llmfoundry.models.lora.targets import tower_targets
 from llmfoundry.models.quantization import stored_quantization
@@ -49,7 +50,8 @@ def _why_not_trained(plan: Plan) -> str | None:
     settings, model = plan.config.model, towers.without_peft(plan.skeleton.model)
     if not plan.skeleton.vision:
         return f"this {type(model).__name__} has no vision tower to train. Set it to false."
-    if not plan.task.has_images:
+    loader = plan.data.loader
+    if not (isinstance(loader, IndexedLoader) and len(loader.examples.image_tokens())):
         return "no training row has an image, so the tower would learn nothing. Set it to false."
     if settings.quantization and stored_quantization(plan.task.architecture):
         return "this model's tower may be stored quantized. Name the original model, which is quantized without it."

@@ -1,0 +1,74 @@
+"""Two ranks have the curve of one process, although they run the tower different numbers of times, or not at all."""
+
+import pytest
+from support.commands import train_on_ranks
+from support.configs import ENGINES, LORA, changed
+from support.data import write_jsonl
+from support.runs import assert_same_curve, evaluations_of, ledger_of
+from support.vision import VISION_MODELS, image_chat, make_image_chats
+
+import llmfoundry
+
+pytestmark = pytest.mark.launches
+
+WAYS = {
+    "frozen": {"model.peft_config": LORA},
+    "whole": {"model.train_vision": True},
+    "adapted": {"model.train_vision": True, "model.peft_config": LORA, "activation_checkpointing": True},
+    "projector": {"model.train_vision": "projector"},
+}
+ALL_ENGINES = {**ENGINES, "zero1": {"deepspeed_config": {"zero_optimization": {"stage": 1}}}}
+USUAL = [
+    ("idefics3", "frozen", "fsdp"),
+    ("idefics3", "frozen", "zero3"),
+    ("idefics3", "adapted", "fsdp"),
+    ("idefics3", "adapted", "zero3"),
+    ("llava", "frozen", "fsdp"),
+    ("llava", "whole", "zero3"),
+]
+OTHERS = [
+    *((name, way, engine) for name in ("qwen3_vl", "llava") for way in WAYS for engine in ALL_ENGINES),
+    *((name, "whole", "zero3") for name in VISION_MODELS),
+]
+
+
+@pytest.fixture(scope="module")
+def cases(pytestconfig):
+    return [*dict.fromkeys(USUAL + OTHERS)] if pytestconfig.getoption("exhaustive") else USUAL
+
+
+@pytest.fixture(scope="module")
+def runs(base_config, vision_model, cases, tmp_path_factory):
+    """The first step has one picture, the second none, and the third has three on one rank and one on the other."""
+    root, jobs = tmp_path_factory.mktemp("towers"), []
+    first, second, _, tall, both, text = make_image_chats(root)
+    texts = [image_chat([], question) for question in ("a dog", "the mat", "a log", "the bird", "a cat", "the dog")]
+    settings = {
+        "train_loader.dataset.path": write_jsonl(root / "rows.jsonl", [first, *texts, text, both, second, tall]),
+        "train_loader.dataset.shuffle": False,
+        "eval_loader.dataset.path": write_jsonl(
+            root / "eval.jsonl", [image_chat(first["images"], "a"), image_chat([])]
+        ),
+        "metrics": ["exact_match"],
+        "task.max_new_tokens": 2,
+        "global_train_batch_size": 4,
+        "device_train_microbatch_size": 1,
+        "max_duration": "1ep",
+    }
+    for name, way, engine in cases:
+        model = {"model.pretrained_model_name_or_path": vision_model(name)}
+        config, single = changed(base_config, settings | model | WAYS[way]), root / name / way / "single"
+        if not single.exists():
+            llmfoundry.train({**config, "save_folder": str(single)})
+        jobs.append({**config, **ALL_ENGINES[engine], "save_folder": single.with_name(engine)})
+    train_on_ranks(2, jobs, root)
+    return root
+
+
+def test_each_engine_has_the_curve_of_one_process(runs, cases, subtests):
+    for name, way, engine in cases:
+        with subtests.test(f"{name}, {way}, {engine}"):
+            run, single = (runs / name / way / each for each in (engine, "single"))
+            assert sorted(each["line"] for each in ledger_of(run) if each["step"] == 1) == [1, 2, 3, 4]
+            assert_same_curve(run, single)
+            assert "exact_match" in evaluations_of(run)[-1]
