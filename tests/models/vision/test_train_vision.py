@@ -140,7 +140,7 @@ def test_there_must_be_a_tower_and_a_picture_to_train_it(config_for, llama, chat
 def test_a_teacher_must_read_the_pictures_alike(config_for, vision_model, tmp_path):
     teacher = tmp_path / "teacher"
     shutil.copytree(vision_model("idefics3"), teacher)
-    config = config_for("idefics3", {"objective": {"name": "distill", "teacher": str(teacher)}})
+    config = config_for("idefics3", {"objective": {"name": "distill", "teacher": str(teacher), "alpha": 1}})
     assert steps_of(llmfoundry.train(config))[0]["loss"] == pytest.approx(0, abs=1e-5)
     settings = teacher / "processor_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"image_seq_len": 1}))
