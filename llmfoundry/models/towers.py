@@ -71,6 +71,13 @@ def parameters_in(model: Any, names: Iterable[str]) -> set[torch.nn.Parameter]:
     return {each for name in names for each in model.get_submodule(name).parameters()}
 
 
+def unknown_parts(model: Any) -> list[torch.nn.Module]:
+    """Return the modules beside the text decoder that have no tower's name, as an untested type's projector may."""
+    known = {text_decoder(model), model.get_output_embeddings()}
+    children = model.base_model.named_children()
+    return [each for name, each in children if not is_in_a_tower(name) and known.isdisjoint(each.modules())]
+
+
 def reads_images(model: Any) -> bool:
     """Whether the model has a vision tower whose features replace placeholder tokens."""
     return bool(vision_parameters(model)) and hasattr(without_peft(model).base_model, "get_image_features")

@@ -31,5 +31,5 @@ def test_it_has_the_curve_of_the_stock_path_in_the_planned_memory(card, config, 
     before = card.live()
     run = train(config, tmp_path / "bf16", {"precision": "amp_bf16"})
     plan, peak = plan_of(run), card.peak() - before
-    print("RATIO", way, (plan["memory_bytes"] - plan["memory_parts"]["runtime"]) / peak, peak, __import__("support.runs").runs.steps_of(run)[-1].get("mfu"))
+    assert plan["memory_bytes"] - plan["memory_parts"]["runtime"] == pytest.approx(peak, rel=0.2)
     assert_near(run, reference(config), "amp_bf16")

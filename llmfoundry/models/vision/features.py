@@ -15,8 +15,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from llmfoundry.config import Config
 from llmfoundry.models import towers
+from llmfoundry.models.families import ImageTokens, image_tokens_of
 from llmfoundry.models.fused.matmul import compute_dtype
 from llmfoundry.models.load import load_tower
 
@@ -35,7 +35,7 @@ class FeatureSource(Protocol):
 class ImageTask(Protocol):
     """What `Vision` reads of a task. The processor is not asked for until there is a picture."""
 
-    config: Config
+    config: Any
     architecture: Any
 
     @property
@@ -50,9 +50,7 @@ class Vision:
         self._model, self._task = towers.without_peft(model), task
         self.is_trained = bool(task.config.model.train_vision)
         names = towers.vision_names(self._model) if self.is_trained else []
-        self.parts = [self._model.get_submodule(name) for name in names]
-        """The tower and the projector, if they are the run's own modules."""
-
+        self._modules = [*map(self._model.get_submodule, names), *towers.unknown_parts(self._model)]
         self.cache: FeatureSource | None = None
         """Takes the place of a frozen tower on the forest."""
 
@@ -60,6 +58,11 @@ class Vision:
         """Counts the tokens of the pictures that the tower has read in training passes."""
 
         self._frozen: Any = None
+
+    @property
+    def parts(self) -> list[torch.nn.Module]:
+        """What only pictures reach in the run's own model. That includes loose weights, such as LLaVA-NeXT's newline."""
+        return [*self._modules, torch.nn.ParameterList(self._model.base_model.parameters(recurse=False))]
 
     @property
     def device(self) -> torch.device:
@@ -158,8 +161,7 @@ class Vision:
             return read.masked_fill(is_text.repeat_interleave(len(read) // len(ids), 0), placeholder)
 
         with ExitStack() as hooks:
-            # Gemma 4 embeds every placeholder as padding.
-            if is_text.any() and not text.model_type.startswith("gemma4"):
+            if is_text.any() and not (image_tokens_of(self._model.config) or ImageTokens()).reads_padding:
                 hooks.enter_context(self._model.get_input_embeddings().register_forward_pre_hook(restore))
             yield ids.masked_fill(is_text, getattr(text, "pad_token_id", None) or 0)
 

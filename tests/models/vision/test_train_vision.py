@@ -142,8 +142,8 @@ def test_a_teacher_must_read_the_pictures_alike(config_for, vision_model, tmp_pa
     shutil.copytree(vision_model("idefics3"), teacher)
     config = config_for("idefics3", {"objective": {"name": "distill", "teacher": str(teacher), "alpha": 1}})
     assert steps_of(llmfoundry.train(config))[0]["loss"] == pytest.approx(0, abs=1e-5)
-    settings = teacher / "processor_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"image_seq_len": 1}))
+    settings = teacher / "preprocessor_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_image_splitting": False}))
     assert "other tokens than the run's model" in errors_of(config | {"save_folder": str(tmp_path / "other")})
 
 
