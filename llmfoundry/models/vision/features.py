@@ -61,7 +61,7 @@ class Vision:
 
     @property
     def parts(self) -> list[torch.nn.Module]:
-        """What only pictures reach in the run's own model. That includes loose weights, such as LLaVA-NeXT's newline."""
+        """What only pictures reach in the run's own model, with loose weights such as LLaVA-NeXT's newline."""
         return [*self._modules, torch.nn.ParameterList(self._model.base_model.parameters(recurse=False))]
 
     @property
@@ -80,10 +80,6 @@ class Vision:
         """Each picture runs alone, so that its features do not depend on the others."""
         model = self._model if self.is_trained else self._frozen_tower()
         return image_features(model, self._pixels([token]))
-
-    def release(self) -> None:
-        """Frees a frozen tower. It is loaded again if another picture needs it."""
-        self._frozen = None
 
     def plain_ids(self, ids: Tensor) -> Tensor:
         """Returns the ids with the model's own placeholder for each picture's tokens."""
