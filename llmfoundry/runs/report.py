@@ -6,6 +6,7 @@ Several runs are also compared, as `eval` compares them. The page needs no netwo
 import datetime
 import html
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from plotly.offline import get_plotlyjs
 
 from llmfoundry.checkpoints.records import LEDGER, ROLLOUTS, SAMPLES, read_records
 from llmfoundry.config import Config
+from llmfoundry.data.images.image import PLACEHOLDER
+from llmfoundry.data.images.places import ImageCell, from_base64
 from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.data.readers.reader import parsed
 from llmfoundry.distributed.world import planned_world
@@ -47,6 +50,7 @@ _WINDOW, _LEAST_WINDOW = 20, 3
 _DEVIATIONS, _LEAST_RISE = 5, 0.2
 _THROUGHPUT = "Throughput (tokens a second)"
 _FINISHED = "finished"
+_ONE_WORD = re.compile(r'(?<=")[^" ]+(?=")')
 _GONE = "(The data has changed since, or cannot be read.)"
 
 Place = tuple[str, str, int]
@@ -377,5 +381,16 @@ def _texts(config: Config, places: Collection[Place]) -> dict[Place, str]:
         for source in (each for each in sources if names.intersection(each.files)):
             for file, line, row in source.rows():
                 if (place := (source.files[file], "line", line)) in places and isinstance(row, str | dict):
-                    texts[place] = json.dumps(parsed(row), ensure_ascii=False, default=str)
+                    texts[place] = _without_pictures(parsed(row))
     return texts
+
+
+def _without_pictures(row: object) -> str:
+    """Returns a row as JSON, with a placeholder for each picture that it holds itself."""
+
+    def as_text(value: object) -> str:
+        held = value.written if isinstance(value, ImageCell) else value
+        return PLACEHOLDER if isinstance(held, bytes) else str(held)
+
+    text = json.dumps(row, ensure_ascii=False, default=as_text)
+    return _ONE_WORD.sub(lambda found: PLACEHOLDER if from_base64(found[0].replace("\\n", "")) else found[0], text)

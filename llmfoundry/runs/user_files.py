@@ -16,6 +16,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.errors import explain
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.images.image import Image, images_of, read_image
+from llmfoundry.data.images.places import IN_ROW
 from llmfoundry.data.readers.files import TEXT_SUFFIXES
 from llmfoundry.data.readers.reader import Remark, format_suffix, parsed
 from llmfoundry.data.readers.sources import errors_for_command, for_command
@@ -106,7 +107,8 @@ def read_images(given: Any, key: str = "--image") -> list[Image]:
     try:
         return [*map(read_image, listed)]
     except BadImageError as error:
-        raise ConfigError(key, _ADVICE_ON_A_DATA_SET.sub("", error.error.replace("in the row ", "", 1))) from None
+        advice = " Download it first." if "dataset.fetch_images" in error.error else ""
+        raise ConfigError(key, _ADVICE_ON_A_DATA_SET.sub(advice, error.error.replace(f"{IN_ROW} ", "", 1))) from None
 
 
 def asking_about(request: _Request, images: Sequence[Image]) -> _Request | Chat:

@@ -163,7 +163,10 @@ class Generator:
         tokens_per_row = _TOKENS_PER_ROW_OF_A_FOREST if self._uses_forest else _TOKENS_PER_ROW
         batches: dict[object, list[int]] = {}
         for number in sorted(range(len(requests)), key=order.__getitem__):
-            key = None if self._uses_forest else self._batch_key(self._within_context(requests[number]))
+            key: object = None if self._uses_forest else self._batch_key(self._within_context(requests[number]))
+            if self._beams > 1 and prompts[number].min() < 0:
+                # When transformers repeats a batch's images for the beams, Idefics3's rows get each other's.
+                key = number
             if size and (batch := batches.get(key)):
                 longest = max(len(prompts[each]) for each in (*batch, number))
                 if len(batch) == size or (len(batch) + 1) * longest > size * tokens_per_row:

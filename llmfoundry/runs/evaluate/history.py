@@ -56,7 +56,9 @@ def differing(flat: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]
 
     def differs(key: str) -> bool:
         values = [by_key[key][name] for name in flat if key in flat[name] or not key.startswith(optional)]
-        return any(each != values[0] for each in values) and not all(each in _UNSET for each in values)
+        # A processor's own default may be true.
+        is_unset = all(each in _UNSET for each in values) and not is_under(key, "processor.kwargs")
+        return any(each != values[0] for each in values) and not is_unset
 
     shown = (key for key in by_key if key not in _NAMES_AND_DATES and not _repeats_another(key, by_key))
     return {key: by_key[key] for key in shown if differs(key)}
