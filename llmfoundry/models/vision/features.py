@@ -66,12 +66,12 @@ class Vision:
 
     @property
     def device(self) -> torch.device:
-        return self._model.get_input_embeddings().weight.device
+        return self._embeddings.device
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The type that the pass computes in."""
-        return compute_dtype(self._model.get_input_embeddings().weight)
+    def _embeddings(self) -> Tensor:
+        """Under ZeRO-3, reading the attribute `weight` would be a collective."""
+        return next(self._model.get_input_embeddings().parameters())
 
     def features(self, tokens: Sequence[int]) -> list[ImageFeatures]:
         return self.cache.features(tokens) if self.cache else [*map(self.features_of, tokens)]
@@ -125,7 +125,8 @@ class Vision:
 
     def _frozen_tower(self) -> Any:
         if self._frozen is None:
-            self._frozen = load_tower(self._task.config.model_spec, self._task.architecture, self.dtype, self.device)
+            task, dtype = self._task, compute_dtype(self._embeddings)
+            self._frozen = load_tower(task.config.model_spec, task.architecture, dtype, self.device)
         return self._frozen
 
     def _pixels(self, tokens: Sequence[int]) -> dict[str, Tensor]:

@@ -26,7 +26,10 @@ WAYS = {
     "qlora": {"model.train_vision": True, "model.peft_config": LORA, "model.load_in_4bit": True},
     "projector": {"model.train_vision": "projector"},
 }
+# Without prefetching, a rank that merely looks at a weight gathers it, and the other rank does not join in.
+NO_PREFETCH = changed(ENGINES["zero3"], {"deepspeed_config.zero_optimization.stage3_prefetch_bucket_size": 0})
 ALL_ENGINES = {
+    "zero3_late": NO_PREFETCH,
     **ENGINES,
     "zero1": {"deepspeed_config": {"zero_optimization": {"stage": 1}}},
     "split": {"context_parallel_size": 2},
@@ -37,13 +40,14 @@ USUAL = [
     ("idefics3", "adapted", "fsdp"),
     ("idefics3", "adapted", "zero3"),
     ("llava", "frozen", "fsdp"),
+    ("llava", "frozen", "zero3_late"),
     ("llava", "whole", "zero3"),
 ]
 OTHERS = [
     *product(["qwen3_vl", "llava"], ["frozen", "whole", "adapted", "projector"], [*ENGINES, "zero1"]),
-    *product(VISION_MODELS, ["whole"], ["zero3"]),
+    *product(VISION_MODELS, ["whole"], ["zero3_late"]),
     *product(["llava_next"], ["text model"], ["fsdp", "zero2", "zero3"]),
-    *product(["gemma4"], ["padded"], ["fsdp", "zero3"]),
+    *product(["gemma4"], ["padded"], ["fsdp", "zero3_late"]),
     ("qwen3_vl", "qlora", "fsdp"),
     ("qwen3_vl", "whole", "split"),
 ]
