@@ -171,6 +171,9 @@ def agrees_with_stored(key: str, written: Any, stored: LoraConfig, train_vision:
         return ours - {ALL_LINEAR} <= theirs if ALL_LINEAR in ours or train_vision is True else ours == theirs
     if key == "modules_to_save" and train_vision:
         return {*written} <= {*(value or ())} and all(map(is_in_a_tower, {*(value or ())} - {*written}))
+    if key in ("layers_to_transform", "layers_pattern") and train_vision is True:
+        # They have gone into the names.
+        return True
     if key in ("rank_pattern", "alpha_pattern"):
         return value in (written, {**written, _GATE_AND_UP: value.get(_GATE_AND_UP)})
     if key == "ensure_weight_tying":

@@ -188,3 +188,12 @@ def test_the_estimate_and_mfu_count_a_tower_only_where_it_runs(config_for, visio
     with_tower = operation_counter(model, True)(1, 1)
     del model.model.vision_model, model.model.connector
     assert operation_counter(model, True)(1, 1) == with_tower
+
+
+def test_mfu_counts_each_picture_of_a_step_once(config_for, vision_model, monkeypatch):
+    monkeypatch.setattr("llmfoundry.training.callbacks.utilization.peak_flops", lambda device: 1.0)
+    (step,) = steps_of(llmfoundry.train(config_for("gemma3", {TRAINED: True, "precision": "amp_bf16"})))
+    model = stock_model(vision_model("gemma3"))
+    of_text = operation_counter(model, True)(step["computed_tokens"], step["labelled_tokens"])
+    # The rows have three distinct pictures, of nine tokens each.
+    assert step["mfu"] * step["seconds"] == pytest.approx(of_text + 3 * 9 * tower_operations(model))
