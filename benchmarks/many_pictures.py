@@ -17,27 +17,30 @@ import typer
 
 from benchmarks import made_up
 from benchmarks.images import random_model
-from benchmarks.measuring import MODEL, Figures, measure, print_table, processor, timed
+from benchmarks.measuring import MODEL, Figures, measure, peak_resident_bytes, print_table, processor, timed
 
-_COLUMNS = "rows", "pictures", "their files (MB)", "their features (MB)", "peak (MB)", "seconds"
+_COLUMNS = "rows", "pictures", "their files (MB)", "their features (MB)", "peak (MB)", "with workers", "seconds"
 # Noise of this size takes 12 kB in a file, so that 10,000 pictures would show if they were kept.
 _SIZE = 64, 64
 
 
-def main(most: Annotated[int, typer.Option(help="The larger number. The smaller is a tenth of it.")] = 10_000) -> None:
+def main(
+    most: Annotated[int, typer.Option(help="The larger number. The smaller is a tenth of it.")] = 10_000,
+    only: Annotated[str, typer.Option(help="JSONL or parquet.")] = "",
+) -> None:
     with TemporaryDirectory() as scratch:
-        title = f"One epoch of a tiny Idefics3, on {processor()}. The peak includes the worker processes."
-        print_table(title, _COLUMNS, _rows(Path(scratch), most))
+        title = f"{most:,} examples on a tiny Idefics3, on {processor()}. Worker processes tokenize the rows before it."
+        print_table(title, _COLUMNS, _rows(Path(scratch), most, only))
 
 
-def _rows(folder: Path, most: int) -> Iterator[list[object]]:
+def _rows(folder: Path, most: int, only: str) -> Iterator[list[object]]:
     model = measure(_write_model, folder / "model")["model"]
     lines = made_up.write_pictures(folder / "all.jsonl", most, questions=1, size=_SIZE).read_text().splitlines()
     for kind, write in {"paths in JSONL": _with_paths, "bytes in parquet": _with_bytes}.items():
-        for count in (most // 10, most):
-            found = measure(_train, model, write(lines[:count], folder))
+        for count in (most // 10, most) if only in kind else ():
+            found = measure(_train, model, write(lines[:count], folder), most)
             stored = sum(Path(json.loads(line)["images"][0]).stat().st_size for line in lines[:count])
-            sizes = stored / 1e6, found["features"] / 1e6, 1e3 * found["peak_gb"]
+            sizes = stored / 1e6, found["features"] / 1e6, found["own_peak"] / 1e6, 1e3 * found["peak_gb"]
             yield [kind, f"{count:,}", *map(round, sizes), round(found["seconds"])]
 
 
@@ -57,20 +60,22 @@ def _with_bytes(lines: list[str], folder: Path) -> Path:
     return file
 
 
-def _train(model: str, file: Path) -> Figures:
+def _train(model: str, file: Path, examples: int) -> Figures:
     import llmfoundry
 
     with TemporaryDirectory() as folder, mock.patch.dict(os.environ, LLMFOUNDRY_CACHE=folder):
         config = {
             "model": {"pretrained_model_name_or_path": model, "peft_config": {}},
-            "processor": {"kwargs": {"do_image_splitting": False}},
+            "processor": {"kwargs": {"do_image_splitting": False, "size": {"longest_edge": max(_SIZE)}}},
             "train_loader": {"dataset": {"path": str(file)}},
             "global_train_batch_size": 100,
+            # Both runs have as many steps, since the libraries' own caches grow with those at first.
+            "max_duration": f"{examples}sp",
             "save_folder": f"{folder}/run",
         }
         seconds = timed(lambda: llmfoundry.train(config))
         features = [each.stat().st_size for each in Path(folder, "features").rglob("*") if each.is_file()]
-    return {"seconds": seconds, "features": sum(features)}
+    return {"seconds": seconds, "features": sum(features), "own_peak": peak_resident_bytes()}
 
 
 if __name__ == "__main__":
