@@ -33,9 +33,8 @@ def filled_cache(
     if not needed:
         return None
     fitting = min(world.gather(needed.fitting))
-    cache = FeatureCache(task, plan.optimizations.dtype, world.device, needed.tokens[:fitting])
     with world.together():
-        log.debug(f"The features are in {cache.folder}.")
+        cache = FeatureCache(task, plan.optimizations.dtype, world.device, needed.tokens[:fitting])
         if fitting and _local_rank(world) == 0:
             cache.make_room(needed.sizes[:fitting], needed.capacity)
     _fill(cache, needed.tokens[:fitting], world)

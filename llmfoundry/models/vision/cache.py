@@ -15,11 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 import safetensors.torch
 import torch
 import transformers
@@ -58,6 +58,7 @@ class FeatureCache:
         self._tower: Any = None
         self._read_ahead: deque[dict[int, ImageFeatures]] = deque(maxlen=2)
         self.write_error: OSError | None = None
+        self.folder = self._find_folder()
 
     def features(self, tokens: Sequence[int]) -> list[ImageFeatures]:
         return [self._features_of(token) for token in tokens]
@@ -111,11 +112,12 @@ class FeatureCache:
 
     def release_tower(self) -> None:
         if self._tower is not None:
+            # Its modules refer to each other, and the collector would take as long as a picture does.
+            self._tower.to("meta")
             self._tower = None
-            clear_device_cache(garbage_collection=True)
+            clear_device_cache()
 
-    @cached_property
-    def folder(self) -> Path:
+    def _find_folder(self) -> Path:
         """Any model with the same tower shares it. A note of the weights' digest spares the next run their loading."""
         task, settings = self._task, self._task.config.model
         adapter = settings.pretrained_lora_id_or_path
@@ -126,7 +128,7 @@ class FeatureCache:
             settings.pretrained or task.config.seed,
         ]
         processor = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else self._device.type
-        versions = __version__, torch.__version__, transformers.__version__
+        versions = __version__, torch.__version__, transformers.__version__, PIL.__version__
         arithmetic = [_effective(task.architecture.to_dict()), self._dtype, processor, prefers_onednn(), versions]
         note = folders.cache_folder() / "digests" / _digest(source, arithmetic)
         if not (weights := _read_checked(note)):

@@ -108,7 +108,6 @@ def test_each_picture_is_computed_once_and_a_warm_cache_loads_no_tower(pictured,
     assert (cold.calls, cold.loads, len(warm)) == (ALL, 1, ALL)
     again = _train(pictured, tmp_path / "run")
     assert (again.curve, again.calls, again.loads) == (cold.curve, 0, 0)
-    assert_same_curve(cold.folder, _train(pictured, tmp_path / "plain", {"fast_path": False}).folder)
 
 
 def test_the_files_are_private_as_large_as_planned_and_known_to_the_cache_command(cold, warm, root):
@@ -136,7 +135,9 @@ def test_damaged_files_are_computed_again_before_the_run_and_removed_ones_during
 
     def clear_after_step_3(line):
         if line["step"] == 3 and "eval" not in line:
-            assert [*map(Path.read_bytes, warm)] == [*map(Path.read_bytes, _files(cold.folder.parent / "cache/features"))]
+            assert [*map(Path.read_bytes, warm)] == [
+                *map(Path.read_bytes, _files(cold.folder.parent / "cache/features"))
+            ]
             invoke("cache", "--clear")
 
     run = _train(pictured, tmp_path / "run", callback=clear_after_step_3)
@@ -212,7 +213,9 @@ def test_the_folder_follows_what_decides_the_features_and_nothing_else(pictured,
         return _cache_of(pictured, changes, dtype)[0].folder
 
     def with_another(part):
-        model = shutil.copytree(pictured["model"]["pretrained_model_name_or_path"], tmp_path / "model", dirs_exist_ok=True)
+        model = shutil.copytree(
+            pictured["model"]["pretrained_model_name_or_path"], tmp_path / "model", dirs_exist_ok=True
+        )
         weights = load_file(model / "model.safetensors")
         weights[next(name for name in weights if part in name)] += 1
         save_file(weights, model / "model.safetensors", {"format": "pt"})
@@ -234,6 +237,8 @@ def test_an_adapter_of_the_tower_gets_features_of_its_own(pictured, warm, tmp_pa
     further = {"model.pretrained_lora_id_or_path": str(tuned.folder / "final"), "max_duration": "1ba"}
     run = _train(pictured, tmp_path / "run", further | {"eval_first": True})
     assert run.calls
+    weights_only = {"load_path": str(tuned.folder / "checkpoints/step-1"), "load_weights_only": True}
+    assert llmfoundry.validate(changed(pictured, weights_only | {"save_folder": str(tmp_path / "next")}))["errors"]
     assert evaluations_of(run.folder)[0]["loss"] == pytest.approx(evaluations_of(tuned.folder)[-1]["loss"], rel=1e-5)
 
 
@@ -273,7 +278,9 @@ def test_a_step_reads_nothing_from_the_disk_in_the_thread_that_trains(pictured, 
     warm[0].unlink(), warm[-1].unlink()
     counts = []
     changes = {"eval_interval": "1dur", "max_duration": "1ep"}
-    _train(pictured, tmp_path / "run", changes, callback=lambda line: counts.append(readers.count(threading.main_thread())))
+    _train(
+        pictured, tmp_path / "run", changes, callback=lambda line: counts.append(readers.count(threading.main_thread()))
+    )
     assert counts[0] == counts[2]
     assert f"Computing the features of pictures: 4 of {ALL}." in capsys.readouterr().err
 

@@ -1,6 +1,6 @@
 """Under a launcher: train each config of a JSON list with an empty cache, and note what each rank's tower computes.
 
-In a run named `apart`, each rank is a node with a disk of its own. In one named `failing`, the second rank's tower fails.
+In a run named `apart`, each rank is a node with a disk of its own. In `failing`, the second rank's tower fails.
 """
 
 import json
