@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_map_only
 from llmfoundry.models.towers import with_towers
 from llmfoundry.utils.exceptions import UserError
 
-Inputs = Mapping[str, Tensor]
+Inputs = Mapping[str, Any]
 
 # A layer goes back and forth between a few of its weights, such as those of its fused experts.
 _WEIGHTS_KEPT = 4
@@ -81,10 +81,14 @@ class LazyModel:
         return values
 
     @torch.no_grad()
-    def logits(self, inputs: Inputs) -> Tensor:
-        """Runs the model on the CPU in fp32, and returns the logits of all rows without those of their padding."""
+    def output(self, inputs: Inputs) -> Any:
+        """Runs the model on the CPU in fp32."""
         with with_towers(self.model), _ReadingWeights(self):
-            output = self.model(**inputs)
+            return self.model(**inputs)
+
+    def logits(self, inputs: Inputs) -> Tensor:
+        """Returns the logits of all rows without those of their padding."""
+        output = self.output(inputs)
         is_token = inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()
         is_token = is_token[:, inputs.get("logits_to_keep", slice(None))]
         if "start_logits" in output:
@@ -101,7 +105,7 @@ class LazyModel:
         with with_towers(self.model), ExitStack() as hooks:
             for layer in (each for each in self.model.modules() if hasattr(each, "weight")):
                 hooks.enter_context(layer.register_forward_hook(note))
-            self.logits(inputs)
+            self.output(inputs)
         return max(map(float, peaks))
 
 

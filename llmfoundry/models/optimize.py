@@ -75,9 +75,13 @@ class Optimizations:
     labels_per_slice: int | None = None
 
     @property
+    def compiles_layers(self) -> bool:
+        return self.compiles and self.may_compile_layers
+
+    @property
     def fuses_layers(self) -> bool:
         """The compiler fuses the stock layers by itself."""
-        return self.may_fuse_layers and not self.compiles
+        return self.may_fuse_layers and not self.compiles_layers
 
     def replays_training(self, savings: ActivationSavings) -> bool:
         """A checkpoint restores the generator's state, which a graph cannot be relied on to do."""
@@ -180,7 +184,7 @@ def _fetch_hub_kernels(runner: ModelRunner, chosen: Optimizations) -> None:
 
 
 def _fuse_lora(runner: ModelRunner, chosen: Optimizations) -> None:
-    fuse_adapters(runner.model, for_compiling=chosen.compiles)
+    fuse_adapters(runner.model, for_compiling=chosen.compiles_layers)
     fuse_expert_adapters(runner.model)
 
 
@@ -317,7 +321,7 @@ CONVERTERS = (
     # Compiling and graphs are last. They capture the forwards as they are now, checkpointed or not.
     Converter(_compile_loss, lambda chosen: chosen.compiles or chosen.compiles_pointwise, _AFTER_MEASURING),
     Converter(_compile_pointwise, lambda chosen: chosen.compiles_pointwise and chosen.fuses_layers, _AFTER_MEASURING),
-    Converter(_compile_layers, lambda chosen: chosen.compiles and chosen.may_compile_layers, _AFTER_MEASURING),
+    Converter(_compile_layers, lambda chosen: chosen.compiles_layers, _AFTER_MEASURING),
     Converter(_replay_training, lambda chosen: chosen.replays_training(chosen.savings), _AFTER_MEASURING),
 )
 

@@ -35,7 +35,7 @@ from llmfoundry.tasks.class_labels import LabelParser
 from llmfoundry.tasks.task import RowParser, Task
 from llmfoundry.utils.exceptions import ConfigError
 
-_ROWS_SAMPLED, _ROWS_SEARCHED = 100, 1000
+_ROWS_SAMPLED = 100
 
 
 def prepare_parser(config: Config, sources: Mapping[str, Source], findings: Findings) -> RowParser:
@@ -106,7 +106,7 @@ def prepare_task(
     task = findings.attempt(task_type, resolved, architecture, tokenizer, parser)
     if task_type.KIND.has_new_head and stored_labels:
         _about_head(config, stored_labels, [*architecture.id2label.values()], findings)
-    if task and config.processor.changes_pictures and not findings.attempt(lambda: task.processor):
+    if task and config.processor.changes_images and not findings.attempt(lambda: task.processor):
         return None
     return task
 
@@ -120,13 +120,12 @@ def _template_of_processor(
         return None
     if (template := template_for_images(config.model, architecture)) in (None, tokenizer.chat_template):
         return None
-    # The tokenizer's template can be taught to write an image, so a run on text need not read all its rows here.
-    return template if _has_images(config, parser, sources, _ROWS_SEARCHED if has_own else None) else None
+    return template if _has_images(config, parser, sources) else None
 
 
-def _has_images(config: Config, parser: RowParser, sources: Mapping[str, Source], first: int | None = None) -> bool:
+def _has_images(config: Config, parser: RowParser, sources: Mapping[str, Source]) -> bool:
     parts = config.train_loader.sources("train_loader").items()
-    examples = (each for key, dataset in parts for each in good_rows(sources.get(key), parser.parse, dataset, first))
+    examples = (each for key, dataset in parts for each in good_rows(sources.get(key), parser.parse, dataset))
     return any(map(images_of, examples))
 
 

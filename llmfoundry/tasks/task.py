@@ -37,6 +37,7 @@ from llmfoundry.models.vision.processor_files import copy_processor_files
 from llmfoundry.objectives.objective import Objective
 from llmfoundry.scoring.completion import Completion
 from llmfoundry.tasks.metrics import mean_scores
+from llmfoundry.utils.compat import check_supports_images
 
 if TYPE_CHECKING:
     from llmfoundry.models.vision.processor import Processor
@@ -321,7 +322,7 @@ class Task(ABC):
             copy_unread_weights(model, self.config.model, folder)
 
     def _save_processor(self, folder: Path) -> None:
-        if self.has_images or self.config.processor.changes_pictures:
+        if self.has_images or self.config.processor.changes_images:
             self.processor.save(folder)
         else:
             self._copy_processor_files(folder)
@@ -371,6 +372,7 @@ class GenerativeTask(Task):
 
 
 def _processor_of(config: Config, architecture: Any, tokenizer: Any) -> "Processor":
+    check_supports_images()
     from llmfoundry.models.vision.processor import load_processor
 
     check_has_its_tower(config.model_spec, architecture)

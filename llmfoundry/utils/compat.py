@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from llmfoundry.utils.exceptions import UserError
+
 if TYPE_CHECKING:
     from torch.nn import Module
 
@@ -140,6 +142,15 @@ def without_unwrapping() -> Iterator[None]:
         yield
     finally:
         modeling_utils.unwrap_model = unwrap
+
+
+def check_supports_images() -> None:
+    """This goes by the version, since images rest on too many parts of transformers to ask for each."""
+    import transformers
+
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+        problem = f"Images need transformers 5.27 or later, and this is {transformers.__version__}."
+        raise UserError(f"{problem} Run: pip install --upgrade transformers")
 
 
 def forget_quantized_layout(model: Any) -> None:

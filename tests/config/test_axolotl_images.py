@@ -36,11 +36,13 @@ def file(vision_model, tmp_path, monkeypatch):
 
 def test_the_usual_file_resizes_its_images_and_drops_no_row(file):
     file |= {"adapter": "lora", "lora_target_modules": TEXT_LAYERS, "image_resize_algorithm": "bicubic"}
-    as_they_are, resized = (
-        [len(row["input_ids"]) for row in llmfoundry.preview(file | {"image_size": size})] for size in (None, 32)
+    as_they_are, limited, by_area = (
+        [len(row["input_ids"]) for row in llmfoundry.preview(file | {"image_size": size})]
+        for size in (None, 16, [8, 32])
     )
-    assert len(set(as_they_are)) == len(resized) == 2
-    assert len(set(resized)) == 1
+    assert len(limited) == 2
+    assert max(limited) < max(as_they_are)
+    assert by_area == limited
     llmfoundry.train(file | {"image_size": 32})
     assert load_config("run/config.yaml").model.train_vision is False
 

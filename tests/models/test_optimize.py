@@ -34,7 +34,7 @@ def test_a_converter_waits_for_its_stage_and_runs_again_only_for_another_setting
 
 
 def test_where_the_compiler_fails_the_layers_are_fused_and_flex_attention_is_not_tried():
-    planned = replace(FAST, compiles=True, attention=(choice.FLEX_ATTENTION, choice.SDPA))
+    planned = replace(FAST, compiles=True, may_compile_layers=True, attention=(choice.FLEX_ATTENTION, choice.SDPA))
     with mock.patch.object(torch, "compile", side_effect=OSError), mock.patch.object(choice, "why_not") as tried:
         found = optimize.probed(planned, None)
     assert (planned.fuses_layers, found.fuses_layers, found.compiles) == (False, True, False)

@@ -234,7 +234,6 @@ def _idle_keys(file: AxolotlFile, theirs: Mapping[str, Any], has_our_batch: bool
         (file.is_quantized, ["deepspeed"], "DeepSpeed cannot shard quantized weights, so each rank holds them all"),
         (bool(file.embedding_lr_scale), ["embedding_lr"], "embedding_lr_scale is set"),
         (not sections.trains_embeddings(file), ["embedding_lr", "embedding_lr_scale"], "no embedding is trained"),
-        (not file.image_size, ["image_resize_algorithm"], "image_size is not set"),
         (not file.adapter, _ADAPTER_KEYS, "there is no adapter"),
         (not sections.evaluation(file), _EVALUATION_KEYS, "there is no data to evaluate on"),
         (file.max_steps > 0 and file.num_epochs != 1, ["num_epochs"], "max_steps is set"),
@@ -276,6 +275,8 @@ def _notes(file: AxolotlFile, folder: Path, sets_the_batch: bool) -> Iterator[st
             yield "adapter: on images, the projector is trained whole, unless freeze_mm_modules is set."
         elif not all(re.search("language_model|text_model", name) for name in file.named_lora_targets or [""]):
             yield "lora_target_modules: they adapt the tower only with model.train_vision: true."
+    if file.image_size:
+        yield "image_size: it becomes the processor's size limit, which servers heed. No image is padded or stretched."
     if file.fix_untrained_tokens and file.adapter:
         yield "fix_untrained_tokens: the adapter trains the rows of those tokens, which axolotl only sets to the mean."
     if file.streaming or file.pretraining_dataset:

@@ -22,6 +22,7 @@ NO_EFFECT = _by_key(
             expert_backend moe_bnb_fast moe_dequant_chunk_size llama4_linearized_experts autotune_cache_path
             autotune_neighborhood autotune_profiles tf32 torch_compile_backend torch_compile_mode
             torch_compile_options torch_compile_regional deepcompile heads_k_stride ring_attn_func""",
+        "the model's processor resizes images with its own filter": "image_resize_algorithm",
         "it only saves time, and bf16 is used in its place": "fp8 fp8_config fp8_enable_fsdp_float8_all_gather",
         "experts are placed as all other weights are": """
             expert_parallel_size expert_parallel_backend expert_parallel_num_nvl_bytes

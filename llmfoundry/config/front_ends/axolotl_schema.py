@@ -221,7 +221,6 @@ class AxolotlFile(_Section):
     processor_type: Name | None = None
     processor_kwargs: dict[str, Any] | None = None
     image_size: Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
-    image_resize_algorithm: Annotated[Literal["bilinear", "bicubic", "lanczos"], AnyCase] | None = None
     freeze_mm_modules: bool = False
 
     adapter: Literal["lora", "qlora"] | None = None

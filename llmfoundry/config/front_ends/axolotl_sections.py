@@ -1,6 +1,7 @@
 """Converts the parts of an axolotl YAML that are not about data. A value of None leaves our default in place."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,8 @@ def tokenizer(file: AxolotlFile) -> dict[str, Any]:
 
 
 def processor(file: AxolotlFile) -> dict[str, Any]:
-    return {"kwargs": file.processor_kwargs, **file.model_dump(include={"image_size", "image_resize_algorithm"})}
+    side = math.isqrt(math.prod(file.image_size)) if isinstance(file.image_size, list) else file.image_size
+    return {"kwargs": file.processor_kwargs, "image_size": side}
 
 
 def trained_vision(file: AxolotlFile) -> bool | str:

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 
 from llmfoundry.config.resume import BendsCurve, Digested, Fixed, Free
 from llmfoundry.config.schema.section import (
-    AnyCase,
     Count,
     EmptyIsUnset,
     Name,
@@ -33,7 +32,6 @@ TrainVision = bool | Literal["projector"]
 
 _Pattern = Annotated[Regex, Field(min_length=1)]
 _Alpha = Annotated[Count, Field(le=10**6)] | Annotated[Positive, Field(le=10**6)]
-_Side = Annotated[Count, Field(le=8192)]
 _Rank = Annotated[Count, Field(le=10**6)]
 
 
@@ -284,13 +282,10 @@ class ProcessorConfig(Section):
     """Arguments of `AutoProcessor.from_pretrained`, such as `do_image_splitting` or `max_pixels`. They are saved with
     the model."""
 
-    image_size: _Side | tuple[_Side, _Side] | None = None
-    """Resizes each picture before the processor reads it. One number fits it into a square that is padded with black,
-    and a width and a height stretch it. Other libraries do not do this for an exported model."""
-
-    image_resize_algorithm: Annotated[Literal["bilinear", "bicubic", "lanczos"], AnyCase] = "bilinear"
-    """The filter for `image_size`."""
+    image_size: Annotated[Count, Field(le=8192)] | None = None
+    """A size limit in pixels, which becomes the processor's own setting: the longest edge, or for Qwen the area of such
+    a square. It has no effect where every image takes the same tokens, as in Gemma."""
 
     @property
-    def changes_pictures(self) -> bool:
+    def changes_images(self) -> bool:
         return bool(self.kwargs or self.image_size)

@@ -46,6 +46,7 @@ class Processor(Protocol):
     """What this needs of the model's processor, which `models/vision/processor.py` describes."""
 
     placeholder: str
+    marked_placeholder: str
     token_id: int
     chat_template: Any
     advice: str
@@ -93,7 +94,11 @@ class ImageEncoder:
         if _BLANK_TAG in self._probe(source):
             return source
         frame = self._probe(self.processor.chat_template).partition("probe1text")[2].partition("probe2text")[0]
-        written = (frame if _BLANK_TAG in frame else _BLANK_TAG).replace(_BLANK_TAG, self.processor.placeholder)
+        written = (
+            frame.replace(_BLANK_TAG, self.processor.placeholder)
+            if _BLANK_TAG in frame
+            else self.processor.marked_placeholder
+        )
         taught = _JOINING_PARTS.replace("IMAGE", json.dumps(written, ensure_ascii=False)) + source
         if _BLANK_TAG not in self._probe(taught):
             raise ConfigError("tokenizer.chat_template", f"the template leaves out an image. {_WRITES_IMAGES}")

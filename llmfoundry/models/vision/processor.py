@@ -1,4 +1,4 @@
-"""Turns a picture into the text that stands for it in a prompt, and into the pixels that the tower reads.
+"""Turns an image into the text that stands for it in a prompt, and into the pixels that the tower reads.
 
 transformers' own classes do both, always with Pillow, so that the pixels are the same on every machine. Their parts
 for video and sound are left out, since those need torchvision.
@@ -30,6 +30,7 @@ Size = tuple[int, int]
 _MODEL = "model.pretrained_model_name_or_path"
 _SIZES_REMEMBERED = 4096
 _TRIAL_SIZE = (97, 23)
+_NAMED_TOKENS = ("image_token", "boi_token", "eoi_token", "vision_start_token", "vision_end_token")
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 # The image processors that are tested to give the right sizes without pixels, and the setting that saves tokens.
 _TESTED = {
@@ -44,74 +45,78 @@ _TESTED = {
 
 class Processor:
     placeholder: str
-    """The text that the chat template writes for a picture, and that `expansion` replaces."""
+    """The text that the chat template writes for an image, and that `expansion` replaces."""
 
     token_id: int
     """The token whose embeddings the tower's features replace."""
 
+    marked_placeholder: str
+    """The placeholder between any markers that the template must write, for a model that has no template."""
+
     chat_template: Any
-    """The model's own template for chats with pictures, or a dict of templates, or None."""
+    """The model's own template for chats with images, or a dict of templates, or None."""
 
     advice: str
-    """The setting that makes a picture take fewer tokens, for messages."""
+    """The setting that makes an image take fewer tokens, for messages."""
 
-    def __init__(self, files: ProcessorFiles, kind: Any, image_kind: Any, tokenizer: Any, token_id: int) -> None:
-        self.files, self.token_id = files, token_id
-        self._token = tokenizer.convert_ids_to_tokens(token_id)
+    def __init__(self, files: ProcessorFiles, kind: Any, image_kind: Any, tokenizer: Any, architecture: Any) -> None:
+        self._files, self.token_id = files, architecture.image_token_id
+        self._token = tokenizer.convert_ids_to_tokens(self.token_id)
+        tokenizer = _for_processor(tokenizer, architecture, files)
         self._stock = _assembled(kind, _with_planes(image_kind), files, tokenizer)
         self.placeholder = self._stock.image_token
+        start, end = (getattr(tokenizer, f"vision_{each}_token", "") for each in ("start", "end"))
+        self.marked_placeholder = start + self.placeholder + end
         self.chat_template = for_training(files.chat_template)
         self._per_call = {**call_defaults(kind), **files.per_call, "return_tensors": "pt"}
         cheaper = _TESTED.get(image_kind.__name__.removesuffix("ImageProcessorPil"))
         self.advice = f"{KEY}.{cheaper}" if cheaper else KEY
         self._measuring = cheaper and _assembled(kind, _without_pixels(image_kind), files, tokenizer)
         self._expansions = functools.lru_cache(_SIZES_REMEMBERED)(self._expand)
-        self._resizing = files.resizing
         self._types_name: str | None = None
 
     def expansion(self, size: Size) -> str:
-        """Returns the text of a picture of this size: its tokens and their markers. A bad size is a `UserError`."""
-        return self._expansions(*(self._resizing or size)[:2])
+        """Returns the text of an image of this size: its tokens and their markers. A bad size is a `UserError`."""
+        return self._expansions(*size)
 
     def token_count(self, size: Size) -> int:
         """Returns how many of the expansion's tokens the features replace."""
         return self.expansion(size).count(self._token)
 
     def inputs(self, images: Sequence[PIL.Image.Image]) -> dict[str, Tensor]:
-        """Returns `pixel_values` and the like for these pictures, in the order of their tokens in a batch."""
-        resized = [*map(self._resizing, images)] if self._resizing else list(images)
-        found, _ = self._stock._process_images(resized, **self._per_call)
+        """Returns `pixel_values` and the like for these images, in the order of their tokens in a batch."""
+        found, _ = self._stock._process_images(list(images), **self._per_call)
         unused = {"rows", "cols", *self._stock.unused_input_names}
         return {name: torch.as_tensor(value) for name, value in found.items() if name not in unused}
 
     def token_types(self, ids: Tensor) -> dict[str, Tensor]:
-        """Returns what else the stock forward needs to find the pictures. Their ids may be negative or `token_id`."""
+        """Returns what else the stock forward needs to find the images. Their ids may be negative or `token_id`."""
         return {self._types_name: ((ids == self.token_id) | (ids < 0)).long()} if self._types_name else {}
 
     def identity(self) -> list[Any]:
-        """Returns all that decides a picture's text and pixels, as JSON data."""
+        """Returns all that decides an image's text and pixels, as JSON data."""
         own = {key: getattr(self._stock, key, None) for key in sorted(own_settings(type(self._stock)))}
         pixels = self._stock.image_processor.to_json_string()
         return [type(self._stock).__name__, self.token_id, own, pixels, dict(sorted(self._per_call.items()))]
 
     def save(self, folder: Path) -> None:
         """The tokenizer must be saved first."""
-        self.files.save(folder)
+        self._files.save(folder)
 
     def try_out(self) -> None:
-        """Raises unless a trial picture gets from us just what it gets from the whole processor of transformers."""
-        picture, tokenizer = PIL.Image.new("RGB", (self._resizing or _TRIAL_SIZE)[:2]), self._stock.tokenizer
+        """Raises unless a trial image gets from us just what it gets from the whole processor of transformers."""
+        image, tokenizer = PIL.Image.new("RGB", _TRIAL_SIZE), self._stock.tokenizer
         text = {"text": [f"a{self.placeholder}b"], "add_special_tokens": False, "return_tensors": "pt"}
-        theirs = dict(self._stock(images=[picture], **text))
+        theirs = dict(self._stock(images=[image], **text))
         ids = theirs.pop("input_ids")
         types = {name: theirs.pop(name) for name in _TOKEN_TYPES if name in theirs}
         self._types_name = next((name for name, each in types.items() if each.any()), None)
         if not 0 < self.token_count(_TRIAL_SIZE) == (ids == self.token_id).sum():
-            raise ValueError(f"its text for a picture lacks the model's image token, whose id is {self.token_id}")
+            raise ValueError(f"its text for an image lacks the model's image token, whose id is {self.token_id}")
         ours = tokenizer.encode(f"a{self.expansion(_TRIAL_SIZE)}b", add_special_tokens=False)
         has_same_types = all(types[name].equal(each) for name, each in self.token_types(ids).items())
         if ours != ids[0].tolist() or not has_same_types or "cross_attention_mask" in theirs:
-            raise ValueError("it changes a prompt in other places than its pictures")
+            raise ValueError("it changes a prompt in other places than its images")
 
     def _expand(self, width: int, height: int) -> str:
         try:
@@ -121,36 +126,37 @@ class Processor:
             else:
                 found = self._stock._process_images([PIL.Image.new("RGB", (width, height))], **self._per_call)
         except (ValueError, ZeroDivisionError) as error:
-            reason = f"The model's processor cannot take a picture of {width} x {height} pixels: {_told(error)}."
+            reason = f"The model's processor cannot take an image of {width} x {height} pixels: {_told(error)}."
             raise UserError(f"{reason} Crop or pad it.") from None
         return found[1][0]
 
 
 def load_processor(model: ModelConfig, settings: ProcessorConfig, architecture: Any, tokenizer: Any) -> Processor:
     """Returns the processor of a pinned model, around the run's tokenizer, or says why the model can take no images."""
-    model_type, token_id = architecture.model_type, getattr(architecture, "image_token_id", None)
+    model_type, changed_key = architecture.model_type, KEY if settings.kwargs else "processor.image_size"
     if not has_vision_tower(architecture):
         advice = "For images, choose a model that has one, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-        raise ConfigError(_MODEL, f"transformers knows no vision tower in this {model_type} model. {advice}")
+        key = changed_key if settings.changes_images else _MODEL
+        raise ConfigError(key, f"transformers knows no vision tower in this {model_type} model. {advice}")
     files = ProcessorFiles.of(model)
     if not files.image:
         raise ConfigError(_MODEL, "it has no preprocessor_config.json, which says how its tower reads images. Add it.")
 
     try:
         kind, image_kind = _classes(files, model_type)
-        if token_id is None:
+        if getattr(architecture, "image_token_id", None) is None:
             raise ValueError("its config names no image token")
-        files = files.changed(settings.kwargs, kind, image_kind, architecture).resized(settings)
-        processor = Processor(files, kind, image_kind, tokenizer, token_id)
+        files = files.changed(
+            files.limit_of(settings.image_size, image_kind) | settings.kwargs, kind, image_kind, architecture
+        )
+        processor = Processor(files, kind, image_kind, tokenizer, architecture)
         processor.try_out()
     except ConfigError:
         raise
     except Exception as error:
         # The settings are to blame if it works without them.
-        if settings.changes_pictures and load_processor(model, ProcessorConfig(), architecture, tokenizer):
-            raise ConfigError(
-                KEY if settings.kwargs else "processor.image_size", f"the processor fails: {_told(error)}."
-            ) from None
+        if settings.changes_images and load_processor(model, ProcessorConfig(), architecture, tokenizer):
+            raise ConfigError(changed_key, f"the processor fails: {_told(error)}.") from None
         reason = f"images cannot be used with this {model_type} model's processor: {_told(error)}."
         raise ConfigError(
             _MODEL, f"{reason} Upgrade transformers, or choose a type that docs/images.md lists."
@@ -186,8 +192,10 @@ class _Pixtral(transformers.ProcessorMixin):
 
 def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     """Returns the classes of the processor and of its image processor. They are transformers' own, never remote."""
-    name = files.whole.get("processor_class") or PROCESSOR_MAPPING_NAMES.get(model_type, "")
-    # SmolVLM's own class needs a package for videos, and treats pictures as Idefics3's does.
+    # The files may name a subclass of their author's, such as one without the part for video.
+    name = files.whole.get("processor_class") or ""
+    name = name if hasattr(transformers, name) else PROCESSOR_MAPPING_NAMES.get(model_type, "")
+    # SmolVLM's own class needs a package for videos, and treats images as Idefics3's does.
     name = "Idefics3Processor" if name == "SmolVLMProcessor" else name
     kind = _Pixtral if name == "PixtralProcessor" else getattr(transformers, name, None)
     stored = files.image.get("image_processor_type", "").removesuffix("Fast").removesuffix("Pil")
@@ -196,15 +204,23 @@ def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     if not all(each and not getattr(each, "is_dummy", False) for each in (kind, image_kind)):
         raise ValueError(f"transformers {transformers.__version__} has none for it that works with Pillow")
     if kind.replace_image_token is transformers.ProcessorMixin.replace_image_token:
-        raise ValueError("it cannot tell the text of one picture")
+        raise ValueError("it cannot tell the text of one image")
     return kind, image_kind
 
 
-def _assembled(kind: Any, image_kind: Any, files: ProcessorFiles, tokenizer: Any) -> Any:
-    # Some processors add tokens, but the vocabulary is the run's.
+def _for_processor(tokenizer: Any, architecture: Any, files: ProcessorFiles) -> Any:
+    """Returns a copy that has names for the model's image tokens, and to which no processor can add tokens."""
     tokenizer = copy.copy(tokenizer)
+    for name in _NAMED_TOKENS:
+        token_id = getattr(architecture, f"{name}_id", None)
+        if token_id in tokenizer.added_tokens_decoder and not hasattr(tokenizer, name):
+            vars(tokenizer).update({name: tokenizer.convert_ids_to_tokens(token_id), f"{name}_id": token_id})
     vars(tokenizer)["add_special_tokens"] = vars(tokenizer)["add_tokens"] = lambda *tokens, **options: 0
     tokenizer.init_kwargs = tokenizer.init_kwargs | files.per_call
+    return tokenizer
+
+
+def _assembled(kind: Any, image_kind: Any, files: ProcessorFiles, tokenizer: Any) -> Any:
     parts = {"image_processor": image_kind.from_dict(copy.deepcopy(files.image)), "tokenizer": tokenizer}
     settings = {key: value for key, value in files.whole.items() if key in own_settings(kind)}
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda self, name, part: None})
@@ -221,7 +237,7 @@ def _with_planes(image_kind: Any) -> Any:
 
 
 class _Shapes(PilBackend):
-    """Works on pictures without colour channels, so that only the sizes are computed."""
+    """Works on images without colour channels, so that only the sizes are computed."""
 
     def process_image(self, image: np.ndarray, **kwargs: Any) -> np.ndarray:
         return image

@@ -7,16 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import PIL.Image
-import PIL.ImageOps
 import transformers
 from huggingface_hub.dataclasses import validate_typed_dict
 from huggingface_hub.errors import StrictDataclassError
 from transformers.utils import hub
 
-from llmfoundry.config.schema.model import ModelConfig, ProcessorConfig
+from llmfoundry.config.schema.model import ModelConfig
 from llmfoundry.data.chat.served_template import for_training
 from llmfoundry.models.hub import reporting_unavailable
 from llmfoundry.models.lora.stored import merged_model_around
@@ -27,14 +25,13 @@ from llmfoundry.utils.words import nearest_name
 
 KEY = "processor.kwargs"
 LONGEST_EDGE = 1024
-"""By default, a model that takes pictures at their own size gets this edge at most, or the area of this square."""
+"""By default, a model that takes images at their own size gets this edge at most, or the area of this square."""
 
 _WHOLE, _IMAGE, _VIDEO = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 _TOKENIZER = "tokenizer_config.json"
 _NESTED, _CLASS = "image_processor", "processor_class"
 # A run writes this beside its limit, so that a run which goes on from it does not apply the default.
 _IS_CHOSEN = "is_pixel_limit_chosen"
-_RESIZING = "llmfoundry_resizing"
 # Qwen's `size` holds areas, which also have these names.
 _AREAS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _NO_SETTINGS = {"self", "kwargs", "chat_template", "return_tensors", "return_row_col_info"}
@@ -45,26 +42,6 @@ _OF_THE_TOWER = {
 }
 
 Settings = dict[str, Any]
-
-
-class Resizing(NamedTuple):
-    """What `processor.image_size` does to a picture before the processor reads it."""
-
-    width: int
-    height: int
-    pads: bool
-    method: str
-
-    def __call__(self, picture: PIL.Image.Image) -> PIL.Image.Image:
-        size, method = (self.width, self.height), PIL.Image.Resampling[self.method.upper()]
-        # Pillow would fit a very thin picture into no pixels at all.
-        if self.pads and min(picture.size) * self.width > max(picture.size) / 2:
-            return PIL.ImageOps.pad(picture, size, method, color=(0, 0, 0))
-        return picture.resize(size, method)
-
-    def __str__(self) -> str:
-        how = "fit them into {}, padded with black," if self.pads else "stretch them to {}"
-        return f"{how.format(f'{self.width} x {self.height} pixels')} with the {self.method} filter"
 
 
 @dataclass(frozen=True)
@@ -94,16 +71,13 @@ class ProcessorFiles:
             whole[_CLASS] = named
         return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)
 
-    @property
-    def resizing(self) -> Resizing | None:
-        return Resizing(**self.image[_RESIZING]) if _RESIZING in self.image else None
-
-    def resized(self, settings: ProcessorConfig) -> Self:
-        if not (size := settings.image_size):
-            return self
-        width, height = (size, size) if isinstance(size, int) else size
-        resizing = Resizing(width, height, isinstance(size, int), settings.image_resize_algorithm)
-        return replace(self, image=self.image | {_RESIZING: resizing._asdict()})
+    def limit_of(self, side: int | None, image_kind: Any) -> Settings:
+        """Returns `processor.image_size` as the processor's own settings. Some give every image the same tokens."""
+        if side and image_kind.__name__.startswith("Qwen2VL"):
+            least = _areas(self.image, {}, image_kind.size)["min_pixels"]
+            return {"size": {"shortest_edge": min(least, side**2), "longest_edge": side**2}}
+        has_longest_edge = image_kind.__name__.startswith(("Idefics3", "SmolVLM", "Pixtral"))
+        return {"size": {"longest_edge": side}} if side and has_longest_edge else {}
 
     def changed(self, kwargs: Mapping[str, Any], kind: Any, image_kind: Any, architecture: Any) -> Self:
         """Returns the settings of a run that gives these `kwargs` to a processor of these two classes."""
@@ -182,7 +156,7 @@ def call_defaults(kind: Any) -> Settings:
 
 
 def _check(kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> tuple[set[str], set[str]]:
-    """Returns the names that have an effect on pictures: the processor's own, and those of its image processor."""
+    """Returns the names that have an effect on images: the processor's own, and those of its image processor."""
     # Each image processor accepts all the common settings, but heeds only those that it names.
     heeded = {*inspect.signature(image_kind._preprocess).parameters, "do_convert_rgb"}
     common = transformers.ImagesKwargs.__annotations__
@@ -204,8 +178,11 @@ def _check(kwargs: Mapping[str, Any], kind: Any, image_kind: Any) -> tuple[set[s
 
 def _implied(architecture: Any) -> Settings:
     """Returns what the model's config says of its processor. A folder may have only the image processor's settings."""
+    tower = getattr(architecture, "vision_config", None)
     return {
-        "patch_size": getattr(getattr(architecture, "vision_config", None), "patch_size", None),
+        "patch_size": getattr(tower, "patch_size", None),
+        # CLIP puts a class token before the patches.
+        "num_additional_image_tokens": int(getattr(tower, "model_type", None) == "clip_vision_model"),
         "image_seq_length": getattr(architecture, "mm_tokens_per_image", None),
         **{key: getattr(architecture, key, None) for key in ("spatial_merge_size", "vision_feature_select_strategy")},
     }
@@ -227,7 +204,7 @@ def _areas(stored: Mapping[str, Any], kwargs: Mapping[str, Any], usual: Mapping[
     def named_in(settings: Mapping[str, Any]) -> Settings:
         size = settings.get("size") or {}
         if not isinstance(size, Mapping) or set(size) - {*_AREAS, *_AREAS.values()}:
-            raise ConfigError(f"{KEY}.size", "this model keeps a picture's shape. Limit its area with max_pixels.")
+            raise ConfigError(f"{KEY}.size", "this model keeps an image's shape. Limit its area with max_pixels.")
         given = {**size, **{name: settings[name] for name in _AREAS if settings.get(name) is not None}}
         return {_AREAS.get(name, name): area for name, area in given.items()}
 

@@ -273,7 +273,7 @@ class Activations:
         width, hidden, inner, lora = self._width, self._hidden, mlp_width(self._shape), self._lora
         kept, passing = width * (2 * hidden + self._attention_values(load) + 3 * inner), 2 * width * inner
         kept += self._of_recurrences(load) // self._layers
-        if self._chosen.compiles:
+        if self._chosen.compiles_layers:
             # Norms and the activation function are computed again in backward.
             return kept + 2 * self._residual, passing
         queries, keys = self._queries_and_keys

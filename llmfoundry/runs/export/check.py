@@ -27,8 +27,8 @@ from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.terminal import log
 
 _SEQUENCES, _TOKENS_EACH = 8, 64
-# The tower runs on each picture in every pass, so no more rows with pictures are taken once they have this many tokens.
-_PICTURE_TOKENS = 128
+# An image cannot be cut, so no more rows with images are taken once those have this many tokens.
+_IMAGE_TOKENS = 128
 _MARKERS = 2
 _ROWS_READ, _BYTES_READ = 100, 2**16
 # A pass over the rows takes a larger model longer than its export does.
@@ -50,6 +50,7 @@ class ExportCheck:
 
     own_rows: Sequence[TokenSequence]
     vision: Vision | None
+    has_trained_vision: bool
 
     @cached_property
     def exact(self) -> LazyModel:
@@ -92,7 +93,7 @@ class ExportCheck:
     @cached_property
     def overflows_float16(self) -> bool:
         with suppress(*_CANNOT_RUN):
-            return not self.exact.largest_activation(self._inputs) < _LARGEST_IN_FLOAT16
+            return not self.exact.largest_activation(self._raw_inputs) < _LARGEST_IN_FLOAT16
         return True
 
     @property
@@ -107,6 +108,9 @@ class ExportCheck:
     @cached_property
     def _logits(self) -> tuple[Tensor, Tensor] | None:
         """The logits before and after training, or None if the weights are compared instead."""
+        if self.has_trained_vision and "pixel_values" not in self._raw_inputs:
+            # Text would show nothing of what the tower has learned.
+            return None
         if self.own_rows and self.trained.num_parameters() <= _MOST_PARAMETERS_RUN:
             with suppress(*_CANNOT_RUN):
                 return LazyModel(self.start).logits(self._inputs), LazyModel(self.trained).logits(self._inputs)
@@ -114,6 +118,15 @@ class ExportCheck:
 
     @cached_property
     def _inputs(self) -> Inputs:
+        """A frozen tower takes most of a pass and is the same in each model, so its features replace the pixels."""
+        inputs = self._raw_inputs
+        is_frozen = "pixel_values" in inputs and not self.has_trained_vision
+        if is_frozen and (features := LazyModel(self.trained).output(inputs).get("image_outputs")):
+            return {**inputs, "pixel_values": None, "mm_encoder_outputs": {"image": features}}
+        return inputs
+
+    @cached_property
+    def _raw_inputs(self) -> Inputs:
         architecture = self.trained.config
         if architecture.is_encoder_decoder:
             first = getattr(architecture, "decoder_start_token_id", None) or 0
@@ -158,10 +171,7 @@ def first_sequences(task: Task) -> list[TokenSequence]:
         for image in (each for _, row in found for each in row.images):
             task.album.add(image)
         costs = [int((each.ids < 0).sum()) for each in first]
-        if task.config.model.train_vision and not any(costs):
-            # Text would show nothing of what the tower has learned.
-            return []
-        return [each for number, each in enumerate(first) if not costs[number] or sum(costs[:number]) < _PICTURE_TOKENS]
+        return [each for number, each in enumerate(first) if not costs[number] or sum(costs[:number]) < _IMAGE_TOKENS]
     return []
 
 
@@ -173,7 +183,7 @@ def _encoded_rows(task: Task) -> Iterator[EncodedRow | UserError]:
 def _cut(ids: Tokens) -> Tokens:
     """Keeps the end, where the reply is, and the first token, on which models rest their attention.
 
-    A row with pictures keeps all up to the last of them and its markers.
+    A row with images keeps all up to the last of them and its markers.
     """
     start = np.flatnonzero(ids < 0).max(initial=-_MARKERS) + _MARKERS + 1
     return np.append(ids[:start], ids[start:][1 - _TOKENS_EACH :])

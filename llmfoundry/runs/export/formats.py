@@ -109,8 +109,6 @@ def _write_merged(run: Run, folder: Path, options: ExportOptions, scratch: Path)
         f'Serve it in {name}: `dtype="auto"` in transformers, or `--dtype {name}` in vLLM. Loading it in another '
         "16-bit type can round the training away."
     )
-    if task.has_images and (resizing := task.processor.files.resizing):
-        advice += f" Other libraries do not resize pictures as training did, so do that first: {resizing}."
     _describe(run, folder, options, name, survival, advice)
     return task
 
@@ -193,7 +191,7 @@ def _load(run: Run, options: ExportOptions, scratch: Path) -> tuple[Task, TaskMo
         round_as_quantized(
             filter(None, (module.model, start)), model.quantization, run.training_dtype, scratch / "base"
         )
-    check = ExportCheck(module.model, start, first_sequences(task), module.vision)
+    check = ExportCheck(module.model, start, first_sequences(task), module.vision, bool(model.train_vision))
     whole = task.config.with_changes({"model.peft_config": None, "model.pretrained_lora_id_or_path": None})
     return task.with_config(whole), module, check
 

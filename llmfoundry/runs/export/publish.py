@@ -133,7 +133,7 @@ def _settings(config: Config) -> dict[str, Any]:
     if stored := config.origin.stored_file:
         return config.origin.redacted(dict(stored.shareable))
     settings = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
-    if config.processor.changes_pictures:
+    if config.processor.changes_images:
         settings["processor"] = config.processor.model_dump(mode="json", exclude_defaults=True)
     if config.model.train_vision:
         settings["model"]["train_vision"] = config.model.train_vision

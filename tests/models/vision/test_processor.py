@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import PIL.ImageOps
 import pytest
 import torch
 import transformers
@@ -67,7 +66,7 @@ def _assert_agrees(ours, stock, sizes, **per_call):
             theirs([image])
             taken.append(image)
         except ValueError:
-            with pytest.raises(UserError, match=f"cannot take a picture of {image.width} x {image.height} pixels"):
+            with pytest.raises(UserError, match=f"cannot take an image of {image.width} x {image.height} pixels"):
                 ours.expansion(image.size)
     wanted = theirs(taken)
     ids, _ = wanted.pop("input_ids"), wanted.pop("attention_mask")
@@ -140,15 +139,22 @@ def test_a_setting_that_cannot_work_is_refused(name, kwargs, message, vision_mod
         _load(vision_model(name), **kwargs)
 
 
-def test_image_size_resizes_first_and_is_inherited(vision_model, tmp_path):
-    base, image, bilinear = vision_model("qwen3_vl"), picture(0, (101, 37)), PIL.Image.Resampling.BILINEAR
-    cases = {32: PIL.ImageOps.pad(image, (32, 32), bilinear, color="black"), (16, 40): image.resize((16, 40), bilinear)}
-    for size, resized in cases.items():
-        ours = _load(_saved(_load(base, size), base, tmp_path / str(size)))
-        torch.testing.assert_close(ours.inputs([image]), _load(base).inputs([resized]), rtol=0, atol=0)
-        assert ours.expansion(image.size) == _load(base).expansion(resized.size)
-        assert ours.identity() != _load(base).identity()
-        assert ours.inputs([picture(0, (3, 2000))])["image_grid_thw"].equal(ours.inputs([image])["image_grid_thw"])
+@pytest.mark.parametrize(("name", "tokens"), [("qwen3_vl", 1), ("mistral3", 1), ("idefics3", 4), ("gemma3", 9)])
+def test_image_size_is_a_limit_that_transformers_repeats(name, tokens, vision_model, tmp_path):
+    ours = _load(base := vision_model(name), image_size=8)
+    assert ours.token_count((64, 64)) == ours.token_count((4, 4)) == tokens
+    _assert_agrees(ours, stock_processor(_saved(ours, base, tmp_path / "saved")), SIZES[3:])
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4"])
+def test_the_files_may_name_an_unknown_subclass_and_no_tokens(name, vision_model, tmp_path):
+    folder = Path(shutil.copytree(base := vision_model(name), tmp_path / "model"))
+    for file in (*folder.glob("*processor_config.json"), folder / "tokenizer_config.json"):
+        kept = {key: value for key, value in json.loads(file.read_text()).items() if "special" not in key}
+        unnamed = {key: value for key, value in kept.items() if key not in ("image_token", "boi_token", "eoi_token")}
+        file.write_text(json.dumps(unnamed | {"processor_class": "WithoutVideo"}))
+    assert not hasattr(transformers.AutoTokenizer.from_pretrained(folder), "image_token")
+    _assert_agrees(_load(folder), stock_processor(base), SIZES[3:5])
 
 
 def test_a_model_that_cannot_take_images_says_why(llama, vision_model, tmp_path):
@@ -166,7 +172,7 @@ def test_a_model_that_cannot_take_images_says_why(llama, vision_model, tmp_path)
             _load(folder)
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3"])
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3", "llava"])
 def test_the_image_processor_and_the_tokenizer_alone_are_enough(name, vision_model, tmp_path):
     base = vision_model(name)
     folder = Path(shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("*processor_config.json")))

@@ -5,6 +5,7 @@ import shutil
 import textwrap
 from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -13,13 +14,14 @@ import transformers
 from support.configs import LORA, changed
 from support.data import write_jsonl
 from support.models import CHATML
-from support.runs import evaluations_of
+from support.runs import assert_same_curve, evaluations_of
 from support.vision import make_image_chats, picture, stock_image_loss, stock_processor
 
 import llmfoundry
+from llmfoundry.models import optimize
 from llmfoundry.runs.export import check
 from llmfoundry.runs.run import opened_run
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.exceptions import ConfigError, UserError
 
 MODEL = "model.pretrained_model_name_or_path"
 CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
@@ -76,7 +78,7 @@ def test_every_saved_model_has_the_runs_loss(name, kwargs, changes, train, rows,
     assert "keeps 100.0% of the change that training made to the logits" in (merged / "README.md").read_text()
 
 
-def test_the_check_of_an_export_looks_at_pictures(train, vision_model, tmp_path, monkeypatch):
+def test_the_check_of_an_export_looks_at_images(train, vision_model, tmp_path, monkeypatch):
     """Only the projector is trained, so text alone would show no change that a wrong export could lose."""
     base = vision_model("idefics3")
     run = train(base, **{"model.train_vision": "projector", "optimizer.disable_grad": ["text_model", "lm_head"]})
@@ -84,6 +86,49 @@ def test_the_check_of_an_export_looks_at_pictures(train, vision_model, tmp_path,
     monkeypatch.setattr("llmfoundry.runs.export.formats._read_back", lambda *_: untrained)
     card = (llmfoundry.export(run, out=tmp_path / "merged") / "README.md").read_text()
     assert "0.0% of the change that training made to the logits, with an error of 100.0%" in card
+
+
+def test_the_check_of_an_export_runs_a_frozen_tower_once(train, vision_model, tmp_path):
+    run, inner = train(vision_model("qwen3_vl"), **{"model.peft_config": LORA}), transformers.Qwen3VLModel
+    with mock.patch.object(inner, "get_image_features", autospec=True, side_effect=inner.get_image_features) as tower:
+        card = (llmfoundry.export(run, out=tmp_path / "merged") / "README.md").read_text()
+    assert tower.call_count == 1
+    assert "keeps 100.0% of the change that training made to the logits" in card
+
+
+def test_one_late_image_gives_all_rows_the_processors_template(config, rows, vision_model, tmp_path):
+    base = Path(shutil.copytree(vision_model("idefics3"), tmp_path / "base"))
+    own = (base / "chat_template.jinja").read_text()
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 'zebra' }}" + own}))
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    (base / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": own}))
+    file = write_jsonl(tmp_path / "late.jsonl", [*[rows[-1]] * 1001, rows[0]])
+    first = llmfoundry.preview(changed(config, {MODEL: str(base), "train_loader.dataset.path": file}))[0]
+    assert transformers.AutoTokenizer.from_pretrained(base).decode(first["input_ids"]).startswith("zebra")
+
+
+def test_qwen_without_a_template_gets_its_markers(train, vision_model, tmp_path):
+    base = Path(shutil.copytree(vision_model("qwen3_vl"), tmp_path / "base"))
+    (base / "chat_template.jinja").unlink()
+    template = (train(base) / "final/chat_template.jinja").read_text()
+    assert "<|vision_start|><|image_pad|><|vision_end|>" in template
+
+
+def test_an_earlier_transformers_refuses_images(train, vision_model, monkeypatch):
+    base = vision_model("qwen3_vl")
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(UserError, match=r"need transformers 5.27 or later, and this is 5.17.0"):
+        train(base)
+
+
+def test_compiling_leaves_the_layers_beside_a_tower_fused(train, vision_model):
+    base, lora = vision_model("qwen3_vl"), {"model.peft_config": LORA}
+    plain = train(base, "plain", **lora, fast_path=False)
+    fusing = mock.patch.object(optimize, "fuse_layers", wraps=optimize.fuse_layers)
+    with torch.compiler.set_stance("force_eager"), fusing as fused:
+        assert_same_curve(train(base, **lora, compile=True), plain)
+    assert fused.called
 
 
 def test_a_template_beside_the_tokenizer_is_for_runs_on_images(train, rows, chats, vision_model, tmp_path):
