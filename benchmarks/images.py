@@ -48,9 +48,8 @@ def main(
     is_large = on_gpu and shape != "tiny"
     pictures = pictures or (512 if is_large else 2 if shape == "tiny" else 8)
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
-    if not on_gpu:
-        # A process that may have started CUDA cannot be forked.
-        LIBRARIES.extend(_TRAINERS)
+    # A process whose imports may have started CUDA cannot be forked.
+    LIBRARIES[:] = [] if on_gpu else [*LIBRARIES, *_TRAINERS]
     sizes: tuple[int, ...] = (16, 64) if is_large else (2,) if shape == "tiny" else (1, 4, 8)
     with tempfile.TemporaryDirectory() as scratch:
         model = random_model(Path(scratch, "model"), shape, tokenizer) if shape else VISION_MODEL
