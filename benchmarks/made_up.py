@@ -89,7 +89,8 @@ def write_pictures(file: Path, count: int, questions: int, size: tuple[int, int]
     with file.open("w") as rows:
         for number in range(count):
             picture = file.with_name(f"{number}.png")
-            Image.fromarray(writer.random.integers(256, size=(64, 64, 3), dtype=np.uint8)).resize(size).save(picture)
+            noise = Image.fromarray(writer.random.integers(256, size=(64, 64, 3), dtype=np.uint8))
+            noise.resize(size).save(picture, compress_level=1)
             for _ in range(questions):
                 prompt = [{"role": "user", "content": writer.text(20, 50)}]
                 completion = [{"role": "assistant", "content": writer.text(5, 30)}]
