@@ -28,7 +28,7 @@ from llmfoundry.utils.reports import make_report, write_report
 from llmfoundry.utils.terminal import show, start_logging
 
 # These parts of the cache may hold the only copy of a run's rows, or of a checkpoint that could not be uploaded.
-_ORIGINALS = "rows", "stores"
+_ORIGINALS = "rows", "downloads", "stores"
 # The user may have named a folder that had a rows/ or a tokens/ already. Our entries are named by hashes.
 _OWN_ENTRY = re.compile(r"arrow-copies/.*|[\w-]+/(\.?[0-9a-f]{16,32}\b.*|tmp\w{8})")
 
@@ -200,7 +200,7 @@ def chunk(
 @app.command()
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove all that can be made again.")] = False,
-    clear_all: Annotated[bool, typer.Option("--clear-all", help="Remove rows/ and stores/ too.")] = False,
+    clear_all: Annotated[bool, typer.Option("--clear-all", help="Remove rows/, downloads/ and stores/ too.")] = False,
 ) -> None:
     """Show where the cache is and what it holds, or clear it while nothing is training."""
     with exiting_on_failure():
@@ -264,7 +264,7 @@ def _describe_cache() -> str:
     sizes = {name: _bytes_in(folder / name) for name in CACHE_PARTS}
     lines = [f"{name + '/':15}{sizes[name] / 1e6:12,.2f} MB  {purpose}" for name, purpose in CACHE_PARTS.items()]
     if any(sizes[name] for name in _ORIGINALS):
-        lines.append("--clear keeps rows/ and stores/, which may be the only copies. --clear-all removes them too.")
+        lines.append("--clear keeps rows/, downloads/ and stores/, which may be the only copies. --clear-all does not.")
     return "\n".join([str(folder.absolute()), *lines])
 
 

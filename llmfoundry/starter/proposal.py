@@ -164,6 +164,8 @@ class _Trial:
         self.errors: list[UserError] = []
         if refusal := self.refusal_of(table, self._format):
             refusal.error = refusal.error.replace("task.labels", "task.labels (--labels A,B,... for init)", 1)
+            if "dataset.fetch_images" in refusal.error:
+                refusal.error += " init downloads nothing, so start from the config in docs/images.md."
             raise refusal
 
     def _parser(self, table: Table, task: dict[str, Any]) -> Callable[[Any, FormatConfig], Any]:

@@ -29,6 +29,7 @@ CACHE_PARTS = {
     "given-prompts": "rows that were passed to evaluate or generate",
     "digests": "hashes of models' weights",
     "rows": "training rows that were passed from Python, which their runs need",
+    "downloads": "images from the web, which their runs need",
     "stores": "runs on their way to or from an object store",
 }
 _PRIVATE = 0o700

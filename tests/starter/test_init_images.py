@@ -1,5 +1,6 @@
 """What `init` writes for a table with images."""
 
+import base64
 import csv
 from pathlib import Path
 
@@ -67,6 +68,12 @@ def test_names_of_files_that_are_not_there_are_only_where_a_text_came_from():
     config = _written(_as_csv({"file_name": "scans/{n}.png", "question": ASK, "answer": ANSWER}))
     assert config.first_dataset.columns == ASKED
     assert "SmolLM2" in config.model.pretrained_model_name_or_path
+
+
+def test_base64_under_any_name_is_an_image():
+    photo = base64.b64encode(Path("data/photos/10.png").read_bytes()).decode()
+    config = _written(_as_csv({"shot": photo, "question": ASK, "answer": ANSWER}))
+    assert config.first_dataset.columns == {"image": "shot", **ASKED}
 
 
 def test_images_in_chats_get_a_vision_model():

@@ -1,6 +1,6 @@
 """The images in a row's cells, on their way between the user's code, the readers and a file of stored rows.
 
-Rows hold encoded pictures, which are small, and can be hashed and sent to workers. Only the user's code sees Pillow's.
+Rows hold encoded images, which are small, and can be hashed and sent to workers. Only the user's code sees Pillow's.
 """
 
 import base64
@@ -37,9 +37,9 @@ def with_pillow(row: Any, lookup: Lookup) -> Any:
             return value
         from PIL.ImageOps import exif_transpose
 
-        source, name, _ = located(value, lookup)
-        picture = opened(content_of(source), name)
-        return exif_transpose(picture) if "exif" in picture.info else picture
+        found = located(value, lookup)
+        image = opened(content_of(found.source), found.name)
+        return exif_transpose(image) if "exif" in image.info else image
 
     return _mapped(row, as_pillow)
 
@@ -49,7 +49,7 @@ def without_pillow(row: Any) -> Any:
 
 
 def packed(row: Any, folder: str | None, plain: Callable[[Any], Any]) -> str:
-    """Returns a row as one line of JSON, which keeps its pictures and the folder at which their paths start.
+    """Returns a row as one line of JSON, which keeps its images and the folder at which their paths start.
 
     `plain` converts the other values that JSON does not have.
     """
@@ -87,7 +87,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, str) or not isinstance(value := change(value), dict | list | tuple):
         return value
     old = [*value.values()] if isinstance(value, dict) else value
-    # Lists of token ids are long, and hold no pictures.
+    # Lists of token ids are long, and hold no images.
     is_numbers = isinstance(value, list) and value and isinstance(value[0], int)
     if is_numbers or all(map(operator.is_, old, new := [_mapped(item, change) for item in old])):
         return value

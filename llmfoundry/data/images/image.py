@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,7 @@ PLACEHOLDER = "<image>"
 
 _MOST_REMEMBERED = 2**12
 _remembered: OrderedDict[object, tuple[str, tuple[int, int]]] = OrderedDict()
+_known: ContextVar[Sequence[Image]] = ContextVar("known", default=())
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,25 @@ def read_image(written: object, lookup: Lookup = WORKING_FOLDER) -> Image:
     watcher.get()(None)
     if isinstance(written, Image):
         return written
-    source, name, stamp = located(written, lookup)
-    # Several rows often ask about one picture. `lru_cache` would keep the bytes of embedded ones alive.
+    source, stamp = found = located(written, lookup)
+    if known := next((each for each in _known.get() if each.source == source), None):
+        return known
+    # Several rows often ask about one image. `lru_cache` would keep the bytes of embedded ones alive.
     key = xxhash.xxh3_128_digest(source) if isinstance(source, bytes) else (source, stamp)
-    identity = _remembered[key] = _remembered.pop(key, None) or _identity_of(decoded(content_of(source), name))
+    identity = _remembered[key] = _remembered.pop(key, None) or _identity_of(decoded(content_of(source), found.name))
     if len(_remembered) > _MOST_REMEMBERED:
         _remembered.popitem(last=False)
     return Image(*identity, source)
+
+
+@contextmanager
+def knowing(images: Sequence[Image]) -> Iterator[None]:
+    """Lets a row be read again without decoding these images of it. `Image.open` notices if one has changed."""
+    token = _known.set(images)
+    try:
+        yield
+    finally:
+        _known.reset(token)
 
 
 def images_of(example: object) -> list[Image]:

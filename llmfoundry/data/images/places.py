@@ -4,7 +4,6 @@ import base64
 import os
 import re
 import stat
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,19 +13,18 @@ from typing import NamedTuple
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from llmfoundry.data.images.pixels import IN_ROW, encoded, is_pillow, opener_of
+from llmfoundry.data.images.downloads import downloaded
+from llmfoundry.data.images.pixels import IN_ROW, MAX_BYTES, encoded, is_pillow, opener_of, too_many_bytes
 from llmfoundry.storage.location import Url, is_url, reason_of
 from llmfoundry.utils.exceptions import BadImageError, UserError
 from llmfoundry.utils.secrets import redact_urls
-
-MAX_BYTES = 2**28
-FETCH_SECONDS = 60.0
 
 # The keys under which a content part or a cell holds its image. The image's own bytes come first.
 HOLDERS = "bytes", "base64", "data", "image", "image_url", "source", "path", "url", "file_uri", "fileUri"
 _WEB = re.compile("https?://", re.IGNORECASE)
 _BASE64 = re.compile(r"[\w+/\s-]{32,}={0,2}\s*", re.ASCII)
-_LONGEST_PATH = 4096
+# A longer text is more likely to be damaged base64, which no message should quote.
+_LONGEST_PATH = 255
 watcher: ContextVar[Callable[[str | None], object]] = ContextVar("watcher", default=lambda file: None)
 
 
@@ -65,8 +63,11 @@ class Located(NamedTuple):
     source: str | bytes
     """An absolute path, a URL in an object store, or the bytes of a file."""
 
-    name: str = IN_ROW
     stamp: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source if isinstance(self.source, str) else IN_ROW
 
 
 def located(written: object, lookup: Lookup) -> Located:
@@ -104,7 +105,7 @@ def content_of(source: str | bytes) -> bytes:
         if isinstance(file, Path) and not stat.S_ISREG(file.stat().st_mode):
             raise BadImageError(source, "is a folder or a device, and not a file")
         if (file.size() if isinstance(file, Url) else file.stat().st_size) > MAX_BYTES:
-            raise _too_long(source)
+            raise too_many_bytes(source)
         return file.read_bytes()
     except OSError as error:
         raise BadImageError(source, "cannot be read", reason_of(error)) from None
@@ -141,20 +142,21 @@ def _at_path(written: str, lookup: Lookup) -> Located:
         if found := _one_among([*dict.fromkeys(_within(folder, spelling) for folder in lookup.folders)]):
             return found
     advice = "" if Path(path).is_absolute() else "If its path starts at another folder, set dataset.image_folder."
-    raise BadImageError(redact_urls(_within(lookup.folders[0], path))[:_LONGEST_PATH], "is missing", advice=advice)
+    if len(path) > _LONGEST_PATH:
+        raise BadImageError(IN_ROW, "is neither base64 nor the path of a file", f"{len(path):,} characters")
+    raise BadImageError(redact_urls(_within(lookup.folders[0], path)), "is missing", advice=advice)
 
 
 def _one_among(places: list[str]) -> Located | None:
     found = []
     for place in places:
-        if not _WEB.match(place):
-            watcher.get()(place)
-            if stamp := stamp_of(place):
-                found.append(Located(place, place, stamp))
-        elif not found:
-            # The web has no stamp that tells of a change, and a URL may hold a secret, so only the bytes are kept.
-            return Located(_fetched(place), redact_urls(place))
-    if found[1:] and len({os.path.realpath(each.name) for each in found}) > 1:
+        if _WEB.match(place):
+            # Only a download would tell whether the image is on the web too.
+            return next(iter(found), None) or _one_among([downloaded(place)])
+        watcher.get()(place)
+        if stamp := stamp_of(place):
+            found.append(Located(place, stamp))
+    if found[1:] and len({os.path.realpath(each.source) for each in found}) > 1:
         advice = "Remove one, or set dataset.image_folder: null."
         raise BadImageError(found[0].name, "is both in dataset.image_folder and beside its data file", advice=advice)
     return next(iter(found), None)
@@ -166,28 +168,3 @@ def _within(folder: str, path: str) -> str:
     # No `..` leads to another host or bucket.
     scheme, _, host, *inside = folder.split("/")
     return f"{scheme}//{host}{os.path.normpath(Path('/', *inside, path))}"
-
-
-def _fetched(url: str) -> bytes:
-    import httpx
-
-    name, content, deadline = redact_urls(url), bytearray(), time.monotonic() + FETCH_SECONDS
-    try:
-        with httpx.stream("GET", url, follow_redirects=True, timeout=FETCH_SECONDS) as response:
-            if not response.is_success:
-                raise httpx.HTTPError(f"the server answers {response.status_code}")
-            for chunk in response.iter_bytes():
-                content += chunk
-                if len(content) > MAX_BYTES:
-                    raise _too_long(name)
-                if time.monotonic() > deadline:
-                    raise httpx.HTTPError(f"it takes over {FETCH_SECONDS:g} seconds")
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as failure:
-        error = BadImageError(name, "cannot be downloaded", redact_urls(reason_of(failure)))
-        error.may_pass = True
-        raise error from None
-    return bytes(content)
-
-
-def _too_long(name: str) -> BadImageError:
-    return BadImageError(name, f"is too large, with over {MAX_BYTES // 2**20} MiB", advice="Make it smaller.")

@@ -31,7 +31,7 @@ from llmfoundry.data.chat.encoding import Encoder, Shortfall, encode_raw
 from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.digests import SEQUENCE_STREAMS, prompt_hashes, sequence_streams
 from llmfoundry.data.images.album import ImageTable
-from llmfoundry.data.images.image import images_of
+from llmfoundry.data.images.image import images_of, knowing
 from llmfoundry.data.images.places import watching
 from llmfoundry.data.indexed.images import IMAGE_DTYPES, BatchImages, Numbering, Spool, are_files_unchanged
 from llmfoundry.data.readers.in_memory import check_stored_rows
@@ -40,7 +40,7 @@ from llmfoundry.data.readers.sources import Source
 from llmfoundry.utils.exceptions import InputFileError, UserError, describe_place
 
 # Raise this whenever the arrays, or the tokens that a row gives, change. Checkpoints do not depend on it.
-CACHE_VERSION = 17
+CACHE_VERSION = 18
 
 # Decoding a photo takes as long as tokenizing a hundred rows.
 _ROWS_PER_BATCH, _ROWS_WITH_IMAGES_PER_BATCH = 512, 32
@@ -141,11 +141,13 @@ class TokenizedRows:
         return [self._parsed[place] for place in places]
 
     def _kept(self, row: int, written: object) -> Callable[[], SourceRow]:
-        example, columns = self._encoder.parse(written), written if isinstance(written, Mapping) else {}
+        columns = written if isinstance(written, Mapping) else {}
         if not self.table["images"][row]:
-            return partial(SourceRow, example, columns, self._dataset)
+            return partial(SourceRow, self._encoder.parse(written), columns, self._dataset)
         stored = self.example(row)
         tokens = {token for each in stored.sequences for token in each.ids[each.ids < 0].tolist()}
+        with knowing([*filter(None, map(self.images.get, tokens))]):
+            example = self._encoder.parse(written)
         if not tokens <= {image.token for image in images_of(example)}:
             message = "An image of this row has changed since the row was read. Put it back, or start again."
             raise InputFileError(message).at(stored.file, stored.line)

@@ -9,8 +9,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import xxhash
 
@@ -24,14 +26,16 @@ from llmfoundry.data.readers.reader import (
     Rows,
     format_suffix,
     in_folder,
+    like,
     open_bytes,
+    parsed,
     reporting_unreadable,
 )
 from llmfoundry.data.readers.tables import read_delimited
 from llmfoundry.data.readers.text import read_text
 from llmfoundry.storage.folders import cache_folder
 from llmfoundry.storage.location import file_system, is_url
-from llmfoundry.utils.exceptions import ConfigError, InputFileError
+from llmfoundry.utils.exceptions import ConfigError, InputFileError, UserError
 
 TEXT_SUFFIXES = ".txt", ".text", ".md", ".markdown"
 READERS = {
@@ -49,6 +53,9 @@ _OTHER_FORMATS = {
     **dict.fromkeys((".pdf", ".doc", ".docx"), "Save its text as .txt."),
     ".arrow": "Name the folder that save_to_disk wrote, or load it with dataset.hf_name: arrow.",
 }
+_OF_AN_IMAGE_FOLDER = re.compile(r"(^|/)metadata\.(jsonl|csv|parquet)$")
+_IMAGE_COLUMNS = {"file_name": "image", "file_names": "images"}
+_IMAGE_NAME = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _HIDDEN = re.compile(r"(^|/)([.~]|__MACOSX/)")
 
 
@@ -160,9 +167,21 @@ def find_files(patterns: Sequence[str]) -> list[str]:
 
 def read_rows(file: str, options: ReadOptions) -> Rows:
     folder = folder_around(file)
+    # A config that picks `file_name`, and a function, which gets no names, see the column as it is.
+    describes_images = _OF_AN_IMAGE_FOLDER.search(file) and options.column_names
     with reporting_unreadable(file):
         for line, row in READERS.get(options.suffix or format_suffix(file), read_json)(file, options):
-            yield line, in_folder(row, folder)
+            placed = in_folder(row, folder)
+            yield line, _with_image_column(placed, options.column_names) if describes_images else placed
+
+
+def _with_image_column(row: Any, picked: Collection[str]) -> Any:
+    """Reads a row of an image folder as `datasets` does, where `file_name` is the path of the row's image."""
+    with suppress(UserError):
+        if isinstance(cells := parsed(row), dict) and cells.keys().isdisjoint(_IMAGE_COLUMNS.values()):
+            named = [key for key in _IMAGE_COLUMNS if _IMAGE_NAME.search(str(cells.get(key))) and key not in picked]
+            return like(row, {_IMAGE_COLUMNS[key] if key in named else key: cell for key, cell in cells.items()})
+    return row
 
 
 def folder_around(file: str) -> str | None:

@@ -19,6 +19,8 @@ from llmfoundry.utils.exceptions import InvalidConversationError
 
 _IMAGE_KEY = re.compile(r"(input_)?images?(_(url|path|file|data|bytes)s?)?")
 _ASKING = {"prompt", "instruction", "messages", "conversations", "chosen"}
+# A data URL, and the base64 of a JPEG, a PNG, a GIF and a WebP.
+_ENCODED = "data:image/", "/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR"
 
 
 @lru_cache(maxsize=4096)
@@ -66,7 +68,7 @@ def listed_images(cell: Any) -> list[Any]:
 
 def looks_like_an_image(cell: Any) -> bool:
     return any(
-        each.lower().endswith(SUFFIXES) or each.startswith("data:image/")
+        each.lower().endswith(SUFFIXES) or each.startswith(_ENCODED)
         if isinstance(each, str)
         else isinstance(each, bytes | ImageCell) or (isinstance(each, dict) and "bytes" in each)
         for each in listed_images(cell)

@@ -115,6 +115,8 @@ class ExtraKeys:
         if reason := self._reason_to_refuse(extra):
             if key := next((key for key in extra if snake_case(key).endswith("weight")), None):
                 reason += f" To weight the rows by {key!r}, set dataset.weight_column: {_as_yaml(key)}."
+            if key := next((key for key in extra if looks_like_an_image(extra[key])), None):
+                reason += f" To show it the images in {key!r}, name that key 'image', or pick it so in dataset.columns."
             raise errors.UnknownExampleTypeError(all_keys, reason)
         self.leave_out(extra)
 
@@ -160,7 +162,8 @@ class ExtraKeys:
                 raise self._refusal(
                     key,
                     "holds images that would not be seen. Images are read for text generation, beside a prompt or "
-                    "messages, and from one column unless dataset.columns lists several under images",
+                    "messages, and from one column unless dataset.columns lists several under images. For captions, "
+                    f"set dataset.columns: {_as_yaml({'image': key, 'response': 'text'})}",
                 )
             if is_media(key) and not (is_image_key(key) or is_placeholder(value)):
                 raise self._refusal(

@@ -1,23 +1,31 @@
 """A picture gives the pixels that a viewer shows, and a bad one is a bad row."""
 
+import base64
 import http.server
 import io
 import os
+import shutil
 import struct
 import threading
 import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageCms
 import pytest
+from support.commands import invoke
 from support.configs import changed
 from support.data import write_jsonl
 from support.vision import picture
 
 import llmfoundry
-from llmfoundry.data.images import image, places
-from llmfoundry.data.images.image import read_image
+from llmfoundry.config import load_config
+from llmfoundry.data.images import downloads, image
+from llmfoundry.data.images.image import images_of, read_image
 from llmfoundry.data.images.places import Lookup
+from llmfoundry.distributed.world import World
+from llmfoundry.preflight.checks import make_plan
+from llmfoundry.preflight.findings import Findings
 from llmfoundry.utils.exceptions import BadImageError
 
 
@@ -38,6 +46,10 @@ def _plain(mode, colour):
 
 
 PNG = _saved(picture(0))
+SRGB = PIL.ImageCms.ImageCmsProfile(PIL.ImageCms.createProfile("sRGB")).tobytes()
+# In this profile, the first channel is blue and the last is red.
+BGR = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+BGR = BGR.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
 
 
 def test_an_image_is_its_pixels_whatever_holds_them(tmp_path):
@@ -59,6 +71,11 @@ def test_an_image_is_its_pixels_whatever_holds_them(tmp_path):
         (_plain("RGBA", (0, 0, 255, 51)), "PNG", {}, (204, 204, 255)),
         (_plain("LA", (0, 0)), "PNG", {}, (255, 255, 255)),
         (_plain("CMYK", (255, 0, 0, 0)), "JPEG", {"quality": 100}, (0, 255, 255)),
+        (_plain("CMYK", (255, 0, 0, 0)), "TIFF", {"icc_profile": BGR}, (0, 255, 255)),
+        (_plain("RGB", "red"), "PNG", {"icc_profile": BGR}, (0, 0, 255)),
+        (_plain("RGBA", "red"), "PNG", {"icc_profile": BGR}, (0, 0, 255)),
+        (_plain("RGB", (1, 2, 3)), "PNG", {"icc_profile": SRGB}, (1, 2, 3)),
+        (_plain("RGB", "red"), "PNG", {"icc_profile": BGR[:200]}, (255, 0, 0)),
         (_plain("I;16", 100 * 257), "PNG", {}, (100, 100, 100)),
         (_plain("I;16", 200), "TIFF", {}, (1, 1, 1)),
         (_plain("F", 0.2), "TIFF", {}, (51, 51, 51)),
@@ -92,6 +109,14 @@ def test_a_file_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
         first.open()
 
 
+def test_no_message_quotes_damaged_base64():
+    text = base64.b64encode(PNG * 3).decode()
+    for damaged in (text[1:], f"b'{text}'"):
+        with pytest.raises(BadImageError) as caught:
+            read_image(damaged)
+        assert text[8:40] not in str(caught.value)
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_bomb_is_refused_by_its_header_whatever_pillow_allows(monkeypatch):
     for limit in (PIL.Image.MAX_IMAGE_PIXELS, None):
@@ -114,7 +139,7 @@ def test_all_bad_images_are_reported_with_their_lines_or_skipped(config, vision_
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
     os.mkfifo(tmp_path / "pipe.png")
-    names = [*contents, "pipe.png", ".", "gone.png", "nul\0.png", "x" * 300 + ".png"]
+    names = [*contents, "pipe.png", ".", "gone.png", "nul\0.png", "x" * 250 + ".png"]
     file = write_jsonl(tmp_path / "rows.jsonl", [{"image": each, "question": "cat", "answer": "sat"} for each in names])
     config = changed(
         config,
@@ -129,28 +154,29 @@ def test_all_bad_images_are_reported_with_their_lines_or_skipped(config, vision_
 
 
 @pytest.fixture
-def server():
-    """Serves a picture at /a.png, and keeps the paths that were asked for."""
+def server(tmp_path, monkeypatch):
+    """Serves its `content` at any path but /b.png, and keeps the paths that were asked for."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("LLMFOUNDRY_CACHE", str(tmp_path / "cache"))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             served.asked.append(self.path)
-            self.send_response(200 if self.path.startswith("/a.png") else 404)
+            self.send_response(404 if self.path.startswith("/b.png") else 200)
             self.end_headers()
-            self.wfile.write(PNG)
+            self.wfile.write(served.content)
 
         def log_message(self, *_):
             pass
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.asked, served.host = [], f"127.0.0.1:{served.server_port}"
+        served.asked, served.content, served.host = [], PNG, f"127.0.0.1:{served.server_port}"
         threading.Thread(target=served.serve_forever, args=[0.01]).start()
         yield served
         served.shutdown()
 
 
 def test_a_url_is_fetched_only_on_request_and_within_limits(server, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     url, fetching = f"http://me:hunter22@{server.host}/a.png?sig=hunter22", Lookup(may_fetch=True)
 
     def refusal(url, lookup=fetching):
@@ -161,10 +187,33 @@ def test_a_url_is_fetched_only_on_request_and_within_limits(server, monkeypatch)
 
     assert "dataset.fetch_images: true" in refusal(url, Lookup())
     assert server.asked == []
-    assert read_image(url, fetching).source == PNG
     assert "404" in refusal(url.replace("a.png", "b.png"))
     with monkeypatch.context() as patch:
-        patch.setattr(places.time, "monotonic", iter(range(0, 10**6, 100)).__next__)
+        patch.setattr(downloads.time, "monotonic", iter(range(0, 10**6, 100)).__next__)
         assert "seconds" in refusal(url)
-    monkeypatch.setattr(places, "MAX_BYTES", 100)
-    assert "too large" in refusal(url)
+    with monkeypatch.context() as patch:
+        patch.setattr(downloads, "MAX_BYTES", 100)
+        assert "too large" in refusal(url)
+    server.content = b"<html>Try again later.</html>"
+    assert "none of the formats" in refusal(url)
+    server.content = PNG
+    assert (found := read_image(url, fetching)) == read_image(PNG)
+    assert "hunter22" not in found.name
+
+
+def test_a_url_that_changes_is_read_anew_only_once_its_copy_is_deleted(server, config, vision_model, tmp_path):
+    rows = [{"image": f"http://{server.host}/a.png", "question": each, "answer": "sat"} for each in ("cat", "dog")]
+    dataset = {"path": write_jsonl(tmp_path / "rows.jsonl", rows), "fetch_images": True}
+    model = vision_model("idefics3")
+    config = changed(config, {"model.pretrained_model_name_or_path": model, "train_loader.dataset": dataset})
+
+    def seen():
+        plan = make_plan(load_config(config), World(), None, Findings())
+        return {image for row in plan.data.loader.examples.parsed() for image in images_of(row)} | {*plan.task.album}
+
+    assert seen() == {read_image(PNG)}
+    server.content = _saved(picture(1))
+    invoke("cache", "--clear")
+    assert (seen(), server.asked) == ({read_image(PNG)}, ["/a.png"])
+    shutil.rmtree(tmp_path / "cache/downloads")
+    assert seen() == {read_image(server.content)}

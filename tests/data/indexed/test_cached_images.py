@@ -83,11 +83,17 @@ def test_the_cache_follows_the_files_of_the_pictures(with_rows, tmp_path, monkey
     assert _seen(with_rows(_pictures(other, [4, 5]), folder=other)) == _digests(4, 5)
 
 
-def test_a_picture_that_changes_during_a_run_is_not_evaluated(with_rows, tmp_path):
-    rows = _plan(with_rows(_pictures(tmp_path, [0, 1]))).data.loader.examples
-    picture(2).save(tmp_path / "1.bmp")
-    assert [*rows.take(slice(1)).parsed()]
-    with pytest.raises(UserError, match=r"rows.jsonl:2.*An image of this row has changed"):
+def test_a_row_that_is_read_again_keeps_its_image_or_is_refused(with_rows, tmp_path):
+    # The last file is a copy of the first, so the cache does not know its path.
+    rows = _plan(with_rows(_pictures(tmp_path, [0, 1, 0]))).data.loader.examples
+    (tmp_path / "1.bmp").write_bytes(b"It is not decoded again.")
+    _pictures(tmp_path / "other", [2])
+    shutil.copy(tmp_path / "other/0.bmp", tmp_path / "2.bmp")
+    first, second = (image for row in rows.take(slice(2)).parsed() for image in images_of(row))
+    assert [first.digest, second.digest] == _digests(0, 1)
+    with pytest.raises(UserError, match=r"1\.bmp"):
+        second.open()
+    with pytest.raises(UserError, match=r"rows.jsonl:3.*An image of this row has changed"):
         rows.parsed()
 
 

@@ -188,6 +188,7 @@ def test_rows_of_text_stay_as_they_were(read):
         (_chat("what", image="a.png", image_url="b.png"), "'image_url' holds images that would not be seen"),
         ({"text": "a cat", "image": "a.png"}, "'image' holds images that would not be seen"),
         (_chat([{"type": "video", "path": "a.mp4"}]), "not offered"),
+        (TEXTS | {"img": "a.png"}, "the images in 'img'"),
         (_chat("what", image=7), "must be a path"),
     ],
 )
@@ -216,6 +217,18 @@ def test_a_path_starts_at_its_own_file_or_at_image_folder(folder, tmp_path, monk
     names = "~/a.png", (folder / "\xe9.png").as_uri(), "data/more/../a.png", "data\\a.png", "data/e\u0301.png"
     rows = [TEXTS | {"image": name} for name in names]
     assert [*map(_seen, _read(write_jsonl(tmp_path / "other.jsonl", rows)))] == [ONE] * 5
+
+
+def test_file_name_is_the_image_in_the_metadata_of_an_image_folder(folder):
+    rows = [TEXTS | {"file_name": "a.png"}, TEXTS | {"file_names": ["a.png"]}, TEXTS | {"file_name": "a.txt"}]
+    write_jsonl(folder / "metadata.jsonl", rows)
+    assert [*map(_seen, _read(folder))] == [ONE, ONE, TEXT]
+    assert _seen(_read(write_jsonl(folder / "scans.jsonl", rows[:1]))[0]) == TEXT
+    pd.DataFrame([{"file_name": "a.png", "text": "cat"}]).to_csv(table := folder / "metadata.csv", index=False)
+    with pytest.raises(UserError, match='"image": "image", "response": "text"'):
+        _read(table)
+    for name in ("image", "file_name"):
+        assert _seen(*_read(table, columns={"image": name, "response": "text"})) == (["<image>", "cat"], [A])
 
 
 def test_a_path_starts_at_its_file_in_an_object_store(bucket):
