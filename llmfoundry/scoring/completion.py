@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Self
 
 import PIL.Image
@@ -9,6 +10,7 @@ import PIL.Image
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.images.image import IMAGE_MARK, Image, as_parts, shown
 from llmfoundry.data.rows.examples import Message
+from llmfoundry.data.rows.images import listed_images
 from llmfoundry.utils.secrets import redact
 
 
@@ -82,10 +84,10 @@ class Completion:
         def parts_of(message: Message) -> list[dict[str, Any]]:
             return [each | {"image": next(unplaced)} if each["type"] == "image" else each for each in as_parts(message)]
 
-        cells = {
-            name: pictures if name == "images" or isinstance(self.columns[name], list) else pictures[0]
-            for name in self.image_columns
-        }
+        cells, unowned = dict[str, Any](), iter(pictures)
+        for name in self.image_columns:
+            if own := [*islice(unowned, len(listed_images(self.columns[name])))]:
+                cells[name] = own if own[1:] or name == "images" or isinstance(self.columns[name], list) else own[0]
         prompt = [_with_content(each, parts_of(each)) for each in self.prompt]
         return replace(self, prompt=prompt, columns={**self.columns, **cells})
 

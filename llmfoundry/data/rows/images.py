@@ -35,12 +35,13 @@ def image_key(row: Mapping[str, Any]) -> str | None:
 
 
 def image_columns(row: Mapping[str, Any], config: FormatConfig) -> list[str]:
-    """Returns the row's own names of the columns that are read as its images, whether or not they are filled."""
+    """Returns the row's own names of the columns that are read as its images, in that order, even if blank."""
     if columns := columns_with_images(row, config):
-        picked = {*map(snake_case, image_names_in(columns))}
-        return [key for key in row if snake_case(key) in picked]
+        picked = dict.fromkeys(map(snake_case, image_names_in(columns)))
+        return [key for name in picked for key in row if snake_case(key) == name]
     ignored = {*map(snake_case, config.keys_outside_the_example)}
-    return [key for key in row if is_image_key(key) and snake_case(key) not in ignored]
+    keys = [key for key in row if is_image_key(key) and snake_case(key) not in ignored]
+    return sorted(keys, key=lambda key: snake_case(key) not in IMAGE_KEYS)
 
 
 def image_names_in(columns: Columns) -> list[str]:

@@ -13,15 +13,18 @@ from support.data import write_jsonl
 from support.vision import picture
 
 import llmfoundry
-from llmfoundry.config.schema.data import DatasetConfig, SourceConfig
+from llmfoundry.config.schema.data import DatasetConfig, FormatConfig, SourceConfig
+from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.images.image import as_parts, images_of, read_image, shown
 from llmfoundry.data.readers.in_memory import store_rows
 from llmfoundry.data.readers.reader import parsed
 from llmfoundry.data.rows.examples import PromptResponse, as_chat
 from llmfoundry.data.rows.formats import parse_request, parse_row, read_row
+from llmfoundry.data.rows.images import image_columns
 from llmfoundry.data.rows.preferences import read_pair, read_rated
 from llmfoundry.data.rows.preprocessing import open_examples
 from llmfoundry.objectives.rl.prompts import read_prompt
+from llmfoundry.scoring.completion import Completion
 from llmfoundry.storage.location import Url
 from llmfoundry.utils.exceptions import UserError
 
@@ -164,6 +167,14 @@ def test_rated_rows_and_prompts_without_a_reply_have_the_image(read):
         for settings in ({}, {"scored_columns": ["image"]}, {"columns": {"prompt": "prompt"}}):
             example, left_out = read(row, read_prompt, **settings)
             assert (_seen(example), left_out) == ((["<image>what", ""], [A]), [])
+
+
+def test_a_scorer_gets_each_image_in_its_own_column(read):
+    row, columns = {"new": "b.png", "none": None, "old": "a.png", **TEXTS}, {"prompt": "prompt"}
+    config = FormatConfig(columns=columns | {"images": ["old", "none", "new"]})
+    asked = read(row, parse_request, columns=config.columns).messages
+    completion = Completion(asked, ParsedReply("", ""), None, columns=row, image_columns=image_columns(row, config))
+    assert completion.for_a_function(lambda image: image).columns == row | {"old": A, "new": B}
 
 
 def test_rows_of_text_stay_as_they_were(read):
