@@ -27,7 +27,8 @@ from llmfoundry.config import Config
 from llmfoundry.config.resume import OnResume, defaults_of_newer_keys, effect_of_changing, flatten, is_under
 from llmfoundry.config.user_code import code_in
 from llmfoundry.data.indexed.loader import ExampleSet
-from llmfoundry.models.identity import ARCHITECTURE, WEIGHTS
+from llmfoundry.models.identity import ARCHITECTURE, TOWER, WEIGHTS
+from llmfoundry.models.towers import is_in_a_tower
 from llmfoundry.scoring.classifier import classifier_named
 from llmfoundry.storage.location import Location, locate
 from llmfoundry.utils.exceptions import CheckpointError, ConfigError
@@ -38,10 +39,12 @@ _REFERENCE, _TOKENS, _IMAGES, _CHUNK, _CODE = "reference", "tokens", "images", "
 _DIGESTS = {
     WEIGHTS: "the base model's weights (its folder, or its revision on the hub)",
     ARCHITECTURE: "the settings in the base model's config.json",
+    TOWER: "the weights of the frozen vision tower (the adapter in model.pretrained_lora_id_or_path)",
     _REFERENCE: "the weights or settings of the teacher or the reference (the named model, or the run's own start)",
     _TOKENS: "the training data's tokens (its rows, the tokenizer, the chat template or the dataset's settings)",
     _IMAGES: "the training data's images (a file's content, which of them the rows name, or the processor's settings)",
 }
+_OF_THE_BASE = WEIGHTS, ARCHITECTURE, TOWER
 # With other values of these, an adapter's weights are scaled in another way.
 _ADAPTER_SCALE = tuple(f"model.peft_config.{name}" for name in ("lora_alpha", "alpha_pattern", "use_rslora"))
 _SEAL = re.compile(r"(?P<shown>.*\$\{oc\.env:.*) #(?P<hash>[0-9a-f]{10})", re.DOTALL)
@@ -193,6 +196,8 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
     if config.objective.rewards and _REFERENCE not in then.keys() & now.keys():
         # `beta` was 0 or is 0 now. The reference is the run's own start, which a resume takes anew.
         changed = [key for key in changed if key != _REFERENCE]
+    if TOWER not in then:
+        changed = [key for key in changed if key != TOWER]
     shown = sealed(now, config)
 
     def describe(effect: OnResume, under: str | None = None) -> list[str]:
@@ -206,7 +211,7 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
         ]
 
     refused = describe(OnResume.FIXED)
-    refused += [f"{_DIGESTS[key]} have changed" for key in (WEIGHTS, ARCHITECTURE, _REFERENCE) if key in changed]
+    refused += [f"{_DIGESTS[key]} have changed" for key in (*_OF_THE_BASE, _REFERENCE) if key in changed]
     if _TOKENS in changed:
         what = _DIGESTS[_IMAGES if _IMAGES in changed else _TOKENS]
         refused.append(f"{what} have changed in {config.train_loader.dataset.source}")
@@ -215,7 +220,7 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
         refused.append(f"{key} {'is new' if key not in then else 'is gone' if key not in now else 'has changed'}")
     if refused:
         advice = f"Undo that, or start a new run in another {user_key('save_folder')}."
-        if not any(key in (WEIGHTS, ARCHITECTURE) or _decides_the_tensors(key) for key in changed):
+        if not any(key in _OF_THE_BASE or _decides_the_tensors(key) for key in changed):
             start = f"{user_key('load_path')}: {checkpoint.folder} and {user_key('load_weights_only: true')}"
             advice += f" It starts from these weights with {start}."
         if _TOKENS in changed and any(each.on_bad_rows == "skip" for each in config.datasets.values()):
@@ -234,6 +239,8 @@ def check_settings(checkpoint: Checkpoint, config: Config, now: Mapping[str, Any
 def check_shapes(checkpoint: Checkpoint, trained_shapes: Mapping[str, tuple[int, ...]]) -> None:
     if misfits := sorted(checkpoint.weight_shapes().items() ^ trained_shapes.items()):
         reason = f"It trains other weights than this run, such as {misfits[0][0]}. Use the same model and peft_config."
+        if any(is_in_a_tower(name) for name, _ in misfits):
+            reason += f" For another {user_key('model.train_vision')}, export that run and train the result."
         raise CheckpointError(reason).at(str(checkpoint.folder))
 
 
@@ -243,14 +250,17 @@ def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any], is_partial:
     `is_partial` says that some of the model is frozen, and so is not in the checkpoint.
     """
     then = checkpoint.settings
+    # A tower that was set aside does not count among a model's weights, but the run has learned to read its features.
+    is_partial |= _IMAGES in then and not then.get("model.train_vision")
+    is_drawn = is_partial and then.get("model.pretrained") is False
     for key in {**then, **now}:
         is_forgotten = is_under(key, "model.config_overrides") and key not in now
-        must_stay = is_under(key, "translator.shape") or key.startswith(_ADAPTER_SCALE)
+        must_stay = is_under(key, "translator.shape") or key.startswith(_ADAPTER_SCALE) or (is_drawn and key == "seed")
         if is_forgotten or (must_stay and then.get(key) != now.get(key)):
             reason = f"Its {user_key(key)} is {then.get(key)}, not {now.get(key, 'unset')}. Set the same here."
             raise CheckpointError(reason).at(str(checkpoint.folder))
-    for key in (WEIGHTS, ARCHITECTURE) if is_partial else ():
-        if then.get(key) != now.get(key):
+    for key in _OF_THE_BASE if is_partial else ():
+        if key in then and then[key] != now.get(key):
             reason = f"It holds only what was trained, and {_DIGESTS[key]} have changed. Put those back."
             raise CheckpointError(reason).at(str(checkpoint.folder))
 
@@ -330,4 +340,4 @@ def _from_the_top(checkpoint: Checkpoint, now: Mapping[str, Any], keys: Sequence
 
 def _decides_the_tensors(key: str) -> bool:
     roots = "model.peft_config", "model.config_overrides", "optimizer.disable_grad", "task.name", "translator.shape"
-    return any(is_under(key, root) for root in roots)
+    return key == "model.train_vision" or any(is_under(key, root) for root in roots)

@@ -17,13 +17,14 @@ from transformers.utils import hub
 
 from llmfoundry.config.schema.model import ModelConfig
 from llmfoundry.models.hub import load_architecture, reporting_unavailable
-from llmfoundry.models.lora.stored import ADAPTER_WEIGHTS
+from llmfoundry.models.lora.stored import ADAPTER_WEIGHTS, shapes_in_adapter
+from llmfoundry.models.towers import is_in_a_tower
 from llmfoundry.storage import folders
 from llmfoundry.storage.locks import LockedError, locked
 from llmfoundry.utils.exceptions import ConfigError, UserError
 from llmfoundry.utils.key_names import user_key
 
-WEIGHTS, ARCHITECTURE = "weights", "architecture"
+WEIGHTS, ARCHITECTURE, TOWER = "weights", "architecture", "tower"
 
 _FILES_AT_ONCE = 8
 # A smaller file is read in less time than a lock on a network file system takes.
@@ -46,6 +47,19 @@ def base_digests(model: ModelConfig) -> dict[str, str]:
             weights = str(model.revision if model.pretrained else "random")
     architecture = json.dumps({key: written[key] for key in written.keys() - _WITHOUT_EFFECT}, sort_keys=True)
     return {WEIGHTS: weights, ARCHITECTURE: xxhash.xxh3_128_hexdigest(architecture.encode())}
+
+
+def adapts_tower(model: ModelConfig) -> bool:
+    """Whether the adapter that is trained further has weights in a tower or a projector."""
+    adapter = model.pretrained_lora_id_or_path
+    return bool(adapter and any(map(is_in_a_tower, shapes_in_adapter(adapter))))
+
+
+def tower_digests(model: ModelConfig) -> dict[str, str]:
+    """Returns the digest of an adapter whose tower stays frozen. No checkpoint holds that part of it."""
+    if model.train_vision is True or not adapts_tower(model):
+        return {}
+    return {TOWER: files_digest([adapter_file(str(model.pretrained_lora_id_or_path))])}
 
 
 def adapter_file(name: str) -> Path:

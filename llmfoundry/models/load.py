@@ -17,9 +17,8 @@ from llmfoundry.models import overrides, quantization, towers
 from llmfoundry.models.families import attention_cap, family_of, has_own_head, sees_later_tokens
 from llmfoundry.models.fused.experts import ungroup_odd_experts
 from llmfoundry.models.hub import generation_arguments, hub_arguments, load_architecture, reporting_unavailable
-from llmfoundry.models.identity import other_base
+from llmfoundry.models.identity import adapts_tower, other_base
 from llmfoundry.models.lora.adapter import add_lora, draw_adapters, read_adapter
-from llmfoundry.models.lora.stored import shapes_in_adapter
 from llmfoundry.storage.spill import spilling_conversions
 from llmfoundry.utils.compat import without_allocator_warm_up
 from llmfoundry.utils.exceptions import ConfigError, ModelUnavailableError
@@ -116,8 +115,7 @@ def load_model(
 
 def load_tower(spec: ModelSpec, architecture: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """Loads a model of which only the vision tower and the projector have weights, frozen and never quantized."""
-    adapter = spec.model.pretrained_lora_id_or_path
-    is_adapted = adapter and any(map(towers.is_in_a_tower, shapes_in_adapter(adapter)))
+    is_adapted = adapts_tower(spec.model)
     settings = spec.model.with_quantization(None) if is_adapted else spec.model.plain
     spec = replace(spec, model=settings.with_changes({"train_vision": False}), frozen_patterns=())
     if spec.model.pretrained and not is_adapted and family_of(architecture):

@@ -19,6 +19,7 @@ from llmfoundry.data.indexed.loader import IndexedLoader
 from llmfoundry.distributed.world import World
 from llmfoundry.engines.choice import EngineChoice, choose_optimizations
 from llmfoundry.engines.engine import Parameters, Setup, trained_parameters
+from llmfoundry.models.identity import tower_digests
 from llmfoundry.models.lora.targets import adapted_names
 from llmfoundry.models.optimize import Optimizations
 from llmfoundry.models.quantization import quantized_count
@@ -101,7 +102,8 @@ class Plan:
     def digests(self) -> dict[str, str]:
         """The digests by which later commands tell whether the base, the data and the reference are still the run's."""
         reference = {"reference": self.reference_digest} if self.reference_digest else {}
-        return {**self.task.base_digests(), "tokens": self.data.identity["tokens"], **reference}
+        base = self.task.base_digests() | tower_digests(self.config.model)
+        return {**base, "tokens": self.data.identity["tokens"], **reference}
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from llmfoundry.distributed.world import settle_deepspeed_device
 from llmfoundry.engines.engine import WEIGHT, TensorShard, trained_parameters
 from llmfoundry.engines.precision import COMPUTE_DTYPES
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS
+from llmfoundry.models.identity import TOWER, tower_digests
 from llmfoundry.preflight.data.loaders import open_data
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.openers import opener_for
@@ -156,6 +157,10 @@ class Run:
             reason = "These are no longer the weights and the config.json that the run started from."
             advice = "Put those back, since the run holds only what it trained."
             raise RunFolderError(f"{reason} {advice}").at(config.model.pretrained_model_name_or_path)
+        tower = self.report.get("digests", {}).get(TOWER)
+        if self.checkpoint and tower and tower != tower_digests(config.model).get(TOWER):
+            reason = "It is no longer the adapter that the run started from, whose vision tower is in no checkpoint."
+            raise RunFolderError(f"{reason} Put that back.").at(str(config.model.pretrained_lora_id_or_path))
         counted = self.report["plan"].get("templated_examples")
         task.is_templated = _starts_with_chats(config) if counted is None and task.template else bool(counted)
         task.tools, task.had_images = self.report["plan"].get("tools"), self.has_images
@@ -185,6 +190,8 @@ class Run:
     def _builds_on_its_base(self, config: Config) -> bool:
         figures = self.report["plan"]
         is_partial = figures.get("trained_parameters") != figures.get("parameters")
+        # These figures leave out a frozen tower.
+        is_partial |= self.has_images and not config.model.train_vision
         return is_partial and config.model.pretrained_model_name_or_path != str(self.folder / FINAL)
 
     def _is_as_stored(self, config: Config, now: Mapping[str, str], *names: str) -> bool:

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.configs import LORA, changed
 from support.data import write_jsonl
 from support.families import usually_only
@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import llmfoundry
 from llmfoundry.models.quantization import bits_of
 from llmfoundry.training.callbacks.utilization import operation_counter, tower_operations
+from llmfoundry.utils.exceptions import RunFolderError
 
 MODEL, TRAINED = "model.pretrained_model_name_or_path", "model.train_vision"
 TARGETS = "model.peft_config.target_modules"
@@ -95,6 +96,34 @@ def test_the_adapter_and_the_export_hold_what_was_trained(config_for, vision_mod
     continued = {"model.pretrained_lora_id_or_path": str(final), "train_loader.dataset.path": path}
     again = llmfoundry.train(config_for(name, continued | {"save_folder": str(tmp_path / "again")}))
     assert steps_of(again)[0]["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def spoil_tower(file):
+    weights = {name: each + any(part in name for part in TOWERS) for name, each in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize("source", ["model", "adapter"])
+def test_a_checkpoint_is_not_used_with_another_frozen_tower(config_for, vision_model, tmp_path, source):
+    if source == "model":
+        file = shutil.copytree(vision_model("idefics3"), tmp_path / source) / "model.safetensors"
+        config = config_for("idefics3", {MODEL: str(file.parent)})
+    else:
+        adapted = peft.get_peft_model(stock_model(vision_model("idefics3")), peft.LoraConfig(target_modules=["q_proj"]))
+        adapted.save_pretrained(tmp_path / source)
+        file = tmp_path / source / "adapter_model.safetensors"
+        config = config_for("idefics3", {"model.pretrained_lora_id_or_path": str(file.parent)})
+    checkpoint = llmfoundry.train(config).folder / "checkpoints/step-1"
+    further = config | {"load_path": str(checkpoint), "save_folder": str(tmp_path / "next"), "max_duration": "2ba"}
+    anew = further | {"load_weights_only": True}
+    assert not errors_of(anew)
+    assert "export that run and train the result" in errors_of(changed(anew, {TRAINED: True}))
+
+    spoil_tower(file)
+    assert "have changed. Undo that" in errors_of(further)
+    assert "have changed. Put those back" in errors_of(anew)
+    with pytest.raises(RunFolderError, match="that the run started from"):
+        llmfoundry.export(checkpoint, out=tmp_path / "merged")
 
 
 def test_dpo_compares_with_the_starting_tower_after_a_resume(config_for, rows, tmp_path):
