@@ -23,6 +23,7 @@ from llmfoundry.utils.exceptions import (
     UnableToProcessPromptResponseError,
     UserError,
 )
+from llmfoundry.utils.secrets import redact_urls
 
 Preprocessor = Callable[[dict[str, Any]], Any]
 
@@ -80,7 +81,9 @@ def preprocess(function: Preprocessor, row: str | dict[str, Any]) -> Sequence[Ra
     except UserError as error:
         return [error]
     except Exception as error:
-        return [UnableToProcessPromptResponseError(str(row)[:1000], describe_error(error).removesuffix("."))]
+        # The token cache stores the error, and the URL of an image may hold a secret.
+        quoted = redact_urls(str(row)[:1000])
+        return [UnableToProcessPromptResponseError(quoted, describe_error(error).removesuffix("."))]
     return made or [Dropped(f"dropped by {_KEY}")]
 
 
