@@ -65,14 +65,14 @@ def _shares(rows: Tensor, key: Tensor, mask: Tensor | None, scale: float, querie
 def _tower_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
     """For a frozen vision tower, also in fp32. Whatever has a mask or is small goes to torch's kernel."""
     mask = arguments[0] if arguments else options.get("attention_mask")
-    (pictures, heads, length, size), is_causal = query.shape, options.get("is_causal", module.is_causal)
+    (images, heads, length, size), is_causal = query.shape, options.get("is_causal", module.is_causal)
     if mask is not None or is_causal or key.shape != query.shape or length**2 * size < FEWEST_MULTIPLICATIONS:
         return transformers.AttentionInterface()["sdpa"](module, query, key, value, *arguments, **options)
-    output, scale = value.new_empty(pictures, length, heads, size), options.get("scaling") or size**-0.5
+    output, scale = value.new_empty(images, length, heads, size), options.get("scaling") or size**-0.5
     rows = max(1, _MOST_SCORES // length)
-    for picture, head in itertools.product(range(pictures), range(heads)):
-        keys, values = key[picture, head].float() * scale, value[picture, head].contiguous()
-        for queries, result in zip(query[picture, head].split(rows), output[picture, :, head].split(rows), strict=True):
+    for image, head in itertools.product(range(images), range(heads)):
+        keys, values = key[image, head].float() * scale, value[image, head].contiguous()
+        for queries, result in zip(query[image, head].split(rows), output[image, :, head].split(rows), strict=True):
             scores = matmul.linear(queries.float(), keys)
             result.copy_(matmul.linear(torch.softmax(scores, -1, out=scores).to(values.dtype), values.T))
     return output, None

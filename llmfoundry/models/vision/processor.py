@@ -17,7 +17,6 @@ import transformers
 from torch import Tensor
 from transformers.image_processing_backends import PilBackend
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from llmfoundry.config.schema.model import ModelConfig, ProcessorConfig
 from llmfoundry.data.chat.served_template import for_training
@@ -106,14 +105,16 @@ class Processor:
     def try_out(self) -> None:
         """Raises unless a trial image gets from us just what it gets from the whole processor of transformers."""
         image, tokenizer = PIL.Image.new("RGB", _TRIAL_SIZE), self._stock.tokenizer
-        text = {"text": [f"a{self.placeholder}b"], "add_special_tokens": False, "return_tensors": "pt"}
+        # An unknown word could share its id with a token for video that the tokenizer lacks.
+        word = tokenizer.eos_token or "a"
+        text = {"text": [word + self.placeholder + word], "add_special_tokens": False, "return_tensors": "pt"}
         theirs = dict(self._stock(images=[image], **text))
         ids = theirs.pop("input_ids")
         types = {name: theirs.pop(name) for name in _TOKEN_TYPES if name in theirs}
         self._types_name = next((name for name, each in types.items() if each.any()), None)
         if not 0 < self.token_count(_TRIAL_SIZE) == (ids == self.token_id).sum():
             raise ValueError(f"its text for an image lacks the model's image token, whose id is {self.token_id}")
-        ours = tokenizer.encode(f"a{self.expansion(_TRIAL_SIZE)}b", add_special_tokens=False)
+        ours = tokenizer.encode(word + self.expansion(_TRIAL_SIZE) + word, add_special_tokens=False)
         has_same_types = all(types[name].equal(each) for name, each in self.token_types(ids).items())
         if ours != ids[0].tolist() or not has_same_types or "cross_attention_mask" in theirs:
             raise ValueError("it changes a prompt in other places than its images")
@@ -138,7 +139,7 @@ def load_processor(model: ModelConfig, settings: ProcessorConfig, architecture: 
         advice = "For images, choose a model that has one, such as HuggingFaceTB/SmolVLM-256M-Instruct."
         key = changed_key if settings.changes_images else _MODEL
         raise ConfigError(key, f"transformers knows no vision tower in this {model_type} model. {advice}")
-    files = ProcessorFiles.of(model)
+    files = ProcessorFiles.of(model).without_custom_code(model_type)
     if not files.image:
         raise ConfigError(_MODEL, "it has no preprocessor_config.json, which says how its tower reads images. Add it.")
 
@@ -146,9 +147,8 @@ def load_processor(model: ModelConfig, settings: ProcessorConfig, architecture: 
         kind, image_kind = _classes(files, model_type)
         if getattr(architecture, "image_token_id", None) is None:
             raise ValueError("its config names no image token")
-        files = files.changed(
-            files.limit_of(settings.image_size, image_kind) | settings.kwargs, kind, image_kind, architecture
-        )
+        kwargs = files.limit_of(settings.image_size, image_kind) | settings.kwargs
+        files = files.changed(kwargs, kind, image_kind, architecture)
         processor = Processor(files, kind, image_kind, tokenizer, architecture)
         processor.try_out()
     except ConfigError:
@@ -192,9 +192,7 @@ class _Pixtral(transformers.ProcessorMixin):
 
 def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     """Returns the classes of the processor and of its image processor. They are transformers' own, never remote."""
-    # The files may name a subclass of their author's, such as one without the part for video.
-    name = files.whole.get("processor_class") or ""
-    name = name if hasattr(transformers, name) else PROCESSOR_MAPPING_NAMES.get(model_type, "")
+    name = files.whole["processor_class"]
     # SmolVLM's own class needs a package for videos, and treats images as Idefics3's does.
     name = "Idefics3Processor" if name == "SmolVLMProcessor" else name
     kind = _Pixtral if name == "PixtralProcessor" else getattr(transformers, name, None)
@@ -223,7 +221,9 @@ def _for_processor(tokenizer: Any, architecture: Any, files: ProcessorFiles) -> 
 def _assembled(kind: Any, image_kind: Any, files: ProcessorFiles, tokenizer: Any) -> Any:
     parts = {"image_processor": image_kind.from_dict(copy.deepcopy(files.image)), "tokenizer": tokenizer}
     settings = {key: value for key, value in files.whole.items() if key in own_settings(kind)}
-    lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda self, name, part: None})
+    # These would miss the parts and the tokens for video and sound.
+    checks = "check_argument_for_proper_class", "validate_inputs"
+    lenient = type(kind.__name__, (kind,), dict.fromkeys(checks, lambda *arguments, **options: None))
     return lenient(**dict.fromkeys(kind.get_attributes()) | parts, **settings)
 
 

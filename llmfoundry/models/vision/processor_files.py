@@ -12,6 +12,7 @@ from typing import Any, Self
 import transformers
 from huggingface_hub.dataclasses import validate_typed_dict
 from huggingface_hub.errors import StrictDataclassError
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils import hub
 
 from llmfoundry.config.schema.model import ModelConfig
@@ -71,6 +72,13 @@ class ProcessorFiles:
             whole[_CLASS] = named
         return cls(whole, whole.get(_NESTED) or image, video, tokenizer, template)
 
+    def without_custom_code(self, model_type: str) -> Self:
+        """Names transformers' own class in place of an author's, such as a subclass without the part for video."""
+        whole, image = ({key: each[key] for key in each if key != "auto_map"} for each in (self.whole, self.image))
+        if not hasattr(transformers, whole.get(_CLASS) or ""):
+            whole[_CLASS] = PROCESSOR_MAPPING_NAMES.get(model_type, "")
+        return replace(self, whole=whole, image=image)
+
     def limit_of(self, side: int | None, image_kind: Any) -> Settings:
         """Returns `processor.image_size` as the processor's own settings. Some give every image the same tokens."""
         if side and image_kind.__name__.startswith("Qwen2VL"):
@@ -100,7 +108,7 @@ class ProcessorFiles:
 
     def save(self, folder: Path) -> None:
         """The tokenizer must be saved first. Its template is the processor's too, since no other is written."""
-        named = {_CLASS: self.whole[_CLASS]} if _CLASS in self.whole else {}
+        named = {_CLASS: self.whole[_CLASS]}
         whole = self.whole | ({_NESTED: self.image} if _NESTED in self.whole else {})
         tokenizer = _read(folder / _TOKENIZER) | self.per_call
         files = {_WHOLE: whole, _IMAGE: self.image | named, _VIDEO: self.video, _TOKENIZER: tokenizer}

@@ -45,7 +45,7 @@ The processor here has the size limit and the chat template of training. In this
 
     processor = AutoProcessor.from_pretrained(".", backend="pil")
     model = AutoModelForImageTextToText.from_pretrained(".", dtype="auto")
-    parts = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "What is this?"}]
+    parts = [{"type": "image", "path": "image.png"}, {"type": "text", "text": "What is this?"}]
     chat = [{"role": "user", "content": parts}]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     inputs = processor.apply_chat_template(chat, **options).to(model.dtype)

@@ -1,6 +1,7 @@
 """The processor gives the text and the pixels that transformers' own does, with the run's settings."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -151,10 +152,13 @@ def test_the_files_may_name_an_unknown_subclass_and_no_tokens(name, vision_model
     folder = Path(shutil.copytree(base := vision_model(name), tmp_path / "model"))
     for file in (*folder.glob("*processor_config.json"), folder / "tokenizer_config.json"):
         kept = {key: value for key, value in json.loads(file.read_text()).items() if "special" not in key}
-        unnamed = {key: value for key, value in kept.items() if key not in ("image_token", "boi_token", "eoi_token")}
+        unnamed = {key: value for key, value in kept.items() if not re.match("(image|[be]o[ia])_token", key)}
         file.write_text(json.dumps(unnamed | {"processor_class": "WithoutVideo"}))
     assert not hasattr(transformers.AutoTokenizer.from_pretrained(folder), "image_token")
-    _assert_agrees(_load(folder), stock_processor(base), SIZES[3:5])
+    _assert_agrees(ours := _load(folder), stock_processor(base), SIZES[3:5])
+    assert (
+        type(stock_processor(_saved(ours, base, tmp_path / "saved"))).__name__ == type(stock_processor(base)).__name__
+    )
 
 
 def test_a_model_that_cannot_take_images_says_why(llama, vision_model, tmp_path):

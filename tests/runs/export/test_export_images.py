@@ -147,7 +147,7 @@ def test_a_template_beside_the_tokenizer_is_for_runs_on_images(train, rows, chat
     card = (merged / "README.md").read_text()
     assert "pipeline_tag: image-text-to-text" in card
     assert "do_image_splitting: false" in card
-    picture(0).save(merged / "picture.png")
+    picture(0).save(merged / "image.png")
     usage = card[card.index("    from transformers") : card.index("## Figures")]
     with chdir(merged):
         exec(textwrap.dedent(usage).replace("=200", "=2"), found := {})
