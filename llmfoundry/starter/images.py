@@ -1,18 +1,16 @@
 """Finds the columns of a table that hold images, and what is to be said of an image that comes without a question."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION
-from llmfoundry.data.rows.images import is_image_key, listed_images, read_images
+from llmfoundry.data.rows.images import holds_images, is_image_key
 from llmfoundry.data.rows.keys import IMAGE_KEYS
 from llmfoundry.data.rows.unused_keys import is_media
 from llmfoundry.starter.names import Role
 from llmfoundry.starter.picks import Columns, pick_reply, plainest
 from llmfoundry.starter.reading import Picks, Reading, Wishes
 from llmfoundry.starter.table import Column, Table
-from llmfoundry.utils.exceptions import UserError
 
 
 def pick_images(table: Table, wishes: Wishes) -> Picks:
@@ -24,7 +22,9 @@ def pick_images(table: Table, wishes: Wishes) -> Picks:
         return {}
     # Beside `image`, a column such as `image_url` or `mask` is not another image to show.
     named = plainest([each for each in found if is_image_key(each.name)])[:1]
-    found = named or [each for each in found if _opens(each, table)] or [each for each in found if is_media(each.name)]
+    found = (
+        named or [each for each in found if _is_there(each, table)] or [each for each in found if is_media(each.name)]
+    )
     names = [each.name for each in found]
     return {"images": names} if names[1:] else {"image": names[0]} if names else {}
 
@@ -40,8 +40,5 @@ def descriptions(columns: Columns) -> Iterator[Reading]:
             yield Reading(TEXT_GENERATION, {"response": f"{reply.name}.0"} if is_several else pick_reply(reply, {}))
 
 
-def _opens(column: Column, table: Table) -> bool:
-    for row in [each for each in table.sample if listed_images(each.get(column.name))][:5]:
-        with suppress(UserError):
-            return bool(read_images(listed_images(row[column.name]), row, FormatConfig()))
-    return False
+def _is_there(column: Column, table: Table) -> bool:
+    return any(holds_images(row.get(column.name), row, FormatConfig()) for row in table.sample[:20])

@@ -32,6 +32,7 @@ from llmfoundry.data.rows.examples import (
     is_trained_reply,
 )
 from llmfoundry.data.rows.formats import parse_row, read_row
+from llmfoundry.data.rows.unused_keys import UnseenImages
 from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidCellError, InvalidConversationError, UserError
 from llmfoundry.utils.key_names import user_key
 
@@ -178,6 +179,8 @@ class RowEncoder:
         else:
             drafts = self._plain_spans(example)
         images = images_of(example) if isinstance(example, Chat) else []
+        if not (images or _is_document(example)):
+            _refuse_unseen_images(left_out_keys)
         fitted = [self._fit(spans, images) for spans in drafts]
         sequences = [sequence for sequence, _ in fitted if sequence.labelled.any()]
         cut_ids = next((cut for _, cut in fitted if cut), [])
@@ -478,6 +481,12 @@ def windows_of(ids: Tokens, length: int) -> list[TokenSequence]:
 def _refuse_lost_text(config: FormatConfig, message: str) -> None:
     if config.on_lost_text != "train":
         raise InvalidConversationError(f"{message}, or set dataset.on_lost_text: train to train the row without it.")
+
+
+def _refuse_unseen_images(left_out_keys: list[str]) -> None:
+    for key in left_out_keys:
+        if isinstance(key, UnseenImages):
+            raise key.refusal
 
 
 def _is_document(example: ParsedExample) -> bool:

@@ -10,12 +10,12 @@ from typing import Any
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig, names_in
 from llmfoundry.data.images.image import IMAGE_MARK, PLACEHOLDER, Image, read_image
 from llmfoundry.data.images.pixels import SUFFIXES
-from llmfoundry.data.images.places import ImageCell, Lookup
+from llmfoundry.data.images.places import ImageCell, Lookup, located
 from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.readers.reader import folder_of
 from llmfoundry.data.rows.examples import Chat, Message
 from llmfoundry.data.rows.keys import IMAGE_KEYS, Columns, is_empty, is_placeholder, snake_case
-from llmfoundry.utils.exceptions import InvalidConversationError
+from llmfoundry.utils.exceptions import BadImageError, InvalidConversationError
 
 _IMAGE_KEY = re.compile(r"(input_)?images?(_(url|path|file|data|bytes)s?)?")
 _ASKING = {"prompt", "instruction", "messages", "conversations", "chosen"}
@@ -74,6 +74,16 @@ def looks_like_an_image(cell: Any) -> bool:
         else isinstance(each, bytes | ImageCell) or (isinstance(each, dict) and "bytes" in each)
         for each in listed_images(cell)
     )
+
+
+def holds_images(cell: Any, row: object, config: FormatConfig) -> bool:
+    """Whether a cell has images, or names files that are there. Nothing is decoded or downloaded."""
+    if not looks_like_an_image(cell):
+        return False
+    try:
+        return bool(located(listed_images(cell)[0], replace(lookup_for(row, config), may_fetch=False)))
+    except BadImageError:
+        return False
 
 
 def lookup_for(row: object, config: FormatConfig) -> Lookup:

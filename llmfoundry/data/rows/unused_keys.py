@@ -15,6 +15,7 @@ from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.readers.files import TRAIN, split_named_in
 from llmfoundry.data.rows.images import (
     columns_with_images,
+    holds_images,
     image_names_in,
     is_image_key,
     listed_images,
@@ -85,6 +86,12 @@ _CONVERSATIONS = {"messages", "conversations", "chosen"}
 _REPLIES = {"response", "completion", "output", "summary", "target", *_CONVERSATIONS}
 
 
+class UnseenImages(str):
+    """Describes a key that is left out although it holds images. A row that has no other image is refused for it."""
+
+    refusal: errors.UserError
+
+
 class ExtraKeys:
     """Refuses or leaves out each key of a row that its example does not use, and collects those that are left out."""
 
@@ -109,7 +116,7 @@ class ExtraKeys:
     def leave_out(self, values: Mapping[str, Any], within: str = "") -> None:
         for key, value in self.unnamed(values).items():
             if not is_empty(value) and (name := f"{key!r} in {within}" if within else repr(key)) not in self.left_out:
-                self.left_out.append(name)
+                self.left_out.append(self._unseen(name, key) if not within and self._holds_images(value) else name)
 
     def settle_row(self, extra: Mapping[str, Any], all_keys: Iterable[str]) -> None:
         if reason := self._reason_to_refuse(extra):
@@ -238,6 +245,14 @@ class ExtraKeys:
                 "dataset.ignore_extra_keys: true."
             )
         return None
+
+    def _holds_images(self, value: Any) -> bool:
+        return ALL_OTHERS not in self._ignored and holds_images(value, self._row, self._config)
+
+    def _unseen(self, name: str, key: str) -> UnseenImages:
+        unseen, advice = UnseenImages(name), f"rename it to 'image', or add image: {key} to dataset.columns"
+        unseen.refusal = self._refusal(key, f"holds images that the model would not see. To show them, {advice}")
+        return unseen
 
     def _refusal(self, key: str, reason: str) -> errors.UserError:
         return errors.InvalidConversationError(

@@ -213,3 +213,19 @@ def test_a_row_of_text_that_spells_the_placeholder_trains_beside_a_picture(with_
         for each in (True, False)
     )
     assert (fast["loss"], fast["grad_norm"]) == pytest.approx((stock["loss"], stock["grad_norm"]), rel=1e-4)
+
+
+@pytest.mark.parametrize("columns", [None, {"prompt": "prompt", "response": "response"}])
+def test_a_column_of_images_is_never_left_out_unasked(columns, base_config, vision_model, tmp_path):
+    rows = [{"prompt": "the cat", "response": "sat", "path": str(save_picture(tmp_path, seed))} for seed in range(4)]
+    changes = {"model.pretrained_model_name_or_path": vision_model("idefics3"), f"{DATASET}.columns": columns}
+    config = changed(base_config, changes | {f"{DATASET}.path": write_jsonl(tmp_path / "rows.jsonl", rows)})
+
+    def validated(key, value):
+        return llmfoundry.validate(changed(config, {f"{DATASET}.{key}": value}))
+
+    assert "add image: path to dataset.columns" in str(llmfoundry.validate(config)["errors"])
+    assert validated("columns", {"image": "path", "prompt": "prompt", "response": "response"})["plan"]["images"] == 4
+    assert validated("ignore_keys", ["path"])["errors"] == []
+    gone = [row | {"path": "scans/1.png"} for row in rows]
+    assert validated("path", write_jsonl(tmp_path / "gone.jsonl", gone))["errors"] == []
