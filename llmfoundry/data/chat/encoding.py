@@ -486,7 +486,7 @@ def _refuse_lost_text(config: FormatConfig, message: str) -> None:
 def _refuse_unseen_images(left_out_keys: list[str]) -> None:
     for key in left_out_keys:
         if isinstance(key, UnseenImages):
-            raise key.refusal
+            raise InvalidConversationError(key.refusal)
 
 
 def _is_document(example: ParsedExample) -> bool:

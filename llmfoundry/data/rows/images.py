@@ -9,7 +9,7 @@ from typing import Any
 
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig, names_in
 from llmfoundry.data.images.image import IMAGE_MARK, PLACEHOLDER, Image, read_image
-from llmfoundry.data.images.pixels import SUFFIXES
+from llmfoundry.data.images.pixels import SUFFIXES, opener_of
 from llmfoundry.data.images.places import ImageCell, Lookup, located
 from llmfoundry.data.readers.cells import decode_cell_if_possible
 from llmfoundry.data.readers.reader import folder_of
@@ -81,9 +81,10 @@ def holds_images(cell: Any, row: object, config: FormatConfig) -> bool:
     if not looks_like_an_image(cell):
         return False
     try:
-        return bool(located(listed_images(cell)[0], replace(lookup_for(row, config), may_fetch=False)))
+        source, _ = located(listed_images(cell)[0], replace(lookup_for(row, config), may_fetch=False))
     except BadImageError:
         return False
+    return isinstance(source, str) or bool(opener_of(source))
 
 
 def lookup_for(row: object, config: FormatConfig) -> Lookup:

@@ -89,7 +89,7 @@ _REPLIES = {"response", "completion", "output", "summary", "target", *_CONVERSAT
 class UnseenImages(str):
     """Describes a key that is left out although it holds images. A row that has no other image is refused for it."""
 
-    refusal: errors.UserError
+    refusal: str
 
 
 class ExtraKeys:
@@ -251,7 +251,7 @@ class ExtraKeys:
 
     def _unseen(self, name: str, key: str) -> UnseenImages:
         unseen, advice = UnseenImages(name), f"rename it to 'image', or add image: {key} to dataset.columns"
-        unseen.refusal = self._refusal(key, f"holds images that the model would not see. To show them, {advice}")
+        unseen.refusal = self._refusal(key, f"holds images that the model would not see. To show them, {advice}").error
         return unseen
 
     def _refusal(self, key: str, reason: str) -> errors.UserError:

@@ -229,3 +229,4 @@ def test_a_column_of_images_is_never_left_out_unasked(columns, base_config, visi
     assert validated("ignore_keys", ["path"])["errors"] == []
     gone = [row | {"path": "scans/1.png"} for row in rows]
     assert validated("path", write_jsonl(tmp_path / "gone.jsonl", gone))["errors"] == []
+    assert llmfoundry.validate(config, data=[row | {"path": b"no image"} for row in rows])["errors"] == []
