@@ -95,6 +95,13 @@ def projector_names(model: Any) -> list[str]:
     return [each for name in vision_names(model) for each in within(name, model.get_submodule(name))]
 
 
+def tower_modules(model: Any) -> dict[str, torch.nn.Module]:
+    """Return the modules within the vision tower by their names, without those of the projector."""
+    inside, outside = (tuple(f"{name}." for name in names(model)) for names in (vision_names, projector_names))
+    modules = ((name, each) for name, each in model.named_modules() if name.startswith(inside))
+    return {name: each for name, each in modules if not f"{name}.".startswith(outside)}
+
+
 def is_in_a_tower(name: str) -> bool:
     """Whether the dotted name of a weight or a layer lies in a tower or a projector."""
     return bool(_TOWER_NAME.search(name))

@@ -15,7 +15,7 @@ WAYS = {
 
 @pytest.fixture
 def config(config, tmp_path):
-    """The pictures have so many patches that a trained tower's activations outweigh all else."""
+    """The images have so many patches that a trained tower's activations outweigh all else."""
     rows = [image_chat([save_picture(tmp_path, seed, (96, 96))] if seed else []) for seed in range(6)]
     model = save_vision_model(tmp_path / "model", "qwen3_vl")
     settings = {"model.pretrained_model_name_or_path": model, "max_duration": "2ba", "optimizer.lr": 1e-4}
@@ -31,5 +31,5 @@ def test_it_has_the_curve_of_the_stock_path_in_the_planned_memory(card, config, 
     before = card.live()
     run = train(config, tmp_path / "bf16", {"precision": "amp_bf16"})
     plan, peak = plan_of(run), card.peak() - before
-    assert plan["memory_bytes"] - plan["memory_parts"]["runtime"] == pytest.approx(peak, rel=0.2)
+    assert plan["memory_bytes"] - plan["memory_parts"]["runtime"] == pytest.approx(peak, rel=0.15)
     assert_near(run, reference(config), "amp_bf16")

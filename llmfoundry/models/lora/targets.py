@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llmfoundry.config.schema.model import LoraConfig, TrainVision
 from llmfoundry.models.families import family_of
-from llmfoundry.models.towers import is_in_a_tower, projector_names, tower_names, vision_names
+from llmfoundry.models.towers import is_in_a_tower, projector_names, tower_modules, tower_names, vision_names
 from llmfoundry.utils.exceptions import ConfigError
 
 ALL_LINEAR = "all-linear"
@@ -88,7 +88,8 @@ def with_explicit_targets(model: Any, config: LoraConfig, train_vision: TrainVis
 
     layers = [name for name in modules if is_in(named, name) or ((wants_all or lists_all) and is_usual(name))]
     if train_vision is True:
-        adaptable = [name for name in _tower_layers(model) if check_target_module_exists(allowed, name)]
+        linear = (name for name, layer in tower_modules(model).items() if type(layer) is torch.nn.Linear)
+        adaptable = [name for name in linear if check_target_module_exists(allowed, name)]
         layers += _named_in_tower(config, adaptable) or adaptable
     if special := [name for name in layers if _is_special_linear(modules[name])]:
         reason = f"{special[0]} is a {type(modules[special[0]]).__name__}, which LoRA cannot adapt. Leave it out."
@@ -153,13 +154,6 @@ def tower_targets(model: Any, config: LoraConfig) -> dict[str, list[str]]:
         alone = [targets] if isinstance(targets, str) else [[each] for each in targets]
         found[key] = [name for each in alone for name in asked_for_by(each)]
     return found
-
-
-def _tower_layers(model: Any) -> list[str]:
-    """Return the names of the vision tower's linear layers, without the projector's."""
-    inside, outside = (tuple(f"{name}." for name in names(model)) for names in (vision_names, projector_names))
-    linear = (name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear)
-    return [name for name in linear if name.startswith(inside) and not f"{name}.".startswith(outside)]
 
 
 def agrees_with_stored(key: str, written: Any, stored: LoraConfig, train_vision: TrainVision = False) -> bool:

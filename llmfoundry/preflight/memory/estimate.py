@@ -203,7 +203,8 @@ class Activations:
         in_layer += self.of_gathered_keys(load, savings) + self._buffers.in_a_layer
         peak = of_tower + of_layers * tokens + self._of_weight_copies(savings) + max(at_head, in_layer)
         peak += (self._copies_of_a_pass(savings) - 1) * (of_layers + passing) * tokens + self.fixed_in_graphs(savings)
-        return int(max(peak, self._buffers.at_the_ends) * (_FRAGMENTATION if self._chosen.keeps_freed_memory else 1))
+        peak = max(peak, self._buffers.at_the_ends, self._tower.at_work * load.tokens)
+        return int(peak * (_FRAGMENTATION if self._chosen.keeps_freed_memory else 1))
 
     def kept_per_token(self, load: Load) -> float:
         """Returns what all layers keep without checkpointing, for each token of the micro-batch."""
@@ -215,7 +216,8 @@ class Activations:
         # Backward holds one layer's gradients at a time and, under checkpointing, that layer's recomputed activations.
         at_work = 2 * kept / self._layers * self._share_of_a_layer(savings, load)
         of_layers = (1 - savings.checkpointed_share) * kept + self._of_checkpoints(savings) / self._ranks
-        return (of_layers + at_work) * self._copies_of_a_pass(savings) + self._of_full_logits + of_tower
+        of_text = (of_layers + at_work) * self._copies_of_a_pass(savings) + self._of_full_logits
+        return max(of_text + of_tower, self._tower.at_work)
 
     def fixed(self, savings: ActivationSavings) -> int:
         """Returns what a micro-batch takes regardless of its number of tokens."""

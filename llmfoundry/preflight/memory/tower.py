@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from llmfoundry.models import towers
 from llmfoundry.models.activations import ActivationSavings, checkpointable_layers
 from llmfoundry.preflight.plan import Plan
@@ -23,16 +25,45 @@ class TowerActivations:
         return ActivationSavings(count, layers, savings.is_tiled, savings.is_offloaded)
 
     def per_token(self, savings: ActivationSavings) -> float:
-        """Returns the bytes for each token of a micro-batch that is as full of pictures as any example."""
+        """Returns what stays beside the text model's activations, for each token of a micro-batch."""
         if not self._plan.task.runs_tower:
             return 0
-        shape, checkpointed = self._plan.task.architecture.vision_config, min(self._layers, savings.checkpointed_layers)
-        hidden = getattr(shape, "embed_dim", None) or shape.hidden_size
-        inner = getattr(shape, "intermediate_size", None) or 4 * hidden
-        of_a_layer = self._plan.optimizations.dtype.itemsize * (10 * hidden + 3 * inner)
-        # One more layer is at work, which is all that a frozen tower needs.
-        per_patch = (self._layers - checkpointed + 1) * of_a_layer + checkpointed * 4 * hidden
-        return per_patch * patches_per_token(self._plan.task.architecture) * self._image_share
+        checkpointed = min(self._layers, savings.checkpointed_layers)
+        # Backward needs one more layer.
+        whole = self._layers - checkpointed + 1 if self._layers else 0
+        return self._patches * (self._of_pixels + whole * self._of_a_layer + checkpointed * 4 * self._hidden)
+
+    @property
+    def at_work(self) -> float:
+        """What a tower needs for each token even if it is frozen, before the text model has any activations."""
+        return self._patches * (self._of_pixels + self._of_a_layer) if self._plan.task.runs_tower else 0
+
+    @cached_property
+    def _of_a_layer(self) -> float:
+        """For a patch, each linear layer keeps about its input and its output, and each norm its input in fp32."""
+        model, width = towers.without_peft(self._plan.skeleton.model), self._plan.optimizations.dtype.itemsize
+        with towers.with_towers(model):
+            layers = towers.tower_modules(model)
+        linear = (each for name, each in layers.items() if isinstance(each, torch.nn.Linear) and "lora_" not in name)
+        # An RMSNorm is written in several operations, and keeps the normalized values too.
+        norms = {"LayerNorm": 4, "RMSNorm": 8}
+        of_norms = sum(size for each in layers.values() for kind, size in norms.items() if kind in type(each).__name__)
+        total = width * sum(each.in_features + each.out_features for each in linear) + of_norms * self._hidden
+        return total / (getattr(self._shape, "depth", None) or getattr(self._shape, "num_hidden_layers", 1))
+
+    @property
+    def _of_pixels(self) -> int:
+        """A patch's pixels arrive in fp32, and are cast. Qwen repeats them as the frames of a video."""
+        values = 3 * getattr(self._shape, "patch_size", 0) ** 2 * getattr(self._shape, "temporal_patch_size", 1)
+        return (4 + self._plan.optimizations.dtype.itemsize) * values
+
+    @property
+    def _shape(self) -> Any:
+        return self._plan.task.architecture.vision_config
+
+    @property
+    def _hidden(self) -> int:
+        return getattr(self._shape, "embed_dim", None) or self._shape.hidden_size
 
     @cached_property
     def _modules(self) -> set[Any]:
@@ -40,9 +71,11 @@ class TowerActivations:
         return {each for part in vision.parts for each in part.modules()} if vision else set()
 
     @cached_property
-    def _image_share(self) -> float:
+    def _patches(self) -> float:
+        """The patches for each token of a micro-batch that is as full of images as any example."""
         examples = (each for share in (*self._plan.work.shares, [self._plan.data.longest]) for each in share)
-        return max(each.image_tokens / each.tokens for each in examples)
+        share = max(each.image_tokens / each.tokens for each in examples)
+        return share * patches_per_token(self._plan.task.architecture)
 
 
 def patches_per_token(architecture: Any) -> float:
