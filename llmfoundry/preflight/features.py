@@ -1,4 +1,4 @@
-"""Which pictures a run needs from a frozen tower, and how many of their features the cache has room for."""
+"""Which images a run needs from a frozen tower, and how many of their features the cache has room for."""
 
 import shutil
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class NeededFeatures:
     """The bytes that the whole cache may have."""
 
     fitting: int
-    """So many of the first pictures are kept. The others are computed whenever they are needed."""
+    """So many of the first images are kept. The others are computed whenever they are needed."""
 
 
 def needed_features(
@@ -53,5 +53,5 @@ def feature_figures(plan: Plan, start: Clock) -> dict[str, dict[str, int]]:
     """Returns what the report's `plan` says of the cache."""
     if not (needed := needed_features(plan, plan.task, start, plan.eval_loaders.values())):
         return {}
-    pictures = {"pictures": len(needed.tokens), "cached_pictures": needed.fitting}
-    return {"features": {**pictures, "bytes": int(needed.sizes.sum()), "capacity": needed.capacity}}
+    images = {"images": len(needed.tokens), "cached_images": needed.fitting}
+    return {"features": {**images, "bytes": int(needed.sizes.sum()), "capacity": needed.capacity}}

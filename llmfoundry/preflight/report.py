@@ -122,9 +122,9 @@ def _describe_sampling(sampling: Mapping[str, int] | None, plan: Plan) -> Iterat
 def _describe_features(features: Mapping[str, int] | None) -> Iterator[str]:
     if not features:
         return
-    pictures, cached = features["pictures"], features["cached_pictures"]
-    yield f"{_in_gigabytes(features['bytes'])} GB in the cache for the features of {counted(pictures, 'picture')}"
-    if cached < pictures:
+    images, cached = features["images"], features["cached_images"]
+    yield f"{_in_gigabytes(features['bytes'])} GB in the cache for the features of {counted(images, 'image')}"
+    if cached < images:
         room = f"the cache may have {_in_gigabytes(features['capacity'])} GB, so only {cached:,} are kept"
         yield f"{room}; the tower stays on the device, and computes the others at each use"
         yield "to keep them all, raise max_feature_cache_gb, or set LLMFOUNDRY_CACHE to a folder on a larger disk"

@@ -29,7 +29,7 @@ def check_towers(plan: Plan, findings: Findings) -> None:
         return
     if config.model.peft_config and not config.model.pretrained_lora_id_or_path:
         findings.errors += _frozen_targets(plan)
-    if task.frozen_task and (reason := _why_other_pictures(task, task.frozen_task)):
+    if task.frozen_task and (reason := _why_other_images(task, task.frozen_task)):
         (key,) = config.objective.frozen_models
         findings.errors.append(ConfigError(key, f"{reason} Choose a model of the same family as the run's."))
 
@@ -41,7 +41,7 @@ def describe_towers(plan: Plan) -> Iterator[str]:
     elif trained:
         yield f"it trains the whole projector and {'adapters on ' if has_adapter else ''}the vision tower"
     elif plan.task.runs_tower:
-        yield "its vision tower stays frozen, and runs on every picture in every step"
+        yield "its vision tower stays frozen, and runs on every image in every step"
     elif plan.tower_count:
         yield f"its towers, with {plan.tower_count:,} more parameters, stay frozen and off the device"
 
@@ -79,13 +79,13 @@ def _frozen_targets(plan: Plan) -> Iterator[ConfigError]:
             yield ConfigError(f"model.peft_config.{key}", reason)
 
 
-def _why_other_pictures(task: Task, frozen: Task) -> str | None:
-    """A teacher or a reference reads the run's own ids, so it must give each picture the same tokens."""
+def _why_other_images(task: Task, frozen: Task) -> str | None:
+    """A teacher or a reference reads the run's own ids, so it must give each image the same tokens."""
     try:
         ours, theirs = task.processor, frozen.processor
         for size in {image.size for image in task.album}:
             if (ours.token_id, ours.expansion(size)) != (theirs.token_id, theirs.expansion(size)):
-                return "it gives a picture of {} x {} pixels other tokens than the run's model does.".format(*size)
+                return "it gives an image of {} x {} pixels other tokens than the run's model does.".format(*size)
     except UserError as error:
         return f"it has to read the rows' images too, and {vars(error).get('reason', error)}"
     return None

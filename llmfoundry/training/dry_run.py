@@ -78,7 +78,7 @@ class _BudgetSearch:
         """Takes the first rung on which the least micro-batch is expected to fit on the rank with the least memory."""
         engine, world, activations = self._engine, self._engine.world, self._activations
         unexplained_peak, kept = self._measure()
-        # The probes have no picture, so such a tower has not loaded yet.
+        # The probes have no image, so such a tower has not loaded yet.
         tower = frozen_tower_bytes(self._plan.task, self._plan.skeleton.model, engine.optimizations.dtype.itemsize)
         gradients = sum(shard.values.nbytes for shard in engine.tensor_shards() if shard.kind == WEIGHT)
         ample = Load.of(self._plan, self._plan.ample_limit)

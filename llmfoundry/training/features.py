@@ -17,10 +17,10 @@ from llmfoundry.tasks.task import Task
 from llmfoundry.utils.terminal import counting, log
 from llmfoundry.utils.words import counted
 
-# The ranks meet after each has had this many pictures, so that one's error ends the others soon.
-_PICTURES_PER_ROUND = 128
+# The ranks meet after each has had this many images, so that one's error ends the others soon.
+_IMAGES_PER_ROUND = 128
 _PROGRESS_LINES = 10
-_LABEL = "Computing the features of pictures"
+_LABEL = "Computing the features of images"
 
 
 def filled_cache(
@@ -40,7 +40,7 @@ def filled_cache(
     _fill(cache, needed.tokens[:fitting], world)
     if failure := next(filter(None, world.gather(cache.write_error and cache.write_error.strerror)), None):
         advice = "So the tower runs at each step. Set LLMFOUNDRY_CACHE to another folder."
-        log.warning(f"Cannot write the pictures' features in {cache_root()}: {failure}. {advice}")
+        log.warning(f"Cannot write the images' features in {cache_root()}: {failure}. {advice}")
     with world.together():
         if failure or fitting < len(needed.tokens):
             # The dry run then measures the memory that it leaves.
@@ -53,10 +53,10 @@ def filled_cache(
 def _fill(cache: FeatureCache, tokens: NDArray[np.int64], world: World) -> None:
     shares = [slice(world.rank, None, world.size)]
     if (on_this_node := ranks_on_this_node(world)) < world.size:
-        # A node that cannot see the others' files computes those pictures too.
+        # A node that cannot see the others' files computes those images too.
         shares.append(slice(_local_rank(world), None, on_this_node))
-    per_round, computed, lines = _PICTURES_PER_ROUND * world.size, 0, 0
-    with counting(_LABEL, "pictures", len(tokens)) as advance:
+    per_round, computed, lines = _IMAGES_PER_ROUND * world.size, 0, 0
+    with counting(_LABEL, "images", len(tokens)) as advance:
         for first in range(0, len(tokens), per_round):
             for share in shares:
                 show = partial(advance, world.size if share is shares[0] else 0)
@@ -67,7 +67,7 @@ def _fill(cache: FeatureCache, tokens: NDArray[np.int64], world: World) -> None:
                 lines = _PROGRESS_LINES * done // len(tokens)
                 log.info(f"{_LABEL}: {done:,} of {len(tokens):,}.")
     if computed:
-        log.info(f"The tower has computed the features of {counted(computed, 'picture')}.")
+        log.info(f"The tower has computed the features of {counted(computed, 'image')}.")
 
 
 def _local_rank(world: World) -> int:

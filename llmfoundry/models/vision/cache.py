@@ -1,7 +1,7 @@
-"""The features that a frozen tower gives for each picture, kept on the disk for later steps and later runs.
+"""The features that a frozen tower gives for each image, kept on the disk for later steps and later runs.
 
-A folder is named by a hash of all that decides features, apart from the picture. It has a file for each picture, with a
-checksum. One that is missing or damaged is computed when it is needed, and gives the same bits, since a picture always
+A folder is named by a hash of all that decides features, apart from the image. It has a file for each image, with a
+checksum. One that is missing or damaged is computed when it is needed, and gives the same bits, since an image always
 runs alone. So no file needs a lock, and any may be removed at any time.
 """
 
@@ -33,11 +33,12 @@ from llmfoundry.data.batch.steps import Example
 from llmfoundry.data.workers import map_in_threads
 from llmfoundry.models.attention.products import TOWER_ATTENTION
 from llmfoundry.models.fused.matmul import multiply_in_onednn, prefers_onednn
-from llmfoundry.models.identity import adapter_file, base_digests, files_digest
+from llmfoundry.models.identity import base_digests, tower_digests
 from llmfoundry.models.load import load_tower
 from llmfoundry.models.towers import vision_names
-from llmfoundry.models.vision.features import ImageFeatures, ImageTask, image_features
+from llmfoundry.models.vision.features import ImageFeatures, ImageTask, image_features, pixels_of, token_count
 from llmfoundry.storage import folders
+from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.version import __version__
 
 _DIGEST_LENGTH = 32
@@ -50,14 +51,15 @@ _is_rehearsing = ContextVar("is_rehearsing", default=False)
 
 
 class FeatureCache:
-    """It has a tower of its own, which it loads only if a picture has to be computed."""
+    """It has a tower of its own, which it loads only if an image has to be computed."""
 
     def __init__(self, task: ImageTask, dtype: torch.dtype, device: torch.device, kept: NDArray[np.int64]) -> None:
-        """Only the pictures with the tokens `kept` are written to the disk."""
+        """Only the images with the tokens `kept` are written to the disk."""
         self._task, self._dtype, self._device, self._kept = task, dtype, device, kept
         self._tower: Any = None
         self._read_ahead: deque[dict[int, ImageFeatures]] = deque(maxlen=2)
         self.write_error: OSError | None = None
+        self._source = _source_of_tower(task)
         self.folder = self._find_folder()
 
     def features(self, tokens: Sequence[int]) -> list[ImageFeatures]:
@@ -73,11 +75,15 @@ class FeatureCache:
         self._read_ahead.append(found)
 
     def fill(self, tokens: Iterable[int], advance: Callable[[], object]) -> int:
-        """Computes the pictures that have no intact file, and returns how many. Threads do all but run the tower."""
+        """Computes the images that have no intact file, and returns how many. Threads do all but run the tower."""
+
+        def stored_or_pixels(token: int) -> tuple[int, ImageFeatures | dict[str, Tensor]]:
+            return token, self._read(token) or pixels_of(self._task, [token])
+
         computed = 0
         with ThreadPoolExecutor(1) as writer:
             writing = writer.submit(lambda: None)
-            for token, pixels in map_in_threads(lambda each: (each, self._read(each) or self._pixels(each)), tokens):
+            for token, pixels in map_in_threads(stored_or_pixels, tokens):
                 if self.write_error:
                     break
                 if not isinstance(pixels, ImageFeatures):
@@ -105,6 +111,12 @@ class FeatureCache:
 
     def tower(self) -> Any:
         if self._tower is None:
+            if _source_of_tower(self._task) != self._source:
+                reason = (
+                    "Its weights, or its adapter's, have changed during the run, which needs its vision tower again."
+                )
+                name = self._task.config.model.pretrained_model_name_or_path
+                raise UserError(f"{reason} Put them back, and resume.").at(name)
             self._tower = load_tower(self._task.config.model_spec, self._task.architecture, self._dtype, self._device)
             if self._device.type == "cpu":
                 _suit_to_a_cpu(self._tower, self._dtype)
@@ -112,25 +124,18 @@ class FeatureCache:
 
     def release_tower(self) -> None:
         if self._tower is not None:
-            # Its modules refer to each other, and the collector would take as long as a picture does.
+            # Its modules refer to each other, and the collector would take as long as an image does.
             self._tower.to("meta")
             self._tower = None
             clear_device_cache()
 
     def _find_folder(self) -> Path:
         """Any model with the same tower shares it. A note of the weights' digest spares the next run their loading."""
-        task, settings = self._task, self._task.config.model
-        adapter = settings.pretrained_lora_id_or_path
-        source = [
-            settings.pretrained_model_name_or_path,
-            base_digests(settings),
-            adapter and [files_digest([adapter_file(adapter)]), settings.peft_config],
-            settings.pretrained or task.config.seed,
-        ]
-        processor = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else self._device.type
+        task = self._task
+        device = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else self._device.type
         versions = __version__, torch.__version__, transformers.__version__, PIL.__version__
-        arithmetic = [_effective(task.architecture.to_dict()), self._dtype, processor, prefers_onednn(), versions]
-        note = folders.cache_folder() / "digests" / _digest(source, arithmetic)
+        arithmetic = [_effective(task.architecture.to_dict()), self._dtype, device, prefers_onednn(), versions]
+        note = folders.cache_folder() / "digests" / _digest(self._source, arithmetic)
         if not (weights := _read_checked(note)):
             weights = _weights_digest(self.tower()).encode()
             with suppress(OSError):
@@ -142,15 +147,12 @@ class FeatureCache:
         if features := next(ahead, None) or self._read(token):
             return replace(features, states=to_device(features.states, self._device))
         if _is_rehearsing.get() and self._tower is None:
-            (levels, width), count = _levels_and_width(self._task), _token_count(self._task, token)
+            (levels, width), count = _levels_and_width(self._task), token_count(self._task, token)
             return ImageFeatures(torch.zeros(levels, count, width, dtype=self._dtype, device=self._device))
-        features = image_features(self.tower(), self._pixels(token))
+        features = image_features(self.tower(), pixels_of(self._task, [token]))
         if token in self._kept and not self.write_error:
             self._write(token, features)
         return features
-
-    def _pixels(self, token: int) -> dict[str, Tensor]:
-        return self._task.processor.inputs([self._task.album[token].open()])
 
     def _file(self, token: int) -> Path:
         return self.folder / f"{-token:016x}"
@@ -171,7 +173,7 @@ class FeatureCache:
 
 @contextmanager
 def rehearsing() -> Iterator[None]:
-    """For a dry run, whose pictures the run may never reach. Zeros stand in for those that would load a tower."""
+    """For a dry run, whose images the run may never reach. Zeros stand in for those that would load a tower."""
     before = _is_rehearsing.set(True)
     try:
         yield
@@ -188,14 +190,19 @@ def held_bytes() -> int:
 
 
 def file_sizes(task: ImageTask, tokens: NDArray[np.int64], dtype: torch.dtype) -> NDArray[np.int64]:
-    """Returns the most bytes that each picture's file can have."""
+    """Returns the most bytes that each image's file can have."""
     levels, width = _levels_and_width(task)
-    counts = np.fromiter((_token_count(task, token) for token in tokens), np.int64)
+    counts = np.fromiter((token_count(task, token) for token in tokens), np.int64)
     return _HEADER_BYTES + counts * levels * width * dtype.itemsize
 
 
-def _token_count(task: ImageTask, token: int) -> int:
-    return task.processor.token_count(task.album[token].size)
+def _source_of_tower(task: ImageTask) -> str:
+    """Returns a digest of all that the tower's weights are loaded or drawn from."""
+    model = task.config.model
+    of_adapter = (digests := tower_digests(model)) and [digests, model.peft_config]
+    # Random weights also depend on how many were drawn before them.
+    drawn = model.pretrained or [task.config.seed, task.architecture.get_text_config().vocab_size]
+    return _digest(model.pretrained_model_name_or_path, base_digests(model), of_adapter, drawn)
 
 
 def _levels_and_width(task: ImageTask) -> tuple[int, int]:
@@ -245,7 +252,7 @@ def _write_checked(file: Path, content: bytes) -> None:
 
 
 def _checksum(file: Path, content: bytes) -> bytes:
-    """Covers the file's name too, so that another picture's or another tower's does not pass for it."""
+    """Covers the file's name too, so that another image's or another tower's does not pass for it."""
     seed = xxhash.xxh3_64_intdigest(f"{file.parent.name}/{file.name}".encode())
     return xxhash.xxh3_128_hexdigest(content, seed).encode()
 

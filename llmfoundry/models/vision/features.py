@@ -1,6 +1,6 @@
-"""Runs a model's vision tower on the pictures that a micro-batch's ids stand for.
+"""Runs a model's vision tower on the images that a micro-batch's ids stand for.
 
-Ranks have different pictures, or none, so the tower takes part in no collective. A frozen one is loaded apart from the
+Ranks have different images, or none, so the tower takes part in no collective. A frozen one is loaded apart from the
 model, and no engine sees it. A trained one stays in the model, and an engine gathers it for the whole pass.
 """
 
@@ -33,7 +33,7 @@ class FeatureSource(Protocol):
 
 
 class ImageTask(Protocol):
-    """What `Vision` reads of a task. The processor is not asked for until there is a picture."""
+    """What `Vision` reads of a task. The processor is not asked for until there is an image."""
 
     config: Any
     architecture: Any
@@ -55,13 +55,13 @@ class Vision:
         """Takes the place of a frozen tower on the forest."""
 
         self.tokens_in_training = 0
-        """Counts the tokens of the pictures that the tower has read in training passes."""
+        """Counts the tokens of the images that the tower has read in training passes."""
 
         self._frozen: Any = None
 
     @property
     def parts(self) -> list[torch.nn.Module]:
-        """What only pictures reach in the run's own model, with loose weights such as LLaVA-NeXT's newline."""
+        """What only images reach in the run's own model, with loose weights such as LLaVA-NeXT's newline."""
         return [*self._modules, torch.nn.ParameterList(self._model.base_model.parameters(recurse=False))]
 
     @property
@@ -77,25 +77,20 @@ class Vision:
         return self.cache.features(tokens) if self.cache else [*map(self.features_of, tokens)]
 
     def features_of(self, token: int) -> ImageFeatures:
-        """Each picture runs alone, so that its features do not depend on the others."""
+        """Each image runs alone, so that its features do not depend on the others."""
         model = self._model if self.is_trained else self._frozen_tower()
         return image_features(model, self._pixels([token]))
 
-    def plain_ids(self, ids: Tensor) -> Tensor:
-        """Returns the ids with the model's own placeholder for each picture's tokens."""
-        is_image = ids < 0
-        return ids.masked_fill(is_image, self._task.processor.token_id) if is_image.any() else ids
-
     def pixel_inputs(self, ids: Tensor) -> dict[str, Tensor]:
-        """Returns the arguments for padded rows with pictures, for a model that runs its own tower."""
-        plain = self.plain_ids(ids)
-        inputs = {"input_ids": plain, **self._pixels(self._pictures_in(ids)), **self._task.processor.token_types(plain)}
+        """Returns the arguments for padded rows with images, for a model that runs its own tower."""
+        plain = ids.masked_fill(ids < 0, self._task.processor.token_id)
+        inputs = {"input_ids": plain, **self._pixels(self._images_in(ids)), **self._task.processor.token_types(plain)}
         return {name: each.to(ids.device) for name, each in inputs.items()}
 
     @contextmanager
     def stock_inputs(self, ids: Tensor) -> Iterator[dict[str, Tensor]]:
         """Yields the arguments for padded rows of the stock forward or `generate`, which must run in this block."""
-        # Qwen would give the rows the offsets of position that its last pictures have caused.
+        # Qwen would give the rows the offsets of position that its last images have caused.
         if hasattr(self._model.base_model, "rope_deltas"):
             self._model.base_model.rope_deltas = None
         if not (ids < 0).any():
@@ -107,7 +102,7 @@ class Vision:
 
     @contextmanager
     def in_a_pass(self) -> Iterator[None]:
-        """Gives each trained weight of the tower a gradient at the very end of backward, with pictures or without.
+        """Gives each trained weight of the tower a gradient at the very end of backward, with images or without.
 
         The engines reduce gradients in the order in which they arrive, which must be the same on all ranks. So a zero
         that depends on all those weights is computed first, and is added to the embeddings.
@@ -130,23 +125,20 @@ class Vision:
         return self._frozen
 
     def _pixels(self, tokens: Sequence[int]) -> dict[str, Tensor]:
-        processor, images = self._task.processor, [self._task.album[token] for token in tokens]
-        self.tokens_in_training += torch.is_grad_enabled() * sum(processor.token_count(each.size) for each in images)
-        return processor.inputs([each.open() for each in images])
+        if torch.is_grad_enabled():
+            self.tokens_in_training += sum(token_count(self._task, token) for token in tokens)
+        return pixels_of(self._task, tokens)
 
-    def _pictures_in(self, ids: Tensor) -> list[int]:
-        """Returns the token of each picture, row after row. One picture may stand twice with nothing between."""
+    def _images_in(self, ids: Tensor) -> list[int]:
+        """Returns the token of each image, row after row. One image may stand twice with nothing between."""
         runs = zip(*(each.tolist() for each in ids[ids < 0].unique_consecutive(return_counts=True)), strict=True)
-        task = self._task
-        return [
-            each for each, length in runs for _ in range(length // task.processor.token_count(task.album[each].size))
-        ]
+        return [token for token, length in runs for _ in range(length // token_count(self._task, token))]
 
     @contextmanager
     def _hiding(self, ids: Tensor, placeholder: int) -> Iterator[Tensor]:
         """Yields the ids without the placeholders that are only text, as when the model has sampled one.
 
-        The stock forward would take them for a picture's, so only the embeddings see them.
+        The stock forward would take them for an image's, so only the embeddings see them.
         """
         is_text, text = ids == placeholder, self._model.config.get_text_config()
 
@@ -163,8 +155,16 @@ class Vision:
             yield ids.masked_fill(is_text, getattr(text, "pad_token_id", None) or 0)
 
 
+def token_count(task: ImageTask, token: int) -> int:
+    return task.processor.token_count(task.album[token].size)
+
+
+def pixels_of(task: ImageTask, tokens: Sequence[int]) -> dict[str, Tensor]:
+    return task.processor.inputs([task.album[token].open() for token in tokens])
+
+
 def image_features(model: Any, inputs: dict[str, Tensor]) -> ImageFeatures:
-    """Runs the tower and the projector on the processor's inputs for one picture."""
+    """Runs the tower and the projector on the processor's inputs for one image."""
     inner, weight = model.base_model, next(model.base_model.parameters())
     known = inspect.signature(inner.get_image_features).parameters
     inputs = {name: each.to(weight.device) for name, each in inputs.items() if name in known}

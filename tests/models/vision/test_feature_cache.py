@@ -29,6 +29,7 @@ from llmfoundry.models.vision import cache, features
 from llmfoundry.preflight.findings import Findings
 from llmfoundry.preflight.task import prepare_parser, prepare_task
 from llmfoundry.training import features as filling
+from llmfoundry.utils.exceptions import UserError
 
 PICTURES, HELD_OUT = 6, 2
 ALL = PICTURES + HELD_OUT
@@ -113,7 +114,7 @@ def test_each_picture_is_computed_once_and_a_warm_cache_loads_no_tower(pictured,
 def test_the_files_are_private_as_large_as_planned_and_known_to_the_cache_command(cold, warm, root):
     assert not any(path.stat().st_mode & 0o077 for path in (root, warm[0].parent, *warm))
     planned = json.loads((cold.folder / "run-info/validation.json").read_text())["plan"]["features"]
-    assert (planned["pictures"], planned["cached_pictures"]) == (ALL, ALL)
+    assert (planned["images"], planned["cached_images"]) == (ALL, ALL)
     assert 0.95 * planned["bytes"] < cache.held_bytes() <= planned["bytes"]
     assert f"{cache.held_bytes() / 1e6:.2f} MB  what vision towers" in invoke("cache").stdout
     invoke("cache", "--clear")
@@ -232,6 +233,16 @@ def test_the_folder_follows_what_decides_the_features_and_nothing_else(pictured,
     assert len({folder_with(), *others}) == 1 + len(others)
 
 
+def test_a_tower_that_is_replaced_during_a_run_gives_it_no_features(pictured, tmp_path):
+    model = shutil.copytree(pictured["model"]["pretrained_model_name_or_path"], tmp_path / "model")
+    stored, _, tokens = _cache_of(pictured, {"model.pretrained_model_name_or_path": str(model)})
+    stored.release_tower()
+    weights = {name: each + 1 for name, each in load_file(model / "model.safetensors").items()}
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match="have changed during the run"):
+        stored.features(tokens)
+
+
 def test_an_adapter_of_the_tower_gets_features_of_its_own(pictured, warm, tmp_path):
     tuned = _train(pictured, tmp_path / "tuned", {"model.train_vision": True, "max_duration": "1ba"})
     further = {"model.pretrained_lora_id_or_path": str(tuned.folder / "final"), "max_duration": "1ba"}
@@ -274,7 +285,7 @@ def test_each_family_reads_back_what_its_stock_tower_gives(pictured, vision_mode
 def test_a_step_reads_nothing_from_the_disk_in_the_thread_that_trains(pictured, warm, tmp_path, monkeypatch, capsys):
     read, readers = cache._read_checked, []
     monkeypatch.setattr(cache, "_read_checked", lambda file: readers.append(threading.current_thread()) or read(file))
-    monkeypatch.setattr(filling, "_PICTURES_PER_ROUND", 2)
+    monkeypatch.setattr(filling, "_IMAGES_PER_ROUND", 2)
     warm[0].unlink(), warm[-1].unlink()
     counts = []
     changes = {"eval_interval": "1dur", "max_duration": "1ep"}
@@ -282,7 +293,7 @@ def test_a_step_reads_nothing_from_the_disk_in_the_thread_that_trains(pictured, 
         pictured, tmp_path / "run", changes, callback=lambda line: counts.append(readers.count(threading.main_thread()))
     )
     assert counts[0] == counts[2]
-    assert f"Computing the features of pictures: 4 of {ALL}." in capsys.readouterr().err
+    assert f"Computing the features of images: 4 of {ALL}." in capsys.readouterr().err
 
 
 @pytest.mark.launches
