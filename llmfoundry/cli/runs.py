@@ -82,7 +82,7 @@ def generate(
     path: ModelPath,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this.")] = None,
     image: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Ask about this picture, at <image>. May be repeated.")
+        list[str] | None, typer.Option(metavar="FILE", help="Ask about this image. May be repeated.")
     ] = None,
     file: Annotated[
         Path | None,

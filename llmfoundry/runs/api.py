@@ -14,7 +14,7 @@ import transformers
 from llmfoundry.config import Config
 from llmfoundry.data.batch.steps import TokenSequence
 from llmfoundry.data.images.image import Image
-from llmfoundry.data.images.image import shown as text_with_marks
+from llmfoundry.data.images.image import shown as with_placeholders
 from llmfoundry.data.readers.in_memory import store_rows
 from llmfoundry.data.readers.reader import UNDECODED
 from llmfoundry.data.rows.examples import Chat
@@ -108,7 +108,7 @@ def generate(
                 requests = _requests_of(prompts, config, images_for, here)
             generator = TextGenerator(model, checked, (each for _, each in requests))
             samples = list(generator.generate_all(requests, batch_size, asked))
-    texts = [text_with_marks(each.messages[-1]) if isinstance(each, Chat) else each for _, each in requests]
+    texts = [with_placeholders(each.messages[-1]) if isinstance(each, Chat) else each for _, each in requests]
     table = [(text, reply) for text, replies in zip(texts, samples, strict=True) for reply in replies]
     replies: list[Any] = samples if checked.samples > 1 else [reply for (reply,) in samples]
     return ShownList(replies, partial(_long_table, ["prompt", "reply"], table))

@@ -381,12 +381,12 @@ def _texts(config: Config, places: Collection[Place]) -> dict[Place, str]:
         for source in (each for each in sources if names.intersection(each.files)):
             for file, line, row in source.rows():
                 if (place := (source.files[file], "line", line)) in places and isinstance(row, str | dict):
-                    texts[place] = _without_pictures(parsed(row))
+                    texts[place] = _without_images(parsed(row))
     return texts
 
 
-def _without_pictures(row: object) -> str:
-    """Returns a row as JSON, with a placeholder for each picture that it holds itself."""
+def _without_images(row: object) -> str:
+    """Returns a row as JSON, with a placeholder for each image that it holds itself."""
 
     def as_text(value: object) -> str:
         held = value.written if isinstance(value, ImageCell) else value

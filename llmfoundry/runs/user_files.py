@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.errors import explain
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.images.image import Image, images_of, read_image
-from llmfoundry.data.images.places import IN_ROW
+from llmfoundry.data.images.pixels import IN_ROW
 from llmfoundry.data.readers.files import TEXT_SUFFIXES
 from llmfoundry.data.readers.reader import Remark, format_suffix, parsed
 from llmfoundry.data.readers.sources import errors_for_command, for_command
@@ -34,7 +33,6 @@ from llmfoundry.utils.terminal import log
 
 FILE_FLAGS = "--encoding", "--sheet"
 _Request = TypeVar("_Request", bound=Chat | str)
-_ADVICE_ON_A_DATA_SET = re.compile(r"(?<=\.) [^.]*set dataset\..*")
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ def read_images(given: Any, key: str = "--image") -> list[Image]:
         return [*map(read_image, listed)]
     except BadImageError as error:
         advice = " Download it first." if "dataset.fetch_images" in error.error else ""
-        raise ConfigError(key, _ADVICE_ON_A_DATA_SET.sub(advice, error.error.replace(f"{IN_ROW} ", "", 1))) from None
+        raise ConfigError(key, for_command(error.error, ()).replace(f"{IN_ROW} ", "", 1) + advice) from None
 
 
 def asking_about(request: _Request, images: Sequence[Image]) -> _Request | Chat:

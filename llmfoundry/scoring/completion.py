@@ -14,8 +14,8 @@ from llmfoundry.data.rows.images import listed_images
 from llmfoundry.utils.secrets import redact
 
 
-class LazyPicture(PIL.Image.Image):
-    """It is decoded when its pixels are first read. Most scorers take every column, and look at no picture."""
+class LazyImage(PIL.Image.Image):
+    """It is decoded when its pixels are first read. Most scorers take every column, and look at no image."""
 
     _unread: Image | None = None
 
@@ -30,7 +30,7 @@ class LazyPicture(PIL.Image.Image):
         return super().load()
 
     def __deepcopy__(self, memo: object) -> PIL.Image.Image:
-        return LazyPicture(self._unread) if self._unread else self.copy()
+        return LazyImage(self._unread) if self._unread else self.copy()
 
 
 @dataclass(frozen=True)
@@ -75,16 +75,16 @@ class Completion:
             return self
         return replace(self, prompt=[_with_content(each, each["content"].replace(IMAGE_MARK, "")) for each in prompt])
 
-    def for_a_function(self, picture_of: Callable[[Image], PIL.Image.Image]) -> Self:
+    def for_a_function(self, as_pillow: Callable[[Image], PIL.Image.Image]) -> Self:
         """As in TRL, each message of a chat with images is a list of parts, and the images are Pillow's."""
-        if isinstance(self.prompt, str) or not (pictures := [*map(picture_of, self.images)]):
+        if isinstance(self.prompt, str) or not (images := [*map(as_pillow, self.images)]):
             return self
-        unplaced = iter(pictures)
+        unplaced = iter(images)
 
         def parts_of(message: Message) -> list[dict[str, Any]]:
             return [each | {"image": next(unplaced)} if each["type"] == "image" else each for each in as_parts(message)]
 
-        cells, unowned = dict[str, Any](), iter(pictures)
+        cells, unowned = dict[str, Any](), iter(images)
         for name in self.image_columns:
             if own := [*islice(unowned, len(listed_images(self.columns[name])))]:
                 cells[name] = own if own[1:] or name == "images" or isinstance(self.columns[name], list) else own[0]

@@ -17,7 +17,7 @@ from llmfoundry.config.user_code import UserCode, defined_at, mentions
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.scoring.built_in import BUILT_IN, Score
 from llmfoundry.scoring.classifier import classifier_named
-from llmfoundry.scoring.completion import Completion, LazyPicture
+from llmfoundry.scoring.completion import Completion, LazyImage
 from llmfoundry.utils.exceptions import UserCodeError
 from llmfoundry.utils.threads import awaited
 
@@ -87,9 +87,9 @@ class Scorer:
         """Returns a number or None for each completion. An error names a row on which the scorer fails alone."""
         if not completions:
             return []
-        picture_of = functools.cache(LazyPicture)
+        as_pillow = functools.cache(LazyImage)
         completions = [
-            each.for_a_classifier() if self.code.model else each.for_a_function(picture_of) for each in completions
+            each.for_a_classifier() if self.code.model else each.for_a_function(as_pillow) for each in completions
         ]
         try:
             return self._score(completions, trainer_state, logged or Logged())

@@ -147,10 +147,13 @@ class CausalLMTask(GenerativeTask):
         return self._prompt_encoder.prompt(request)
 
     def text_of(self, ids: Sequence[int]) -> str:
-        return decode(self.tokenizer, [*itertools.takewhile(lambda token: token not in self._ends, ids)])
+        written = itertools.takewhile(lambda token: token not in self._ends, ids)
+        return self._without_templates_space(decode(self.tokenizer, [*written]))
 
     def parse_reply(self, prompt: Sequence[int], reply: Sequence[int], tools: Tools = None) -> ParsedReply:
-        return self._reply_parser.parse(prompt, reply, self._ends, tools)
+        parsed = self._reply_parser.parse(prompt, reply, self._ends, tools)
+        text, content = map(self._without_templates_space, (parsed.text, parsed.content))
+        return replace(parsed, text=text, content=content)
 
     def to_predict(self, example: Example, row: SourceRow) -> list[list[Turn]]:
         """Each turn goes with the first sequence that starts with its prompt."""
@@ -203,6 +206,10 @@ class CausalLMTask(GenerativeTask):
         self._save_model(module.model, folder, dtype, **self.generation_settings(module.model))
         save_tokenizer(tokenizer, folder)
         self._save_processor(folder)
+
+    def _without_templates_space(self, reply: str) -> str:
+        """A run on text keeps the space, since its rewards have seen it and must not change in a resume."""
+        return reply.removeprefix(" ") if self.has_images and self._reply_parser.writes_a_space_first else reply
 
     @cached_property
     def _prompt_encoder(self) -> RowEncoder:

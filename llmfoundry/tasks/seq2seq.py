@@ -24,6 +24,7 @@ from llmfoundry.data.batch.labels import all_to_device, stack_weights
 from llmfoundry.data.batch.padded import UNLABELLED, UnpaddingLayout, pad
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
 from llmfoundry.data.chat.encoding import Encoder
+from llmfoundry.data.images.image import images_of
 from llmfoundry.data.rows.examples import Chat, PromptResponse
 from llmfoundry.data.rows.formats import parse_row
 from llmfoundry.data.rows.keys import pick_columns, text_in
@@ -302,6 +303,8 @@ def source_and_target(sequence: TokenSequence) -> tuple[Tokens, Tokens]:
 
 
 def as_source(request: Chat | str) -> str:
+    if images_of(request):
+        raise InvalidConversationError("An encoder-decoder reads no images. Name a model that has a vision tower.")
     if isinstance(request, Chat):
         raise InvalidConversationError("An encoder-decoder takes a text, not a chat.")
     return request

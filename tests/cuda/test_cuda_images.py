@@ -2,11 +2,13 @@
 
 import pytest
 import transformers
-from cuda_support import assert_near, need_precision, train
+from cuda_support import assert_near, need_precision, on_the_cpu, train, using_the_device
 from support.configs import changed
 from support.data import read_jsonl, write_jsonl
 from support.runs import steps_of
 from support.vision import make_image_chats, save_vision_model, stock_image_loss, stock_processor
+
+import llmfoundry
 
 # The sections of M-RoPE add up to half of a head.
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
@@ -40,3 +42,12 @@ def test_it_has_the_curve_of_the_stock_path_and_waits_once_in_a_step(card, confi
         run = train(config, tmp_path / "bf16", {"precision": "amp_bf16"}, lambda line: waits.append(counts.waits))
     assert_near(run, reference(config), "amp_bf16")
     assert len(counts.places[waits[-2] : waits[-1]]) == 1, counts.places[waits[-2] :]
+
+
+def test_replies_about_images_are_those_of_the_cpu(config, tmp_path):
+    run = train(config, tmp_path / "run", {"precision": "fp32", "max_duration": "1ba"})
+    with on_the_cpu():
+        expected = llmfoundry.generate(run, file=tmp_path / "rows.jsonl", max_new_tokens=4)
+    with using_the_device():
+        assert llmfoundry.generate(run, file=tmp_path / "rows.jsonl", max_new_tokens=4) == expected
+    assert len(set(expected)) > 1

@@ -9,12 +9,15 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+import torch
+import transformers
 from support.commands import invoke
 from support.configs import LORA, changed
 from support.data import read_jsonl, write_jsonl
 from support.families import usually_only
 from support.rl import assert_same_rl_curve
 from support.runs import assert_same_curve, steps_of
+from support.tasks import make_pretrained
 from support.vision import picture, save_picture
 
 import llmfoundry
@@ -25,7 +28,13 @@ from llmfoundry.data.images.image import IMAGE_MARK, Image
 from llmfoundry.models.generation.sampler import Sampler
 from llmfoundry.objectives.kto import KTO
 from llmfoundry.runs import report
+from llmfoundry.runs.evaluate import tables
+from llmfoundry.runs.evaluate.compare import compare
+from llmfoundry.runs.evaluate.comparison import Comparison
 from llmfoundry.runs.evaluate.history import differing
+from llmfoundry.runs.evaluate.models import Options, Result
+from llmfoundry.runs.user_files import UserFile
+from llmfoundry.training.callbacks import trackers
 from llmfoundry.utils.exceptions import ConfigError
 
 END_OF_TURN = 3
@@ -216,7 +225,7 @@ def test_a_report_tells_processors_apart_and_quotes_no_picture(tmp_path):
     text = base64.encodebytes(content).decode()
     row = {"images": [{"bytes": content}, text, f"data:image/png;base64,{text}", "a.png"], "prompt": "x" * 40}
     shown = {"images": [{"bytes": "<image>"}, "<image>", "<image>", "a.png"], "prompt": "x" * 40}
-    assert json.loads(report._without_pictures(row)) == shown
+    assert json.loads(report._without_images(row)) == shown
 
 
 def test_eval_leaves_out_a_trained_picture_and_not_a_new_one_with_the_same_question(run):
@@ -225,6 +234,67 @@ def test_eval_leaves_out_a_trained_picture_and_not_a_new_one_with_the_same_quest
     held_out = {line["line"] for line in read_jsonl(run / "samples.jsonl") if "images" in line}
     assert {row["line"] for row in found["rows"]} == {*held_out, 6, 7}
     assert all(row["images"][0].startswith("embedded image") for row in found["rows"])
+
+
+def test_eval_counts_the_questions_about_an_image_as_one_and_warns_of_trained_images(run, tmp_path):
+    asked = [(seed, question) for seed in range(7) for question in ANSWERS[:2]]
+    rows = [{"image": save_picture(tmp_path, seed), "prompt": each, "completion": "red"} for seed, each in asked]
+    file = write_jsonl(tmp_path / "test.jsonl", rows)
+    (found,) = compare([str(run)], UserFile(Path(file), None, None), Options())
+    assert (found.row_count, len(found.results["tuned"].replicates)) == (14, 7)
+
+    trained = 5 - len({line["line"] for line in read_jsonl(run / "samples.jsonl") if "images" in line})
+    assert f"{2 * trained} rows are about an image that the run trained" in invoke("eval", run, "--data", file).stderr
+
+
+def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path):
+    file = write_jsonl(tmp_path / "test.jsonl", [{"image": "gone.png", "prompt": "a", "completion": "red"}])
+    assert invoke("eval", run, "--data", file, status=2).stderr.endswith("gone.png is missing.\n")
+    own = Path(save_picture(run.parent, 0))
+    aside = own.rename(tmp_path / "gone.png")
+    try:
+        message = invoke("eval", run, "--data", file, status=2).stderr
+    finally:
+        aside.rename(own)
+    assert f"{own} is missing. A run's own data tells" in message
+    assert "dataset." not in message
+
+
+def test_eval_counts_the_replies_that_differ_only_in_case_or_punctuation():
+    def result(*replies):
+        rows = [
+            {"prediction": each, "reference": "red", "scores": {"exact_match": 100 * (each == "red")}}
+            for each in replies
+        ]
+        return Result({"examples": len(rows), "exact_match": 0}, rows, [])
+
+    results = {"base": result("Red.", "RED", "blue"), "tuned": result("red", "red", "blue")}
+    *_, notes = tables.scores(Comparison("holdout", "text-generation", results, None, (), is_against_base=True))
+    assert notes.endswith("differ only in case or punctuation: 2 of the base model.")
+
+
+def test_the_space_that_a_template_writes_before_a_reply_is_no_part_of_it(vision_model, tmp_path, monkeypatch):
+    model = vision_model("idefics3")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    said = [*tokenizer.encode(" red", add_special_tokens=False), END_OF_TURN]
+    monkeypatch.setattr(
+        Sampler,
+        "choose",
+        lambda self, logits, seeds, position: torch.full((len(logits),), said[min(position, len(said) - 1)]),
+    )
+    spaced = tokenizer.chat_template.replace("['role'] + '\\n'", "['role'] + ': '").replace(
+        "assistant\\n", "assistant:"
+    )
+    changes = {"tokenizer.chat_template": spaced, "max_duration": "1ba", "train_loader.dataset.holdout": 0.34}
+    run = llmfoundry.train(_config(model, tmp_path, "sft", eval_samples=1, **changes)).folder
+    (sample,) = read_jsonl(run / "samples.jsonl")
+    assert (sample["prediction"], sample["reference"]) == ("red", ANSWERS[sample["line"] - 1])
+    assert llmfoundry.generate(run, QUESTION, image=picture(0)) == ["red"]
+
+
+def test_a_tracker_gets_the_names_of_images_without_their_folders():
+    line = {"prompt": "<image>a", "images": ["s3://private/a.png", "/home/b.png"], "reference": "b", "prediction": "c"}
+    assert trackers._sample_of(line) == {"prompt": "a.png\nb.png\n<image>a", "reference": "b", "prediction": "c"}
 
 
 def test_generate_takes_a_picture_in_every_form_and_answers_as_the_evaluation_did(run, monkeypatch):
@@ -256,6 +326,7 @@ def test_generate_refuses_what_it_cannot_answer_before_the_weights_load(run, lla
         (run, ["--image", good, "--prompt", "<image><image>"], "--image"),
         (llama, ["--image", good, "--prompt", "a"], "no vision tower"),
         (llama, ["--image", good], "no vision tower"),
+        (make_pretrained(tmp_path / "t5", "t5"), ["--image", good, "--prompt", "a"], "reads no images"),
     ]:
         assert message in invoke("generate", model, *arguments, status=2).stderr
     with pytest.raises(ConfigError, match="found 3 for 2 prompts"):

@@ -84,6 +84,11 @@ class ReplyParser:
         """Returns the calls that a message spells out in its text."""
         return self._call_form.read(text, None)[1]
 
+    @cached_property
+    def writes_a_space_first(self) -> bool:
+        """Whether the template puts a space before a reply, as in `Assistant: red`, which the model then writes too."""
+        return self._written([], PROBE_TEXT).startswith(f" {PROBE_TEXT}")
+
     def _parsed(self, text: str, content: str, reasoning: str, calls: list[Call]) -> ParsedReply:
         return ParsedReply(self._controls.sub("", text), self._controls.sub("", content), reasoning.strip(), calls)
 

@@ -79,6 +79,12 @@ def unseen(rows: ExampleSet, trained: ExampleSet) -> ExampleSet:
     return rows.take(~np.isin(ours, theirs))
 
 
+def has_trained_image(rows: ExampleSet, trained: ExampleSet) -> NDArray[np.bool_]:
+    """Returns which of `rows` have an image that a trained row is about."""
+    positions, images = rows.images()
+    return np.isin(np.arange(len(rows)), positions[np.isin(images, trained.subjects()[1])])
+
+
 def evaluated_hashes(sets: Iterable[ExampleSet]) -> set[int]:
     """Returns the hashes by which chunks leave lines out: of each evaluation row's content, and of its prompt.
 
@@ -99,7 +105,7 @@ def _set_aside(config: Config, rows: ExampleSet) -> tuple[ExampleSet, dict[str, 
     by_prompt = dataset.split_by == "prompt"
     groups = _joined_by_line(rows, _groups(rows)[0]) if by_prompt else rows.column("holdout_hash")
     if has_images := rows.column("images").any():
-        groups = _joined_by_image(rows, groups)
+        groups = joined_by_image(rows, groups)
     if dataset.holdout:
         rows, taken[HOLDOUT_LABEL] = rows.split_holdout(dataset.holdout, groups)
     if dataset.carve and rows:
@@ -145,10 +151,9 @@ def _leaks(train: ExampleSet, label: str, rows: ExampleSet) -> Iterator[Notice]:
     shares_prompt = np.isin(evaluated, trained) & ~is_leaked
     what = f"in {label!r} with a prompt that is also trained"
     yield from notices_about(rows, shares_prompt, "evaluation_overlap", what)
-    positions, images = rows.images()
-    shares_image = np.isin(np.arange(len(rows)), positions[np.isin(images, train.subjects()[1])])
+    shares_image = has_trained_image(rows, train) & ~shares_prompt & ~is_leaked
     what = f"in {label!r} with an image that is also trained"
-    yield from notices_about(rows, shares_image & ~shares_prompt & ~is_leaked, "evaluation_overlap", what)
+    yield from notices_about(rows, shares_image, "evaluation_overlap", what)
 
 
 def _prompts(*sets: ExampleSet) -> list[_Hashes]:
@@ -172,7 +177,7 @@ def _joined_by_line(rows: ExampleSet, groups: _Hashes) -> _Hashes:
     return _without_instructions(groups[_first_tied(len(rows), (everyone, places), (everyone, groups))], groups)
 
 
-def _joined_by_image(rows: ExampleSet, groups: _Hashes) -> _Hashes:
+def joined_by_image(rows: ExampleSet, groups: _Hashes) -> _Hashes:
     """Joins the groups of the rows that are about one image, whose hash then decides their side.
 
     If images that overlap tie most rows together, only the rows with the very same images stay joined.

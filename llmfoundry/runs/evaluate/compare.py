@@ -12,6 +12,7 @@ from llmfoundry.config import Config
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS
 from llmfoundry.objectives.rl.rewards import REWARD
+from llmfoundry.preflight.data.holdout import has_trained_image
 from llmfoundry.preflight.data.row_problems import count_rows
 from llmfoundry.runs.evaluate import models, rows
 from llmfoundry.runs.evaluate.comparison import BASE, TUNED, Comparison
@@ -218,9 +219,12 @@ def _unseen(whole: _Round, trained: Sequence[ExampleSet | None], name: str) -> _
     if not whole.examples:
         return whole
     unseen = whole.keeping(rows.untrained([each.examples for each in whole.loaders], trained))
+    who = "a run" if trained[1:] else "the run"
     if unseen.examples and (seen := whole.examples.row_count - unseen.examples.row_count):
-        who = "a run" if trained[1:] else "the run"
         log.warning(f"{name}: {count_rows(seen)} left out of the scores, because {who} trained the same prompt.")
+    if known := np.count_nonzero(np.any([has_trained_image(unseen.examples, each) for each in trained if each], 0)):
+        what = f"about an image that {who} trained with other prompts, so the scores may be higher than on new images"
+        log.warning(f"{name}: {count_rows(known)} {what}.")
     return unseen
 
 

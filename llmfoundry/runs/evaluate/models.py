@@ -19,6 +19,7 @@ from llmfoundry.config.schema.objective import CustomConfig, ObjectiveConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION, TEXT_TO_TEXT
 from llmfoundry.config.user_code import BUILT_IN_SCORERS, UserCode, with_each_code
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
+from llmfoundry.data.readers.sources import for_command
 from llmfoundry.distributed.world import planned_world
 from llmfoundry.engines.choice import ONE_PROCESS, build_for_evaluation
 from llmfoundry.engines.device_check import fall_back_on_faults
@@ -29,6 +30,7 @@ from llmfoundry.models.attention.forest import without_cudnn_attention
 from llmfoundry.objectives import build_objective
 from llmfoundry.objectives.custom import loaded
 from llmfoundry.preflight.checks import make_plan
+from llmfoundry.preflight.data.holdout import joined_by_image
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.preflight.memory.estimate import memory_of_model
 from llmfoundry.preflight.openers import opener_for
@@ -44,7 +46,14 @@ from llmfoundry.tasks.task import Prediction, Task
 from llmfoundry.training.evaluate import Evaluator
 from llmfoundry.training.features import filled_cache
 from llmfoundry.training.policy import EnginePolicy
-from llmfoundry.utils.exceptions import ConfigError, EvalDataLoaderLocation, RunFolderError, UserError, raise_together
+from llmfoundry.utils.exceptions import (
+    BadImageError,
+    ConfigError,
+    EvalDataLoaderLocation,
+    RunFolderError,
+    UserError,
+    raise_together,
+)
 from llmfoundry.utils.terminal import log
 
 MOST_BLOCKS = 30
@@ -231,6 +240,11 @@ def plan_of(config: Config) -> tuple[Plan, list[Notice]]:
         plan = make_plan(config, planned_world(1), datetime.date.today(), findings)
         findings.raise_errors()
     except UserError as error:
+        for problem in (each for each in (error, *error.others) if isinstance(each, BadImageError)):
+            # The command has no way to set a data set's keys.
+            problem.error = for_command(problem.error, ())
+            if problem.location != EvalDataLoaderLocation:
+                problem.error += " A run's own data tells which rows it has trained, so put the image back."
         # Rows that also stand in for the training data would have each of their faults told twice.
         raise_together([each for each in (error, *error.others) if each.location == EvalDataLoaderLocation])
         raise
@@ -341,8 +355,11 @@ def score(
 
 
 def blocks_of(rows: ExampleSet) -> NDArray[np.int64]:
-    """Returns each row's block. Rows that have one prompt are not independent, so they share one."""
-    return np.unique(rows.column("follow_up_hash"), return_inverse=True)[1] % MOST_BLOCKS
+    """Returns each row's block. Rows that have one prompt or one image are not independent, so they share one."""
+    groups = rows.column("follow_up_hash")
+    if rows.column("images").any():
+        groups = joined_by_image(rows, groups)
+    return np.unique(groups, return_inverse=True)[1] % MOST_BLOCKS
 
 
 def _result(

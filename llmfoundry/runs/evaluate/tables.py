@@ -17,7 +17,7 @@ from llmfoundry.runs.evaluate.comparison import BASE, TUNED, Comparison, Differe
 from llmfoundry.runs.evaluate.history import Best
 from llmfoundry.runs.evaluate.models import MOST_BLOCKS
 from llmfoundry.utils.terminal import html_table, printable
-from llmfoundry.utils.words import counted
+from llmfoundry.utils.words import counted, words_of
 
 # These figures are stored as shares. They are shown from 0 to 100, as the built-in scorers are.
 _SHARES = {
@@ -120,7 +120,9 @@ def scores(found: Comparison) -> Iterator[Block]:
         notes.append("A difference whose interval includes 0 may be noise.")
     if len(names) > 1 and found.row_count < MOST_BLOCKS:
         notes.append("With so few rows, the intervals are rough.")
-    yield "\n".join(filter(None, [" ".join(_verdict(found)), " ".join(notes), *_cut_off(found)]))
+    elif len(names) > 1 and len(found.results[names[0]].replicates) < MOST_BLOCKS:
+        notes.append("The rows have so few different prompts or images that the intervals are rough.")
+    yield "\n".join(filter(None, [" ".join(_verdict(found)), " ".join(notes), *_cut_off(found), *_near_misses(found)]))
 
 
 def _figure_row(found: Comparison, figure: str) -> list[str]:
@@ -163,8 +165,24 @@ def _cut_off(found: Comparison) -> Iterator[str]:
         name: sum(bool(turn.get("is_cut_off")) for row in own.predictions for turn in row.get("turns", [row]))
         for name, own in found.results.items()
     }
-    if of_each := [f"{count:,} of {_model(name, found)}" for name, count in counts.items() if count]:
-        yield f"The length limit has cut off replies: {' and '.join(of_each)}. --max-new-tokens raises it."
+    if any(counts.values()):
+        yield f"The length limit has cut off replies: {_of_each(counts, found)}. --max-new-tokens raises it."
+
+
+def _near_misses(found: Comparison) -> Iterator[str]:
+    """A base model that writes "Red." for "red" knows the answer, and training has only changed its style."""
+
+    def is_near_miss(row: Mapping[str, Any]) -> bool:
+        is_miss = row.get("scores", {}).get("exact_match") == 0
+        return is_miss and words_of(str(row["prediction"])) == words_of(str(row["reference"]))
+
+    counts = {name: sum(map(is_near_miss, own.predictions)) for name, own in found.results.items()}
+    if "exact_match" in found.figures and any(counts.values()):
+        yield f"Exact match fails replies that differ only in case or punctuation: {_of_each(counts, found)}."
+
+
+def _of_each(counts: Mapping[str, int], found: Comparison) -> str:
+    return " and ".join(f"{count:,} of {_model(name, found)}" for name, count in counts.items() if count)
 
 
 def _classes(found: Comparison) -> Iterator[Block]:

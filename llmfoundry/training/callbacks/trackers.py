@@ -69,11 +69,7 @@ class Tracker(Listener, ABC):
             self._thread.start()
 
     def add_samples(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        samples = [{name: str(line[name]) for name in _SAMPLE_COLUMNS} for line in lines]
-        for sample, line in zip(samples, lines, strict=True):
-            # Where the data is stays private.
-            sample["prompt"] = "\n".join([*(Path(each).name for each in line.get("images", ())), sample["prompt"]])
-        self._lines.put({"step": lines[0]["step"], "samples": samples})
+        self._lines.put({"step": lines[0]["step"], "samples": [*map(_sample_of, lines)]})
 
     def on_end(self, run: RunView) -> None:
         if run.is_main:
@@ -249,3 +245,9 @@ def tracked_values(line: Mapping[str, Any]) -> dict[str, float]:
         **{f"throughput/{name}_per_sec": count / line["seconds"] for name, count in speeds.items()},
         **{f"train/{name}": value for name, value in values.items()},
     }
+
+
+def _sample_of(line: Mapping[str, Any]) -> dict[str, str]:
+    """The prompt starts with the names of its images. Their folders stay private."""
+    prompt = "\n".join([*(Path(each).name for each in line.get("images", ())), str(line["prompt"])])
+    return {name: str(line[name]) for name in _SAMPLE_COLUMNS} | {"prompt": prompt}
