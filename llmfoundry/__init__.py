@@ -166,7 +166,7 @@ def generate(
     prompts: str | Iterable[str] | Iterable[Sequence[Row]] | Iterable[Row] | None = None,
     *,
     image: Any = None,
-    images: Sequence[Any] | None = None,
+    images: Iterable[Any] | None = None,
     file: StrPath | None = None,
     encoding: str | None = None,
     sheet: str | None = None,

@@ -120,7 +120,9 @@ def generate(
         if file and prompt is not None:
             raise ConfigError("--file", "give either that or --prompt.")
         if prompt is not None and not prompt.strip():
-            raise ConfigError("--prompt", "it is empty.")
+            raise ConfigError(
+                "--prompt", 'it is empty. For the image alone, give "<image>".' if images else "it is empty."
+            )
         if prompt and UNDECODED.search(prompt):
             raise ConfigError("--prompt", "it is not UTF-8 text.")
         if n > 1 and not (file or prompt):

@@ -215,7 +215,7 @@ def _images_for(image: Any, images: Any) -> _ImagesFor:
     """Opens the images. The result returns those of each prompt, given the number of prompts."""
     if image is not None and images is not None:
         raise ConfigError("images", "give either those or image.")
-    if not isinstance(images, list | tuple):
+    if isinstance(images, str | bytes | Mapping) or not isinstance(images, Iterable):
         of_all = read_images(image) + read_images(images, "images")
         return lambda count: [of_all] * count
     of_each = [read_images(each, "images") for each in images]

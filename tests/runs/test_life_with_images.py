@@ -307,7 +307,7 @@ def test_generate_takes_a_picture_in_every_form_and_answers_as_the_evaluation_di
     )
     lines = invoke("generate", run, "--file", "rows.jsonl").stdout.splitlines()
     assert json.loads(lines[sample["line"] - 1])["reply"] == reply
-    own, other, _ = llmfoundry.generate(run, [QUESTION] * 3, images=[PIL.Image.open(file), picture(9), None])
+    own, other, _ = llmfoundry.generate(run, [QUESTION] * 3, images=iter([PIL.Image.open(file), picture(9), None]))
     assert own == reply != other
     chats = [
         [{"role": "user", "content": [part, {"type": "text", "text": QUESTION}]}]
@@ -324,6 +324,7 @@ def test_generate_refuses_what_it_cannot_answer_before_the_weights_load(run, lla
         (run, ["--image", "missing.png", "--prompt", "a"], "missing.png is missing.\n"),
         (run, ["--image", damaged, "--prompt", "a"], "damaged.png"),
         (run, ["--image", good, "--prompt", "<image><image>"], "--image"),
+        (run, ["--image", good, "--prompt", ""], 'give "<image>"'),
         (llama, ["--image", good, "--prompt", "a"], "no vision tower"),
         (llama, ["--image", good], "no vision tower"),
         (make_pretrained(tmp_path / "t5", "t5"), ["--image", good, "--prompt", "a"], "reads no images"),
