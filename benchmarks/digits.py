@@ -47,8 +47,9 @@ def main(
         started = time.process_time()
         run = llmfoundry.train(config)
         found = {"seed": seed, "steps": run.metrics["step"], "seconds": time.process_time() - started}
-        file, scorers = folder / "held-out.jsonl", ["exact_match", first_number]
-        found |= llmfoundry.evaluate(run, data=file, metrics=scorers, max_new_tokens=_MOST_TOKENS)[0]
+        found |= llmfoundry.evaluate(
+            run, data=folder / "held-out.jsonl", metrics=["exact_match", first_number], max_new_tokens=_MOST_TOKENS
+        )[0]
     print_learning("Replies that are the right digit and no more", "exact_match", [found], VISION_MODEL)
     print_learning("Replies whose first digit or number word is right", "first_number", [found], VISION_MODEL)
 

@@ -70,7 +70,7 @@ def _obstacles(plan: Plan) -> Iterator[tuple[str, str]]:
     if not coldest <= sampling_of(plan.config).temperature <= hottest:
         yield "objective.temperature", f"vLLM samples at {coldest} to {hottest}. Choose a temperature between them"
     if plan.task.has_images:
-        yield "objective.sampler", "the server is sent token ids, which hold no picture. Leave out the rows with images"
+        yield "objective.sampler", "the server is sent token ids, which hold no image. Leave out the rows with images"
     if not model.pretrained:
         yield "model.pretrained", "the server cannot have the run's random weights. Start from a saved model"
     if model.allow_embedding_resizing:

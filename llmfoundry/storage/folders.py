@@ -24,7 +24,7 @@ OwnEntries = Callable[[Path], list[Path]]
 
 CACHE_PARTS = {
     "tokens": "tokenized data sets",
-    "features": "what vision towers have computed for pictures",
+    "features": "what vision towers have computed for images",
     "arrow-copies": "files that the datasets library has converted",
     "given-prompts": "rows that were passed to evaluate or generate",
     "digests": "hashes of models' weights",

@@ -282,7 +282,8 @@ class CausalLM(TaskModule):
         return sums
 
     def stock_logits(self, **inputs: Tensor) -> Tensor:
-        with self.vision.stock_inputs(inputs["input_ids"]) if self.vision else nullcontext({}) as with_pixels:
+        ids = inputs["input_ids"]
+        with self.vision.stock_inputs(ids) if self.vision else nullcontext({"input_ids": ids}) as with_pixels:
             output = self.model(**(inputs | with_pixels), use_cache=False)
         self._router_loss = output.aux_loss if self._router_weight else None
         return output.logits

@@ -182,7 +182,7 @@ class Task(ABC):
 
     @property
     def processor(self) -> "Processor":
-        """It is loaded when a picture first needs it, once for this task and its copies."""
+        """It is loaded when an image first needs it, once for this task and its copies."""
         return cast("Processor", self.images.processor)
 
     @classmethod

@@ -81,7 +81,7 @@ class UserConfig(Section):
     """The tokenizer and its chat template, where they are not the model's own."""
 
     processor: Fixed[ProcessorConfig] = Field(default_factory=ProcessorConfig)
-    """How pictures are resized and cut into tokens, where that is not the model's own way."""
+    """How images are resized and cut into tokens, where that is not the model's own way."""
 
     train_loader: LoaderConfig
     """The training data."""
@@ -170,8 +170,8 @@ class UserConfig(Section):
     """Runs the model's forward and backward in ONNX Runtime."""
 
     max_feature_cache_gb: Free[Annotated[float, Field(ge=0, le=1e6)]] = 100.0
-    """The most gigabytes of pictures' features in the cache, which never takes over half of its disk's free space.
-    Pictures that do not fit go through the frozen tower whenever they are needed. 0 keeps none."""
+    """The most gigabytes of images' features in the cache, which never takes over half of its disk's free space.
+    Images that do not fit go through the frozen tower whenever they are needed. 0 keeps none."""
 
     dist_timeout: Free[Annotated[Positive, Field(le=1e6)]] = 600.0
     """The seconds that a rank waits in a collective of a training step."""

@@ -213,7 +213,7 @@ def _bundled_by_image(ordered: list[Example], costs: Costs, budget: int) -> tupl
     if not any(ends):
         return [[each] for each in ordered], costs
     cuts = [item for item, end in enumerate(ends) if not (item and end and shares_images(item))]
-    starts = []
+    starts: list[int] = []
     for start, stop in pairwise([*cuts, len(ordered)]):
         starts += [start] if costs.of_run(start, stop) <= budget else range(start, stop)
     starts.append(len(ordered))

@@ -71,7 +71,8 @@ def read_image(written: object, lookup: Lookup = WORKING_FOLDER) -> Image:
         return known
     # Several rows often ask about one image. `lru_cache` would keep the bytes of embedded ones alive.
     key = xxhash.xxh3_128_digest(source) if isinstance(source, bytes) else (source, stamp)
-    identity = _remembered[key] = _remembered.pop(key, None) or _identity_of(decoded(content_of(source), found.name))
+    identity = _remembered.pop(key, None)
+    identity = _remembered[key] = identity or _identity_of(decoded(content_of(source), found.name))
     if len(_remembered) > _MOST_REMEMBERED:
         _remembered.popitem(last=False)
     return Image(*identity, source)

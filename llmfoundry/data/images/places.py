@@ -148,7 +148,7 @@ def _at_path(written: str, lookup: Lookup) -> Located:
 
 
 def _one_among(places: list[str]) -> Located | None:
-    found = []
+    found: list[Located] = []
     for place in places:
         if _WEB.match(place):
             # Only a download would tell whether the image is on the web too.

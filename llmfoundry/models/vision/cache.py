@@ -101,7 +101,7 @@ class FeatureCache:
                 os.utime(self._file(token))
             except OSError:
                 capacity -= size
-        files = np.fromiter(((each.st_mtime_ns, each.st_size) for _, each in _files()), np.dtype((np.int64, 2)))
+        files: NDArray[np.int64] = np.fromiter(((each.st_mtime_ns, each.st_size) for _, each in _files()), "2i8")
         times, held = files[np.argsort(-files[:, 0])].T
         if len(too_old := times[held.cumsum() > capacity]):
             for file, status in _files():

@@ -195,7 +195,7 @@ def _classes(files: ProcessorFiles, model_type: str) -> tuple[Any, Any]:
     name = files.whole["processor_class"]
     # SmolVLM's own class needs a package for videos, and treats images as Idefics3's does.
     name = "Idefics3Processor" if name == "SmolVLMProcessor" else name
-    kind = _Pixtral if name == "PixtralProcessor" else getattr(transformers, name, None)
+    kind: Any = _Pixtral if name == "PixtralProcessor" else getattr(transformers, name, None)
     stored = files.image.get("image_processor_type", "").removesuffix("Fast").removesuffix("Pil")
     names = f"{stored}Pil", IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type, {}).get("pil") or ""
     image_kind = next(filter(None, (getattr(transformers, each, None) for each in names)), None)

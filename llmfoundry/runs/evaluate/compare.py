@@ -224,7 +224,7 @@ def _unseen(whole: _Round, trained: Sequence[ExampleSet | None], name: str) -> _
         log.warning(f"{name}: {count_rows(seen)} left out of the scores, because {who} trained the same prompt.")
     if known := np.count_nonzero(np.any([has_trained_image(unseen.examples, each) for each in trained if each], 0)):
         what = f"about an image that {who} trained with other prompts, so the scores may be higher than on new images"
-        log.warning(f"{name}: {count_rows(known)} {what}.")
+        log.warning(f"{name}: {count_rows(int(known))} {what}.")
     return unseen
 
 
