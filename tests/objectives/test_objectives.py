@@ -291,6 +291,14 @@ def test_the_reference_is_the_adapter_that_the_run_started_from(configs, config,
     assert refusal in invoke("eval", run, "--max-new-tokens", 1, status=2).stderr
 
 
+def test_a_run_without_a_reference_keeps_its_start_as_the_base_of_eval(configs, config, tmp_path):
+    supervised = _train(config, tmp_path / "sft")
+    run = _train(configs["simpo"], tmp_path / "run", load_path=str(supervised), load_weights_only=True)
+    before = llmfoundry.evaluate(run, max_new_tokens=1)[0]["base"]["loss"]
+    shutil.rmtree(supervised)
+    assert llmfoundry.evaluate(run, max_new_tokens=1)[0]["base"]["loss"] == before
+
+
 def test_dropout_is_off(configs, tmp_path, capsys):
     model = make_model(tmp_path / "model", "gpt2", attn_pdrop=0.3, embd_pdrop=0.3, resid_pdrop=0.3)
     run = _train(configs["dpo-lora"], tmp_path / "run", **{MODEL: model, "model.peft_config.lora_dropout": 0.3})
