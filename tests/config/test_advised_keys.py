@@ -23,13 +23,14 @@ DOTTED = re.compile(r"(?<![\w./{-])[a-z_]+(?:\.[a-z_\d]+)+")
 
 
 def _messages():
-    """What is in config/ is said at its own key, and the starter writes YAML."""
+    """What is in config/ is said at its own key, the starter writes YAML, and a model card has Python."""
     for file in ROOT.glob("llmfoundry/**/*.py"):
         if {"config", "starter"}.isdisjoint(file.relative_to(ROOT).parts):
             nodes = list(ast.walk(ast.parse(file.read_text())))
             docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
-            texts = (node for node in nodes if isinstance(node, ast.Constant) and id(node) not in docstrings)
-            yield from ((file.name, node.value) for node in texts if isinstance(node.value, str) and " " in node.value)
+            values = (node.value for node in nodes if isinstance(node, ast.Constant) and id(node) not in docstrings)
+            texts = (each for each in values if isinstance(each, str) and "from transformers import" not in each)
+            yield from ((file.name, text) for text in texts if " " in text)
 
 
 def _is_a_key(key):
