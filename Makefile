@@ -45,7 +45,7 @@ ifndef OPTIONS
 	$(if $(TASK_DATA),$(BENCH).tasks $(TASK_DATA) --runs $(RUNS))
 	$(if $(and $(TASK_DATA),$(EOLE)),$(BENCH).translating $(TASK_DATA) $(EOLE) --runs $(RUNS))
 	$(BENCH).images --runs $(RUNS)
-	$(BENCH).many_pictures
+	$(BENCH).many_images
 	$(BENCH).evaluating $(DATA) --runs $(RUNS)
 	$(BENCH).wide $(DATA)
 	$(BENCH).kernels

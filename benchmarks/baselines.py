@@ -136,6 +136,40 @@ def evaluate(model: str, run: Path, file: Path, new_tokens: int) -> None:
         score()
 
 
+def train_on_images(model: str, file: Path, batch_size: int, out: Path) -> None:
+    import datasets
+    import trl
+
+    settings = {"per_device_train_batch_size": batch_size, "gradient_checkpointing": False, "max_length": None}
+    trl.SFTTrainer(
+        _with_tower(model),
+        args=trl.SFTConfig(out, **_settings(), **settings),
+        train_dataset=datasets.Dataset.from_list(_rows(file)),
+        processing_class=_processor(model),
+        peft_config=peft.LoraConfig(r=16, target_modules=r".*text_model.*_proj"),
+    ).train()
+
+
+def generate_on_images(model: str, run: Path, file: Path, new_tokens: int) -> None:
+    adapted = peft.PeftModel.from_pretrained(_with_tower(model), run / "final")
+    _answers(adapted, _processor(model), _rows(file), new_tokens)
+
+
+def evaluate_on_images(model: str, run: Path, file: Path, new_tokens: int) -> None:
+    adapted, processor = peft.PeftModel.from_pretrained(_with_tower(model), run / "final"), _processor(model)
+
+    @torch.no_grad()
+    def score() -> None:
+        for row in _rows(file):
+            chat = processor.apply_chat_template(_with_image(row), tokenize=True, return_dict=True, return_tensors="pt")
+            adapted(**chat.to(_DTYPE), labels=chat.input_ids)
+        _answers(adapted, processor, _rows(file), new_tokens)
+
+    score()
+    with adapted.disable_adapter():
+        score()
+
+
 def predict(run: Path, file: Path) -> None:
     classify = transformers.pipeline("text-classification", str(run / "final"), dtype=_DTYPE)
     classify([row["text"] for row in _rows(file)], batch_size=64)
@@ -174,6 +208,30 @@ def _replies(model: Any, tokenizer: Any, rows: list[Row], new_tokens: int) -> No
         chats = [row["messages"][:-1] for row in rows[start : start + 16]]
         batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         tokenizer.batch_decode(model.generate(**batch, max_new_tokens=new_tokens, do_sample=False))
+
+
+def _with_tower(model: str) -> Any:
+    return transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=_DTYPE)
+
+
+def _processor(model: str) -> Any:
+    return transformers.AutoProcessor.from_pretrained(model, do_image_splitting=False)
+
+
+def _with_image(row: Row) -> list[Row]:
+    messages = (*row["prompt"], *row["completion"])
+    question, answer = (each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages)
+    question["content"].insert(0, {"type": "image", "path": row["images"][0]})
+    return [question, answer]
+
+
+def _answers(model: Any, processor: Any, rows: list[Row], new_tokens: int) -> None:
+    processor.tokenizer.padding_side = "left"
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    for start in range(0, len(rows), 16):
+        chats = [_with_image(row)[:1] for row in rows[start : start + 16]]
+        batch = processor.apply_chat_template(chats, **options, processor_kwargs={"padding": True})
+        processor.batch_decode(model.generate(**batch.to(_DTYPE), max_new_tokens=new_tokens, do_sample=False))
 
 
 def _rows(file: Path) -> list[Row]:

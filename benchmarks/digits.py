@@ -1,4 +1,4 @@
-"""Teaches SmolVLM to read scikit-learn's handwritten digits, and scores it beside its base on held-out pictures.
+"""Teaches SmolVLM to read scikit-learn's handwritten digits, and scores it beside its base on held-out images.
 
 python -m benchmarks.digits
 """
@@ -26,13 +26,13 @@ _MOST_TOKENS = 24
 
 
 def main(
-    trained: Annotated[int, typer.Option(help="How many pictures are trained.")] = 200,
+    trained: Annotated[int, typer.Option(help="How many images are trained.")] = 200,
     held_out: Annotated[int, typer.Option(help="How many others are scored.")] = 120,
     epochs: int = 3,
     seed: int = 1,
 ) -> None:
     with TemporaryDirectory() as scratch:
-        folder, rows = Path(scratch), _write_pictures(Path(scratch), trained + held_out)
+        folder, rows = Path(scratch), _write_images(Path(scratch), trained + held_out)
         (folder / "train.jsonl").write_text("".join(rows[:trained]))
         (folder / "held-out.jsonl").write_text("".join(rows[trained:]))
         config = {
@@ -61,12 +61,12 @@ def first_number(completions: list[list[dict[str, str]]], references: list[str])
     return [float(digit == right.strip()) for digit, right in zip(digits, references, strict=True)]
 
 
-def _write_pictures(folder: Path, count: int) -> list[str]:
+def _write_images(folder: Path, count: int) -> list[str]:
     """Returns a line of JSON for each. They have 8 x 8 pixels of 17 shades, and are drawn dark on white."""
     digits, lines = load_digits(), []
     for number in np.random.default_rng(0).permutation(len(digits.images))[:count]:
-        picture = Image.fromarray((255 - digits.images[number] * 255 / 16).astype(np.uint8))
-        picture.resize((128, 128), Image.Resampling.BICUBIC).save(folder / f"{number}.png")
+        image = Image.fromarray((255 - digits.images[number] * 255 / 16).astype(np.uint8))
+        image.resize((128, 128), Image.Resampling.BICUBIC).save(folder / f"{number}.png")
         turns = {"user": _QUESTION, "assistant": str(digits.target[number])}
         messages = [{"role": role, "content": content} for role, content in turns.items()]
         lines.append(json.dumps({"image": f"{number}.png", "messages": messages}) + "\n")

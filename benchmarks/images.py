@@ -1,4 +1,4 @@
-"""Whole runs on pictures beside TRL, with LoRA on the text model and a frozen tower. Our caches start empty.
+"""Whole runs on images beside TRL, with LoRA on the text model and a frozen tower. Our caches start empty.
 
 python -m benchmarks.images
 """
@@ -21,7 +21,7 @@ from benchmarks.contenders import Job, ours, train_in_trl, trl_model
 from benchmarks.gpu import SHAPES, for_trl
 from benchmarks.measuring import LIBRARIES, MODEL, VISION_MODEL, Figures, Runs, Table
 
-# The questions for each picture, and the epochs.
+# The questions for each image, and the epochs.
 _WORKLOADS = {"one epoch": (1, 1), "three epochs": (1, 3), "four questions, three epochs": (4, 3)}
 # Importing them is not timed.
 _TRAINERS = "llmfoundry.training.job", "trl.trainer.sft_trainer"
@@ -38,15 +38,15 @@ _TEMPLATE = (
 
 
 def main(
-    pictures: Annotated[int | None, typer.Option(help="By default 8, or 512 on a GPU.")] = None,
-    tiles: Annotated[bool, typer.Option(help="Splits each picture into 13 tiles, as by default.")] = False,
+    images: Annotated[int | None, typer.Option(help="By default 8, or 512 on a GPU.")] = None,
+    tiles: Annotated[bool, typer.Option(help="Splits each image into 13 tiles, as by default.")] = False,
     runs: Runs = 1,
     shape: Annotated[str | None, typer.Option(help="A random model in place of SmolVLM: 1b or tiny.")] = None,
     tokenizer: Annotated[str, typer.Option(help="A folder with SmolLM2's, for a random model.")] = MODEL,
 ) -> None:
     on_gpu = torch.cuda.is_available()
     is_large = on_gpu and shape != "tiny"
-    pictures = pictures or (512 if is_large else 2 if shape == "tiny" else 8)
+    images = images or (512 if is_large else 2 if shape == "tiny" else 8)
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
     # A process whose imports may have started CUDA cannot be forked.
     LIBRARIES[:] = [] if on_gpu else [*LIBRARIES, *_TRAINERS]
@@ -54,13 +54,13 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         model = random_model(Path(scratch, "model"), shape, tokenizer) if shape else VISION_MODEL
         name, size = shape or VISION_MODEL, "13 tiles" if tiles else "one tile"
-        table = Table(f"{name}, {pictures} pictures of {size}, from the loading of the model to the last step", runs)
+        table = Table(f"{name}, {images} images of {size}, from the loading of the model to the last step", runs)
         for workload, (questions, epochs) in list(_WORKLOADS.items())[-1 if shape == "tiny" else 0 :]:
-            file = made_up.write_pictures(Path(scratch, f"{questions}.jsonl"), pictures, questions)
-            batch_size = min(64 if is_large else 8, pictures * questions)
+            file = made_up.write_images(Path(scratch, f"{questions}.jsonl"), images, questions)
+            batch_size = min(64 if is_large else 8, images * questions)
             job = Job(
                 file,
-                steps=epochs * pictures * questions // batch_size,
+                steps=epochs * images * questions // batch_size,
                 batch_size=batch_size,
                 model=model,
                 on_gpu=on_gpu,
@@ -91,7 +91,7 @@ def _trl(job: Job, size: int) -> Figures:
     processor.chat_template = processor.chat_template.replace("<end_of_utterance>\n", without_last_break)
     options = {"gradient_checkpointing": False, "max_length": None, "completion_only_loss": True}
     steps = {"per_device_train_batch_size": size, "gradient_accumulation_steps": job.batch_size // size}
-    # On a GPU, workers prepare the pictures while it computes.
+    # On a GPU, workers prepare the images while it computes.
     workers = {"dataloader_num_workers": 8, "dataloader_persistent_workers": True} if job.on_gpu else {}
     figures = train_in_trl(job, model, processor, options | steps | workers)
     return figures | {"seconds": perf_counter() - started, "size": size}

@@ -16,8 +16,8 @@ _SYLLABLES = "the an re in on at er st or al en is to ar ed ing it ou le de co m
 
 
 class Writer:
-    def __init__(self) -> None:
-        self.random = np.random.default_rng(0)
+    def __init__(self, seed: int = 0) -> None:
+        self.random = np.random.default_rng(seed)
         syllables = _SYLLABLES.split()
         words = np.array(
             ["".join(self.random.choice(syllables, 1 + int(np.log10(rank + 1) / 1.5))) for rank in range(_WORDS)]
@@ -83,18 +83,18 @@ def rows_for(kind: str, chats: Path) -> Iterator[dict[str, Any]]:
         }[kind]
 
 
-def write_pictures(file: Path, count: int, questions: int, size: tuple[int, int] = (640, 480)) -> Path:
-    """Writes pictures of coloured clouds beside `file`, and in it short questions about each, one after another."""
-    writer = Writer()
+def write_images(file: Path, count: int, questions: int, size: tuple[int, int] = (640, 480), seed: int = 0) -> Path:
+    """Writes images of coloured clouds beside `file`, and in it short questions about each, one after another."""
+    writer = Writer(seed)
     with file.open("w") as rows:
         for number in range(count):
-            picture = file.with_name(f"{number}.png")
+            image = file.with_name(f"{number}.png")
             noise = Image.fromarray(writer.random.integers(256, size=(64, 64, 3), dtype=np.uint8))
-            noise.resize(size).save(picture, compress_level=1)
+            noise.resize(size).save(image, compress_level=1)
             for _ in range(questions):
                 prompt = [{"role": "user", "content": writer.text(20, 50)}]
                 completion = [{"role": "assistant", "content": writer.text(5, 30)}]
-                print(json.dumps({"images": [str(picture)], "prompt": prompt, "completion": completion}), file=rows)
+                print(json.dumps({"images": [str(image)], "prompt": prompt, "completion": completion}), file=rows)
     return file
 
 

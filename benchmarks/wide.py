@@ -26,7 +26,7 @@ import typer
 
 import llmfoundry
 from benchmarks import made_up
-from benchmarks.measuring import LIBRARIES, MODEL, Figures, Runs, measure, print_table, processor, timed
+from benchmarks.measuring import LIBRARIES, MODEL, VISION_MODEL, Figures, Runs, measure, print_table, processor, timed
 
 _ENCODER, _T5, _TEACHER = (
     "distilbert/distilbert-base-uncased",
@@ -122,6 +122,18 @@ class Cases:
         call = partial(llmfoundry.report, run, out=page)
         return Case(["report", run, "--out", page], call, "read", [run / "metrics.jsonl"])
 
+    def on_images(self, name: str, images: int) -> Case:
+        """Each image has two questions, and is one tile."""
+        config = self._image_config(images)
+        file = Path(config["train_loader"]["dataset"]["path"])
+        if name == "sft":
+            return self._training(config, "train_on_images", VISION_MODEL, file, _BATCH_SIZE, self.out)
+        run = self._trained(self._image_config(1, seed=1))
+        function, key = ("evaluate", "data") if name == "eval" else ("generate", "file")
+        call = partial(getattr(llmfoundry, function), run, **{key: file}, max_new_tokens=_NEW_TOKENS)
+        command = [name, run, f"--{key}", file, "--max-new-tokens", _NEW_TOKENS]
+        return Case(command, call, f"{function}_on_images", [VISION_MODEL, run, file, _NEW_TOKENS])
+
     def _training(self, config: dict[str, Any], baseline: str, *arguments: object) -> Case:
         return Case(["train", self._yaml(config)], partial(llmfoundry.train, config), baseline, arguments)
 
@@ -138,6 +150,11 @@ class Cases:
         task = {"name": name} | ({"source_lang": "en", "target_lang": "de"} if name == "translation" else {})
         model = _T5 if name in ("translation", "summarization") else _ENCODER
         return self._config(model, self._file(name, rows), task=task)
+
+    def _image_config(self, images: int, seed: int = 0) -> dict[str, Any]:
+        (folder := self.scratch / f"images-{seed}").mkdir(exist_ok=True)
+        file = made_up.write_images(folder / f"{images}.jsonl", images, questions=2, seed=seed)
+        return self._config(VISION_MODEL, file, processor={"kwargs": {"do_image_splitting": False}})
 
     def _adapter(self, model: str, steps: int = 2) -> Path:
         others = {"max_duration": f"{steps}ba", "global_train_batch_size": 1, "optimizer": {"lr": 1e-4}}
@@ -188,6 +205,10 @@ def main(
             "translate": (cases.translate, 4, "rows"),
             **{f"export {kind}": (partial(cases.export, kind), 3, "layers") for kind in ("merged", "gguf")},
             "report": (cases.report, 20, "steps"),
+            **{
+                f"{name} on images": (partial(cases.on_images, name), 1, "images")
+                for name in ("sft", "eval", "generate")
+            },
         }
         rows = (
             [name, f"{size:,} {unit}", *_cells(make(size), cases.out, runs)]

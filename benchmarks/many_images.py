@@ -1,6 +1,6 @@
-"""The peak memory of a whole run at 1,000 and at 10,000 pictures, with a tiny model. Each starts with an empty cache.
+"""The peak memory of a whole run at 1,000 and at 10,000 images, with a tiny model. Each starts with an empty cache.
 
-python -m benchmarks.many_pictures
+python -m benchmarks.many_images
 """
 
 import json
@@ -19,8 +19,8 @@ from benchmarks import made_up
 from benchmarks.images import random_model
 from benchmarks.measuring import MODEL, Figures, measure, peak_resident_bytes, print_table, processor, timed
 
-_COLUMNS = "rows", "pictures", "their files (MB)", "their features (MB)", "peak (MB)", "with workers", "seconds"
-# Noise of this size takes 12 kB in a file, so that 10,000 pictures would show if they were kept.
+_COLUMNS = "rows", "images", "their files (MB)", "their features (MB)", "peak (MB)", "with workers", "seconds"
+# Noise of this size takes 12 kB in a file, so that 10,000 images would show if they were kept.
 _SIZE = 64, 64
 
 
@@ -35,7 +35,7 @@ def main(
 
 def _rows(folder: Path, most: int, only: str) -> Iterator[list[object]]:
     model = measure(_write_model, folder / "model")["model"]
-    lines = made_up.write_pictures(folder / "all.jsonl", most, questions=1, size=_SIZE).read_text().splitlines()
+    lines = made_up.write_images(folder / "all.jsonl", most, questions=1, size=_SIZE).read_text().splitlines()
     for kind, write in {"paths in JSONL": _with_paths, "bytes in parquet": _with_bytes}.items():
         for count in (most // 10, most) if only in kind else ():
             found = measure(_train, model, write(lines[:count], folder), most)
@@ -54,7 +54,7 @@ def _with_paths(lines: list[str], folder: Path) -> Path:
 
 
 def _with_bytes(lines: list[str], folder: Path) -> Path:
-    """`datasets` also writes pictures in groups of 100 rows."""
+    """`datasets` also writes images in groups of 100 rows."""
     rows = [row | {"images": [{"bytes": Path(*row["images"]).read_bytes()}]} for row in map(json.loads, lines)]
     pq.write_table(pa.Table.from_pylist(rows), file := folder / "rows.parquet", row_group_size=100)
     return file
