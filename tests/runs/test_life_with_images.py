@@ -247,6 +247,14 @@ def test_eval_counts_the_questions_about_an_image_as_one_and_warns_of_trained_im
     assert f"{2 * trained} rows are about an image that the run trained" in invoke("eval", run, "--data", file).stderr
 
 
+@pytest.mark.parametrize(("seeds", "blocks"), [([7, 7], 0), ([7, 7, 7, 8], 2)])
+def test_eval_counts_an_image_as_one_even_if_it_has_most_rows(run, tmp_path, seeds, blocks):
+    asked = zip(seeds, ANSWERS, strict=False)
+    rows = [{"image": save_picture(tmp_path, seed), "prompt": each, "completion": "red"} for seed, each in asked]
+    (found,) = compare([str(run)], UserFile(Path(write_jsonl(tmp_path / "test.jsonl", rows)), None, None), Options())
+    assert len(found.results["tuned"].replicates) == blocks
+
+
 def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path):
     file = write_jsonl(tmp_path / "test.jsonl", [{"image": "gone.png", "prompt": "a", "completion": "red"}])
     assert invoke("eval", run, "--data", file, status=2).stderr.endswith("gone.png is missing.\n")

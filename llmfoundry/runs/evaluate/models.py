@@ -357,8 +357,9 @@ def score(
 def blocks_of(rows: ExampleSet) -> NDArray[np.int64]:
     """Returns each row's block. Rows that have one prompt or one image are not independent, so they share one."""
     groups = rows.column("follow_up_hash")
-    if rows.column("images").any():
-        groups = joined_by_image(rows, groups)
+    if (counts := rows.column("images")).any():
+        # In a small set one image may have most rows, and would pass for a logo, which ties nothing.
+        groups = joined_by_image(rows, np.where(counts, rows.sum_by_row(*rows.images()), groups))
     return np.unique(groups, return_inverse=True)[1] % MOST_BLOCKS
 
 
