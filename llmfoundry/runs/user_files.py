@@ -28,6 +28,7 @@ from llmfoundry.data.rows.preferences import read_pair, request_of
 from llmfoundry.data.rows.preprocessing import dataset_constructor, open_examples, run_code_file
 from llmfoundry.data.rows.prompt_template import write_prompt
 from llmfoundry.data.rows.tools import parse_tools
+from llmfoundry.storage.location import is_url
 from llmfoundry.utils.exceptions import BadImageError, ConfigError, UserError, raise_together
 from llmfoundry.utils.terminal import log
 
@@ -59,14 +60,23 @@ def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]
             raise ConfigError("--sheet", f"{name} is no workbook.")
         lines = enumerate(read_text_lines(name, file.encoding), start=1)
         return [(line, write_prompt(config.first_dataset, text)) for line, text in lines if text.strip()]
+    dataset = like_training(config, file)
+    if dataset.image_folder:
+        # The images beside the file may have the names of those that were trained.
+        with suppress(UserError):
+            return _requests_in(dataset.with_changes({"image_folder": None}), name)
+    return _requests_in(dataset, name)
+
+
+def _requests_in(dataset: DatasetConfig, name: str) -> list[tuple[int, Chat | str]]:
     requests: list[tuple[int, Chat | str]] = []
     bad_rows: list[Any] = []
-    for _, line, row in open_examples(like_training(config, file)).rows():
+    for _, line, row in open_examples(dataset).rows():
         try:
             if isinstance(row, Remark):
                 log.warning(f"{name}:{line}: {for_command(row.text, FILE_FLAGS)}")
             else:
-                requests.append((line, _request(parsed(row), config)))
+                requests.append((line, _request(parsed(row), dataset)))
         except UserError as error:
             bad_rows.append(error.at(name, line))
     raise_together(bad_rows)
@@ -81,6 +91,9 @@ def like_training(config: Config, file: UserFile) -> DatasetConfig:
     settings = trained.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn", "preprocessing_setup"})
     if trained.hf_name in dataset_constructor.registered and not trained.columns:
         settings["preprocessing_fn"] = trained.preprocessing_fn or trained.hf_name
+    if trained.image_folder and not is_url(trained.image_folder):
+        # Another model reads it in its own working directory.
+        settings["image_folder"] = str(Path(trained.image_folder).absolute())
     return as_file(config, file, settings)
 
 
@@ -152,8 +165,7 @@ def _json_in(text: str) -> Any:
     return [json.loads(line) for line in text.splitlines() if line.strip()]
 
 
-def _request(row: object, config: Config) -> Chat | str:
-    dataset = config.first_dataset
+def _request(row: object, dataset: FormatConfig) -> Chat | str:
     for key, column in (dataset.columns or {}).items():
         if key in ("source", "document"):
             return text_in(pick_columns(row, {key: column}), key)

@@ -268,6 +268,30 @@ def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path)
     assert "dataset." not in message
 
 
+def test_a_runs_image_folder_serves_all_models_and_yields_to_the_images_beside_a_file(
+    vision_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    changes = {"path": "rows.jsonl", "image_folder": "pictures", "holdout": 0.34}
+    changes = {f"train_loader.dataset.{key}": value for key, value in changes.items()}
+    config = _config(model := vision_model("idefics3"), tmp_path / "pictures", "sft", max_duration="1ba", **changes)
+    shutil.move("pictures/rows.jsonl", ".")
+    run = llmfoundry.train(config | {"task": {"max_new_tokens": 2}}).folder
+    (other := tmp_path / "other").mkdir()
+    monkeypatch.chdir(other)
+
+    def images_of(*models, **options):
+        (found,) = llmfoundry.evaluate([*models], max_new_tokens=1, **options)
+        return {Path(name).parent.name for row in found["rows"] for name in row.get("images", ())}
+
+    assert images_of(model, run) == images_of(model, run, data="../rows.jsonl") == {"pictures"}
+    picture(9).save(name := Path(save_picture(other, 0)).name)
+    file = write_jsonl(other / "test.jsonl", [{"image": name, "prompt": QUESTION, "completion": "red"}])
+    assert images_of(run, data=file) == {"other"}
+    assert llmfoundry.generate(run, file=file) == llmfoundry.generate(run, QUESTION, image=picture(9))
+    assert len(llmfoundry.generate(run, file="../rows.jsonl")) == 6
+
+
 def test_eval_counts_the_replies_that_differ_only_in_case_or_punctuation():
     def result(*replies):
         rows = [

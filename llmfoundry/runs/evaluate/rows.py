@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import product
 from operator import and_
 from typing import Any
 
@@ -151,7 +152,11 @@ def _datasets_for(
     for each in candidates:
         with chdir(each.home):
             own[each.name] = part.formats.get(each.name) or like_training(each.config, part.file)
-    shapes = [{key: getattr(each, key) for key in _SHAPE} for each in (*part.formats.values(), *own.values())]
+    known = [*part.formats.values(), *own.values()]
+    shapes = [{key: getattr(each, key) for key in _SHAPE} for each in known]
+    # Where the images are depends on the rows, and not on the model. None leaves only the folder of their file.
+    folders = dict.fromkeys([*filter(None, (each.image_folder for each in known)), None])
+    places = [{"image_folder": folder, "fetch_images": any(each.fetch_images for each in known)} for folder in folders]
     datasets = []
     for each in candidates:
         config, dataset = each.config, own[each.name]
@@ -159,8 +164,9 @@ def _datasets_for(
         cutting = dataset.on_too_long or ("split" if config.task.is_causal and not each.rewarding else "truncate")
         dataset = dataset.with_changes({"on_too_long": cutting}).as_evaluated()
         choices = [_named(config, columns)] if columns else [{}, *shapes, *_plain_shapes(config)]
+        readings = (dataset.with_changes(place | choice) for place, choice in product(places, choices))
         with chdir(each.home):
-            datasets.append(max(map(dataset.with_changes, choices), key=partial(_fit_of_shape, each)))
+            datasets.append(max(readings, key=partial(_fit_of_shape, each)))
     return datasets
 
 
