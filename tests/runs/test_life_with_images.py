@@ -261,11 +261,11 @@ def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path)
     own = Path(save_picture(run.parent, 0))
     aside = own.rename(tmp_path / "gone.png")
     try:
-        message = invoke("eval", run, "--data", file, status=2).stderr
+        messages = invoke("eval", run, status=2).stderr, invoke("eval", run, "--data", file).stderr
     finally:
         aside.rename(own)
-    assert f"{own} is missing. A run's own data tells" in message
-    assert "dataset." not in message
+    assert all(f"{own} is missing. A run's own data tells" in each and "dataset." not in each for each in messages)
+    assert "may have trained some of these rows" in messages[1]
 
 
 def test_a_runs_image_folder_serves_all_models_and_yields_to_the_images_beside_a_file(

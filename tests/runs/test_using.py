@@ -185,6 +185,11 @@ def test_eval_refuses_carved_rows_once_the_data_has_changed(config, tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", make_chats(13))
     assert "the training data has changed" in invoke("eval", run, status=2).stderr
 
+    moved = (tmp_path / "rows.jsonl").rename(tmp_path / "moved.jsonl")
+    shown = invoke("eval", run, "--data", moved, "--json", "--max-new-tokens", 1)
+    assert "cannot be read, so it may have trained some of these rows. " in shown.stderr
+    assert len(json.loads(shown.stdout)["rows"]) == 13
+
 
 def test_an_adapter_is_refused_once_its_base_has_changed(config, tmp_path):
     model = {"pretrained_model_name_or_path": make_model(tmp_path / "base"), "peft_config": LORA}

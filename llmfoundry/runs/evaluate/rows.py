@@ -116,9 +116,14 @@ def trained_rows(candidate: Candidate) -> ExampleSet | None:
             with suppress(UserError):
                 plan = _as_trained(candidate.config)
         if not (plan and run.has_its_data(plan)):
-            plan = _as_trained(candidate.config.with_changes({"eval_loader": None, "test_loader": None}))
+            doubt = "so it may have trained some of these rows."
+            try:
+                plan = _as_trained(candidate.config.with_changes({"eval_loader": None, "test_loader": None}))
+            except UserError as error:
+                log.warning(f"The data of {candidate.name} cannot be read, {doubt} {error}")
+                return None
             if not run.has_its_data(plan):
-                log.warning(f"The data of {candidate.name} has changed, so it may have trained some of these rows.")
+                log.warning(f"The data of {candidate.name} has changed, {doubt}")
     assert isinstance(plan.data.loader, IndexedLoader)
     return plan.data.loader.examples
 
