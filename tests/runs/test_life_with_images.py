@@ -253,6 +253,7 @@ def test_eval_counts_an_image_as_one_even_if_it_has_most_rows(run, tmp_path, see
     rows = [{"image": save_picture(tmp_path, seed), "prompt": each, "completion": "red"} for seed, each in asked]
     (found,) = compare([str(run)], UserFile(Path(write_jsonl(tmp_path / "test.jsonl", rows)), None, None), Options())
     assert len(found.results["tuned"].replicates) == blocks
+    assert ("gives no interval" in [*tables.scores(found)][-1]) == (not blocks)
 
 
 def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path):

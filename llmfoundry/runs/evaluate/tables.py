@@ -104,6 +104,7 @@ def blocks_of(comparisons: Sequence[Comparison], examples: int) -> Iterator[Bloc
 def scores(found: Comparison) -> Iterator[Block]:
     """Yields the table of figures, and what it means."""
     names, notes = list(found.results), list(found.notes)
+    blocks = len(found.results[names[0]].replicates)
     header = [f"{found.label}, {counted(found.row_count, 'row')}", *names]
     if len(names) > 1:
         header += ["difference", "95% interval"] if len(names) == 2 else ["best", "gap to the next", "95% interval"]
@@ -116,11 +117,13 @@ def scores(found: Comparison) -> Iterator[Block]:
                 f"In {counted(uneven, 'row')} only some models have a reward, and a mean leaves out each None."
             )
         notes.append("Each model gave its likeliest reply, and not a sampled one as in training.")
-    elif found.is_against_base:
+    elif found.is_against_base and blocks:
         notes.append("A difference whose interval includes 0 may be noise.")
-    if len(names) > 1 and found.row_count < MOST_BLOCKS:
+    if len(names) > 1 and not blocks:
+        notes.append("One prompt or image gives no interval, so any difference may be noise.")
+    elif len(names) > 1 and found.row_count < MOST_BLOCKS:
         notes.append("With so few rows, the intervals are rough.")
-    elif len(names) > 1 and len(found.results[names[0]].replicates) < MOST_BLOCKS:
+    elif len(names) > 1 and blocks < MOST_BLOCKS:
         notes.append("The rows have so few different prompts or images that the intervals are rough.")
     yield "\n".join(filter(None, [" ".join(_verdict(found)), " ".join(notes), *_cut_off(found), *_near_misses(found)]))
 
