@@ -139,6 +139,7 @@ def evaluate(
     data: StrPath | Iterable[Row] | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    image_folder: StrPath | None = None,
     columns: Mapping[str, str] | None = None,
     metrics: Sequence[str | Callable[..., Any]] = (),
     rows: int | None = None,
@@ -156,7 +157,7 @@ def evaluate(
 
     scorers = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
     return api.evaluate(
-        run, data, encoding, sheet, examples, Options(rows, max_new_tokens, scorers, columns, trust_code)
+        run, data, encoding, sheet, image_folder, examples, Options(rows, max_new_tokens, scorers, columns, trust_code)
     )
 
 
@@ -170,6 +171,7 @@ def generate(
     file: StrPath | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    image_folder: StrPath | None = None,
     tools: StrPath | Sequence[Row | Callable[..., object]] | None = None,
     max_new_tokens: int | None = None,
     n: int = 1,
@@ -195,7 +197,9 @@ def generate(
 
     given = None if isinstance(temperature, _Default) else temperature
     options = {"max_new_tokens": max_new_tokens, "temperature": given, "seed": seed, "top_p": top_p, "samples": n}
-    return api.generate(run, prompts, image, images, file, encoding, sheet, tools, options, batch_size, trust_code)
+    return api.generate(
+        run, prompts, image, images, file, encoding, sheet, image_folder, tools, options, batch_size, trust_code
+    )
 
 
 @restoring_the_process()

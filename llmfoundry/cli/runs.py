@@ -34,6 +34,9 @@ MaxNewTokens = Annotated[
 BatchSize = Annotated[int, typer.Option(min=1, help="Rows at a time.")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The file's encoding; by default UTF-8.")]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet; by default the one that fits.")]
+ImageFolder = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="Where the file's images are; by default beside it.")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code of a model, or of another's run.")]
 
 
@@ -47,6 +50,7 @@ def evaluate(
     ] = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
+    image_folder: ImageFolder = None,
     column: Annotated[
         list[str] | None, typer.Option(metavar="KEY=NAME", help="The file's name for a key, as in response=answer.")
     ] = None,
@@ -69,7 +73,7 @@ def evaluate(
 
         columns = _columns_in(column, "response=answer")
         options = Options(rows, max_new_tokens, metric or (), columns, trust_code)
-        found = compare(paths, user_file(data, encoding, sheet), options)
+        found = compare(paths, user_file(data, encoding, sheet, image_folder), options)
         if as_json:
             print(*(strict_json(each.as_json()) for each in found), sep="\n")
         else:
@@ -92,6 +96,7 @@ def generate(
     ] = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
+    image_folder: ImageFolder = None,
     tools: Annotated[
         Path | None, typer.Option(metavar="FILE", resolve_path=True, help="Offer these tools, a list in JSON.")
     ] = None,
@@ -107,14 +112,14 @@ def generate(
 ) -> None:
     """Answer a prompt or a file, formatted as in training. With neither, chat."""
     with _using_libraries():
-        from llmfoundry.runs.user_files import read_images
+        from llmfoundry.runs.user_files import read_images, user_file
 
-        images = read_images(image)
+        images, asked = read_images(image), user_file(file, encoding, sheet, image_folder)
     with _using_a_model(path, trust_code) as model:
         from llmfoundry.data.readers.reader import UNDECODED
         from llmfoundry.data.rows.prompt_template import write_prompt
         from llmfoundry.runs.generate import GenerationOptions, TextGenerator, check_writes_text
-        from llmfoundry.runs.user_files import asking_about, read_requests, read_tools, user_file
+        from llmfoundry.runs.user_files import asking_about, read_requests, read_tools
 
         check_writes_text(config := model.config())
         if file and prompt is not None:
@@ -129,7 +134,6 @@ def generate(
             raise ConfigError("--n", "a chat goes on from one reply. Give --prompt or --file.")
         if config.first_dataset.preprocessing_fn and not (file and file.suffix.lower() != ".txt"):
             log.warning("Training rows went through preprocessing_fn, and these prompts do not. Write them as it did.")
-        asked = user_file(file, encoding, sheet)
         requests = read_requests(asked, config) if asked else []
         if file and not requests:
             raise ConfigError("--file", f"{file} holds no prompt.")

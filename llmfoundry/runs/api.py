@@ -45,6 +45,7 @@ _FLAGS = (
     "file",
     "format",
     "image",
+    "image_folder",
     "max_new_tokens",
     "n",
     "original_base",
@@ -66,6 +67,7 @@ def evaluate(
     data: Any,
     encoding: str | None,
     sheet: str | None,
+    image_folder: PathLike | None,
     examples: int,
     options: Options,
 ) -> list[dict[str, Any]]:
@@ -74,7 +76,7 @@ def evaluate(
     is_path = data is None or isinstance(data, str | os.PathLike)
     file = _absolute(data) if is_path else store_rows(data)
     with _called_from_python():
-        found = compare(_listed(paths, "run"), user_file(file, encoding, sheet), options)
+        found = compare(_listed(paths, "run"), user_file(file, encoding, sheet, image_folder), options)
     return ShownList((each.as_json() for each in found), lambda: tables.as_html(tables.blocks_of(found, examples)))
 
 
@@ -86,6 +88,7 @@ def generate(
     file: PathLike | None,
     encoding: str | None,
     sheet: str | None,
+    image_folder: PathLike | None,
     tools: Any,
     options: Mapping[str, Any],
     batch_size: int,
@@ -98,11 +101,11 @@ def generate(
         raise ConfigError("prompts", "give either those or file.")
     asked, here = _absolute(file), Path.cwd()
     with _called_from_python():
-        images_for = _images_for(image, images)
+        images_for, source = _images_for(image, images), user_file(asked, encoding, sheet, image_folder)
         checked = GenerationOptions(**options, tools=read_tools(tools))
         with opened_model(os.fspath(path), trust_code) as model:
             check_writes_text(config := model.config())
-            if source := user_file(asked, encoding, sheet):
+            if source:
                 requests = _with_images(read_requests(source, config), images_for)
             else:
                 requests = _requests_of(prompts, config, images_for, here)

@@ -28,11 +28,11 @@ from llmfoundry.data.rows.preferences import read_pair, request_of
 from llmfoundry.data.rows.preprocessing import dataset_constructor, open_examples, run_code_file
 from llmfoundry.data.rows.prompt_template import write_prompt
 from llmfoundry.data.rows.tools import parse_tools
-from llmfoundry.storage.location import is_url
+from llmfoundry.storage.location import locate
 from llmfoundry.utils.exceptions import BadImageError, ConfigError, UserError, raise_together
 from llmfoundry.utils.terminal import log
 
-FILE_FLAGS = "--encoding", "--sheet"
+FILE_FLAGS = "--encoding", "--sheet", "--image-folder"
 _Request = TypeVar("_Request", bound=Chat | str)
 
 
@@ -41,12 +41,19 @@ class UserFile:
     path: Path
     encoding: str | None
     sheet: str | None
+    image_folder: str | None = None
+    """It is never that of the training data, whose images may have the same names as this file's."""
 
 
-def user_file(path: Path | None, encoding: str | None, sheet: str | None) -> UserFile | None:
-    if not path and (encoding or sheet):
-        raise ConfigError("--encoding" if encoding else "--sheet", "it describes a file, and none is named.")
-    return UserFile(path, encoding, sheet) if path else None
+def user_file(
+    path: Path | None, encoding: str | None, sheet: str | None, image_folder: str | os.PathLike[str] | None = None
+) -> UserFile | None:
+    """Call this before a run is opened, which changes the working directory."""
+    if path:
+        return UserFile(path, encoding, sheet, str(locate(image_folder).resolve()) if image_folder else None)
+    if given := [flag for flag, value in zip(FILE_FLAGS, (encoding, sheet, image_folder), strict=True) if value]:
+        raise ConfigError(given[0], "it describes a file, and none is named.")
+    return None
 
 
 @errors_for_command(FILE_FLAGS)
@@ -61,14 +68,6 @@ def read_requests(file: UserFile, config: Config) -> list[tuple[int, Chat | str]
         lines = enumerate(read_text_lines(name, file.encoding), start=1)
         return [(line, write_prompt(config.first_dataset, text)) for line, text in lines if text.strip()]
     dataset = like_training(config, file)
-    if dataset.image_folder:
-        # The images beside the file may have the names of those that were trained.
-        with suppress(UserError):
-            return _requests_in(dataset.with_changes({"image_folder": None}), name)
-    return _requests_in(dataset, name)
-
-
-def _requests_in(dataset: DatasetConfig, name: str) -> list[tuple[int, Chat | str]]:
     requests: list[tuple[int, Chat | str]] = []
     bad_rows: list[Any] = []
     for _, line, row in open_examples(dataset).rows():
@@ -91,9 +90,6 @@ def like_training(config: Config, file: UserFile) -> DatasetConfig:
     settings = trained.model_dump(include={*FormatConfig.model_fields, "preprocessing_fn", "preprocessing_setup"})
     if trained.hf_name in dataset_constructor.registered and not trained.columns:
         settings["preprocessing_fn"] = trained.preprocessing_fn or trained.hf_name
-    if trained.image_folder and not is_url(trained.image_folder):
-        # Another model reads it in its own working directory.
-        settings["image_folder"] = str(Path(trained.image_folder).absolute())
     return as_file(config, file, settings)
 
 
@@ -101,7 +97,12 @@ def as_file(config: Config, file: UserFile, of_rows: Mapping[str, Any] | None = 
     """Returns a data set config that finds the rows of `file` as those of the training data were found."""
     trained = config.first_dataset
     settings = {**(of_rows or {}), **trained.model_dump(include={"cells", "keep_totals"})}
-    settings |= {"path": str(file.path), "encoding": file.encoding, "sheet": file.sheet}
+    settings |= {
+        "path": str(file.path),
+        "encoding": file.encoding,
+        "sheet": file.sheet,
+        "image_folder": file.image_folder,
+    }
     if format_suffix(str(file.path)) in TEXT_SUFFIXES:
         settings["split_on"] = trained.split_on
     elif format_suffix(str(file.path)) in (".csv", ".tsv"):

@@ -35,7 +35,7 @@ from llmfoundry.runs.evaluate.history import differing
 from llmfoundry.runs.evaluate.models import Options, Result
 from llmfoundry.runs.user_files import UserFile
 from llmfoundry.training.callbacks import trackers
-from llmfoundry.utils.exceptions import ConfigError
+from llmfoundry.utils.exceptions import ConfigError, UserError
 
 END_OF_TURN = 3
 QUESTION, ANSWERS = "the cat sat", ["red mat", "a dog ran", "the log", "a bird flew", "Hello world", "red log"]
@@ -258,7 +258,7 @@ def test_eval_counts_an_image_as_one_even_if_it_has_most_rows(run, tmp_path, see
 
 def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path):
     file = write_jsonl(tmp_path / "test.jsonl", [{"image": "gone.png", "prompt": "a", "completion": "red"}])
-    assert invoke("eval", run, "--data", file, status=2).stderr.endswith("gone.png is missing.\n")
+    assert invoke("eval", run, "--data", file, status=2).stderr.endswith("set --image-folder.\n")
     own = Path(save_picture(run.parent, 0))
     aside = own.rename(tmp_path / "gone.png")
     try:
@@ -269,9 +269,7 @@ def test_eval_gives_advice_that_it_can_follow_if_an_image_is_gone(run, tmp_path)
     assert "may have trained some of these rows" in messages[1]
 
 
-def test_a_runs_image_folder_serves_all_models_and_yields_to_the_images_beside_a_file(
-    vision_model, tmp_path, monkeypatch
-):
+def test_a_runs_image_folder_serves_its_own_rows_and_no_other_file(vision_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     changes = {"path": "rows.jsonl", "image_folder": "pictures", "holdout": 0.34}
     changes = {f"train_loader.dataset.{key}": value for key, value in changes.items()}
@@ -285,12 +283,19 @@ def test_a_runs_image_folder_serves_all_models_and_yields_to_the_images_beside_a
         (found,) = llmfoundry.evaluate([*models], max_new_tokens=1, **options)
         return {Path(name).parent.name for row in found["rows"] for name in row.get("images", ())}
 
-    assert images_of(model, run) == images_of(model, run, data="../rows.jsonl") == {"pictures"}
+    assert images_of(model, run) == {"pictures"}
+    for command, flag in ("eval", "--data"), ("generate", "--file"):
+        assert "another folder, set --image-folder." in invoke(command, run, flag, "../rows.jsonl", status=2).stderr
+        invoke(command, run, flag, "../rows.jsonl", "--image-folder", "../pictures", "--max-new-tokens", 1)
+    with pytest.raises(UserError, match=r"set image_folder\."):
+        llmfoundry.generate(run, file="../rows.jsonl")
     picture(9).save(name := Path(save_picture(other, 0)).name)
     file = write_jsonl(other / "test.jsonl", [{"image": name, "prompt": QUESTION, "completion": "red"}])
     assert images_of(run, data=file) == {"other"}
     assert llmfoundry.generate(run, file=file) == llmfoundry.generate(run, QUESTION, image=picture(9))
-    assert len(llmfoundry.generate(run, file="../rows.jsonl")) == 6
+    file = shutil.move(file, tmp_path)
+    assert images_of(model, run, data=file, image_folder=".") == {"other"}
+    assert llmfoundry.generate(run, file=file, image_folder=".") == llmfoundry.generate(run, QUESTION, image=name)
 
 
 def test_eval_counts_the_replies_that_differ_only_in_case_or_punctuation():

@@ -91,7 +91,7 @@ class FormatConfig(Section):
 
     image_folder: Digested[Name | None] = None
     """The folder or URL at which the relative paths of images start. An image may also be beside its data file, as
-    it is by default, but not in both places."""
+    it is by default, but not in both places. Evaluation data does not inherit it."""
 
     fetch_images: Digested[bool] = False
     """Downloads the images that rows name by a URL. Without this, such a row is a bad row."""

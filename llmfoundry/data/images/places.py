@@ -157,7 +157,7 @@ def _one_among(places: list[str]) -> Located | None:
         if stamp := stamp_of(place):
             found.append(Located(place, stamp))
     if found[1:] and len({os.path.realpath(each.source) for each in found}) > 1:
-        advice = "Remove one, or set dataset.image_folder: null."
+        advice = "Remove one, or set dataset.image_folder to the data file's own folder."
         raise BadImageError(found[0].name, "is both in dataset.image_folder and beside its data file", advice=advice)
     return next(iter(found), None)
 

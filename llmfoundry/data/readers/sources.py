@@ -31,6 +31,7 @@ from llmfoundry.data.readers.reader import (
 from llmfoundry.storage.folders import cache_folder
 from llmfoundry.storage.location import file_system, is_url
 from llmfoundry.utils.exceptions import ConfigError, FinetuningFileNotFoundError, MisconfiguredHfDatasetError, UserError
+from llmfoundry.utils.key_names import user_key
 
 T = TypeVar("T")
 
@@ -115,18 +116,18 @@ def for_command(message: str, flags: Collection[str]) -> str:
     """Rewords a message for a command that has no config, and only these `flags` in place of a data set's keys."""
     message = message.replace(ENCODING_KEY, "dataset.encoding")
     for flag in flags:
-        message = re.sub(rf"\bdataset\.{flag.removeprefix('--')}\b", flag, message)
+        message = re.sub(rf"\bdataset\.{flag.removeprefix('--').replace('-', '_')}\b", user_key(flag), message)
     sentences = (_OTHER_ADVICE.sub(".", each) for each in _SENTENCE_BREAK.split(message))
     return " ".join(each for number, each in enumerate(sentences) if not (number and _ADVICE.search(each)))
 
 
 @contextmanager
-def errors_for_command(flags: Collection[str]) -> Iterator[None]:
-    """Passes the errors of this block through `for_command`."""
+def errors_for_command(flags: Collection[str], kind: type[UserError] = UserError) -> Iterator[None]:
+    """Passes this block's errors of that kind through `for_command`."""
     try:
         yield
     except UserError as error:
-        for problem in (error, *error.others):
+        for problem in (each for each in (error, *error.others) if isinstance(each, kind)):
             problem.error = for_command(problem.error, flags)
         raise
 

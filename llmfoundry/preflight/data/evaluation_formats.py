@@ -15,7 +15,8 @@ from llmfoundry.tasks import TASKS
 _SHAPE = {"columns", "preprocessing_fn", "preprocessing_setup", "message_keys", "roles"}
 # Evaluation data may come in another form, such as chats, so each of these groups is taken only where it fits.
 _GROUPS = {"split_on"}, _SHAPE
-_KEYS = {*FormatConfig.model_fields, *itertools.chain(*_GROUPS), "cells"}
+# Other rows' images may have the names of the trained ones.
+_KEYS = {*FormatConfig.model_fields, *itertools.chain(*_GROUPS), "cells"} - {"image_folder"}
 # llm-foundry has these keys too, and gives each loader its own.
 _LLM_FOUNDRYS = {"columns", "preprocessing_fn", "max_seq_len", "on_too_long", "target_prompts", "target_responses"}
 _ROWS_TRIED = 10

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llmfoundry.config import Config
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
+from llmfoundry.data.readers.sources import errors_for_command
 from llmfoundry.models.generation.generator import USUAL_NEW_TOKENS
 from llmfoundry.objectives.rl.rewards import REWARD
 from llmfoundry.preflight.data.holdout import has_trained_image
@@ -19,15 +20,15 @@ from llmfoundry.runs.evaluate.comparison import BASE, TUNED, Comparison
 from llmfoundry.runs.evaluate.history import best_validation, differing, settings_of
 from llmfoundry.runs.evaluate.models import Candidate, Options, Result, Trial
 from llmfoundry.runs.evaluate.rows import OVERLAP, UNSEEN_FILE, Part, RowSet
-from llmfoundry.runs.user_files import UserFile
+from llmfoundry.runs.user_files import FILE_FLAGS, UserFile
 from llmfoundry.tasks.causal_lm import CausalLMTask
 from llmfoundry.tasks.task import GenerativeTask, Task
-from llmfoundry.utils.exceptions import ConfigError, UserError
+from llmfoundry.utils.exceptions import BadImageError, ConfigError, UserError
 from llmfoundry.utils.key_names import user_key
 from llmfoundry.utils.terminal import log
 from llmfoundry.utils.words import counted
 
-_FLAGS = {"columns": "--column", "encoding": "--encoding", "sheet": "--sheet"}
+_FLAGS = {"columns": "--column", "encoding": "--encoding", "sheet": "--sheet", "image_folder": "--image-folder"}
 _EXAMPLE_OF_COLUMNS = (
     "--column, as in {prompt: question, response: answer}",
     "--column, as in --column prompt=ask --column response=say",
@@ -61,7 +62,8 @@ def compare(paths: Sequence[str], data: UserFile | None, options: Options, is_br
     """
     if options.columns and not data:
         raise ConfigError("--column", "it describes a file, and none is named.")
-    with models.opened_candidates(paths, options) as candidates:
+    flags = FILE_FLAGS if data else ()
+    with errors_for_command(flags, BadImageError), models.opened_candidates(paths, options) as candidates:
         if len(candidates) == 1 and candidates[0].run:
             return _with_its_base(candidates[0], data, options)
         rounds = [_on_file(data, candidates, options)] if data else _on_held_out(candidates, options)

@@ -241,10 +241,9 @@ def plan_of(config: Config) -> tuple[Plan, list[Notice]]:
         findings.raise_errors()
     except UserError as error:
         for problem in (each for each in (error, *error.others) if isinstance(each, BadImageError)):
-            # The command has no way to set a data set's keys.
-            problem.error = for_command(problem.error, ())
             if problem.location != EvalDataLoaderLocation:
-                problem.error += " A run's own data tells which rows it has trained, so put the image back."
+                advice = "A run's own data tells which rows it has trained, so put the image back."
+                problem.error = f"{for_command(problem.error, ())} {advice}"
         # Rows that also stand in for the training data would have each of their faults told twice.
         raise_together([each for each in (error, *error.others) if each.location == EvalDataLoaderLocation])
         raise

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from itertools import product
 from operator import and_
 from typing import Any
 
@@ -28,7 +27,7 @@ from llmfoundry.preflight.data.row_problems import count_rows
 from llmfoundry.preflight.plan import Plan
 from llmfoundry.runs.evaluate.models import Candidate, plan_of
 from llmfoundry.runs.evaluate.replies import PAIRS, WANTED_REPLIES
-from llmfoundry.runs.user_files import UserFile, like_training
+from llmfoundry.runs.user_files import UserFile, like_training, user_file
 from llmfoundry.scoring.built_in import BUILT_IN
 from llmfoundry.tasks import TASKS
 from llmfoundry.utils.exceptions import ConfigError, UserError
@@ -100,7 +99,8 @@ def _copy(candidate: Candidate, dataset: SourceConfig, rows: ExampleSet) -> Part
     source = source.source if isinstance(source, Preprocessed) else source
     wanted = set(zip(rows.column("file").tolist(), rows.column("line").tolist(), strict=True))
     found = [each for each in source.rows() if each[:2] in wanted and isinstance(each[2], str | dict)]
-    file = UserFile(store_rows([parsed(row) for *_, row in found]), None, None)
+    file = user_file(store_rows([parsed(row) for *_, row in found]), None, None, dataset.image_folder)
+    assert file
     own = like_training(candidate.config.with_changes({"train_loader.dataset.parts": [dataset]}), file)
     return Part(file, {candidate.name: own}, [{"file": redact(source.files[n]), "line": line} for n, line, _ in found])
 
@@ -159,19 +159,16 @@ def _datasets_for(
             own[each.name] = part.formats.get(each.name) or like_training(each.config, part.file)
     known = [*part.formats.values(), *own.values()]
     shapes = [{key: getattr(each, key) for key in _SHAPE} for each in known]
-    # Where the images are depends on the rows, and not on the model. None leaves only the folder of their file.
-    folders = dict.fromkeys([*filter(None, (each.image_folder for each in known)), None])
-    places = [{"image_folder": folder, "fetch_images": any(each.fetch_images for each in known)} for folder in folders]
+    may_fetch = any(each.fetch_images for each in known)
     datasets = []
     for each in candidates:
         config, dataset = each.config, own[each.name]
         # The command has no option for rows that are too long. A warning counts those that are cut.
         cutting = dataset.on_too_long or ("split" if config.task.is_causal and not each.rewarding else "truncate")
-        dataset = dataset.with_changes({"on_too_long": cutting}).as_evaluated()
+        dataset = dataset.with_changes({"on_too_long": cutting, "fetch_images": may_fetch}).as_evaluated()
         choices = [_named(config, columns)] if columns else [{}, *shapes, *_plain_shapes(config)]
-        readings = (dataset.with_changes(place | choice) for place, choice in product(places, choices))
         with chdir(each.home):
-            datasets.append(max(readings, key=partial(_fit_of_shape, each)))
+            datasets.append(max(map(dataset.with_changes, choices), key=partial(_fit_of_shape, each)))
     return datasets
 
 

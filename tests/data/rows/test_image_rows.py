@@ -221,6 +221,7 @@ def test_a_path_starts_at_its_own_file_or_at_image_folder(folder, tmp_path, monk
     assert [*map(images_of, _read(f"{folder}/**/rows.jsonl"))] == [[B], [A]]
     with pytest.raises(UserError, match="is both in"):
         _read(folder / "more", image_folder=str(folder))
+    assert [*map(images_of, _read(folder / "more", image_folder=str(folder / "more")))] == [[B]]
     (folder / "more/a.png").unlink()
     assert [*map(images_of, _read(folder / "more", image_folder=str(folder)))] == [[A]]
     monkeypatch.setenv("HOME", str(folder))

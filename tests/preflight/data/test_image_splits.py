@@ -1,5 +1,7 @@
 """No picture is both trained and evaluated, unless it is a logo."""
 
+from pathlib import Path
+
 import pytest
 from support.configs import changed
 from support.data import write_jsonl
@@ -77,6 +79,14 @@ def test_rows_that_have_only_a_logo_are_split_by_their_text(with_rows, files):
     trained, held_out = _lines(with_rows({f"{DATASET}.holdout": 0.25}, train=rows))
     assert 4 <= len(held_out) < len(trained)
     assert {row // 2 for row in held_out}.isdisjoint(row // 2 for row in trained)
+
+
+def test_an_evaluation_file_does_not_read_the_trained_images_of_the_same_names(with_rows, files):
+    folder, names = str(Path(files[0]).parent), [Path(file).name for file in files]
+    rows = [image_chat([name]) for name in names[:4]]
+    config = with_rows({f"{DATASET}.image_folder": folder}, train=rows[1:], eval=rows[:1])
+    assert "set eval_loader.dataset.image_folder." in llmfoundry.validate(config)["errors"][0]["message"]
+    assert _lines(changed(config, {"eval_loader.dataset.image_folder": folder})) == [{0, 1, 2}, {0}]
 
 
 def test_an_evaluation_file_takes_only_the_same_question_about_the_same_picture(with_rows, files):
