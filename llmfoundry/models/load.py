@@ -123,7 +123,7 @@ def load_tower(spec: ModelSpec, architecture: Any, dtype: torch.dtype, device: t
     # This may happen in the middle of a step, and loading seeds the generators.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         model = towers.without_peft(_load(spec, architecture, CAUSAL_LM, None, None))
-    parts = torch.nn.ModuleList(map(model.get_submodule, towers.vision_names(model)))
+    parts = towers.vision_parts(model)
     kept = set(parts.parameters())
     for parameter in model.requires_grad_(False).parameters():
         # Buffers, such as rotary frequencies, keep their type.

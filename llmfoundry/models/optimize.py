@@ -200,6 +200,11 @@ def _fuse_layers(runner: ModelRunner, chosen: Optimizations) -> None:
     runner.forest.has_fused_layers = fuse(runner.forest.decoder)
 
 
+def _speed_up_tower(runner: ModelRunner, chosen: Optimizations) -> None:
+    if runner.vision:
+        runner.vision.speeds_up_tower = True
+
+
 def _multiply_in_fp8(runner: ModelRunner, chosen: Optimizations) -> None:
     assert runner.forest
     multiply_in_fp8(runner.forest.decoder.layers, Fp8Products())
@@ -308,6 +313,7 @@ CONVERTERS = (
     Converter(_fuse_lora, lambda chosen: chosen.fuses_lora, _AFTER_SHARDING),
     Converter(_fuse_packed_layers, lambda chosen: chosen.fuses_packed_layers, _AFTER_SHARDING),
     Converter(_fuse_layers, lambda chosen: chosen.fuses_layers, _AFTER_SHARDING),
+    Converter(_speed_up_tower, lambda chosen: chosen.reads_forests, _AFTER_SHARDING),
     Converter(_multiply_in_fp8, lambda chosen: chosen.multiplies_in_fp8, _AFTER_SHARDING),
     Converter(_use_attention_kernel, lambda chosen: chosen.reads_forests and chosen.attention, _AFTER_SHARDING),
     Converter(_split_tokens, lambda chosen: chosen.context.size > 1, _AFTER_SHARDING),

@@ -61,6 +61,10 @@ def vision_names(model: Any) -> list[str]:
     return [name for name in tower_names(model) if "audio" not in name]
 
 
+def vision_parts(model: Any) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(map(model.get_submodule, vision_names(model)))
+
+
 def vision_parameters(model: Any) -> set[torch.nn.Parameter]:
     """Return those of the vision tower and of its projector, even if they are set aside."""
     with with_towers(model := without_peft(model)):

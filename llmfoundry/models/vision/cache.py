@@ -31,12 +31,11 @@ from torch import Tensor
 from llmfoundry.data.batch.labels import to_device
 from llmfoundry.data.batch.steps import Example
 from llmfoundry.data.workers import map_in_threads
-from llmfoundry.models.attention.products import TOWER_ATTENTION
-from llmfoundry.models.fused.matmul import multiply_in_onednn, prefers_onednn
+from llmfoundry.models.fused.matmul import prefers_onednn
 from llmfoundry.models.identity import base_digests, tower_digests
 from llmfoundry.models.load import load_tower
-from llmfoundry.models.towers import vision_names
-from llmfoundry.models.vision.features import ImageFeatures, ImageTask, image_features, pixels_of, token_count
+from llmfoundry.models.towers import vision_parts
+from llmfoundry.models.vision.features import ImageFeatures, ImageTask, image_features, pixels_of, speed_up, token_count
 from llmfoundry.storage import folders
 from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.version import __version__
@@ -118,8 +117,7 @@ class FeatureCache:
                 name = self._task.config.model.pretrained_model_name_or_path
                 raise UserError(f"{reason} Put them back, and resume.").at(name)
             self._tower = load_tower(self._task.config.model_spec, self._task.architecture, self._dtype, self._device)
-            if self._device.type == "cpu":
-                _suit_to_a_cpu(self._tower, self._dtype)
+            speed_up(self._tower)
         return self._tower
 
     def release_tower(self) -> None:
@@ -210,19 +208,6 @@ def _levels_and_width(task: ImageTask) -> tuple[int, int]:
     return 1 + len(deeper), task.architecture.get_text_config().hidden_size
 
 
-def _parts(model: Any) -> torch.nn.ModuleList:
-    return torch.nn.ModuleList(map(model.get_submodule, vision_names(model)))
-
-
-def _suit_to_a_cpu(model: Any, dtype: torch.dtype) -> None:
-    # Otherwise the patches would be laid out by channel, and every norm would have to transpose them.
-    torch.nn.utils.convert_conv2d_weight_memory_format(_parts(model), torch.channels_last)
-    if prefers_onednn():
-        model.set_attn_implementation({"vision_config": TOWER_ATTENTION})
-    if dtype == torch.float32:
-        multiply_in_onednn(_parts(model))
-
-
 def _files() -> Iterator[tuple[str, os.stat_result]]:
     """Yields the files of all towers, with any that a kill has left half written. Other runs may remove some."""
     for folder in cache_root().glob(_OWN_NAME):
@@ -262,7 +247,7 @@ def _digest(*values: object) -> str:
 
 
 def _weights_digest(model: Any) -> str:
-    parts = _parts(model)
+    parts = vision_parts(model)
     tensors = {
         name: xxhash.xxh3_128_hexdigest(each.cpu().flatten().view(torch.uint8).numpy())
         for name, each in parts.state_dict().items()

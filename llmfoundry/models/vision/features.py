@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from llmfoundry.models import towers
+from llmfoundry.models.attention.products import TOWER_ATTENTION
 from llmfoundry.models.families import ImageTokens, image_tokens_of
-from llmfoundry.models.fused.matmul import compute_dtype
+from llmfoundry.models.fused.matmul import compute_dtype, multiply_in_onednn, prefers_onednn
 from llmfoundry.models.load import load_tower
 
 
@@ -56,6 +57,9 @@ class Vision:
 
         self.tokens_in_training = 0
         """Counts the tokens of the images that the tower has read in training passes."""
+
+        self.speeds_up_tower = False
+        """Whether a frozen tower computes as the cache's does, or as the stock one."""
 
         self._frozen: Any = None
 
@@ -122,6 +126,8 @@ class Vision:
         if self._frozen is None:
             task, dtype = self._task, compute_dtype(self._embeddings)
             self._frozen = load_tower(task.config.model_spec, task.architecture, dtype, self.device)
+            if self.speeds_up_tower:
+                speed_up(self._frozen)
         return self._frozen
 
     def _pixels(self, tokens: Sequence[int]) -> dict[str, Tensor]:
@@ -153,6 +159,19 @@ class Vision:
             if is_text.any() and not (image_tokens_of(self._model.config) or ImageTokens()).reads_padding:
                 hooks.enter_context(self._model.get_input_embeddings().register_forward_pre_hook(restore))
             yield ids.masked_fill(is_text, getattr(text, "pad_token_id", None) or 0)
+
+
+def speed_up(model: Any) -> None:
+    """Suits a frozen tower to the CPU, if it is on one."""
+    parts = towers.vision_parts(model)
+    if not (weight := next(parts.parameters())).is_cpu:
+        return
+    # Otherwise the patches would be laid out by channel, and every norm would have to transpose them.
+    torch.nn.utils.convert_conv2d_weight_memory_format(parts, torch.channels_last)
+    if prefers_onednn():
+        model.set_attn_implementation({"vision_config": TOWER_ATTENTION})
+    if weight.dtype == torch.float32:
+        multiply_in_onednn(parts)
 
 
 def token_count(task: ImageTask, token: int) -> int:

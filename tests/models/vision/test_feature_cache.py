@@ -267,7 +267,7 @@ def test_a_teacher_with_the_same_tower_shares_the_features(pictured, tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_reads_back_what_its_stock_tower_gives(pictured, vision_model, name, monkeypatch):
-    monkeypatch.setattr(cache, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(features, "prefers_onednn", lambda: True)
     monkeypatch.setattr(products, "FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(products, "_MOST_SCORES", 100)
     own, task, tokens = _cache_of(pictured, {"model.pretrained_model_name_or_path": vision_model(name)})

@@ -40,6 +40,7 @@ from llmfoundry.models.attention.choice import FLASH_ATTENTION, FLEX_ATTENTION, 
 from llmfoundry.models.capabilities import FAST_PATH, for_images
 from llmfoundry.models.optimize import optimize_for_use
 from llmfoundry.models.towers import is_in_a_tower
+from llmfoundry.models.vision import features
 from llmfoundry.models.vision.features import ImageFeatures, Vision
 from llmfoundry.models.vision.forest import ForestImages
 from llmfoundry.tasks.causal_lm import CausalLMTask, ExampleParser
@@ -126,6 +127,16 @@ def test_an_adapter_over_a_frozen_tower(config, vision_model, rows, name):
     savings = activations.ActivationSavings(99, is_tiled=True)
     with mock.patch.object(activations, "FEWEST_TOKENS_PER_TILE", 100):
         assert max(_differences(config, vision_model(name), rows, ADAPTER, savings=savings)) < 1e-4
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_without_the_cache_only_the_fast_path_speeds_up_a_frozen_tower(config, vision_model, rows, is_fast):
+    task = _task(config, folder := vision_model("idefics3"), {"fast_path": is_fast})
+    optimize_for_use(module := task.load_module(torch.float32), choose_optimizations(task, World(), "fp32"))
+    token = _sequence(task, stock_processor(folder), rows[0]).ids.min()
+    with mock.patch.object(features, "speed_up", wraps=features.speed_up) as speed_up:
+        module.vision.features([int(token)] * 2)
+    assert speed_up.call_count == is_fast
 
 
 @pytest.mark.parametrize("name", usually_only({"idefics3", "qwen3_vl"}, TYPES))
