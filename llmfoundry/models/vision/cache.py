@@ -35,7 +35,14 @@ from llmfoundry.models.fused.matmul import prefers_onednn
 from llmfoundry.models.identity import base_digests, tower_digests
 from llmfoundry.models.load import load_tower
 from llmfoundry.models.towers import vision_parts
-from llmfoundry.models.vision.features import ImageFeatures, ImageTask, image_features, pixels_of, speed_up, token_count
+from llmfoundry.models.vision.features import (
+    ImageFeatures,
+    ImageTask,
+    image_features,
+    pixels_of,
+    speed_up_tower,
+    token_count,
+)
 from llmfoundry.storage import folders
 from llmfoundry.utils.exceptions import UserError
 from llmfoundry.utils.version import __version__
@@ -117,7 +124,7 @@ class FeatureCache:
                 name = self._task.config.model.pretrained_model_name_or_path
                 raise UserError(f"{reason} Put them back, and resume.").at(name)
             self._tower = load_tower(self._task.config.model_spec, self._task.architecture, self._dtype, self._device)
-            speed_up(self._tower)
+            speed_up_tower(self._tower)
         return self._tower
 
     def release_tower(self) -> None:

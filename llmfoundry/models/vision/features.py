@@ -50,8 +50,8 @@ class Vision:
     def __init__(self, model: Any, task: ImageTask) -> None:
         self._model, self._task = towers.without_peft(model), task
         self.is_trained = bool(task.config.model.train_vision)
-        names = towers.vision_names(self._model) if self.is_trained else []
-        self._modules = [*map(self._model.get_submodule, names), *towers.unknown_parts(self._model)]
+        trained = towers.vision_parts(self._model) if self.is_trained else ()
+        self._modules = [*trained, *towers.unknown_parts(self._model)]
         self.cache: FeatureSource | None = None
         """Takes the place of a frozen tower on the forest."""
 
@@ -59,7 +59,7 @@ class Vision:
         """Counts the tokens of the images that the tower has read in training passes."""
 
         self.speeds_up_tower = False
-        """Whether a frozen tower computes as the cache's does, or as the stock one."""
+        """Whether a frozen tower gets `speed_up_tower` when it loads. The stock path's does not."""
 
         self._frozen: Any = None
 
@@ -127,7 +127,7 @@ class Vision:
             task, dtype = self._task, compute_dtype(self._embeddings)
             self._frozen = load_tower(task.config.model_spec, task.architecture, dtype, self.device)
             if self.speeds_up_tower:
-                speed_up(self._frozen)
+                speed_up_tower(self._frozen)
         return self._frozen
 
     def _pixels(self, tokens: Sequence[int]) -> dict[str, Tensor]:
@@ -161,8 +161,8 @@ class Vision:
             yield ids.masked_fill(is_text, getattr(text, "pad_token_id", None) or 0)
 
 
-def speed_up(model: Any) -> None:
-    """Suits a frozen tower to the CPU, if it is on one."""
+def speed_up_tower(model: Any) -> None:
+    """Gives a frozen tower the memory layout and the kernels that are fastest on a CPU. Elsewhere it does nothing."""
     parts = towers.vision_parts(model)
     if not (weight := next(parts.parameters())).is_cpu:
         return

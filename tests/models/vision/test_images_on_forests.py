@@ -134,9 +134,9 @@ def test_without_the_cache_only_the_fast_path_speeds_up_a_frozen_tower(config, v
     task = _task(config, folder := vision_model("idefics3"), {"fast_path": is_fast})
     optimize_for_use(module := task.load_module(torch.float32), choose_optimizations(task, World(), "fp32"))
     token = _sequence(task, stock_processor(folder), rows[0]).ids.min()
-    with mock.patch.object(features, "speed_up", wraps=features.speed_up) as speed_up:
+    with mock.patch.object(features, "speed_up_tower", wraps=features.speed_up_tower) as speed_up_tower:
         module.vision.features([int(token)] * 2)
-    assert speed_up.call_count == is_fast
+    assert speed_up_tower.call_count == is_fast
 
 
 @pytest.mark.parametrize("name", usually_only({"idefics3", "qwen3_vl"}, TYPES))
