@@ -9,8 +9,9 @@ from support.masks import WITH_TOOLS
 from support.models import make_tokenizer
 
 from llmfoundry.config.schema.data import LoaderConfig
-from llmfoundry.data.chat.encoding import EncodedRow, RowEncoder, encode_raw
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.template import ChatTemplate
+from llmfoundry.data.encoder import EncodedRow, encode_raw
 from llmfoundry.data.readers.files import read_rows
 from llmfoundry.data.readers.reader import ReadOptions
 from llmfoundry.data.rows.formats import EXAMPLE_KEYS

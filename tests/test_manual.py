@@ -10,7 +10,7 @@ from support import ROOT
 from support.commands import finish, invoke, start_composer
 from support.data import write_jsonl
 
-from llmfoundry.data.chat.encoding import Shortfall
+from llmfoundry.data.encoder import Shortfall
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmfoundry.data.chat.encoding import EncodedRow, Shortfall
+from llmfoundry.data.encoder import EncodedRow, Shortfall
 from llmfoundry.data.rows.examples import Text
 from llmfoundry.utils import exceptions
 from llmfoundry.utils.exceptions import BadImageError, BaseContextualError, UserError, restore_error

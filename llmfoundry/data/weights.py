@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from llmfoundry.config.schema.data import FormatConfig
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder, Shortfall
+from llmfoundry.data.encoder import EncodedRow, Encoder, Shortfall
 from llmfoundry.data.rows.keys import as_row, normalize_keys
 from llmfoundry.utils.exceptions import InvalidCellError, MissingColumnError
 

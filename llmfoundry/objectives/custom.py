@@ -18,7 +18,8 @@ from llmfoundry.config.schema.objective import CustomConfig, LoadedConfig, Loade
 from llmfoundry.config.schema.section import Section
 from llmfoundry.config.user_code import UserCode, defined_at, misfit_of, postponing_errors
 from llmfoundry.data.batch.steps import BatchSize, Example, Step
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder, RowEncoder
+from llmfoundry.data.chat.encoding import RowEncoder
+from llmfoundry.data.encoder import EncodedRow, Encoder
 from llmfoundry.data.rows.preferences import kind_of
 from llmfoundry.models.fused.head import TokenLoss
 from llmfoundry.objectives.objective import Batch, LabelScores, Objective, Policy

@@ -11,7 +11,8 @@ from torch import Tensor
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import KTOConfig
 from llmfoundry.data.batch.steps import BatchSize, Example, Step, TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder, RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
+from llmfoundry.data.encoder import EncodedRow, Encoder, Shortfall
 from llmfoundry.data.rows.preferences import Rated, read_rated
 from llmfoundry.objectives.objective import Batch, LabelScores, Policy
 from llmfoundry.objectives.preference import PreferenceObjective, encode_whole, extra, weighted_sums, wins, with_extras

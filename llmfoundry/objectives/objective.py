@@ -11,9 +11,10 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import ObjectiveConfig, SFTConfig
 from llmfoundry.data.batch.steps import BatchSize, Example, Step, TokenSequence
 from llmfoundry.data.chat.calls import Tools
-from llmfoundry.data.chat.encoding import Encoder, RowEncoder
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.chat.template import ChatTemplate
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.rows.formats import parse_row
 from llmfoundry.distributed.world import World
 from llmfoundry.models.fused.head import TokenLoss

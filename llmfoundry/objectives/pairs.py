@@ -13,7 +13,8 @@ from torch import Tensor
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import DPOConfig, ORPOConfig, SimPOConfig
 from llmfoundry.data.batch.steps import Example, Step, TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder, RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
+from llmfoundry.data.encoder import EncodedRow, Encoder, Shortfall
 from llmfoundry.data.rows.preferences import Pair, read_pair
 from llmfoundry.objectives.objective import Batch, LabelScores, Policy
 from llmfoundry.objectives.preference import (

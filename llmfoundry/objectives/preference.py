@@ -6,8 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from llmfoundry.data.batch.steps import BatchSize, Example, TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.digests import content_hash
+from llmfoundry.data.encoder import EncodedRow, Shortfall
 from llmfoundry.data.rows.preferences import Pair, Rated, Reply, context_of
 from llmfoundry.objectives.objective import Batch, Objective
 from llmfoundry.utils.exceptions import InvalidConversationError

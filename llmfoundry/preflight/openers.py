@@ -14,7 +14,7 @@ from typing import ClassVar
 from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.model import ModelConfig
-from llmfoundry.data.chat.encoding import Encoder
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.readers.reader import ReadOptions
 from llmfoundry.data.readers.sources import Files, Source

@@ -18,7 +18,7 @@ from rich.text import Text
 from llmfoundry.config import Config
 from llmfoundry.data.batch.padded import UNLABELLED
 from llmfoundry.data.batch.steps import TokenSequence, as_tokens
-from llmfoundry.data.chat.encoding import TOO_LONG, EncodedRow, encode_raw
+from llmfoundry.data.encoder import TOO_LONG, EncodedRow, encode_raw
 from llmfoundry.data.images.image import Image
 from llmfoundry.data.readers.reader import Remark, item_number
 from llmfoundry.preflight.data.evaluation_formats import with_inherited_formats

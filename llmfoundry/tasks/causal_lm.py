@@ -21,12 +21,13 @@ from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.padded import PaddedLayout
 from llmfoundry.data.batch.steps import BatchSize, Example, Tokens, TokenSequence
 from llmfoundry.data.chat.calls import Tools
-from llmfoundry.data.chat.encoding import Encoder, RowEncoder
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply, ReplyParser
 from llmfoundry.data.chat.served_template import served_template
 from llmfoundry.data.chat.template import ChatTemplate, default_template, with_defaults
 from llmfoundry.data.chat.tokenization import decode
 from llmfoundry.data.chunked.encoding import RecordEncoder
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, prompt_of
 from llmfoundry.data.weights import weighing

@@ -19,8 +19,9 @@ from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.batch.labels import stack_weights, to_device
 from llmfoundry.data.batch.padded import UNLABELLED, UnpaddingLayout, pad
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder, Shortfall, UnknownTokens
+from llmfoundry.data.chat.encoding import UnknownTokens
 from llmfoundry.data.digests import content_hash
+from llmfoundry.data.encoder import EncodedRow, Encoder, Shortfall
 from llmfoundry.data.rows.formats import read_row
 from llmfoundry.data.rows.unused_keys import unpicked_keys
 from llmfoundry.data.weights import weighing

@@ -23,7 +23,7 @@ from llmfoundry.config.schema.task import TaskConfig
 from llmfoundry.data.batch.labels import all_to_device, stack_weights
 from llmfoundry.data.batch.padded import UNLABELLED, UnpaddingLayout, pad
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
-from llmfoundry.data.chat.encoding import Encoder
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.images.image import images_of
 from llmfoundry.data.rows.examples import Chat, PromptResponse
 from llmfoundry.data.rows.formats import parse_row

@@ -16,12 +16,12 @@ from llmfoundry.config import Config
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.steps import BatchSize, Example, Tokens, TokenSequence
-from llmfoundry.data.chat.encoding import Encoder
 from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.chat.replies import ParsedReply
 from llmfoundry.data.chat.template import ChatTemplate
 from llmfoundry.data.chat.tokenization import decode
 from llmfoundry.data.chunked.encoding import RecordEncoder
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.images.album import Album
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, prompt_of

@@ -7,7 +7,7 @@ from support.masks import SHORT, chat, encode, marked
 from support.tasks import make_pretrained, reply_scores
 
 import llmfoundry
-from llmfoundry.data.chat.encoding import Shortfall
+from llmfoundry.data.encoder import Shortfall
 from llmfoundry.tasks.metrics import exact_and_f1, rouge
 from llmfoundry.utils.exceptions import InvalidConversationError
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from llmfoundry.config.schema.data import DatasetConfig
 from llmfoundry.data.batch.steps import Example
-from llmfoundry.data.chat.encoding import EncodedRow, RowEncoder, Shortfall, encode_raw, windows_of
+from llmfoundry.data.chat.encoding import RowEncoder, windows_of
 from llmfoundry.data.chat.tokenization import encode_texts
 from llmfoundry.data.digests import content_hash, encoding_digest, prompt_hashes
+from llmfoundry.data.encoder import EncodedRow, Shortfall, encode_raw
 from llmfoundry.data.readers.reader import parse_line
 from llmfoundry.data.rows.examples import Text
 from llmfoundry.data.rows.formats import document_of

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llmfoundry.data.chat.encoding import TOO_LONG, EncodedRow
 from llmfoundry.data.chat.images import ImageEncoder
+from llmfoundry.data.encoder import TOO_LONG, EncodedRow
 from llmfoundry.data.images.album import TABLE_DTYPES, ImageTable
 from llmfoundry.data.images.image import Image
 from llmfoundry.data.images.places import stamp_of

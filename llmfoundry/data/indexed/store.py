@@ -27,9 +27,9 @@ from llmfoundry.data.cache import (
     read_summary,
 )
 from llmfoundry.data.census import Census
-from llmfoundry.data.chat.encoding import Encoder, Shortfall, encode_raw
 from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.digests import SEQUENCE_STREAMS, prompt_hashes, sequence_streams
+from llmfoundry.data.encoder import Encoder, Shortfall, encode_raw
 from llmfoundry.data.images.album import ImageTable
 from llmfoundry.data.images.image import images_of, knowing
 from llmfoundry.data.images.places import watching

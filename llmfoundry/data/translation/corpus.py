@@ -31,8 +31,8 @@ from llmfoundry.data.cache import (
     read_summary,
 )
 from llmfoundry.data.census import Census
-from llmfoundry.data.chat.encoding import EncodedRow, Shortfall
 from llmfoundry.data.digests import PAIR_STREAMS, content_hash, pair_streams
+from llmfoundry.data.encoder import EncodedRow, Shortfall
 from llmfoundry.data.readers import files
 from llmfoundry.data.readers.reader import UNDECODED, RawRow, SourceRows
 from llmfoundry.data.readers.sources import HubStream, Source

@@ -10,8 +10,9 @@ import numpy as np
 
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.batch.steps import TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.digests import content_hash
+from llmfoundry.data.encoder import EncodedRow, Shortfall
 from llmfoundry.data.images.image import images_of
 from llmfoundry.data.readers.reader import like
 from llmfoundry.data.rows.examples import Chat, Message, PromptResponse, as_chat, as_context

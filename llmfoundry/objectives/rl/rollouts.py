@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.sampling import SamplingKeys
 from llmfoundry.data.batch.steps import Example, Step, TokenSequence
-from llmfoundry.data.chat.encoding import Encoder, RowEncoder
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.replies import ParsedReply
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.indexed.store import SourceRow
 from llmfoundry.data.rows.examples import Chat, as_chat
 from llmfoundry.data.rows.images import image_columns

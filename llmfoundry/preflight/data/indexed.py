@@ -12,9 +12,9 @@ from llmfoundry.config import Config
 from llmfoundry.config.schema.data import DatasetConfig, FormatConfig
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.steps import Example, TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder
 from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.digests import content_hash
+from llmfoundry.data.encoder import EncodedRow, Encoder
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.indexed.order import Mix, PrefixGroups, repeats_of
 from llmfoundry.data.indexed.store import TokenizedRows, tokenize_once

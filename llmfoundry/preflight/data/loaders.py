@@ -10,9 +10,9 @@ from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.data.batch.layout import Layout
 from llmfoundry.data.batch.padded import PaddedLayout
-from llmfoundry.data.chat.encoding import Encoder
 from llmfoundry.data.chat.images import ImageEncoder
 from llmfoundry.data.chunked.chunks import ChunkedSource, find_sources
+from llmfoundry.data.encoder import Encoder
 from llmfoundry.data.indexed.loader import ExampleSet, IndexedLoader
 from llmfoundry.data.indexed.store import TokenizedRows, tokenize_once
 from llmfoundry.data.readers.files import TEST, TRAIN, VALIDATION

@@ -9,7 +9,7 @@ from llmfoundry.config import Config
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.task import TEXT_GENERATION
 from llmfoundry.data.census import MOST_KINDS, Census
-from llmfoundry.data.chat.encoding import TOO_LONG, Shortfall
+from llmfoundry.data.encoder import TOO_LONG, Shortfall
 from llmfoundry.data.indexed.loader import ExampleSet
 from llmfoundry.preflight.findings import Findings, Notice
 from llmfoundry.utils.exceptions import (

@@ -9,7 +9,8 @@ from torch import Tensor
 from llmfoundry.config.schema.data import FormatConfig
 from llmfoundry.config.schema.objective import SFTConfig, SimPOConfig
 from llmfoundry.data.batch.steps import BatchSize
-from llmfoundry.data.chat.encoding import EncodedRow, Encoder, RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
+from llmfoundry.data.encoder import EncodedRow, Encoder, Shortfall
 from llmfoundry.data.readers.reader import like
 from llmfoundry.data.rows.examples import ParsedExample
 from llmfoundry.data.rows.formats import read_row

@@ -16,7 +16,7 @@ from torch import Tensor
 from llmfoundry.config import Config
 from llmfoundry.data.batch.padded import pad
 from llmfoundry.data.batch.steps import Tokens, TokenSequence
-from llmfoundry.data.chat.encoding import EncodedRow, encode_raw
+from llmfoundry.data.encoder import EncodedRow, encode_raw
 from llmfoundry.models.merge import Inputs, LazyModel, Survival, merged
 from llmfoundry.models.vision.features import Vision
 from llmfoundry.preflight.openers import opener_for

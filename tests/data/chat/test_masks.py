@@ -10,7 +10,7 @@ from support.masks import SHORT, WITH_TOOLS, _template, chat, encode, marked
 from support.models import CHATML, make_tokenizer
 
 from llmfoundry.data.chat import tokenization
-from llmfoundry.data.chat.encoding import Shortfall
+from llmfoundry.data.encoder import Shortfall
 from llmfoundry.utils.exceptions import ExampleTooLongError, InvalidConversationError
 
 DROPS_THINKING = _template("(m.content if loop.last else m.content.split('</think>')[-1]) + '<|im_end|>'")

@@ -11,8 +11,9 @@ from support.models import make_tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from llmfoundry.config.schema.data import LoaderConfig
-from llmfoundry.data.chat.encoding import RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.template import ChatTemplate
+from llmfoundry.data.encoder import Shortfall
 from llmfoundry.data.rows.formats import parse_row
 from llmfoundry.utils.exceptions import ChatTemplateError, InvalidConversationError
 

@@ -7,8 +7,9 @@ from support.masks import chat, encode, marked
 from support.models import CHATML, make_tokenizer
 
 from llmfoundry.config.schema.data import FormatConfig
-from llmfoundry.data.chat.encoding import RowEncoder, Shortfall
+from llmfoundry.data.chat.encoding import RowEncoder
 from llmfoundry.data.chat.template import ChatTemplate
+from llmfoundry.data.encoder import Shortfall
 from llmfoundry.data.rows.examples import Chat
 from llmfoundry.data.rows.prompt_template import write_prompt
 from llmfoundry.utils.exceptions import InvalidConversationError

@@ -14,7 +14,7 @@ from support.messages import ASK, DEFAULT, IGNORING, REPLY, SYSTEM, say
 
 import llmfoundry
 from llmfoundry.config.schema.data import FormatConfig, LoaderConfig
-from llmfoundry.data.chat.encoding import Shortfall
+from llmfoundry.data.encoder import Shortfall
 from llmfoundry.data.rows.examples import Chat, PromptResponse
 from llmfoundry.data.rows.formats import parse_request, parse_row, read_row
 from llmfoundry.utils import exceptions as errors

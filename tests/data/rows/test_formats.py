@@ -13,7 +13,7 @@ from support.runs import steps_of
 
 import llmfoundry
 from llmfoundry.data.chat import tokenization
-from llmfoundry.data.chat.encoding import Shortfall
+from llmfoundry.data.encoder import Shortfall
 from llmfoundry.utils import exceptions as errors
 
 SYSTEM = {"role": "system", "content": "red"}
